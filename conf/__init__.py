@@ -1,0 +1,1 @@
+"""The built-in config groups, and the schema of each choice."""

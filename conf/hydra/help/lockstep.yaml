@@ -1,0 +1,21 @@
+app_name: Lockstep
+header: Lockstep runs one experiment on any layout, and gives the same weights, bit for bit.
+footer: Use --hydra-help for Hydra's own flags, such as --cfg job and --config-dir.
+template: |
+  ${hydra.help.header}
+
+  == Examples ==
+  python -m runner                                    train the default experiment
+  python -m runner strategy=ddp trainer.nodes=3       the same fingerprint, on 3 replicas
+  python -m runner data=mnist model=cnn optimizer=adam
+  python -m runner -m optimizer.lr=0.01,0.1 seed=0,1  a sweep
+  python -m runner debug=smoke                        a few batches of each phase
+
+  == Commands ==
+  python -m runner plan [overrides]                   show the batch arithmetic, without training
+
+  == Choices (group=option) ==
+  $APP_CONFIG_GROUPS
+  == Settings (key=value) ==
+  $CONFIG
+  ${hydra.help.footer}

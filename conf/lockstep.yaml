@@ -1,0 +1,47 @@
+defaults:
+  - _self_
+  - model: mlp
+  - data: digits
+  - task: auto
+  - optimizer: sgd
+  - scheduler: constant
+  - strategy: single
+  - sharding: auto
+  - scaling: fixed
+  - cluster: auto
+  - logger: wandb
+  - callbacks: null
+  - experiment: null
+  - debug: none
+  - override hydra/help: lockstep
+  - override hydra/launcher: lockstep
+
+seed: 0
+parity: exact  # exact or fast
+
+batch:
+  size: 64  # Global, before scaling.
+  slices: null  # min(8, size); under parity=fast, one per replica.
+  shuffle: true
+  eval_rows: null  # Rows per evaluation slice: those of 8 training slices, 256 at most.
+
+trainer:
+  nodes: 1
+  devices: 1  # Per node.
+  accelerator: auto  # auto, cpu or gpu
+  precision: 32  # 32, 64, bf16-mixed or 16-mixed
+  threads: null  # 1; under parity=fast, the cores are shared out.
+  loader_workers: 0
+  max_epochs: 10
+  max_steps: null  # Wins over max_epochs.
+  gradient_clip_val: null  # The largest norm of the whole gradient.
+  log_every_n_steps: 10
+  validate_every_n_steps: null  # Each epoch.
+  timeout: 300  # Seconds without progress before a process counts as stuck.
+
+debug:
+  eval_slices: null
+  overfit: false
+  profile: false
+
+callbacks: null

@@ -1,0 +1,7 @@
+_target_: runner.plugins.loggers.Wandb
+project: lockstep
+entity: null
+name: null
+group: null
+tags: []
+mode: null  # online, offline or disabled. Unset: online if you are logged in, else offline.

@@ -1,0 +1,2 @@
+_target_: runner.plugins.scaling.Fixed
+factor: ${replicas:}  # Only sharding=off reads it.

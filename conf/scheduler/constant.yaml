@@ -1,0 +1,2 @@
+_target_: runner.plugins.schedulers.Constant
+warmup_steps: 0

@@ -1,0 +1,144 @@
+"""The settings of each built-in choice, by `_target_`. They are checked before torch is imported."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from runner.config.schema import Count, DataSchema, Fraction, Natural, Node, NonNegative, Positive, Schema, Text
+
+
+class Linear(Schema):
+    weight: float | None
+    bias: float | None
+
+
+class MLP(Schema):
+    hidden: list[Count]
+    dropout: Fraction
+    batch_norm: bool
+
+
+class CNN(Schema):
+    channels: Annotated[list[Count], Field(min_length=1)]
+    padding: Natural
+    hidden: Count
+    batch_norm: bool
+    dropout: Fraction
+
+
+class ResNet(Schema):
+    channels: Annotated[list[Count], Field(min_length=1)]
+    blocks: Count
+
+
+class Digits(DataSchema):
+    task = "classification"
+
+
+class Mnist(Digits):
+    root: Text | None
+    val_rows: Natural
+
+
+class Task(Schema):
+    monitor: Text | None
+    loss: Node
+    metrics: dict[str, Node | None]
+
+
+class Classification(Task):
+    class_weights: list[NonNegative] | None
+
+
+class Optimizer(Schema):
+    """Settings left as None are not passed, so torch's own defaults hold."""
+
+    lr: NonNegative
+    weight_decay: NonNegative | None = None
+    maximize: bool | None = None
+    foreach: bool | None = None
+    fused: bool | None = None
+
+
+class SGD(Optimizer):
+    momentum: NonNegative | None = None
+    dampening: float | None = None
+    nesterov: bool | None = None
+
+    @model_validator(mode="after")
+    def nesterov_has_momentum(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise ValueError("optimizer.nesterov=true needs momentum. Set optimizer.momentum=0.9.")
+        return self
+
+
+class Adam(Optimizer):
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = None
+    eps: NonNegative | None = None
+    amsgrad: bool | None = None
+
+
+class Constant(Schema):
+    warmup_steps: Natural
+
+
+class Cosine(Constant):
+    total_steps: Natural | None
+    floor: Fraction
+
+
+class Step(Constant):
+    step_size: Count
+    gamma: Positive
+
+
+class Off(Schema):
+    orders: Count
+
+
+class Scaling(Schema):
+    factor: Count
+
+
+class LinearScaling(Scaling):
+    warmup_steps: Natural
+
+
+class Wandb(Schema):
+    project: Text
+    entity: Text | None
+    name: Text | None
+    group: Text | None
+    tags: list[Text]
+    mode: Literal["online", "offline", "disabled"] | None
+
+
+SCHEMAS: dict[str, type[Schema]] = {
+    "runner.plugins.models.Linear": Linear,
+    "runner.plugins.models.MLP": MLP,
+    "runner.plugins.models.CNN": CNN,
+    "runner.plugins.models.ResNet": ResNet,
+    "runner.plugins.data.digits": Digits,
+    "runner.plugins.data.mnist": Mnist,
+    "runner.plugins.data.fashion_mnist": Mnist,
+    "runner.plugins.tasks.Classification": Classification,
+    "runner.plugins.tasks.Regression": Task,
+    "torch.optim.SGD": SGD,
+    "torch.optim.Adam": Adam,
+    "torch.optim.AdamW": Adam,
+    "runner.plugins.schedulers.Constant": Constant,
+    "runner.plugins.schedulers.Cosine": Cosine,
+    "runner.plugins.schedulers.Step": Step,
+    "runner.plugins.strategies.Single": Schema,
+    "runner.plugins.strategies.DDP": Schema,
+    "runner.plugins.sharding.Auto": Schema,
+    "runner.plugins.sharding.Data": Schema,
+    "runner.plugins.sharding.Off": Off,
+    "runner.plugins.scaling.Fixed": Scaling,
+    "runner.plugins.scaling.BatchOnly": Scaling,
+    "runner.plugins.scaling.Linear": LinearScaling,
+    "runner.plugins.scaling.Sqrt": Scaling,
+    "runner.plugins.clusters.Auto": Schema,
+    "runner.plugins.clusters.Local": Schema,
+    "runner.plugins.loggers.Wandb": Wandb,
+}

@@ -1,0 +1,2 @@
+_target_: runner.plugins.sharding.Off
+orders: ${scaling.factor}

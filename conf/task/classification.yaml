@@ -1,0 +1,17 @@
+_target_: runner.plugins.tasks.Classification
+_recursive_: false  # The task builds its metrics, once it knows the number of classes.
+class_weights: null
+monitor: val/accuracy
+loss:
+  _target_: torch.nn.CrossEntropyLoss
+metrics:
+  accuracy:
+    _target_: torchmetrics.classification.MulticlassAccuracy
+    average: micro
+  f1:
+    _target_: torchmetrics.classification.MulticlassF1Score
+    average: macro
+  auroc:
+    _target_: torchmetrics.classification.MulticlassAUROC
+  confusion_matrix:
+    _target_: torchmetrics.classification.MulticlassConfusionMatrix

@@ -1,0 +1,35 @@
+"""The command line: `python -m runner [command] [overrides]`."""
+
+import signal
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from importlib import import_module
+
+from runner.errors import InputError, RunError, suggest
+
+COMMANDS = ("plan",)
+
+
+def main(arguments: Sequence[str]) -> int:
+    command = "train"
+    try:
+        if arguments and arguments[0] in COMMANDS:
+            command, *arguments = arguments
+        elif arguments and arguments[0].isalpha():
+            raise InputError(f"{arguments[0]} is neither a command nor key=value. {suggest(arguments[0], COMMANDS)}")
+        return import_module(f"runner.commands.{command}").main(arguments)
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def experiment_parser(command: str, description: str | None) -> ArgumentParser:
+    """The arguments of a command that takes an experiment."""
+    parser = ArgumentParser(f"python -m runner {command}", description=description)
+    parser.add_argument("overrides", nargs="*", default=[], help="key=value, as for training")
+    parser.add_argument("--config-dir", "-cd", action="append", default=[], help="another folder of config groups")
+    parser.add_argument("--config-name", "-cn", help="another primary config")
+    return parser

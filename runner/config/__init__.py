@@ -1,0 +1,1 @@
+"""Composing, checking and resolving configs. Nothing here imports torch."""

@@ -1,0 +1,78 @@
+"""Building the object that a `_target_` node describes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+
+from runner.contracts import Config
+from runner.errors import InputError, suggest
+
+HYDRA_KEYS = frozenset({"_target_", "_partial_", "_recursive_", "_convert_", "_args_"})
+
+
+def escaped(value: Any) -> Any:
+    """`value`, written so that OmegaConf reads every string in it as text."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    if isinstance(value, str) and "${" in value:
+        *heads, tail = value.split("${")
+        return "".join(head + "\\" * (len(head) - len(head.rstrip("\\"))) + "\\${" for head in heads) + tail
+    return value
+
+
+def locate(key: str, node: Config) -> Callable[..., Any]:
+    target = node["_target_"]
+    try:
+        found = get_object(target)
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or error
+        if not isinstance(cause, ImportError | AttributeError | ValueError):
+            raise cause from None  # The module was found, and its own code failed.
+        raise InputError(
+            f"{key}._target_={target} cannot be imported: {cause}\n"
+            "Give the full dotted name of a class or function that is installed, or is in the working folder."
+        ) from error
+    if not callable(found):
+        raise InputError(f"{key}._target_={target} is a {type(found).__name__}. Name a class or a function.")
+    return found
+
+
+def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(target).parameters)
+    except ValueError:  # Some built-in callables have no signature.
+        return {}
+
+
+def prepare(key: str, node: Config) -> Callable[..., Any]:
+    """The node's target with its settings bound. `key` is the node's place in the config, for messages."""
+    accepted = parameters(locate(key, node))
+    if accepted and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+        for name in node.keys() - accepted.keys() - HYDRA_KEYS:
+            remedy = suggest(f"{key}.{name}", (f"{key}.{other}" for other in accepted))
+            raise InputError(f"{key}.{name} is not an argument of {node['_target_']}. {remedy}")
+    try:
+        return instantiate({"_convert_": "all", **escaped(node), "_partial_": True})
+    except InstantiationException as error:
+        raise InputError(f"{key} cannot be built: {error}") from error
+
+
+def build(key: str, node: Config, **offered: Any) -> Any:
+    """Call the node's target, adding each offered value that its signature names and the node leaves unset."""
+    accepted = parameters(locate(key, node))
+    taken = {name: value for name, value in offered.items() if name in accepted and node.get(name) is None}
+    required = [
+        name
+        for name, parameter in accepted.items()
+        if parameter.default is parameter.empty
+        and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
+    for name in required[len(node.get("_args_", ())) :]:
+        if name not in node and name not in taken:
+            raise InputError(f"{node['_target_']} needs the argument {name}. Set it with +{key}.{name}=….")
+    return prepare(key, node)(**taken)

@@ -1,0 +1,148 @@
+"""From a command line to checked jobs, through Hydra.
+
+`@hydra.main` is not used: it writes into the run folder before we can look at it, and exits with 1 on a wrong config.
+"""
+
+import copy
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from runner.config.arithmetic import check, with_defaults
+from runner.config.build import build
+from runner.config.explain import explained
+from runner.config.job import Job
+from runner.config.validate import schemas, validated
+from runner.contracts import Config
+from runner.errors import InputError
+
+PRIMARY = "lockstep"
+TASKS = ("classification", "regression")
+# Their keys are the user's to name, so adding one needs no +.
+OPEN_MAPPINGS = ("callbacks.", "callbacks={", "task.metrics.", "task.metrics={", "task.loss.", "task.loss={")
+
+
+class Composer:
+    """Hydra, set up with the user's conf/ folder in front of the built-in one."""
+
+    def __init__(self, config_dirs: Sequence[str] = (), config_name: str | None = None) -> None:
+        self.config_name = config_name or PRIMARY
+        built_in = Path(str(import_module("runner.conf").__file__)).parent
+        # Hydra loads launchers from the hydra_plugins namespace alone. Joining it here, rather than at install time,
+        # keeps ours out of the user's other Hydra programs.
+        for entry in (str(Path(__file__).parents[1] / "hydra_path"), os.getcwd()):
+            if entry not in sys.path:
+                sys.path.append(entry)
+        search_path = create_config_search_path(f"file://{built_in}")
+        for folder in config_dirs:
+            if not os.path.isdir(folder):
+                raise InputError(f"The config folder {folder} does not exist. Give a folder of config groups.")
+        for path in (*map(Path, config_dirs), Path("conf")):
+            if path.is_dir() and not path.samefile(built_in):
+                search_path.prepend("user", f"file://{path.absolute()}", anchor=SearchPathQuery(provider="main"))
+        version.setbase("1.3")
+        logging.getLogger("hydra.utils").disabled = True  # It logs the errors that it raises.
+        OmegaConf.register_new_resolver("replicas", _replicas, replace=True)
+        GlobalHydra.instance().clear()
+        self.hydra = Hydra.create_main_hydra2(task_name=PRIMARY, config_search_path=search_path)
+
+    def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        with explained(self, overrides):
+            return self.hydra.compose_config(self.config_name, opened(overrides), mode, with_log_configuration=False)
+
+    def job(self, composed: DictConfig, folder: str | None = None) -> Job:
+        """Resolve and check a composed config."""
+        overrides = [typed(override) for override in _plain(composed.hydra.overrides.task)]
+        with explained(self, overrides):
+            HydraConfig.instance().set_config(composed)
+            folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
+            folder = os.path.abspath(folder or str(composed.hydra.run.dir))
+            with read_write(composed.hydra):
+                composed.hydra.runtime.output_dir = folder
+            HydraConfig.instance().set_config(composed)
+            config = with_defaults(validated(_resolved(composed)))
+            environment = dict(composed.hydra.job.env_set)
+        check(config)
+        choices = {group: name for group, name in composed.hydra.runtime.choices.items() if "/" not in group}
+        job = Job(config, choices, overrides, folder, folder_is_default, os.getcwd(), _hydra_files(composed))
+        job.environment = environment
+        if choices.get("task") == "auto":
+            self._offer_tasks(job)
+        return job
+
+    def _offer_tasks(self, job: Job) -> None:
+        own = getattr(schemas().get(job.config["data"]["_target_"]), "task", None)
+        others = [override for override in job.overrides if not override.startswith("task=")]
+        for name in [own] if own else TASKS:
+            try:
+                # task=auto is composed as the first task.
+                config = (
+                    job.config if name == TASKS[0] else validated(_resolved(self.compose([f"task={name}", *others])))
+                )
+                job.tasks[name] = config["task"]
+            except InputError as error:
+                if own:
+                    raise
+                job.tasks[name] = str(error)
+        if own:
+            job.config["task"], job.choices["task"] = job.tasks.pop(own), own
+
+
+def opened(overrides: Sequence[str]) -> list[str]:
+    return ["++" + override if override.startswith(OPEN_MAPPINGS) else override for override in overrides]
+
+
+def typed(override: str) -> str:
+    """The inverse of `opened`."""
+    return override[2:] if override.startswith("++") and override[2:].startswith(OPEN_MAPPINGS) else override
+
+
+def _plain(node: Any, resolve: bool = False) -> Any:
+    return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve)
+
+
+def _resolved(composed: DictConfig) -> Config:
+    config = {}
+    for key in composed:
+        if key != "hydra":
+            value = composed[key]
+            config[str(key)] = _plain(value, resolve=True) if OmegaConf.is_config(value) else value
+    return config
+
+
+def _replicas(*, _root_: DictConfig) -> int:
+    """The ${replicas:} resolver. Settings that are wrong count as one replica here, and are reported by the schemas."""
+    nodes, devices = _root_.trainer.nodes, _root_.trainer.devices
+    if type(nodes) is not int or type(devices) is not int or min(nodes, devices) < 1:
+        return 1
+    try:
+        return cast(int, build("strategy", _plain(_root_.strategy, resolve=True)).replicas(nodes * devices))
+    except (InputError, KeyError, ValueError, AttributeError):
+        return 1
+
+
+def _hydra_files(composed: DictConfig) -> dict[str, str]:
+    subfolder = composed.hydra.output_subdir
+    if subfolder is None:
+        return {}
+    task = copy.copy(composed)
+    with open_dict(task):
+        del task["hydra"]
+    return {
+        f"{subfolder}/config.yaml": OmegaConf.to_yaml(task),
+        f"{subfolder}/hydra.yaml": OmegaConf.to_yaml(OmegaConf.masked_copy(composed, "hydra")),
+        f"{subfolder}/overrides.yaml": OmegaConf.to_yaml(composed.hydra.overrides.task),
+    }

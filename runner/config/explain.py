@@ -1,0 +1,88 @@
+"""Hydra's and OmegaConf's errors, reworded to name the key and the remedy."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any
+
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from runner.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from runner.config.compose import Composer
+
+_FAULTS = (HydraException, OmegaConfBaseException, YAMLError, ValueError)
+
+
+@contextmanager
+def explained(composer: Composer, overrides: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except _FAULTS as error:
+        raise InputError(_explain(error, composer, overrides)) from error
+
+
+def _explain(error: Exception, composer: Composer, overrides: Sequence[str]) -> str:
+    text = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        near = get_close_matches(name, error.options, n=1)
+        guess = f"Did you mean {group}={near[0]}? " if near else ""
+        return f"{group}={name} is not a choice. {guess}The choices are: {', '.join(error.options)}."
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} has no value. Set it with {error.full_key}=…."
+    if isinstance(error, OverrideParseException):
+        return (
+            f"{error.override!r} is not an override. Write key=value, and quote a value that holds spaces or signs, "
+            f"as in \"logger.name='a (b)'\".\n{text.splitlines()[0]}"
+        )
+    if match := re.match(r"Could not override '([^']+)'\.\s+To append to your config use", text):
+        return _unknown_key(match[1], composer, overrides)
+    if re.search(r"defaults.*\bbool\b", text, re.DOTALL | re.IGNORECASE):
+        return f'{text}\nYAML reads a bare off as false. Quote it in the defaults list: - override /sharding: "off"'
+    if isinstance(error, YAMLError):
+        return f"A config file is not valid YAML: {text}"
+    cause = error.__cause__
+    text = f"{text}\n{cause}" if isinstance(cause, OmegaConfBaseException) else text
+    return re.sub(r"\n\s+(object_type|reference_type)=.*", "", text.split("\nConfig search path:")[0]).strip()
+
+
+def _unknown_key(key: str, composer: Composer, overrides: Sequence[str]) -> str:
+    groups = composer.hydra.list_all_config_groups()
+    chosen = [item for item in overrides if item.lstrip("+").partition("=")[0] in groups]
+    try:
+        composed = composer.hydra.compose_config(composer.config_name, chosen, RunMode.MULTIRUN)
+    except _FAULTS:
+        return f"{key} is not a setting. See the settings with --cfg job."
+    valid = {*groups, *_keys(OmegaConf.to_container(composed), "")}
+    if not key.startswith("hydra"):
+        valid = {name for name in valid if not name.startswith("hydra")}
+    parent, _, leaf = key.rpartition(".")
+    siblings = {name.rpartition(".")[2] for name in valid if name.rpartition(".")[0] == parent} - {"_target_"}
+    choice = composed.hydra.runtime.choices.get(parent)
+    start = f"{key} is not a setting" + (f" of {parent}={choice}." if choice else ".")
+    prefix = f"{parent}." if parent else ""
+    if near := get_close_matches(leaf, siblings, n=1, cutoff=0.7):
+        return f"{start} Did you mean {prefix}{near[0]}?"
+    if moved := [name for name in sorted(valid) if name.endswith(f".{leaf}")]:
+        return f"{start} Did you mean {moved[0]}?"
+    if siblings and parent and not get_close_matches(key, valid, cutoff=0.85):
+        return f"{start} Its settings are: {', '.join(prefix + name for name in sorted(siblings))}."
+    if choice and not siblings:
+        return f"{start} That choice has no settings."
+    return f"{start} {suggest(key, valid if get_close_matches(key, valid) else siblings)}"
+
+
+def _keys(node: Any, prefix: str) -> Iterator[str]:
+    if isinstance(node, dict):
+        for name, value in node.items():
+            yield f"{prefix}{name}"
+            yield from _keys(value, f"{prefix}{name}.")

@@ -1,0 +1,24 @@
+"""A checked job: all that is needed to run it, as plain data."""
+
+from dataclasses import dataclass, field
+
+from runner.contracts import Config
+
+
+@dataclass
+class Job:
+    config: Config
+    """Resolved, and free of interpolations."""
+    choices: dict[str, str]
+    """The option chosen in each config group."""
+    overrides: list[str]
+    folder: str
+    folder_is_default: bool
+    working_folder: str
+    hydra_files: dict[str, str] = field(default_factory=dict)
+    """Text for the run folder's .hydra/, by relative path."""
+    environment: dict[str, str] = field(default_factory=dict)
+    tasks: dict[str, Config | str] = field(default_factory=dict)
+    """Where only the data can tell its task: each task's node, or why the overrides do not fit it."""
+    sweep: str | None = None
+    name: str | None = None

@@ -1,0 +1,103 @@
+"""Checking a composed config against its schemas, with all faults in one report."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from functools import cache
+from importlib import import_module
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from runner.config.build import HYDRA_KEYS
+from runner.config.schema import Root, Schema
+from runner.contracts import Config
+from runner.errors import InputError, suggest
+
+GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
+
+
+@cache
+def schemas() -> dict[str, type[Schema]]:
+    """The schema of each known `_target_`."""
+    return import_module("runner.conf.schemas").SCHEMAS
+
+
+def validated(config: Config) -> Config:
+    """`config` with each value in its proper type. A node with an unknown `_target_` is checked when it is built."""
+    faults: list[str] = []
+    result = {**config, **_checked(Root, config, "", faults)}
+    for key in config.keys() - Root.model_fields.keys() - set(GROUPS):
+        if near := get_close_matches(key, [*Root.model_fields, *GROUPS], n=1, cutoff=0.8):
+            faults.append(f"{key} is not a setting. Did you mean {near[0]}?")
+    for group in GROUPS:
+        node = config.get(group)
+        if group == "logger" and not node:
+            result[group] = {}
+        elif not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
+            faults.append(
+                f"{group} has no _target_. Choose one with {group}=NAME, or in a recipe's defaults list with "
+                f"'- override /{group}: NAME'."
+            )
+        elif schema := schemas().get(node["_target_"]):
+            settings = {key: value for key, value in node.items() if key not in HYDRA_KEYS}
+            result[group] = {**node, **_checked(schema, settings, f"{group}.", faults)}
+    if faults:
+        raise InputError("\n".join(faults))
+    if isinstance(result["callbacks"], list):
+        result["callbacks"] = {str(number): node for number, node in enumerate(result["callbacks"])}
+    result["callbacks"] = {name: node for name, node in (result["callbacks"] or {}).items() if node is not None}
+    for name, node in result["callbacks"].items():
+        if "_target_" not in node:
+            raise InputError(f"callbacks.{name} has no _target_. Set callbacks.{name}._target_ to a Callback class.")
+    return result
+
+
+def _checked(schema: type[Schema], values: Config, prefix: str, faults: list[str]) -> Config:
+    try:
+        return schema.model_validate(values).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        faults.extend(_describe(schema, error, prefix))
+        return {}
+
+
+def _describe(schema: type[BaseModel], error: ValidationError, prefix: str) -> Iterator[str]:
+    seen = set()
+    for fault in error.errors():
+        owner, path = _follow(schema, fault["loc"])
+        key = prefix + ".".join(path)
+        if key in seen:  # Each arm of a union reports the same value.
+            continue
+        seen.add(key)
+        if fault["type"] == "extra_forbidden":
+            stem = key.removesuffix(path[-1])
+            yield f"{key} is not a setting here. {suggest(key, (stem + name for name in owner.model_fields))}"
+        elif fault["type"] == "missing":
+            yield f"{key} is missing. Set it with +{key}=…."
+        elif not path:
+            yield fault["msg"].removeprefix("Value error, ")
+        else:
+            reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+            yield f"{key}={_shown(fault['input'])} is not valid. {reason.rstrip('.')}{_example(fault['type'])}."
+
+
+def _follow(schema: type[BaseModel], location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:
+    """The schema that owns the faulty setting, and the setting's path without pydantic's names of union arms."""
+    path = []
+    for part in map(str, location):
+        path.append(part)
+        annotation = schema.model_fields[part].annotation if part in schema.model_fields else None
+        inner = [kind for kind in (annotation, *get_args(annotation)) if isinstance(kind, type)]
+        inner = [kind for kind in inner if issubclass(kind, BaseModel)]
+        if not inner:
+            break
+        schema = inner[0]
+    return schema, path
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _example(kind: str) -> str:
+    examples = {"int_type": "2", "float_type": "0.1", "bool_type": "true", "list_type": "[1,2]"}
+    return f", such as {examples[kind]}" if kind in examples else ""

@@ -1,0 +1,134 @@
+"""What the engine asks of each kind of plugin.
+
+Scaling rules, sharding policies, strategies and loggers are built while the config is checked, so their modules must
+not import torch.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torchmetrics import Metric
+
+    from runner.engine.experiment import Experiment
+    from runner.plan import Plan
+
+Config = dict[str, Any]
+
+IGNORED_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The global batch, its slices and the rate. The rate rises from `warmup_from` over `warmup_steps`."""
+
+    size: int
+    slices: int
+    lr: float
+    warmup_from: float
+    warmup_steps: int = 0
+
+    def grown(self, factor: int) -> Recipe:
+        return replace(self, size=self.size * factor, slices=self.slices * factor)
+
+
+class Scaling(Protocol):
+    def apply(self, base: Recipe) -> Recipe: ...
+
+
+class Sharding(Protocol):
+    def plan(self, data: Any, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
+        """Plan the steps over the training set `data`. The result must not depend on the layout."""
+
+
+class Schedule(Protocol):
+    def __call__(self, step: int) -> float:
+        """The multiple of the rate that is used after `step` updates."""
+
+
+class Measure(NamedTuple):
+    """A slice's summed loss, the weight that turns it into a mean, and other values to log, each a mean over rows."""
+
+    loss: Tensor
+    weight: Tensor | float
+    logged: Mapping[str, Any] = MappingProxyType({})
+
+    def detached(self) -> Measure:
+        return self._replace(loss=self.loss.detach())
+
+
+class Task(Protocol):
+    """Turns a model's output into a loss and into metrics. Its class is given `data` if it names that argument."""
+
+    num_outputs: int
+    summed: bool
+    """Whether a batch's loss is the sum of its terms rather than their weighted mean."""
+
+    def measure(self, output: Any, target: Any) -> Measure: ...
+
+    def metrics(self, width: int) -> Mapping[str, Metric]:
+        """The metrics for outputs with `width` columns: the same objects at every call."""
+
+    def update_metrics(self, output: Any, target: Any) -> int | None:
+        """Reset the metrics, update them with one slice and return the width; or None if no row counts."""
+
+
+class Member(NamedTuple):
+    """One process of a run."""
+
+    role: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.rank}"
+
+
+class Strategy(ABC):
+    """Decides which processes a run has, and what each of them does."""
+
+    def replicas(self, requested: int) -> int:
+        """How many processes compute slices, when trainer.nodes × trainer.devices is `requested`."""
+        return requested
+
+    def members(self, replicas: int) -> list[Member]:
+        """The processes to start. The first is the leader, which writes the results."""
+        return [Member("replica", rank) for rank in range(replicas)]
+
+    def check(self, recipe: Recipe, parity: str) -> None:  # noqa: B027
+        """Raise `InputError` for settings that this strategy cannot run."""
+
+    @abstractmethod
+    def run(self, experiment: Experiment) -> None:
+        """Do the work of `experiment.process.member`, inside that process."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a logger is told about a run."""
+
+    id: str
+    folder: Path
+    config: Config
+    name: str
+    strategy: str
+    sweep: str | None = None
+    extra: Config = field(default_factory=dict)
+
+
+class Logger(Protocol):
+    """Copies a run's records to a tracking tool. It is called off the step's path, and its faults stop no run."""
+
+    def open(self, run: RunInfo) -> None: ...
+
+    def log(self, record: Config) -> None:
+        """Take one line of metrics.jsonl."""
+
+    def close(self, summary: Config) -> str | None:
+        """Take the content of summary.json. Return a line for the user, if there is anything to tell."""

@@ -1,0 +1,20 @@
+"""The failures that are shown as a message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """A wrong config or input. The message names the key, the value and the remedy. Exit status 2."""
+
+
+class RunError(Exception):
+    """A run that cannot go on, for a reason that the message explains in full. Exit status 1."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid word nearest to `word`, or all of them when none is near."""
+    valid = sorted(valid)
+    if nearest := get_close_matches(word, valid, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(valid)}." if valid else ""

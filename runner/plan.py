@@ -1,0 +1,95 @@
+"""Which rows each step reads: a pure function of the experiment."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.contracts import Recipe
+from runner.seeds import Purpose, derive
+from runner.shares import even_ranges, even_sizes, slice_count
+
+Rows = NDArray[np.int64]
+
+
+class Plan(Protocol):
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    @property
+    def rows_per_epoch(self) -> int: ...
+
+    @property
+    def smallest_slice(self) -> int:
+        """The fewest rows in any slice that is not empty."""
+
+    def slices(self, number: int) -> Sequence[Rows]:
+        """The row numbers in each slice of batch `number`, which counts from 0 through all epochs."""
+
+
+def permutation(length: int, seed: int, *place: int) -> Rows:
+    state = derive(seed, Purpose.ORDER, *place)
+    # RandomState, unlike Generator, promises the same stream in every NumPy release.
+    return np.random.RandomState([state >> 32, state & 0xFFFFFFFF]).permutation(length)
+
+
+class RowPlan:
+    """Reads `orders` independent orders of all rows side by side, and cuts each batch evenly."""
+
+    def __init__(self, rows: int, recipe: Recipe, seed: int, shuffle: bool, orders: int = 1) -> None:
+        self.rows, self.recipe, self.seed, self.shuffle, self.orders = rows, recipe, seed, shuffle, orders
+        self.rows_per_epoch = rows * orders
+        self.steps_per_epoch = -(-self.rows_per_epoch // recipe.size)
+        # Two, because loaders and asynchronous workers read across an epoch's end.
+        self._order = lru_cache(maxsize=2)(self._make_order)
+
+    @property
+    def smallest_slice(self) -> int:
+        size = self.recipe.size
+        batches = {min(size, self.rows_per_epoch), self.rows_per_epoch % size} - {0}
+        return min(even_sizes(rows, slice_count(rows, size, self.recipe.slices))[-1] for rows in batches)
+
+    def slices(self, number: int) -> list[Rows]:
+        epoch, index = divmod(number, self.steps_per_epoch)
+        start = index * self.recipe.size
+        rows = self._order(epoch)[start : start + self.recipe.size]
+        if self.orders > 1:
+            # Each order's rows stand together, as in a replica's own batch.
+            rows = np.concatenate([rows[(order - start) % self.orders :: self.orders] for order in range(self.orders)])
+        count = slice_count(len(rows), self.recipe.size, self.recipe.slices)
+        return [rows[part.start : part.stop] for part in even_ranges(len(rows), count)]
+
+    def _make_order(self, epoch: int) -> Rows:
+        orders = [
+            permutation(self.rows, self.seed, epoch, order) if self.shuffle else np.arange(self.rows)
+            for order in range(self.orders)
+        ]
+        return np.stack(orders, axis=1).reshape(-1)
+
+
+class OneBatch:
+    """Repeats another plan's first batch, for debug=overfit."""
+
+    steps_per_epoch = 1
+
+    def __init__(self, plan: Plan) -> None:
+        self._slices = plan.slices(0)
+        self.rows_per_epoch = sum(map(len, self._slices))
+        self.smallest_slice = min(len(rows) for rows in self._slices if len(rows))
+
+    def slices(self, number: int) -> Sequence[Rows]:
+        return self._slices
+
+
+class EvaluationPlan:
+    """Every row once, in order, in slices of `slice_rows`."""
+
+    def __init__(self, rows: int, slice_rows: int, limit: int | None = None) -> None:
+        self.slice_rows = slice_rows
+        self.total = rows if limit is None else min(rows, limit * slice_rows)
+        self.count = -(-self.total // slice_rows)
+
+    def rows(self, index: int) -> Rows:
+        return np.arange(index * self.slice_rows, min((index + 1) * self.slice_rows, self.total))

@@ -1,0 +1,23 @@
+"""Cutting rows into slices, and dealing slices to replicas."""
+
+from itertools import accumulate, pairwise
+
+
+def even_sizes(total: int, parts: int) -> list[int]:
+    """Sizes that add up to `total` and differ by at most one, larger ones first."""
+    size, larger = divmod(total, parts)
+    return [size + 1] * larger + [size] * (parts - larger)
+
+
+def even_ranges(total: int, parts: int) -> list[range]:
+    return [range(*edges) for edges in pairwise(accumulate(even_sizes(total, parts), initial=0))]
+
+
+def slice_count(rows: int, size: int, slices: int) -> int:
+    """The slices of a batch of `rows`, where a full batch of `size` has `slices`."""
+    return max(1, slices * rows // size)
+
+
+def busy_share(slices: int, replicas: int) -> float:
+    """The share of a step for which the average replica has a slice to compute."""
+    return slices / (replicas * -(-slices // replicas))
