@@ -1,0 +1,4 @@
+from .bundled import digits
+from .idx import fashion_mnist, mnist
+
+__all__ = ["digits", "fashion_mnist", "mnist"]

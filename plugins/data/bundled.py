@@ -1,0 +1,29 @@
+"""Data that needs no download."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from runner.engine import TensorRows
+
+DIGITS_SPLITS = {"train": 1257, "val": 180, "test": 360}
+
+
+def digits() -> dict[str, TensorRows]:
+    """scikit-learn's 1,797 handwritten digits of 1×8×8, centred, in one fixed split."""
+    table = torch.from_numpy(_digits_table())
+    images, labels = ((table[:, :-1] - 5) / 6).float().view(-1, 1, 8, 8), table[:, -1].long()
+    parts = torch.from_numpy(np.random.RandomState(0).permutation(len(table))).split(list(DIGITS_SPLITS.values()))
+    return {name: TensorRows(images[rows], labels[rows], 10) for name, rows in zip(DIGITS_SPLITS, parts, strict=True)}
+
+
+def _digits_table() -> np.ndarray:
+    # Importing scikit-learn would cost each replica more time than the default run trains for.
+    spec = find_spec("sklearn")
+    if spec and spec.origin and (file := Path(spec.origin).parent / "datasets/data/digits.csv.gz").exists():
+        return np.loadtxt(file, delimiter=",")
+    from sklearn.datasets import load_digits
+
+    return np.column_stack(load_digits(return_X_y=True)).astype(float)

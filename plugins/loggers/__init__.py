@@ -1,0 +1,3 @@
+from .wandb import Wandb
+
+__all__ = ["Wandb"]

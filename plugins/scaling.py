@@ -1,0 +1,48 @@
+"""How the batch and the rate follow `scaling.factor`."""
+
+import math
+from dataclasses import dataclass, replace
+
+from runner.contracts import Recipe
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """Keep the batch and the rate, so that more replicas only finish sooner."""
+
+    factor: int
+
+    def apply(self, base: Recipe) -> Recipe:
+        return base
+
+
+@dataclass(frozen=True)
+class BatchOnly:
+    """Grow the batch alone, as hand-written DDP does."""
+
+    factor: int
+
+    def apply(self, base: Recipe) -> Recipe:
+        return base.grown(self.factor)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Grow the batch and the rate together, warming up from the base rate (Goyal et al. 2017)."""
+
+    factor: int
+    warmup_steps: int
+
+    def apply(self, base: Recipe) -> Recipe:
+        warmup_steps = self.warmup_steps if self.factor > 1 else 0
+        return replace(base.grown(self.factor), lr=base.lr * self.factor, warmup_steps=warmup_steps)
+
+
+@dataclass(frozen=True)
+class Sqrt:
+    """Grow the rate by the root of the batch's growth."""
+
+    factor: int
+
+    def apply(self, base: Recipe) -> Recipe:
+        return replace(base.grown(self.factor), lr=base.lr * math.sqrt(self.factor))

@@ -1,0 +1,20 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from runner.contracts import Strategy
+
+if TYPE_CHECKING:
+    from runner.engine import Experiment
+
+
+class DDP(Strategy):
+    """Every replica holds the whole model, computes its share of the slices and makes the same update."""
+
+    def run(self, experiment: Experiment) -> None:
+        from runner.engine import fit
+
+        from .group import Group
+        from .strategy import ReplicaStrategy
+
+        fit(ReplicaStrategy(experiment, Group(experiment.process, experiment.device)))

@@ -1,0 +1,68 @@
+"""The replicas' process groups: Gloo for messages, and NCCL for tensors where each replica has a GPU of its own."""
+
+import os
+import socket
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from runner.engine import Process, decode, encode, message_size
+
+# The supervisor's watchdog is the deadline. It can tell a long evaluation from a hang, and a collective cannot.
+PATIENCE = timedelta(days=7)
+FIRST_CAPACITY = 512
+
+
+class Group:
+    def __init__(self, process: Process, device: torch.device) -> None:
+        self.process = process
+        self.rank, self.size = process.member.rank, len(process.assignment.members)
+        interface = process.assignment.interface or ("lo" if sys.platform == "linux" else "lo0")
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
+        store = self._store()
+        with process.waiting("connecting to the other replicas"):
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
+        self._capacities: dict[str, int] = {}
+        own_gpu = device.type == "cuda" and process.assignment.local_count <= torch.cuda.device_count()
+        self.device, self.tensors = torch.device("cpu"), dist.group.WORLD
+        if all(self.gather(own_gpu)):
+            with process.waiting("connecting the GPUs"):
+                self.device, self.tensors = device, dist.new_group(backend="nccl", timeout=PATIENCE)
+        elif device.type == "cuda":
+            process.note("The replicas outnumber the GPUs, so they share them and sum over Gloo rather than NCCL.")
+
+    def gather(self, value: Any, topic: str = "") -> list[Any]:
+        """Each replica's value. Messages of one `topic` have like sizes, so one collective is nearly always enough."""
+        if self.size == 1:
+            return [value]
+        message = bytearray().join(encode(value))
+        capacity = self._capacities.get(topic, FIRST_CAPACITY)
+        while True:
+            ours = torch.frombuffer(message[:capacity].ljust(capacity), dtype=torch.uint8)
+            everyone = torch.empty(self.size, capacity, dtype=torch.uint8)
+            with self.process.waiting("waiting for the other replicas"):
+                dist.all_to_all_single(everyone, ours.repeat(self.size).view(self.size, capacity))
+            needed = max(message_size(row) for row in everyone.numpy())
+            if needed <= capacity:
+                return [decode(row) for row in everyone]
+            capacity = -(-(needed + needed // 8) // 64) * 64
+            if topic:
+                self._capacities[topic] = capacity
+
+    def _store(self) -> dist.Store:
+        if self.rank:
+            address, port = self.process.shared("store", "waiting for replica 0")
+            with self.process.waiting("connecting to replica 0"):
+                return dist.TCPStore(address, port, timeout=PATIENCE)
+        # Given only an address, TCPStore would listen on every interface.
+        address = self.process.assignment.address
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            address, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self.process.share("store", [address, port])
+        return store

@@ -1,0 +1,100 @@
+"""parity=fast: torch's DistributedDataParallel sums the gradients while the backward pass runs."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from runner import tree
+from runner.contracts import Measure
+from runner.engine import Contribution, Contributor, Work
+
+from .group import Group
+
+
+class _Touch(torch.autograd.Function):
+    """Puts every parameter in the graph without giving it a gradient.
+
+    DDP then hears of unused parameters, and of a replica with no slice, with no search and no extra collective.
+    """
+
+    @staticmethod
+    def forward(context: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        context.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], *[None] * context.count
+
+
+class _Caller(nn.Module):
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self, compute: Callable[[], Measure]) -> Measure:
+        return compute()
+
+
+class OverlappedContributor(Contributor):
+    """Its contributions name the gradients that they used, and `summed` holds the values."""
+
+    def __init__(self, plain: Contributor, group: Group) -> None:
+        super().__init__(plain.learner, plain.precision, plain.seed, plain.tick)
+        self.group = group
+        self.trained: dict[str, nn.Parameter] = {}
+        self.used: set[str] = set()
+        self._hooks: list[Any] = []
+
+    def contribute(self, work: Work, held: range, replica: int = 0) -> dict[tree.Span, Contribution]:
+        self._wrap()
+        self.used = set()
+        self._last = max((index for index in held if len(work.slices[index])), default=None)
+        parts = super().contribute(work, held, replica)
+        if self._last is None:
+            self._run(lambda: Measure(torch.zeros((), device=self.precision.device), 0), work, sync=True)
+        return parts
+
+    def summed(self) -> dict[str, Tensor]:
+        return {name: parameter.grad for name, parameter in self.trained.items() if parameter.grad is not None}
+
+    def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, dict[str, Tensor]]:
+        return self._run(lambda: self.learner.measure(batch, work.index_in_epoch), work, index == self._last), {}
+
+    def _run(self, compute: Callable[[], Measure], work: Work, sync: bool) -> Measure:
+        with nullcontext() if sync else self._ddp.no_sync():
+            with self.precision.computing():
+                measure = self._ddp(compute)
+            loss = _Touch.apply(measure.loss, *self.trained.values())
+            with self.group.process.waiting("summing with the other replicas") if sync else nullcontext():
+                # DDP divides by the number of replicas.
+                loss.backward(torch.full_like(loss, self.loss_multiplier(work.rows) * self.group.size))
+        return measure
+
+    def _wrap(self) -> None:
+        """DDP fixes its set of parameters, and a callback may freeze or thaw some."""
+        trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        if trained.keys() == self.trained.keys():
+            return
+        if self.trained:
+            self._ddp._remove_autograd_hooks()
+        for hook in self._hooks:
+            hook.remove()
+        self.trained = trained
+        self._hooks = [parameter.register_hook(partial(self._note_use, name)) for name, parameter in trained.items()]
+        with self.group.process.waiting("setting up DistributedDataParallel"):
+            self._ddp: DistributedDataParallel = DistributedDataParallel(
+                _Caller(list(trained.values())),
+                process_group=self.group.tensors,
+                gradient_as_bucket_view=True,
+                init_sync=False,
+            )
+
+    def _note_use(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.used.add(name)

@@ -1,0 +1,4 @@
+from .classification import Classification
+from .regression import Regression
+
+__all__ = ["Classification", "Regression"]

@@ -1,0 +1,104 @@
+"""What the built-in tasks share: a loss and metrics that the config names."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.aggregation import BaseAggregator
+
+from runner.config.build import build, locate, prepare
+from runner.contracts import Config, Measure
+from runner.errors import InputError
+
+
+class ConfiguredTask(nn.Module):
+    """A module, so that a loss's own tensors follow the model to its device and type. Metrics stay on the CPU."""
+
+    def __init__(self, loss: Config, metrics: Mapping[str, Config | None], monitor: str | None) -> None:
+        super().__init__()
+        self.loss = _build_loss(loss)
+        self.summed = getattr(self.loss, "reduction", loss.get("reduction")) == "sum"
+        self.monitor = monitor
+        self._nodes = {name: node for name, node in metrics.items() if node is not None}
+        self._metrics: dict[int, dict[str, Metric]] = {}
+
+    def metrics(self, width: int) -> dict[str, Metric]:
+        if width not in self._metrics:
+            self._metrics[width] = {name: self._build_metric(name, width) for name in self._nodes}
+        return self._metrics[width]
+
+    def metric_arguments(self, width: int) -> Config:
+        """Offered to each metric whose signature names them."""
+        raise NotImplementedError
+
+    def feed(self, metric: Metric, predictions: Tensor, target: Tensor) -> None:
+        if isinstance(metric, BaseAggregator):
+            raise InputError(
+                f"task.metrics holds a {type(metric).__name__}, which takes one value rather than predictions and "
+                "targets. To log a value, return it from task.loss in a mapping, beside 'loss'."
+            )
+        metric.reset()
+        with torch.autocast("cpu", enabled=False):
+            metric.update(predictions, target)
+
+    def measure_any(self, output: Any, target: Any, count: int) -> Measure:
+        """Apply a loss that we know nothing about to `count` rows."""
+        result, logged = self.loss(output, target), {}
+        if isinstance(result, Mapping):
+            logged = {name: value.detach() if isinstance(value, Tensor) else value for name, value in result.items()}
+            logged.pop("loss", None)
+            result = result.get("loss")
+        if isinstance(result, tuple) and len(result) == 2:
+            return Measure(result[0], result[1].detach() if isinstance(result[1], Tensor) else result[1], logged)
+        if not isinstance(result, Tensor):
+            raise InputError(
+                f"task.loss returned a {type(result).__name__}. Return the mean as a tensor, a pair (sum, weight), "
+                "or a mapping that holds either under 'loss'."
+            )
+        return Measure(result if self.summed else result.mean() * count, count, logged)
+
+    def _build_metric(self, name: str, width: int) -> Metric:
+        key, node = f"task.metrics.{name}", self._nodes[name]
+        if "_target_" not in node:
+            raise InputError(f"{key} has no _target_. Set {key}._target_ to a torchmetrics class.")
+        offered = self.metric_arguments(width)
+        target = locate(key, node)
+        try:
+            if isinstance(target, type) and target.__new__ is not object.__new__:
+                # torchmetrics.Accuracy and its like take their arguments in __new__, and return another class.
+                accepted = inspect.signature(target.__new__).parameters
+                metric = prepare(key, node)(**{k: v for k, v in offered.items() if k in accepted and k not in node})
+            else:
+                metric = build(key, node, **offered)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{key} cannot be built: {error}") from error
+        if not isinstance(metric, Metric | MetricCollection):
+            raise InputError(f"{key} is a {type(metric).__name__}. Name a torchmetrics.Metric.")
+        return metric.set_dtype(torch.float64)  # type: ignore[return-value]
+
+
+def logits_of(output: Any) -> Tensor:
+    output = getattr(output, "logits", output)
+    if not isinstance(output, Tensor):
+        raise InputError(
+            f"The model returned a {type(output).__name__}. Return one tensor, or bring a task.loss that takes this "
+            "and set each of task.metrics to null."
+        )
+    return output
+
+
+def _build_loss(node: Config) -> Any:
+    """A class is built, a function of (output, target) is used as it is, and any other function makes the loss."""
+    if "_target_" not in node:
+        raise InputError("task.loss has no _target_. Set task.loss._target_=torch.nn.MSELoss, for one.")
+    target = locate("task.loss", node)
+    if not isinstance(target, type):
+        unbound = [
+            p for p in inspect.signature(target).parameters.values() if p.default is p.empty and p.name not in node
+        ]
+        if node.get("_partial_") or len(unbound) >= 2:
+            return prepare("task.loss", node)
+    return build("task.loss", node)

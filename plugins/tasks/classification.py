@@ -1,0 +1,125 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner.contracts import IGNORED_TARGET, Config, Measure
+from runner.engine import Data
+from runner.errors import InputError
+
+from .base import ConfiguredTask, logits_of
+
+WEIGHTED_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
+
+
+class Classification(ConfiguredTask):
+    """Outputs are logits, one per class; a single logit is that of class 1. Metrics are given probabilities.
+
+    Targets are class numbers, one or several per row. A target of -100 is not counted.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        loss: Config,
+        metrics: Mapping[str, Config | None],
+        monitor: str | None,
+        class_weights: Sequence[float] | None,
+    ) -> None:
+        super().__init__(loss, metrics, monitor)
+        self._weighted = type(self.loss) in WEIGHTED_LOSSES
+        self._binary = isinstance(self.loss, BINARY_LOSSES)
+        if self._weighted and data.task == "regression":
+            raise InputError(
+                "task=classification needs class numbers, and the data's targets are floats.\n"
+                "Make the targets integers, or set task=regression."
+            )
+        self.num_outputs = 1 if self._binary else data.num_classes
+        self._class_weights: Tensor | None
+        self.register_buffer("_class_weights", None, persistent=False)
+        if class_weights is not None:
+            self._weigh(class_weights)
+        self.metrics(max(2, self.num_outputs))  # A wrong metric is reported before training.
+
+    def measure(self, output: Any, target: Tensor) -> Measure:
+        if not self._weighted:
+            return self._measure_counted(output, target)
+        logits, target = _by_position(logits_of(output), target.long())
+        if logits.is_cpu and (largest := int(target.max())) >= logits.shape[1]:
+            raise InputError(
+                f"The data has the class {largest}, and the model has {logits.shape[1]} outputs.\n"
+                "Give the model an argument num_outputs, and make that many."
+            )
+        weights = self.loss.weight
+        if self._class_weights is not None:
+            weights = self._class_weights.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.loss.ignore_index != IGNORED_TARGET:
+            target = target.masked_fill(target == IGNORED_TARGET, self.loss.ignore_index)
+        counted = target != self.loss.ignore_index
+        weight = counted.sum() if weights is None else (weights[target * counted] * counted).sum()
+        settings = {"weight": weights, "ignore_index": self.loss.ignore_index, "reduction": "sum"}
+        if isinstance(self.loss, nn.NLLLoss):
+            return Measure(F.nll_loss(logits, target, **settings), weight)
+        return Measure(F.cross_entropy(logits, target, label_smoothing=self.loss.label_smoothing, **settings), weight)
+
+    def metric_arguments(self, width: int) -> Config:
+        return {"task": "multiclass", "num_classes": width}
+
+    def update_metrics(self, output: Any, target: Tensor) -> int | None:
+        if not self._nodes:
+            return None
+        logits, target = _by_position(logits_of(output).cpu().double(), target.cpu().long())
+        counted = (target != IGNORED_TARGET) & (target != getattr(self.loss, "ignore_index", IGNORED_TARGET))
+        if not counted.any():
+            return None
+        logits, target = logits[counted], target[counted]
+        # torchmetrics would guess for each slice whether it holds logits or probabilities.
+        if logits.shape[1] == 1:
+            positive = logits if isinstance(self.loss, nn.BCELoss) else logits.sigmoid()
+            probabilities = torch.cat([1 - positive, positive], dim=1)
+        else:
+            probabilities = F.softmax(logits, dim=1)
+        width = probabilities.shape[1]
+        for metric in self.metrics(width).values():
+            self.feed(metric, probabilities[:, 1] if _is_binary(metric) else probabilities, target)
+        return width
+
+    def _measure_counted(self, output: Any, target: Tensor) -> Measure:
+        """Another loss may not know -100, so it is shown the counted targets alone."""
+        counted = target != IGNORED_TARGET
+        count = int(counted.sum())
+        if count == 0:
+            return Measure(torch.zeros((), device=target.device), 0)
+        if count < target.numel() and isinstance(output, Tensor):
+            output, target = _by_position(output, target)
+            output, target = output[counted.flatten()], target[counted.flatten()]
+        if self._binary:
+            target = target.view_as(output).to(output.dtype)
+        return self.measure_any(output, target, count)
+
+    def _weigh(self, class_weights: Sequence[float]) -> None:
+        if not self._weighted:
+            raise InputError(
+                "task.class_weights works with CrossEntropyLoss and NLLLoss. Weigh the classes inside your own "
+                "task.loss, and return the pair (sum, weight) from it."
+            )
+        if len(class_weights) < self.num_outputs:
+            raise InputError(
+                f"task.class_weights has {len(class_weights)} entries, and the data has {self.num_outputs} classes.\n"
+                f"Give one for each, as in task.class_weights=[{','.join('1' * self.num_outputs)}]."
+            )
+        self._class_weights = torch.tensor(class_weights, dtype=torch.float64)
+
+
+def _by_position(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits of (positions, classes) and targets of (positions,). Classes lie on the last axis, or else the second."""
+    if logits.ndim > 2 and logits.shape[:-1] != target.shape:
+        logits = logits.movedim(1, -1)
+    return logits.reshape(target.numel(), -1), target.reshape(-1)
+
+
+def _is_binary(metric: nn.Module) -> bool:
+    return any(kind.__name__.startswith("Binary") for kind in type(metric).__mro__)

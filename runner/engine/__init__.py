@@ -1,0 +1,29 @@
+"""What runs inside a training process. These names are the engine's contract with plugins."""
+
+from runner.engine.contribution import Contribution, Contributor
+from runner.engine.data import Data, TensorRows
+from runner.engine.evaluation import Scores
+from runner.engine.experiment import Experiment
+from runner.engine.fit import fit
+from runner.engine.loader import Work
+from runner.engine.reports import Report
+from runner.engine.strategy import SlicedStrategy
+from runner.engine.wire import decode, encode, message_size
+from runner.launch.process import Process
+
+__all__ = [
+    "Contribution",
+    "Contributor",
+    "Data",
+    "Experiment",
+    "Process",
+    "Report",
+    "Scores",
+    "SlicedStrategy",
+    "TensorRows",
+    "Work",
+    "decode",
+    "encode",
+    "fit",
+    "message_size",
+]

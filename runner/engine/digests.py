@@ -1,0 +1,51 @@
+"""Hashes of tensors, batches and whole models."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+DIGITS = 12
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """A flat uint8 view of the tensor's values, which is a copy only if the tensor is not contiguous."""
+    flat = tensor.detach().to_dense().resolve_conj().contiguous().view(-1)
+    # A tensor with one element or none counts as contiguous whatever its stride, which view() does not accept.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def feed(hasher: Any, value: Any) -> None:
+    """Add `value` to a hash. An object whose content we cannot read counts by its type."""
+    if isinstance(value, Tensor):
+        hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
+        hasher.update(raw_bytes(value).cpu().numpy())
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        hasher.update(f"{value.dtype}{value.shape}".encode())
+        hasher.update(value.tobytes())
+    elif isinstance(value, Mapping):
+        feed(hasher, list(value.items()))
+    elif isinstance(value, list | tuple | np.ndarray):
+        for item in value:
+            feed(hasher, item)
+    elif value is None or isinstance(value, str | bytes | int | float):
+        hasher.update(repr(value).encode())
+    else:
+        hasher.update(type(value).__name__.encode())
+
+
+def digest(value: Any) -> str:
+    hasher = xxhash.xxh3_64()
+    feed(hasher, value)
+    return hasher.hexdigest()[:DIGITS]
+
+
+def fingerprint(state: Mapping[str, Any]) -> str:
+    """The start of the SHA-256 of a state_dict's names, types, shapes and bytes."""
+    hasher = hashlib.sha256()
+    feed(hasher, state)
+    return hasher.hexdigest()[:DIGITS]

@@ -1,0 +1,56 @@
+"""Where a training process begins."""
+
+import faulthandler
+import os
+import socket
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from runner.engine.experiment import Experiment
+from runner.errors import InputError, RunError
+from runner.launch.channel import Channel
+from runner.launch.process import Assignment, Process
+from runner.launch.status import LOADING, Status
+
+
+def main(channel_descriptor: int, status_descriptor: int) -> NoReturn:
+    faulthandler.enable()
+    channel = Channel(socket.socket(fileno=channel_descriptor))
+    message = channel.receive()
+    if message is None:
+        os._exit(1)
+    process = Process(channel, Status(status_descriptor), Assignment(**message["assignment"]))
+    try:
+        _work(process)
+        process.emit("done")
+    except BaseException as error:
+        explained = isinstance(error, InputError | RunError)
+        process.emit(
+            "failed",
+            text=str(error) if explained else traceback.format_exc().rstrip(),
+            traceback=not explained,
+            code=2 if isinstance(error, InputError) else 1,
+            lost_peer=process.lost_peer,
+            place={"step": process.step, "phase": process.phase},
+        )
+    # Exiting would break the peers' connections, and bury this outcome under theirs. The supervisor ends us.
+    with process.waiting("waiting for the others to finish"):
+        threading.Event().wait()
+    raise AssertionError
+
+
+def _work(process: Process) -> None:
+    process.at(LOADING)
+    assignment = process.assignment
+    os.chdir(assignment.working_folder)
+    if assignment.working_folder not in sys.path:
+        sys.path.insert(0, assignment.working_folder)
+    peers = [member for member in assignment.members if member.role == process.member.role]
+    ranks = {"RANK": process.member.rank, "LOCAL_RANK": assignment.local_rank, "WORLD_SIZE": len(peers)}
+    os.environ.update({**assignment.environment, **{name: str(value) for name, value in ranks.items()}})
+    experiment = Experiment(process)
+    process.emit("ready", facts=experiment.facts())
+    process.shared("go", "waiting for the others to load")
+    experiment.arithmetic.strategy.run(experiment)

@@ -1,0 +1,98 @@
+"""An experiment, built inside one process from its resolved config."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from runner.config.arithmetic import Arithmetic
+from runner.config.build import build
+from runner.contracts import Config
+from runner.engine import machine, optimizers
+from runner.engine.contribution import Contributor
+from runner.engine.data import Data
+from runner.engine.evaluation import Evaluator
+from runner.engine.learner import Learner, TaskLearner
+from runner.engine.loader import Batches
+from runner.engine.models import build_model, check_batch_norm
+from runner.engine.precision import SlicedPrecision
+from runner.engine.randomness import seed_all
+from runner.errors import InputError
+from runner.launch.process import Process
+from runner.plan import EvaluationPlan, OneBatch, Plan
+
+
+class Experiment:
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.config = config = dict(process.assignment.config)
+        self.arithmetic = Arithmetic.of(config)
+        self.recipe = self.arithmetic.recipe
+        self.choices: dict[str, str] = {}
+        seed, trainer = config["seed"], config["trainer"]
+        self.device = machine.choose_device(trainer["accelerator"], process.assignment.local_rank)
+        machine.set_kernels(config, process)
+        self.precision = SlicedPrecision(trainer["precision"], self.device)
+
+        self._seed()
+        self.data = Data(build("data", config["data"]))
+        self.plan = self._plan()
+        self.total_steps: int = trainer["max_steps"]
+        if self.total_steps is None:
+            self.total_steps = trainer["max_epochs"] * self.plan.steps_per_epoch
+        config["scheduler"] = optimizers.with_horizon(config["scheduler"], self.total_steps)
+        self.batches = Batches(self.data.train, self.plan, seed)
+
+        self.learner = self._learner()
+        self.module = self.learner.module
+        if self.precision.dtype == torch.float64:
+            self.module.double()
+        self.module.to(self.device)
+        self.warnings = check_batch_norm(self.learner, self.data, self.plan, self.recipe, self.precision)
+        self.contributor = Contributor(self.learner, self.precision, seed, lambda: process.at("computing a slice"))
+        plans = {
+            name: EvaluationPlan(split.rows, config["batch"]["eval_rows"], config["debug"]["eval_slices"])
+            for name, split in self.data.splits.items()
+        }
+        self.evaluator = Evaluator(self.learner, self.data, plans, self.precision, seed, process)
+        self._seed()
+        self.callbacks = [build(f"callbacks.{name}", node) for name, node in config["callbacks"].items()]
+
+    def facts(self) -> Config:
+        """What the supervisor shows, records and compares between processes."""
+        return {
+            "config": self.config,
+            "choices": self.choices,
+            "data": {name: {"rows": split.rows, "hash": split.hash} for name, split in self.data.splits.items()},
+            "data_notes": self.data.notes,
+            "parameters": sum(parameter.numel() for parameter in self.module.parameters()),
+            "total_steps": self.total_steps,
+            "steps_per_epoch": self.plan.steps_per_epoch,
+            "rows_per_epoch": self.plan.rows_per_epoch,
+            "last_batch": self.batches.work(self.plan.steps_per_epoch - 1).rows,
+            "versions": machine.versions(),
+            "hardware": machine.hardware(self.device),
+            "warnings": self.warnings,
+            "inexact": ["parity=fast sums in an order that depends on the layout"] * (self.config["parity"] == "fast"),
+        }
+
+    def _seed(self) -> None:
+        """With the seed itself, so that a model starts as it does after `torch.manual_seed(seed)`."""
+        seed_all(self.config["seed"], self.device)
+
+    def _plan(self) -> Plan:
+        sharding = build("sharding", self.config["sharding"])
+        plan = sharding.plan(self.data.train.dataset, self.recipe, self.config["seed"], self.config["batch"]["shuffle"])
+        return OneBatch(plan) if self.config["debug"]["overfit"] else plan
+
+    def _learner(self) -> Learner:
+        if tasks := self.process.assignment.tasks:
+            node: Any = tasks[self.data.task]
+            if isinstance(node, str):
+                raise InputError(f"The data's task is {self.data.task}, unless you set task. {node}")
+            self.config["task"], self.choices["task"] = node, self.data.task
+        self._seed()
+        task = build("task", self.config["task"], data=self.data)
+        self._seed()
+        model = build_model(self.config["model"], self.data, num_outputs=task.num_outputs)
+        return TaskLearner(model, task, partial(optimizers.configure, self.config, self.recipe))

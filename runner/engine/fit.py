@@ -1,0 +1,116 @@
+"""Training and testing under a Lightning Trainer, and the results that the leader writes."""
+
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import Checkpoint, ModelSummary, ProgressBar
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.utilities import rank_zero_only
+
+from runner.engine import loops
+from runner.engine.digests import fingerprint
+from runner.engine.loader import Epochs
+from runner.engine.profiling import profiled
+from runner.engine.strategy import SlicedStrategy
+from runner.errors import InputError
+from runner.records.files import replacing
+from runner.records.folder import WEIGHTS
+
+# The strategy evaluates a whole split in one Lightning step.
+WHOLE_SPLIT = range(1)
+
+
+class Interrupted(Exception):
+    pass
+
+
+def fit(strategy: SlicedStrategy) -> None:
+    """Run the strategy's experiment to its end, or to an interruption."""
+    Fit(strategy).run()
+
+
+class Fit:
+    def __init__(self, strategy: SlicedStrategy) -> None:
+        self.strategy, self.experiment, self.process = strategy, strategy.experiment, strategy.process
+        self.recorder = strategy.recorder
+        self.splits = self.experiment.data.splits
+        self.trainer = self._trainer()
+        loops.install(self.trainer, self)
+
+    def run(self) -> None:
+        experiment, trainer = self.experiment, self.trainer
+        self.process.at("setting up the Trainer")
+        steps = Epochs(self.strategy.stream(range(experiment.total_steps)), experiment.plan.steps_per_epoch)
+        try:
+            with profiled(experiment):
+                trainer.fit(experiment.module, steps, WHOLE_SPLIT if "val" in self.splits else None)
+        except Interrupted:
+            return self._report(complete=False)
+        if "val" in self.splits and "val" not in self.recorder.results:
+            trainer.validate(experiment.module, WHOLE_SPLIT, verbose=False)
+        if "test" in self.splits:
+            trainer.test(experiment.module, WHOLE_SPLIT, verbose=False)
+        self.strategy.fetch_weights()
+        if self.process.is_leader:
+            metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
+            self._report(complete=True, fingerprint=self._save_weights(), metrics=metrics)
+
+    def validates(self) -> bool:
+        every = self.experiment.config["trainer"]["validate_every_n_steps"] or self.experiment.plan.steps_per_epoch
+        return "val" in self.splits and (self._is_last_step() or self.trainer.global_step % every == 0)
+
+    def end_step(self) -> None:
+        last = self._is_last_step()
+        self.recorder.end_step(self.trainer.global_step, last)
+        if self.strategy.stopping and not last:
+            raise Interrupted
+
+    def _is_last_step(self) -> bool:
+        if self.experiment.callbacks:  # One of them may have asked this replica alone to stop.
+            self.trainer.should_stop = self.strategy.reduce_boolean_decision(self.trainer.should_stop, all=False)
+        return self.trainer.should_stop or self.trainer.global_step >= self.experiment.total_steps
+
+    def _trainer(self) -> pl.Trainer:
+        experiment, settings, device = self.experiment, self.experiment.config["trainer"], self.experiment.device
+        for name, callback in zip(experiment.config["callbacks"], experiment.callbacks, strict=True):
+            if not isinstance(callback, pl.Callback):
+                raise InputError(f"callbacks.{name} is a {type(callback).__name__}. Name a pytorch_lightning.Callback.")
+            if isinstance(callback, ProgressBar):
+                raise InputError(f"callbacks.{name} is a progress bar, and a run has its own. Leave it out.")
+        rank_zero_only.rank = self.strategy.global_rank  # type: ignore[attr-defined]
+        return pl.Trainer(
+            strategy=self.strategy,
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            plugins=[LightningEnvironment()],  # Otherwise Lightning reads Slurm's and torchrun's variables itself.
+            max_steps=experiment.total_steps,
+            max_epochs=-(-experiment.total_steps // experiment.plan.steps_per_epoch),
+            gradient_clip_val=settings["gradient_clip_val"],
+            log_every_n_steps=settings["log_every_n_steps"],
+            limit_val_batches=None if "val" in self.splits else 0,
+            callbacks=list(experiment.callbacks),
+            logger=self.recorder,
+            default_root_dir=self.recorder.save_dir,
+            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in experiment.callbacks),
+            enable_model_summary=any(isinstance(callback, ModelSummary) for callback in experiment.callbacks),
+            enable_progress_bar=False,
+            num_sanity_val_steps=0,
+            use_distributed_sampler=False,
+            inference_mode=False,
+        )
+
+    def _save_weights(self) -> str:
+        self.process.at("saving the weights")
+        state = self.experiment.learner.model.cpu().state_dict()
+        with replacing(Path(self.recorder.save_dir) / WEIGHTS) as file:
+            torch.save(state, file)
+        return fingerprint(state)
+
+    def _report(self, complete: bool, **results: Any) -> None:
+        if self.process.is_leader:
+            recorder = self.recorder
+            rows = dict(sorted(recorder.replica_rows.items()))
+            summary = {"steps": self.trainer.global_step, "samples": recorder.samples, "replica_rows": rows, **results}
+            self.process.emit("result", complete=complete, summary=summary)

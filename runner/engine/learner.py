@@ -1,0 +1,77 @@
+"""What the engine trains: a model and a task, inside a LightningModule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import pytorch_lightning as pl
+from torch import Tensor, nn
+
+from runner.contracts import Measure, Task
+
+
+class Judged(NamedTuple):
+    """What evaluating one slice gave."""
+
+    measure: Measure
+    metrics: Mapping[str, str]
+    """For each metric that the slice updated, its name and the key by which `Learner.metric` finds it."""
+
+
+class Learner(Protocol):
+    module: pl.LightningModule
+    """What the Trainer and the callbacks see."""
+    model: nn.Module
+    """What weights.pt holds."""
+    summed: bool
+
+    def measure(self, batch: Any, index: int) -> Measure: ...
+
+    def judge(self, batch: Any, index: int, split: str) -> Judged:
+        """Evaluate one slice, leaving in each metric the state of that slice alone."""
+
+    def metric(self, key: str) -> nn.Module: ...
+
+
+class TaskModule(pl.LightningModule):
+    """The strategy runs the slices, so the steps here only serve code that calls them itself."""
+
+    def __init__(self, model: nn.Module, task: Task, optimizers: Callable[[nn.Module], Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.task = task
+        self._make_optimizers = optimizers
+
+    def forward(self, inputs: Any) -> Any:
+        return self.model(inputs)
+
+    def training_step(self, batch: Any, *_: Any) -> Tensor:
+        measure = self.task.measure(self.model(batch[0]), batch[1])
+        return measure.loss / measure.weight
+
+    validation_step = test_step = training_step
+
+    def configure_optimizers(self) -> Any:
+        return self._make_optimizers(self)
+
+
+class TaskLearner:
+    def __init__(self, model: nn.Module, task: Task, optimizers: Callable[[nn.Module], Any]) -> None:
+        self.module: pl.LightningModule = TaskModule(model, task, optimizers)
+        self.model, self.task, self.summed = model, task, task.summed
+
+    def measure(self, batch: Any, index: int) -> Measure:
+        inputs, target = batch
+        return self.task.measure(self.model(inputs), target)
+
+    def judge(self, batch: Any, index: int, split: str) -> Judged:
+        inputs, target = batch
+        output = self.model(inputs)
+        measure = self.task.measure(output, target)
+        width = self.task.update_metrics(output, target)
+        if width is None:
+            return Judged(measure, {})
+        return Judged(measure, {f"{split}/{name}": f"{width}/{name}" for name in self.task.metrics(width)})
+
+    def metric(self, key: str) -> nn.Module:
+        width, _, name = key.partition("/")
+        return self.task.metrics(int(width))[name]

@@ -1,0 +1,115 @@
+"""Gathering each step's numbers into metrics.jsonl, and into what callbacks monitor."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import Logger
+from torch import Tensor
+
+from runner.engine import reports
+from runner.engine.experiment import Experiment
+from runner.engine.reports import Report
+from runner.errors import RunError
+from runner.records.files import to_json
+from runner.records.folder import METRICS
+
+BAR_SECONDS = 0.1
+
+
+class Recorder(Logger):
+    """Also the Trainer's logger, so what a callback logs joins the step's line. Only the leader writes."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._process, self._precision = experiment.process, experiment.precision
+        self._every = experiment.config["trainer"]["log_every_n_steps"]
+        self._steps_per_epoch = experiment.plan.steps_per_epoch
+        self.samples = 0
+        self.replica_rows: Counter[int] = Counter()
+        self.results: dict[str, dict[str, Any]] = {}
+        """The metrics of the current weights, by split."""
+        self.step_values: dict[str, Any] = {}
+        """Written if this step is logged."""
+        self._due: dict[str, Any] = {}
+        self._reports: Sequence[Report] = ()
+        self._shown = 0.0
+
+    def add_step(self, trainer: pl.Trainer, step_reports: Sequence[Report]) -> Tensor:
+        """Returns the step's mean loss."""
+        self.results, self._reports = {}, step_reports
+        for report in step_reports:
+            self.samples += report.rows
+            self.replica_rows[report.replica] += report.rows
+        loss = reports.mean_loss(step_reports)
+        values = {f"train/{name}": value for name, value in reports.logged_means(step_reports).items()}
+        _monitor(trainer, values)
+        self.step_values |= {"lr": float(trainer.optimizers[0].param_groups[0]["lr"]), "train/loss": loss, **values}
+        if self._precision.scales:
+            self.step_values["loss_scale"] = self._precision.scale
+        mean = torch.tensor(loss or 0.0, dtype=torch.float64)
+        if loss is not None:
+            trainer.callback_metrics["train/loss"] = mean
+        return mean
+
+    def add_results(self, trainer: pl.Trainer, split: str, results: dict[str, Any]) -> None:
+        self.results[split] = results
+        scalars = {name: value for name, value in results.items() if isinstance(value, int | float)}
+        _monitor(trainer, scalars)
+        if trainer.state.fn == "fit":
+            self._due |= scalars
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        self._due |= {name: float(value) for name, value in metrics.items() if name != "epoch"}
+
+    def end_step(self, step: int, last: bool) -> None:
+        due, self._due = self._due, {}
+        values, self.step_values = self.step_values, {}
+        logged = last or due or step % self._every == 0
+        if not self._process.is_leader or not (logged or time.monotonic() - self._shown > BAR_SECONDS):
+            return
+        self._shown = time.monotonic()
+        record = {"step": step, "samples": self.samples, "epoch": (step - 1) // self._steps_per_epoch, **values}
+        record |= {name: value for name, value in due.items() if name not in record}
+        for replica in sorted({report.replica for report in self._reports}):
+            loss = reports.mean_loss([report for report in self._reports if report.replica == replica])
+            if loss is not None and math.isfinite(loss):
+                record[f"replica/{replica}/loss"] = loss
+        if logged:
+            self._write(record)
+        self._process.emit("record" if logged else "step", record=record)
+
+    def _write(self, record: dict[str, Any]) -> None:
+        path = Path(self.save_dir) / METRICS
+        try:
+            with path.open("a") as file:
+                file.write(to_json(record))
+        except OSError as error:
+            raise RunError(f"{path} could not be written: {error.strerror}. Make room, or mend its rights.") from error
+
+    def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
+        """config.yaml holds them."""
+
+    @property
+    def save_dir(self) -> str:
+        return self._process.assignment.folder or "."
+
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+
+def _monitor(trainer: pl.Trainer, values: Mapping[str, float]) -> None:
+    trainer.callback_metrics.update({name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()})

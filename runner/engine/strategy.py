@@ -1,0 +1,157 @@
+"""The training step, as a Lightning strategy. On its own it is the one for a single device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning.strategies import Strategy
+from torch import Tensor
+
+from runner import tree
+from runner.engine import divergence, reports
+from runner.engine.contribution import Contribution
+from runner.engine.evaluation import Scores
+from runner.engine.experiment import Experiment
+from runner.engine.gradients import Gradients, not_finite
+from runner.engine.loader import Work
+from runner.engine.randomness import seed_all
+from runner.engine.recorder import Recorder
+from runner.seeds import Purpose, derive
+from runner.shares import even_ranges
+
+
+class SlicedStrategy(Strategy):
+    """A subclass says where slices are computed, by overriding `total`, `scores` and `gather`."""
+
+    global_rank = local_rank = node_rank = 0
+    world_size = 1
+
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(precision_plugin=experiment.precision)
+        self.experiment, self.process = experiment, experiment.process
+        self.recorder = Recorder(experiment)
+        self.gradients = Gradients(experiment.contributor.parameters)
+        experiment.precision.clip_by_norm = lambda largest: self.gradients.clip(largest)  # type: ignore[method-assign]
+        self.stopping = False
+        """Whether all processes have agreed to stop after this step."""
+
+    # The step. Lightning calls training_step, zero_grad and backward, then clips and steps the optimizer.
+
+    def training_step(self, work: Work, *_: Any) -> Tensor:
+        trainer = self.experiment.module.trainer
+        self.process.at("starting a step", step=trainer.global_step + 1)
+        self._work, self._total = work, total = self.total(work)
+        self.process.at("updating the weights")
+        divergence.check_losses(self.process.step, work, total.reports)
+        rows = sum(report.rows for report in total.reports)
+        self.experiment.contributor.buffers.commit(total.buffers, total.buffer_rows, rows)
+        if self.experiment.callbacks:  # The generators now hold the state of this replica's last slice.
+            seed_all(derive(self.experiment.config["seed"], Purpose.UPDATE, self.process.step), self.root_device)
+        return self.recorder.add_step(trainer, total.reports)
+
+    def backward(self, closure_loss: Tensor, *_: Any, **__: Any) -> Tensor:
+        module, precision = self.experiment.module, self.experiment.precision
+        precision.pre_backward(closure_loss, module)
+        self.gradients.assign(self._total.gradients)
+        self._total.gradients = {}
+        weight = reports.total(report.weight for report in self._total.reports)
+        if weight == 0:
+            self.gradients.drop()
+        else:
+            mean = 1 if self.experiment.learner.summed else self._work.rows / weight
+            self.gradients.multiply(mean / precision.scale)
+            self._check_gradients()
+        return precision.post_backward(closure_loss, module)
+
+    def _check_gradients(self) -> None:
+        precision = self.experiment.precision
+        overflowed = list(not_finite(self.gradients.norms()))
+        if overflowed and not precision.can_back_off:
+            self.fetch_weights()
+            step, contributor = self.process.step, self.experiment.contributor
+            divergence.blame_gradient(step, self._work, self._total.reports, overflowed[0], contributor)
+        if overflowed:
+            self.gradients.drop()
+        precision.update_scale(bool(overflowed))
+
+    def validation_step(self, *_: Any) -> None:
+        self._evaluate("val")
+
+    def test_step(self, *_: Any) -> None:
+        self._evaluate("test")
+
+    def _evaluate(self, split: str) -> None:
+        results = self.experiment.evaluator.results(split, self.scores(split))
+        self.recorder.add_results(self.experiment.module.trainer, split, results)
+
+    # Where the work is done.
+
+    def held(self, count: int) -> range:
+        """This process's share of `count` slices."""
+        return even_ranges(count, self.world_size)[self.global_rank]
+
+    def stream(self, numbers: Sequence[int]) -> Iterator[Work]:
+        workers = self.experiment.config["trainer"]["loader_workers"]
+        return self.experiment.batches.stream(numbers, self.held, workers)
+
+    def total(self, work: Work) -> tuple[Work, Contribution]:
+        """The batch that this step trains on, and the sum over its slices."""
+        (total,) = self.experiment.contributor.contribute(work, range(len(work.slices))).values()
+        self.stopping = self.process.stopping
+        return work, total
+
+    def scores(self, split: str) -> Mapping[tree.Span, Scores]:
+        evaluator = self.experiment.evaluator
+        return evaluator.score(split, range(evaluator.plans[split].count))
+
+    def gather(self, value: Any) -> list[Any]:
+        """One value of tensors and plain data from each process that runs a Trainer, in rank order."""
+        return [value]
+
+    def fetch_weights(self) -> None:
+        """Bring this process's model up to date, where others hold parts of it."""
+
+    # What Lightning and its callbacks ask of any strategy.
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.experiment.device
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.global_rank == 0
+
+    def model_to_device(self) -> None:
+        """The experiment put it there."""
+
+    def teardown(self) -> None:
+        """The model stays on its device for the test that follows."""
+
+    def batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
+        """Each slice is moved when its turn comes."""
+        return batch
+
+    def barrier(self, name: str | None = None) -> None:
+        self.gather(None)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self.gather(obj if self.global_rank == src else None)[src]
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return tensor if self.world_size == 1 else torch.stack(self.gather(tensor)).to(tensor.device)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor) or self.world_size == 1:
+            return tensor
+        values = self.all_gather(tensor)
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
+        if name in ("mean", "avg"):
+            # The mean of equal values is that value, to the bit.
+            return tensor if bool((values == tensor).all()) else values.sum(0) / len(values)
+        return {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[name](values, 0)  # type: ignore[operator]
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = sum(self.gather(bool(decision)))
+        return votes == self.world_size if all else votes > 0
