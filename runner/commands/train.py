@@ -1,0 +1,83 @@
+"""The main job, and Hydra's own flags."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from runner.commands import sweep
+from runner.config.compose import Composer, opened
+from runner.config.explain import explained
+from runner.errors import InputError
+from runner.launch.interruption import Interruption
+from runner.launch.spawner import Spawner
+from runner.launch.supervisor import supervise
+from runner.records.console import Console
+from runner.records.run import Run
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = get_args_parser()
+    parser.prog, parser.usage = "python -m runner", "python -m runner [command] [-m] [key=value ...]"
+    options = parser.parse_intermixed_args(arguments)
+    if options.experimental_rerun:
+        raise InputError("--experimental-rerun is not supported. Give the run's overrides again.")
+    composer = Composer([folder for folder in (options.config_path, options.config_dir) if folder], options.config_name)
+    if _inform(composer, parser, options):
+        return 0
+    if options.multirun or "hydra.mode=MULTIRUN" in options.overrides:
+        return sweep.run(composer, options.overrides)
+    try:
+        composed = composer.compose(options.overrides)
+    except InputError:
+        if composer.hydra.get_mode(composer.config_name, opened(options.overrides)) != RunMode.MULTIRUN:
+            raise
+        return sweep.run(composer, options.overrides)
+    if composed.hydra.mode == RunMode.MULTIRUN:
+        return sweep.run(composer, options.overrides)
+    return train(composer, composed, Console()).code
+
+
+def train(composer: Composer, composed: DictConfig, console: Console) -> Run:
+    composed.hydra.mode = RunMode.RUN
+    job = composer.job(composed)
+    callbacks = Callbacks(composed)
+    callbacks.on_run_start(config=composed, config_name=composer.config_name)
+    with Interruption() as interruption, Spawner.kept() as spawner:
+        callbacks.on_job_start(config=composed, task_function=supervise)  # type: ignore[arg-type]
+        run = supervise(job, spawner, console, interruption)
+    returned = sweep.job_return(composed, run)
+    callbacks.on_job_end(config=composed, job_return=returned)
+    callbacks.on_run_end(config=composed, config_name=composer.config_name, job_return=returned)
+    return run
+
+
+def _inform(composer: Composer, parser: ArgumentParser, options: Namespace) -> bool:
+    """Serve the flags that show something in place of running."""
+    hydra, name = composer.hydra, composer.config_name
+    overrides = opened(options.overrides)
+    try:
+        with explained(composer, options.overrides):
+            if options.help:
+                hydra.app_help(config_name=name, args_parser=parser, args=options)
+            elif options.hydra_help:
+                hydra.hydra_help(config_name=name, args_parser=parser, args=options)
+            elif options.cfg:
+                hydra.show_cfg(name, overrides, options.cfg, options.package, options.resolve)
+            elif options.info:
+                hydra.show_info(options.info, config_name=name, overrides=overrides)
+            elif options.shell_completion:
+                hydra.shell_completion(config_name=name, overrides=overrides)
+            elif options.resolve:
+                raise InputError("--resolve goes with --cfg or --help. Try --cfg job --resolve.")
+            else:
+                return False
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in --help | head.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return True

@@ -1,0 +1,1 @@
+"""Starting and watching the processes of a run. The supervising side never imports torch."""

@@ -1,0 +1,100 @@
+"""The processes of a run on this host. Everything they do reaches the supervisor as events."""
+
+import os
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from runner.contracts import Member
+from runner.launch.channel import Channel, Message
+from runner.launch.process import Assignment
+from runner.launch.spawner import Spawner
+from runner.launch.status import Status
+
+Emit = Callable[[Member, Message], None]
+
+BEAT_SECONDS = 0.2
+DRAIN_SECONDS = 2
+LONGEST_OUTPUT_LINE = 1 << 16
+
+
+class Child:
+    """Emits `started`, `beat`, `output`, the process's own messages and, last of all, `exit`."""
+
+    def __init__(self, spawner: Spawner, assignment: Assignment, emit: Emit) -> None:
+        self._spawner, self._member, self._emit = spawner, assignment.member, emit
+        ours, theirs = socket.socketpair()
+        (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+        with theirs, tempfile.TemporaryFile() as memory:
+            self._status = Status(memory.fileno())
+            self._lease = spawner.spawn([theirs.fileno(), memory.fileno(), stdout_end, stderr_end])
+        os.close(stdout_end)
+        os.close(stderr_end)
+        self.channel = Channel(ours)
+        self._readers = [
+            _thread(self._forward_messages),
+            _thread(self._forward_output, stdout, "stdout"),
+            _thread(self._forward_output, stderr, "stderr"),
+        ]
+        self.channel.send("assignment", assignment=asdict(assignment))
+        self._ended = threading.Event()
+        self.watcher = _thread(self._watch)
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._lease.shutdown(socket.SHUT_WR)
+
+    def _watch(self) -> None:
+        code = None
+        with self._lease, self._lease.makefile("rb") as lease, suppress(OSError):
+            if pid := lease.readline():
+                self._emit(self._member, {"kind": "started", "pid": int(pid), "host": socket.gethostname()})
+                _thread(self._beat)
+                code = int(line) if (line := lease.readline()) else None
+            else:
+                for text in self._spawner.output().splitlines():
+                    self._emit(self._member, {"kind": "output", "stream": "stderr", "text": text})
+        self._ended.set()
+        for reader in self._readers:
+            reader.join(DRAIN_SECONDS)
+        self.channel.close()
+        self._emit(self._member, {"kind": "exit", "code": code, **self._status.read()})
+
+    def _beat(self) -> None:
+        while not self._ended.wait(BEAT_SECONDS):
+            self._emit(self._member, {"kind": "beat", **self._status.read()})
+
+    def _forward_messages(self) -> None:
+        for message in self.channel:
+            self._emit(self._member, message)
+
+    def _forward_output(self, descriptor: int, stream: str) -> None:
+        with open(descriptor, "rb") as pipe:
+            while line := pipe.readline(LONGEST_OUTPUT_LINE):
+                text = line.decode(errors="replace").rstrip("\n")
+                self._emit(self._member, {"kind": "output", "stream": stream, "text": text})
+
+
+class Host:
+    def __init__(self, spawner: Spawner, emit: Emit) -> None:
+        self._spawner, self._emit = spawner, emit
+        self._children: dict[Member, Child] = {}
+
+    def start(self, assignment: Assignment) -> None:
+        self._children[assignment.member] = Child(self._spawner, assignment, self._emit)
+
+    def send(self, member: Member, kind: str, **content: Any) -> None:
+        self._children[member].channel.send(kind, **content)
+
+    def kill(self, member: Member) -> None:
+        self._children[member].kill()
+
+
+def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread

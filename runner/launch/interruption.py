@@ -1,0 +1,26 @@
+"""SIGTERM and Ctrl-C, as flags that the supervisor polls."""
+
+import signal
+import threading
+from typing import Any, Self
+
+
+class Interruption:
+    def __init__(self) -> None:
+        self.number: int | None = None
+        self.urgent = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, _: object) -> None:
+        # Only a second Ctrl-C is urgent: Slurm may send SIGTERM twice.
+        self.urgent |= self.number is not None and number == signal.SIGINT
+        self.number = self.number or number

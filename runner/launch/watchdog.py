@@ -1,0 +1,87 @@
+"""Telling a stuck process from those that merely wait for it."""
+
+import signal
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from runner.contracts import Config, Member
+from runner.launch.channel import Message
+from runner.launch.status import LOADING, STARTING
+
+# A user's loader may download for a long time without telling us, and importing torch takes what it takes.
+LOADING_TIMEOUTS = 12
+STARTING_SECONDS = 300
+LOG_LINES = 12
+
+
+@dataclass
+class Watched:
+    """What the supervisor knows of one process. Times are on the supervisor's clock."""
+
+    member: Member
+    pulsed: float
+    ticked: float
+    host: str = "an unknown host"
+    pid: int | None = None
+    place: Message = field(default_factory=lambda: {"pulses": 0, "ticks": 0, "step": 0, "phase": STARTING})
+    facts: Config | None = None
+    done: bool = False
+    ended: bool = False
+    stack: str | None = None
+    log: deque[str] = field(default_factory=lambda: deque(maxlen=LOG_LINES))
+
+    def __str__(self) -> str:
+        return f"{self.member} (on {self.host}" + (f", pid {self.pid})" if self.pid else ")")
+
+    @property
+    def where(self) -> str:
+        step = f"at step {self.place['step']}, " if self.place["step"] else ""
+        return f"{step}while {self.place['phase']}"
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self.place.get("waiting"))
+
+    def observe(self, beat: Message, now: float) -> None:
+        if beat["pulses"] != self.place["pulses"]:
+            self.pulsed = now
+        if beat["ticks"] != self.place["ticks"]:
+            self.ticked = now
+        self.place = beat
+
+    def patience(self, timeout: float) -> float:
+        if self.place["phase"] == STARTING:
+            return max(timeout, STARTING_SECONDS)
+        return timeout * LOADING_TIMEOUTS if self.place["phase"] == LOADING else timeout
+
+    def is_frozen(self, now: float, timeout: float) -> bool:
+        # Loading may hold the interpreter's lock, which stops the pulse as well.
+        return now - self.pulsed > self.patience(timeout)
+
+    def is_stuck(self, now: float, timeout: float) -> bool:
+        return self.is_frozen(now, timeout) or (not self.waiting and now - self.ticked > self.patience(timeout))
+
+    def obituary(self, code: int | None) -> str:
+        if code is None:
+            cause = "was lost, with the process that forked it,"
+        elif code < 0:
+            cause = f"was killed by signal {-code} ({signal.Signals(-code).name})"
+        else:
+            cause = f"exited with code {code}"
+        hint = "\nThe system sends SIGKILL when memory runs out; more batch.slices need less." if code == -9 else ""
+        lines = "".join(f"\n  | {line}" for line in self.log)
+        return f"{self} {cause} {self.where}.{hint}" + (f"\nIts last log lines:{lines}" if lines else "")
+
+    def diagnosis(self, now: float, timeout: float) -> str:
+        if self.stack is None:
+            state = "It does not answer, so it is frozen, swapped out or inside a native call."
+        else:
+            state = f"Its Python stack:\n{self.stack.rstrip()}"
+        silence = f"no progress for {now - self.ticked:.0f} s (trainer.timeout={timeout:g})"
+        return f"{self} is stuck {self.where}: {silence}.\n{state}"
+
+
+def deadlocked(living: Sequence[Watched], now: float, timeout: float) -> bool:
+    """Whether all processes wait for each other. The margin lets a process with a clock of its own speak first."""
+    return bool(living) and all(one.waiting and now - one.ticked > timeout + 2 for one in living)

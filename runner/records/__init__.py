@@ -1,0 +1,1 @@
+"""What a run shows and stores. Nothing here imports torch."""

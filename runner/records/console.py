@@ -1,0 +1,71 @@
+"""The terminal: one progress bar, or plain lines where the output is no terminal."""
+
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+PLAIN_SECONDS = 30
+PLAIN_LINES = 10
+
+
+class Console:
+    def __init__(self, prefix: str = "", quiet: bool = False) -> None:
+        """Jobs that run side by side have a `prefix`, and no bar. A `quiet` console shows only what goes wrong."""
+        self.prefix, self.quiet = prefix, quiet
+        self._fancy = sys.stdout.isatty() and not prefix
+        self._bar: tqdm | None = None
+        self._label: str | None = None
+        self._shown = (0, 0.0)
+
+    def say(self, text: str = "") -> None:
+        if not self.quiet:
+            self._write(text, sys.stdout)
+
+    def warn(self, text: str) -> None:
+        self._write(text, sys.stderr)
+
+    def progress(self, label: str, done: int, total: int | None, unit: str, detail: str = "") -> None:
+        if self.quiet:
+            return
+        if label != self._label:
+            self.end_progress()
+            self._label, self._shown = label, (0, time.monotonic())
+            if self._fancy:
+                from tqdm import tqdm
+
+                self._bar = tqdm(
+                    desc=label,
+                    total=total,
+                    initial=done,
+                    unit=unit,
+                    unit_scale=unit == "B",
+                    file=sys.stdout,
+                    dynamic_ncols=True,
+                )
+        if self._bar is not None:
+            self._bar.set_postfix_str(detail, refresh=False)
+            self._bar.update(done - self._bar.n)
+            return
+        part = PLAIN_LINES * done // total if total else 0
+        if part > self._shown[0] or time.monotonic() - self._shown[1] > PLAIN_SECONDS:
+            self._shown = (part, time.monotonic())
+            amount = f"{done}/{total}" if total else str(done)
+            self.say(f"{label}: {amount} B" if unit == "B" else f"{label}: {unit} {amount}  {detail}".rstrip())
+
+    def end_progress(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = self._label = None
+
+    def _write(self, text: str, stream: TextIO) -> None:
+        text = "".join(f"{self.prefix}{line}\n" for line in text.split("\n"))
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        with suppress(OSError):  # A closed pipe or terminal is no reason to lose a run.
+            if self._bar is not None:
+                self._bar.clear()
+            stream.write(text.encode(encoding, "replace").decode(encoding))
+            stream.flush()

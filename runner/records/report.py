@@ -1,0 +1,97 @@
+"""The text that a run shows at its start and at its end."""
+
+import os
+from collections.abc import Sequence
+
+from runner.config.arithmetic import Arithmetic
+from runner.config.job import Job
+from runner.contracts import Config
+from runner.shares import busy_share, even_ranges, even_sizes
+
+
+def counted(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def shown_path(path: str | os.PathLike[str]) -> str:
+    relative = os.path.relpath(path)
+    return os.fspath(path) if relative.startswith("..") else relative
+
+
+def opening(job: Job, arithmetic: Arithmetic, facts: Config, placement: str) -> str:
+    """The experiment, the layout and the batch arithmetic."""
+    config, recipe, base, replicas = job.config, arithmetic.recipe, arithmetic.base, arithmetic.replicas
+    choice = {group: job.choices.get(group) or config[group]["_target_"] for group in ("model", "data", "strategy")}
+    sizes = even_sizes(recipe.size, recipe.slices)
+    per_replica = [sum(sizes[part.start : part.stop]) for part in even_ranges(recipe.slices, replicas)]
+    splits = ", ".join(f"{split['rows']:,} {name}" for name, split in facts["data"].items())
+    rows = [
+        ["Model", f"{choice['model']}, {counted(facts['parameters'], 'parameter')}, seed {config['seed']}"],
+        ["Data", f"{choice['data']}: {splits} rows"],
+        *(["", line] for line in facts["data_notes"]),
+        [
+            "Layout",
+            f"{choice['strategy']}: {counted(replicas, 'replica')} on {facts['hardware']['device']}, {placement}",
+        ],
+        ["Batch", f"global {recipe.size:,} rows, {_spread(per_replica)} per replica, {_spread(sizes)} per slice"],
+        ["Slices", _slices(recipe.slices, replicas, recipe.slices // base.slices, config["parity"])],
+        ["Rate", f"{recipe.lr:g}" + (f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else "")],
+        ["Steps", f"{facts['total_steps']:,}, with {facts['steps_per_epoch']:,} per epoch"],
+    ]
+    if (recipe.size, recipe.lr) != (base.size, base.lr):
+        rows.append(["Scaling", f"{job.choices.get('scaling')}: from batch.size={base.size}, optimizer.lr={base.lr:g}"])
+    if (repeats := facts["rows_per_epoch"] // facts["data"]["train"]["rows"]) > 1:
+        rows.append(
+            ["Sharding", f"off: {repeats} independent orders of all rows, so an epoch sees each row {repeats} times"]
+        )
+    trainer = config["trainer"]
+    if replicas != trainer["nodes"] * trainer["devices"]:
+        ignored = f"trainer.nodes={trainer['nodes']} and trainer.devices={trainer['devices']}"
+        rows.append(["Note", f"strategy={choice['strategy']} ignores {ignored}"])
+    return table(rows)
+
+
+def assignment(arithmetic: Arithmetic) -> str:
+    """Which replica computes which slices of a full batch."""
+    sizes = even_sizes(arithmetic.recipe.size, arithmetic.recipe.slices)
+    rows = []
+    for rank, held in enumerate(even_ranges(len(sizes), arithmetic.replicas)):
+        slices = "no slice" if not held else f"slice {held[0]}" if len(held) == 1 else f"slices {held[0]}-{held[-1]}"
+        rows.append([f"replica {rank}", slices, counted(sum(sizes[held.start : held.stop]), "row")])
+    return table(rows)
+
+
+def closing(summary: Config, folder: os.PathLike[str]) -> str:
+    rows = [[name, number(value)] for name, value in summary["metrics"].items() if not isinstance(value, list)]
+    if len(read := summary.get("replica_rows", {})) > 1:
+        rows.append(["rows read", ", ".join(f"replica {rank}: {count:,}" for rank, count in read.items())])
+    rows += [["fingerprint", summary["fingerprint"]], ["run folder", shown_path(folder)]]
+    return f"Finished {counted(summary['steps'], 'step')} in {summary['seconds']:.1f} s.\n{table(rows, '  ')}"
+
+
+def number(value: float | None) -> str:
+    return "nan" if value is None else str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
+def _spread(sizes: Sequence[int]) -> str:
+    return f"{min(sizes):,}" if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,}"
+
+
+def _slices(slices: int, replicas: int, growth: int, parity: str) -> str:
+    share = busy_share(slices, replicas)
+    if share == 1:
+        return f"{slices}, parity={parity}"
+    growth = max(1, growth)
+    better = next(
+        count for count in range(max(1, slices // growth), slices * replicas + 1) if count * growth % replicas == 0
+    )
+    return (
+        f"{slices}, parity={parity}; the replicas are {share:.0%} busy. "
+        f"batch.slices={better} fills them, and is another experiment"
+    )

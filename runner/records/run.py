@@ -1,0 +1,163 @@
+"""A run as its supervisor records it: the summary, the logs, the console and the logger."""
+
+import time
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from runner.config.arithmetic import Arithmetic
+from runner.config.job import Job
+from runner.contracts import Config, Member, RunInfo
+from runner.launch.channel import Message
+from runner.launch.watchdog import Watched
+from runner.records import report
+from runner.records.console import Console
+from runner.records.files import to_json
+from runner.records.folder import FORMAT, LOGS, PROCESSES, RunFolder
+from runner.records.tracker import Tracker
+
+MOST_REPLICAS_SHOWN = 8
+
+
+class Run:
+    def __init__(self, job: Job, arithmetic: Arithmetic, console: Console) -> None:
+        self.job, self.arithmetic, self.console = job, arithmetic, console
+        self.tracker = Tracker(job.config["logger"], console.warn)
+        self.folder = RunFolder.create(job.folder, job.folder_is_default)
+        self.started = False
+        self.code = 1
+        self._began = time.monotonic()
+        self._notes: set[str] = set()
+        self._downloader: Member | None = None
+        self._validation = ""
+        self.summary: Config = {
+            "format": FORMAT,
+            "status": "running",
+            "id": uuid.uuid4().hex[:12],
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "steps": 0,
+            "samples": 0,
+            "replicas": arithmetic.replicas,
+            "global_batch": arithmetic.recipe.size,
+            "slices": arithmetic.recipe.slices,
+            "lr": arithmetic.recipe.lr,
+            "exact": True,
+            "inexact_because": [],
+            "fingerprint": None,
+            "metrics": {},
+            "overrides": job.overrides,
+            "choices": job.choices,
+            "working_folder": job.working_folder,
+        }
+        for name, text in job.hydra_files.items():
+            self.folder.write(name, text)
+        self.folder.write_config(job.config)
+        self.folder.write_summary(self.summary)
+
+    def start(self, facts: Config, differences: Iterable[str]) -> None:
+        """Every process has loaded the experiment."""
+        self.started, self._began = True, time.monotonic()
+        self.job.config = facts["config"]
+        self.job.choices.update(facts["choices"])
+        self.summary |= {key: facts[key] for key in ("total_steps", "parameters", "data", "versions", "hardware")}
+        members = self.arithmetic.strategy.members(self.arithmetic.replicas)
+        placement = "1 local process" if len(members) == 1 else f"{len(members)} local processes (no cluster)"
+        self.console.end_progress()
+        self.console.say(report.opening(self.job, self.arithmetic, facts, placement))
+        for text in facts["warnings"]:
+            self.note(text)
+        for reason in (*facts["inexact"], *differences):
+            self._mark_inexact(reason)
+        self.folder.write_config(self.job.config)
+        self.folder.write_summary(self.summary)
+        self._open_tracker()
+
+    def take(self, member: Member, message: Message) -> None:
+        match message["kind"]:
+            case "note":
+                self.note(message["text"])
+            case "inexact":
+                self._mark_inexact(message["reason"])
+            case "progress" if not self.started:
+                self.console.progress(message["label"], message["done"], message["total"], message["unit"])
+            case "step":
+                self._show_step(message["record"])
+            case "record":
+                self._show_step(message["record"])
+                self.tracker.log(message["record"])
+            case "result":
+                self.summary |= message["summary"]
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            self.console.warn(f"Warning: {text}")
+
+    def log(self, member: Member, text: str) -> None:
+        with suppress(OSError):  # A full disk is reported by the save that it fails.
+            self.folder.append(f"{LOGS}/{member.role}-{member.rank}.log", text + "\n")
+
+    def list_processes(self, processes: Iterable[Watched]) -> None:
+        processes = list(processes)
+        if any(process.pid is None for process in processes):
+            return
+        listed = [{**one.member._asdict(), "host": one.host, "pid": one.pid} for one in processes]
+        self.folder.write(PROCESSES, to_json(listed, indent=2))
+        for process in processes:
+            self.log(process.member, f"{datetime.now().astimezone():%F %T %z} started {process}")
+
+    def end(self, status: str, code: int, message: str) -> None:
+        self.code = code
+        self.console.end_progress()
+        self.summary |= {"status": status, "seconds": time.monotonic() - self._began}
+        if message:
+            self.summary["error"] = message
+            self.console.warn(f"Error: {message}")
+        if code == 2 and not self.started and not self.job.sweep:
+            self.folder.undo()  # Nothing ran, and the corrected command should find its folder free.
+            self.folder.unlock()
+            return
+        try:
+            self.folder.write_summary(self.summary)
+        except OSError as error:
+            self.code = self.code or 1
+            self.console.warn(f"Error: the summary could not be saved in {self.folder.path}: {error.strerror}.")
+        if status == "finished":
+            self.console.say(report.closing(self.summary, self.folder.path))
+        else:
+            self.console.warn(
+                f"The run is marked {status}. Its logs are in {report.shown_path(self.folder.path / LOGS)}."
+            )
+        self._open_tracker()
+        if farewell := self.tracker.close(self.summary, lambda: False):
+            self.console.say(farewell)
+        self.folder.unlock()
+
+    def _open_tracker(self) -> None:
+        job = self.job
+        name = job.name or " ".join(job.overrides) or "default"
+        sweep = "/".join(Path(job.sweep).parts[-2:]) if job.sweep else None
+        self.tracker.open(
+            RunInfo(self.summary["id"], self.folder.path, job.config, name, job.choices["strategy"], sweep)
+        )
+
+    def _mark_inexact(self, reason: str) -> None:
+        if reason not in self.summary["inexact_because"]:
+            self.summary["exact"] = False
+            self.summary["inexact_because"].append(reason)
+            self.console.say(f"Not exact: {reason}.")
+
+    def _show_step(self, record: Config) -> None:
+        self.summary |= {"steps": record["step"], "samples": record["samples"]}
+        monitor = self.job.config["task"].get("monitor")
+        if monitor in record:
+            self._validation = f"  {monitor} {report.number(record[monitor])}"
+        detail = f"loss {record['train/loss']:.4f}" if record.get("train/loss") is not None else ""
+        losses = [value for key, value in record.items() if key.startswith("replica/") and key.endswith("/loss")]
+        if 1 < len(losses) <= MOST_REPLICAS_SHOWN:
+            detail += f" (replicas {' '.join(f'{loss:.3f}' for loss in losses)})"
+        self.console.progress(
+            "Training", record["step"], self.summary["total_steps"], "step", detail + self._validation
+        )
