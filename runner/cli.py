@@ -1,5 +1,6 @@
 """The command line: `python -m runner [command] [overrides]`."""
 
+import gc
 import signal
 import sys
 from argparse import ArgumentParser
@@ -12,6 +13,8 @@ COMMANDS = ("plan",)
 
 
 def main(arguments: Sequence[str]) -> int:
+    # Importing and composing make many objects and little garbage, so frequent collections only delay the answer.
+    gc.set_threshold(100_000)
     command = "train"
     try:
         if arguments and arguments[0] in COMMANDS:

@@ -12,9 +12,12 @@ class RunError(Exception):
     """A run that cannot go on, for a reason that the message explains in full. Exit status 1."""
 
 
-def suggest(word: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the valid word nearest to `word`, or all of them when none is near."""
+def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the valid word nearest to `word`, or all of them when none is near.
+
+    `prefix` is shown before each word but not compared, since a shared start makes any two keys look alike.
+    """
     valid = sorted(valid)
     if nearest := get_close_matches(word, valid, n=1):
-        return f"Did you mean {nearest[0]}?"
-    return f"Choose from: {', '.join(valid)}." if valid else ""
+        return f"Did you mean {prefix}{nearest[0]}?"
+    return f"Choose from: {', '.join(prefix + name for name in valid)}." if valid else ""

@@ -1,6 +1,8 @@
 """Sweeps: Hydra's sweeper chooses the jobs, and our launcher runs them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import ClassVar
 
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
@@ -24,17 +26,38 @@ class Sweep:
     def __init__(self, composer: Composer, spawner: Spawner, interruption: Interruption) -> None:
         self.composer, self.spawner, self.interruption = composer, spawner, interruption
         self.runs: list[Run] = []
+        self._record: Path | None = None
+        self._earlier_record: bytes | None = None
+        self._new_folders: list[Path] = []
+
+    def note_folder(self, folder: Path) -> None:
+        """Hydra's sweeper writes multirun.yaml before any job is checked, so remember what was there."""
+        self._record = folder / "multirun.yaml"
+        self._earlier_record = self._record.read_bytes() if self._record.is_file() else None
+        self._new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
+
+    def restore_folder(self) -> None:
+        if self._record is None:
+            return
+        with suppress(OSError):
+            if self._earlier_record is None:
+                self._record.unlink(missing_ok=True)
+            else:
+                self._record.write_bytes(self._earlier_record)
+            for folder in self._new_folders:
+                folder.rmdir()
 
 
 class SweepLauncher(Launcher):
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        self.context, self.config = hydra_context, config
+        self.config = config
+        Sweep.current.note_folder(Path(config.hydra.sweep.dir).absolute())
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         sweep = Sweep.current
         jobs = []
         for number, overrides in enumerate(job_overrides, initial_job_idx):
-            composed = self.context.config_loader.load_sweep_config(self.config, list(overrides))
+            composed = sweep.composer.loader.take_sweep_config(self.config, overrides)
             with open_dict(composed):
                 composed.hydra.job.id = composed.hydra.job.num = number
             job = sweep.composer.job(composed, f"{composed.hydra.sweep.dir}/{composed.hydra.sweep.subdir}")
@@ -66,10 +89,15 @@ def job_return(composed: DictConfig, run: Run) -> JobReturn:
 def run(composer: Composer, overrides: Sequence[str]) -> int:
     with Interruption() as interruption, Spawner.kept() as spawner:
         sweep = Sweep.current = Sweep(composer, spawner, interruption)
-        with explained(composer, overrides):
-            composer.hydra.multirun(
-                composer.config_name, _never_called, [*opened(overrides), "hydra.mode=MULTIRUN"], False
-            )
+        try:
+            with explained(composer):
+                composer.hydra.multirun(
+                    composer.config_name, _never_called, [*opened(overrides), "hydra.mode=MULTIRUN"], False
+                )
+        except InputError:
+            if not sweep.runs:
+                sweep.restore_folder()
+            raise
     if interruption.number:
         return 128 + interruption.number
     return int(any(run.code for run in sweep.runs))

@@ -34,8 +34,10 @@ def main(arguments: Sequence[str]) -> int:
         return sweep.run(composer, options.overrides)
     try:
         composed = composer.compose(options.overrides)
-    except InputError:
-        if composer.hydra.get_mode(composer.config_name, opened(options.overrides)) != RunMode.MULTIRUN:
+    except InputError as error:
+        # A recipe may set hydra.mode. Looking costs another composition, so look only where a sweep was refused.
+        sweeps = "--multirun" in str(error)
+        if not sweeps or composer.hydra.get_mode(composer.config_name, opened(options.overrides)) != RunMode.MULTIRUN:
             raise
         return sweep.run(composer, options.overrides)
     if composed.hydra.mode == RunMode.MULTIRUN:
@@ -61,8 +63,9 @@ def _inform(composer: Composer, parser: ArgumentParser, options: Namespace) -> b
     """Serve the flags that show something in place of running."""
     hydra, name = composer.hydra, composer.config_name
     overrides = opened(options.overrides)
+    options = Namespace(**{**vars(options), "overrides": overrides})
     try:
-        with explained(composer, options.overrides):
+        with explained(composer):
             if options.help:
                 hydra.app_help(config_name=name, args_parser=parser, args=options)
             elif options.hydra_help:

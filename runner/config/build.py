@@ -54,10 +54,11 @@ def prepare(key: str, node: Config) -> Callable[..., Any]:
     accepted = parameters(locate(key, node))
     if accepted and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
         for name in node.keys() - accepted.keys() - HYDRA_KEYS:
-            remedy = suggest(f"{key}.{name}", (f"{key}.{other}" for other in accepted))
+            remedy = suggest(name, accepted, f"{key}.")
             raise InputError(f"{key}.{name} is not an argument of {node['_target_']}. {remedy}")
     try:
-        return instantiate({"_convert_": "all", **escaped(node), "_partial_": True})
+        # Escaped twice, since instantiate resolves the node in place and again as it reads each value.
+        return instantiate({"_convert_": "all", **escaped(escaped(node)), "_partial_": True})
     except InstantiationException as error:
         raise InputError(f"{key} cannot be built: {error}") from error
 

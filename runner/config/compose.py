@@ -3,15 +3,16 @@
 `@hydra.main` is not used: it writes into the run folder before we can look at it, and exits with 1 on a wrong config.
 """
 
-import copy
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
@@ -19,12 +20,14 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf._utils import get_omega_conf_dumper
 
 from runner.config.arithmetic import check, with_defaults
 from runner.config.build import build
 from runner.config.explain import explained
 from runner.config.job import Job
+from runner.config.loader import Loader
 from runner.config.validate import schemas, validated
 from runner.contracts import Config
 from runner.errors import InputError
@@ -33,6 +36,7 @@ PRIMARY = "lockstep"
 TASKS = ("classification", "regression")
 # Their keys are the user's to name, so adding one needs no +.
 OPEN_MAPPINGS = ("callbacks.", "callbacks={", "task.metrics.", "task.metrics={", "task.loss.", "task.loss={")
+LISTED = "++callbacks={_listed_:"
 
 
 class Composer:
@@ -57,17 +61,20 @@ class Composer:
         logging.getLogger("hydra.utils").disabled = True  # It logs the errors that it raises.
         OmegaConf.register_new_resolver("replicas", _replicas, replace=True)
         GlobalHydra.instance().clear()
-        self.hydra = Hydra.create_main_hydra2(task_name=PRIMARY, config_search_path=search_path)
+        self.loader = Loader(search_path)
+        self.hydra = Hydra(PRIMARY, self.loader)
+        GlobalHydra.instance().initialize(self.hydra)
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-        with explained(self, overrides):
+        with explained(self):
             return self.hydra.compose_config(self.config_name, opened(overrides), mode, with_log_configuration=False)
 
     def job(self, composed: DictConfig, folder: str | None = None) -> Job:
         """Resolve and check a composed config."""
         overrides = [typed(override) for override in _plain(composed.hydra.overrides.task)]
-        with explained(self, overrides):
-            HydraConfig.instance().set_config(composed)
+        with explained(self):
+            if folder is None:  # hydra.run.dir may read ${hydra:…}.
+                HydraConfig.instance().set_config(composed)
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
             folder = os.path.abspath(folder or str(composed.hydra.run.dir))
             with read_write(composed.hydra):
@@ -102,11 +109,20 @@ class Composer:
 
 
 def opened(overrides: Sequence[str]) -> list[str]:
-    return ["++" + override if override.startswith(OPEN_MAPPINGS) else override for override in overrides]
+    return [_opened(override) for override in overrides]
+
+
+def _opened(override: str) -> str:
+    if re.match(r"callbacks=\[\s*\{", override):
+        # Hydra reads a list after a group's name as a list of its choices, but leaves a mapping alone.
+        return f"{LISTED}{override.removeprefix('callbacks=')}}}"
+    return "++" + override if override.startswith(OPEN_MAPPINGS) else override
 
 
 def typed(override: str) -> str:
     """The inverse of `opened`."""
+    if override.startswith(LISTED):
+        return f"callbacks={override.removeprefix(LISTED)[:-1]}"
     return override[2:] if override.startswith("++") and override[2:].startswith(OPEN_MAPPINGS) else override
 
 
@@ -125,7 +141,7 @@ def _resolved(composed: DictConfig) -> Config:
 
 def _replicas(*, _root_: DictConfig) -> int:
     """The ${replicas:} resolver. Settings that are wrong count as one replica here, and are reported by the schemas."""
-    nodes, devices = _root_.trainer.nodes, _root_.trainer.devices
+    nodes, devices = (getattr(_root_.get("trainer"), key, None) for key in ("nodes", "devices"))
     if type(nodes) is not int or type(devices) is not int or min(nodes, devices) < 1:
         return 1
     try:
@@ -138,11 +154,11 @@ def _hydra_files(composed: DictConfig) -> dict[str, str]:
     subfolder = composed.hydra.output_subdir
     if subfolder is None:
         return {}
-    task = copy.copy(composed)
-    with open_dict(task):
-        del task["hydra"]
+    task: Any = OmegaConf.to_container(composed, enum_to_str=True)
+    hydra = task.pop("hydra")
+    files = {"config": task, "hydra": {"hydra": hydra}, "overrides": hydra["overrides"]["task"]}
+    # What OmegaConf.to_yaml writes, without its copies of the config.
     return {
-        f"{subfolder}/config.yaml": OmegaConf.to_yaml(task),
-        f"{subfolder}/hydra.yaml": OmegaConf.to_yaml(OmegaConf.masked_copy(composed, "hydra")),
-        f"{subfolder}/overrides.yaml": OmegaConf.to_yaml(composed.hydra.overrides.task),
+        f"{subfolder}/{name}.yaml": yaml.dump(data, Dumper=get_omega_conf_dumper(), allow_unicode=True, sort_keys=False)
+        for name, data in files.items()
     }

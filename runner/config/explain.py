@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
 from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from runner.errors import InputError, suggest
@@ -23,14 +22,14 @@ _FAULTS = (HydraException, OmegaConfBaseException, YAMLError, ValueError)
 
 
 @contextmanager
-def explained(composer: Composer, overrides: Sequence[str]) -> Iterator[None]:
+def explained(composer: Composer) -> Iterator[None]:
     try:
         yield
     except _FAULTS as error:
-        raise InputError(_explain(error, composer, overrides)) from error
+        raise InputError(_explain(error, composer)) from error
 
 
-def _explain(error: Exception, composer: Composer, overrides: Sequence[str]) -> str:
+def _explain(error: Exception, composer: Composer) -> str:
     text = str(error).strip()
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
@@ -45,9 +44,14 @@ def _explain(error: Exception, composer: Composer, overrides: Sequence[str]) -> 
             f"as in \"logger.name='a (b)'\".\n{text.splitlines()[0]}"
         )
     if match := re.match(r"Could not override '([^']+)'\.\s+To append to your config use", text):
-        return _unknown_key(match[1], composer, overrides)
-    if re.search(r"defaults.*\bbool\b", text, re.DOTALL | re.IGNORECASE):
-        return f'{text}\nYAML reads a bare off as false. Quote it in the defaults list: - override /sharding: "off"'
+        return _unknown_key(match[1], composer)
+    if isinstance(error, InterpolationResolutionError):
+        return (
+            f"{error.full_key} cannot be resolved: {text.splitlines()[0]}.\n"
+            "Name a setting that exists, or write \\${ to keep ${ as text."
+        )
+    if match := re.match(r"Could not override '([^']+)'\.(.*)No match in the defaults list", text, re.DOTALL):
+        return f"{match[1]} is not in the defaults list. Add it with +{match[1]}=NAME.\n{match[2].strip()}".strip()
     if isinstance(error, YAMLError):
         return f"A config file is not valid YAML: {text}"
     cause = error.__cause__
@@ -55,19 +59,15 @@ def _explain(error: Exception, composer: Composer, overrides: Sequence[str]) -> 
     return re.sub(r"\n\s+(object_type|reference_type)=.*", "", text.split("\nConfig search path:")[0]).strip()
 
 
-def _unknown_key(key: str, composer: Composer, overrides: Sequence[str]) -> str:
-    groups = composer.hydra.list_all_config_groups()
-    chosen = [item for item in overrides if item.lstrip("+").partition("=")[0] in groups]
-    try:
-        composed = composer.hydra.compose_config(composer.config_name, chosen, RunMode.MULTIRUN)
-    except _FAULTS:
-        return f"{key} is not a setting. See the settings with --cfg job."
-    valid = {*groups, *_keys(OmegaConf.to_container(composed), "")}
+def _unknown_key(key: str, composer: Composer) -> str:
+    loader = composer.loader
+    valid = {*loader.list_groups(""), *_keys(OmegaConf.to_container(loader.latest), "")}
+    valid = {name for name in valid if not name.endswith("_")}  # Such as _target_.
     if not key.startswith("hydra"):
         valid = {name for name in valid if not name.startswith("hydra")}
     parent, _, leaf = key.rpartition(".")
-    siblings = {name.rpartition(".")[2] for name in valid if name.rpartition(".")[0] == parent} - {"_target_"}
-    choice = composed.hydra.runtime.choices.get(parent)
+    siblings = {name.rpartition(".")[2] for name in valid if name.rpartition(".")[0] == parent}
+    choice = loader.latest_choices.get(parent)
     start = f"{key} is not a setting" + (f" of {parent}={choice}." if choice else ".")
     prefix = f"{parent}." if parent else ""
     if near := get_close_matches(leaf, siblings, n=1, cutoff=0.7):

@@ -25,6 +25,9 @@ def schemas() -> dict[str, type[Schema]]:
 def validated(config: Config) -> Config:
     """`config` with each value in its proper type. A node with an unknown `_target_` is checked when it is built."""
     faults: list[str] = []
+    if isinstance(callbacks := config.get("callbacks"), dict) and "_listed_" in callbacks:  # From the command line.
+        named = {name: node for name, node in callbacks.items() if name != "_listed_"}
+        config = {**config, "callbacks": named | {str(n): node for n, node in enumerate(callbacks["_listed_"])}}
     result = {**config, **_checked(Root, config, "", faults)}
     for key in config.keys() - Root.model_fields.keys() - set(GROUPS):
         if near := get_close_matches(key, [*Root.model_fields, *GROUPS], n=1, cutoff=0.8):
@@ -70,9 +73,12 @@ def _describe(schema: type[BaseModel], error: ValidationError, prefix: str) -> I
         seen.add(key)
         if fault["type"] == "extra_forbidden":
             stem = key.removesuffix(path[-1])
-            yield f"{key} is not a setting here. {suggest(key, (stem + name for name in owner.model_fields))}"
+            yield f"{key} is not a setting here. {suggest(path[-1], owner.model_fields, stem)}".rstrip()
         elif fault["type"] == "missing":
             yield f"{key} is missing. Set it with +{key}=…."
+        elif fault["type"] == "model_type":
+            example = f"{key}.{next(iter(owner.model_fields))}"
+            yield f"{key}={_shown(fault['input'])} is not valid. Set one of its keys, as in {example}=…."
         elif not path:
             yield fault["msg"].removeprefix("Value error, ")
         else:

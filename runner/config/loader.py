@@ -1,0 +1,48 @@
+"""Hydra's config loader, made to compose each job once and to read `sharding: off` as it is meant."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository, IConfigRepository
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.default_element import InputDefault, ResultDefault
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+
+class Repository(ConfigRepository):
+    def _create_defaults_list(self, config_path: str, defaults: ListConfig) -> list[InputDefault]:
+        entries: Any = OmegaConf.to_container(defaults)
+        for entry in entries:
+            for group in entry if isinstance(entry, dict) else ():
+                # YAML reads a bare off as false.
+                if entry[group] is False and str(group).endswith("sharding"):
+                    entry[group] = "off"
+                    defaults = ListConfig(entries)
+        return super()._create_defaults_list(config_path, defaults)
+
+
+class Loader(ConfigLoaderImpl):
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(search_path)
+        self.repository = Repository(search_path)
+        self.latest = DictConfig({})
+        """The config last merged from files. It outlives a failed override, and tells which keys are valid."""
+        self.latest_choices: dict[str, str] = {}
+        self._tried: dict[tuple[str, ...], DictConfig] = {}
+
+    def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
+        self.latest = super()._compose_config_from_defaults_list(defaults, repo)
+        paths = (str(default.config_path).rpartition("/") for default in defaults)
+        self.latest_choices = {group: name for group, _, name in paths if group}
+        return self.latest
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        composed = self._tried[tuple(sweep_overrides)] = super().load_sweep_config(master_config, sweep_overrides)
+        return composed
+
+    def take_sweep_config(self, master: DictConfig, overrides: Sequence[str]) -> DictConfig:
+        """A job's config. A sweeper has usually composed it already, to see that it can be done."""
+        if tuple(overrides) in self._tried:
+            return self._tried.pop(tuple(overrides))
+        return super().load_sweep_config(master, list(overrides))
