@@ -12,6 +12,6 @@ metrics:
     _target_: torchmetrics.classification.MulticlassF1Score
     average: macro
   auroc:
-    _target_: torchmetrics.classification.MulticlassAUROC
+    _target_: runner.plugins.tasks.AUROC  # MulticlassAUROC, less the classes that a split lacks.
   confusion_matrix:
     _target_: torchmetrics.classification.MulticlassConfusionMatrix

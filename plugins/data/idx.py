@@ -68,6 +68,11 @@ def _splits(folder: Path, torchvision_name: str, val_rows: int) -> dict[str, Ten
                 f"{path} does not hold one label from 0 to {CLASSES - 1} for each of the {len(pictures)} images.\n"
                 "Put the four files of one data set in data.root."
             )
+    if images.shape[1:] != test_images.shape[1:]:
+        raise InputError(
+            f"{paths[2]} holds images of {tuple(test_images.shape[1:])}, and {paths[0]} of {tuple(images.shape[1:])}.\n"
+            "Put the four files of one data set in data.root."
+        )
     if val_rows >= len(labels):
         raise InputError(f"data.val_rows={val_rows} leaves none of the {len(labels)} training rows. Set it lower.")
     cut = len(labels) - val_rows

@@ -25,7 +25,7 @@ class Wandb:
         mode: str | None,
     ) -> None:
         self.project, self.entity, self.name, self.group, self.tags = project, entity, name, group, tags
-        self.mode = mode or os.environ.get("WANDB_MODE")
+        self.mode = mode or os.environ.get("WANDB_MODE") or None
         self._reason = ""
 
     def open(self, run: RunInfo) -> None:

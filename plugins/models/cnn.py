@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from runner.errors import InputError
 
-from .inputs import Shape, image_shape
+from .inputs import Shape, as_floats, image_shape
 
 
 class CNN(nn.Module):
@@ -44,4 +44,5 @@ class CNN(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
+        images = as_floats(images, next(self.parameters()))
         return self.head(self.blocks(images.reshape(-1, *self.shape)))

@@ -19,8 +19,11 @@ def features(shape: Shape) -> int:
 
 def as_features(rows: Tensor, like: Tensor) -> Tensor:
     """One vector per row. Integer inputs take the type of the weights `like`."""
-    flat = rows.reshape(len(rows), -1)
-    return flat if flat.is_floating_point() else flat.to(like.dtype)
+    return as_floats(rows.reshape(len(rows), -1), like)
+
+
+def as_floats(rows: Tensor, like: Tensor) -> Tensor:
+    return rows if rows.is_floating_point() else rows.to(like.dtype)
 
 
 def image_shape(shape: Shape, model: str) -> tuple[int, ...]:

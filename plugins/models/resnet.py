@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from .inputs import Shape, image_shape
+from .inputs import Shape, as_floats, image_shape
 
 
 class ResNet(nn.Module):
@@ -20,6 +20,7 @@ class ResNet(nn.Module):
         self.output = nn.Linear(depth, num_outputs)
 
     def forward(self, images: Tensor) -> Tensor:
+        images = as_floats(images, self.output.weight)
         # A mean, because adaptive pooling has no deterministic backward pass on a GPU.
         return self.output(self.body(images.reshape(-1, *self.shape)).mean((2, 3)))
 

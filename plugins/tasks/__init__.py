@@ -1,4 +1,5 @@
 from .classification import Classification
+from .metrics import AUROC
 from .regression import Regression
 
-__all__ = ["Classification", "Regression"]
+__all__ = ["AUROC", "Classification", "Regression"]

@@ -37,12 +37,22 @@ class Classification(ConfiguredTask):
                 "task=classification needs class numbers, and the data's targets are floats.\n"
                 "Make the targets integers, or set task=regression."
             )
+        if self._binary and data.num_classes > 2:
+            raise InputError(
+                f"task.loss._target_={loss['_target_']} takes two classes, and the data has {data.num_classes}.\n"
+                "Set task.loss._target_=torch.nn.CrossEntropyLoss."
+            )
         self.num_outputs = 1 if self._binary else data.num_classes
         self._class_weights: Tensor | None
         self.register_buffer("_class_weights", None, persistent=False)
         if class_weights is not None:
             self._weigh(class_weights)
-        self.metrics(max(2, self.num_outputs))  # A wrong metric is reported before training.
+        for name, metric in self.metrics(max(2, self.num_outputs)).items():  # Wrong ones are reported before training.
+            if _is_binary(metric) and self.num_outputs > 2:
+                raise InputError(
+                    f"task.metrics.{name} is a {type(metric).__name__}, and the data has {self.num_outputs} classes.\n"
+                    "Name its Multiclass form."
+                )
 
     def measure(self, output: Any, target: Tensor) -> Measure:
         if not self._weighted:
@@ -56,9 +66,19 @@ class Classification(ConfiguredTask):
         weights = self.loss.weight
         if self._class_weights is not None:
             weights = self._class_weights.to(torch.promote_types(logits.dtype, torch.float32))
+            if len(weights) != logits.shape[1]:
+                raise InputError(
+                    f"task.class_weights has {len(weights)} entries, and the model has {logits.shape[1]} outputs.\n"
+                    "Give one for each."
+                )
         if self.loss.ignore_index != IGNORED_TARGET:
             target = target.masked_fill(target == IGNORED_TARGET, self.loss.ignore_index)
         counted = target != self.loss.ignore_index
+        if logits.is_cpu and (smallest := int((target * counted).min())) < 0:
+            raise InputError(
+                f"The data has the class {smallest}. Number the classes from 0, and give {IGNORED_TARGET} to a "
+                "target that is not to be counted."
+            )
         weight = counted.sum() if weights is None else (weights[target * counted] * counted).sum()
         settings = {"weight": weights, "ignore_index": self.loss.ignore_index, "reduction": "sum"}
         if isinstance(self.loss, nn.NLLLoss):

@@ -1,0 +1,32 @@
+import inspect
+
+import pytest
+from hydra.utils import get_object
+
+from runner.conf.schemas import SCHEMAS
+from runner.config.build import HYDRA_KEYS
+from tests.support.plugin_parts import choices
+
+GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
+NODES = {f"{group}={name}": node for group in GROUPS for name, node in choices(group).items()}
+OFFERED = {"input_shape", "num_outputs", "data", "params"}
+
+
+def test_every_schema_belongs_to_a_choice():
+    assert set(SCHEMAS) == {node["_target_"] for node in NODES.values()}
+
+
+@pytest.mark.parametrize("choice", NODES)
+def test_schema_file_and_signature_agree(choice):
+    node = NODES[choice]
+    schema = SCHEMAS[node["_target_"]]
+    # The only interpolations in these files are counts.
+    settings = {
+        key: 2 if str(value).startswith("${") else value for key, value in node.items() if key not in HYDRA_KEYS
+    }
+    schema.model_validate(settings)
+    arguments = set(inspect.signature(get_object(node["_target_"])).parameters) - OFFERED
+    if node["_target_"].startswith("torch."):
+        assert set(settings) <= set(schema.model_fields) <= arguments
+    else:
+        assert set(settings) == set(schema.model_fields) == arguments
