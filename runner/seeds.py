@@ -20,7 +20,7 @@ def derive(seed: int, *place: int) -> int:
     """A 64-bit seed, mixed with the SplitMix64 finaliser, which is many times cheaper than NumPy's SeedSequence."""
     state = 0
     for word in (seed, *place):
-        state = (state + word + 0x9E3779B97F4A7C15) & _MASK
+        state = (state + int(word) + 0x9E3779B97F4A7C15) & _MASK  # A NumPy integer would overflow.
         state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _MASK
         state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _MASK
         state ^= state >> 31

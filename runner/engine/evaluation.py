@@ -14,6 +14,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min
 
 from runner import tree
 from runner.engine import reports
+from runner.engine.buffers import Buffers
 from runner.engine.data import SPLITS, Data
 from runner.engine.learner import Learner
 from runner.engine.precision import SlicedPrecision
@@ -57,10 +58,12 @@ class Evaluator:
     ) -> None:
         self.learner, self.data, self.plans, self.precision = learner, data, plans, precision
         self.seed, self.process = seed, process
+        self._buffers = Buffers(learner.module)
 
     @torch.no_grad()
     def score(self, split: str, held: range) -> dict[tree.Span, Scores]:
         """The scores of the whole subtrees among the slices `held`. The model is already in evaluation mode."""
+        self._buffers.begin_step()
         spans = tree.subtrees(held, self.plans[split].count)
         return {span: tree.fold(span, lambda index: self._score_slice(split, index), self.add) for span in spans}
 
@@ -105,7 +108,10 @@ class Evaluator:
         with self.precision.computing():
             measure, metrics = self.learner.judge(self.precision.prepare(batch), index, split)
         states = {key: _capture(self.learner.metric(key)) for key in metrics.values()}
-        return Scores(reports.read([(index, len(rows), measure)], self.process.member.rank), dict(metrics), states)
+        found = reports.read([(index, len(rows), measure)], self.process.member.rank)
+        # Some modules, such as quantisation's observers, change buffers here too, and replicas would drift apart.
+        self._buffers.take()
+        return Scores(found, dict(metrics), states)
 
 
 def _states(metric: nn.Module) -> Iterator[tuple[str, Metric, str]]:

@@ -14,7 +14,7 @@ from runner.engine.data import Data
 from runner.engine.evaluation import Evaluator
 from runner.engine.learner import Learner, TaskLearner
 from runner.engine.loader import Batches
-from runner.engine.models import build_model, check_batch_norm
+from runner.engine.models import build_model, check_batch_norm, inexact_parts
 from runner.engine.precision import SlicedPrecision
 from runner.engine.randomness import seed_all
 from runner.errors import InputError
@@ -73,8 +73,12 @@ class Experiment:
             "versions": machine.versions(),
             "hardware": machine.hardware(self.device),
             "warnings": self.warnings,
-            "inexact": ["parity=fast sums in an order that depends on the layout"] * (self.config["parity"] == "fast"),
+            "inexact": self._inexact(),
         }
+
+    def _inexact(self) -> list[str]:
+        fast = ["parity=fast sums in an order that depends on the layout"] if self.config["parity"] == "fast" else []
+        return fast + inexact_parts(self.learner.model)
 
     def _seed(self) -> None:
         """With the seed itself, so that a model starts as it does after `torch.manual_seed(seed)`."""

@@ -1,6 +1,7 @@
 """Building a model, and checking before training that slices suit it."""
 
 import copy
+import itertools
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,25 @@ def build_model(node: Config, data: Data, **offered: Any) -> nn.Module:
     return model
 
 
+def inexact_parts(model: nn.Module) -> list[str]:
+    """Reasons why this model's training depends on which replica computed a slice."""
+    return [
+        f"the embedding {name or type(part).__name__} has max_norm, which rewrites weights in the forward pass"
+        for name, part in model.named_modules()
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None
+    ]
+
+
 def check_batch_norm(learner: Learner, data: Data, plan: Plan, recipe: Recipe, precision: SlicedPrecision) -> list[str]:
     """Refuse a slice that BatchNorm cannot normalise, and return a warning for one that it normalises badly."""
     if not any(isinstance(part, _BatchNorm) and part.training for part in learner.model.modules()):
         return []
     usual = recipe.size // recipe.slices
     if plan.smallest_slice == 1 and not _normalises_one_row(learner, data, precision):
-        if usual > 1:
-            works = next(size for size in range(recipe.size + 1, 3 * recipe.size) if plan.rows_per_epoch % size != 1)
+        if plan.rows_per_epoch == 1:
+            cause, remedy = "An epoch has only 1 row", "Add training rows, or use a model without BatchNorm."
+        elif usual > 1:
+            works = next(size for size in itertools.count(recipe.size + 1) if plan.rows_per_epoch % size != 1)
             cause = f"An epoch of {plan.rows_per_epoch} rows ends with a slice of 1 row"
             remedy = f"Choose another batch.size, such as {works} after scaling."
         else:

@@ -1,0 +1,78 @@
+"""One experiment has one fingerprint, and the same metrics, on every layout."""
+
+import pytest
+import torch
+
+from tests.support import parts
+from tests.support.oracle import history
+from tests.support.runs import ddp
+
+# The digits' 1,257 rows end an epoch with 107, in 3 slices, and step 7 is in the second epoch.
+STEPS = ["batch.size=230", "trainer.max_steps=7", "trainer.log_every_n_steps=1", "batch.eval_rows=50"]
+MODELS = {
+    "mlp": STEPS,
+    "cnn": [
+        *STEPS,
+        *["model=cnn", "model.channels=[4,8]", "model.batch_norm=true", "model.dropout=0.2", "optimizer=adam"],
+        *["trainer.gradient_clip_val=0.1", "scheduler=cosine", "scheduler.warmup_steps=2"],
+    ],
+}
+GPU = "trainer.accelerator=gpu"
+
+
+def outcome(run):
+    return run.fingerprint, run.metrics, history(run, "train/loss"), history(run, "lr"), history(run, "val/loss")
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_one_fingerprint_on_every_layout(train, model):
+    expected = outcome(train(*MODELS[model]))
+    for nodes, devices in [(1, 1), (2, 1), (3, 1), (5, 1), (2, 2)]:
+        run = train(*MODELS[model], *ddp(nodes, devices))
+        assert outcome(run) == expected, (nodes, devices)
+        assert run.summary["exact"]
+        assert len(run.summary["replica_rows"]) == nodes * devices
+
+
+def test_the_seed_decides_the_fingerprint(train):
+    first, again, other = (train(*STEPS, f"seed={seed}").fingerprint for seed in (0, 0, 1))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_mixed_precision_keeps_parity(train, precision):
+    experiment = [*STEPS, f"trainer.precision={precision}"]
+    assert outcome(train(*experiment)) == outcome(train(*experiment, *ddp(3)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [32, "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("model", MODELS)
+def test_replicas_that_share_gpus_keep_parity(train, model, precision):
+    experiment = [*MODELS[model], GPU, f"trainer.precision={precision}", "batch.slices=16"]
+    shared = train(*experiment, *ddp(1, torch.cuda.device_count() + 1))
+    assert "over Gloo" in shared.output
+    assert outcome(shared) == outcome(train(*experiment))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+class TestNCCL:
+    @pytest.mark.parametrize("model", MODELS)
+    def test_exact(self, train, model):
+        run = train(*MODELS[model], GPU, *ddp(1, 2))
+        assert "over Gloo" not in run.output
+        assert outcome(run) == outcome(train(*MODELS[model], GPU))
+
+    def test_fast(self, train):
+        experiment = [*STEPS, GPU, "trainer.precision=64", "parity=fast"]
+        # Only the order of float64 sums differs.
+        torch.testing.assert_close(
+            train(*experiment, *ddp(1, 2)).weights, train(*experiment).weights, rtol=0, atol=1e-10
+        )
+
+
+def test_an_embedding_that_rewrites_its_weights_is_not_called_exact(train):
+    run = train(parts.own("model", parts.Renormed), parts.own("data", parts.points), "trainer.max_steps=1")
+    assert not run.summary["exact"]
+    assert "max_norm" in run.output
