@@ -1,5 +1,7 @@
 """Metrics whose torchmetrics form misleads on some splits."""
 
+from typing import Any
+
 from torch import Tensor
 from torchmetrics.classification import MulticlassAUROC
 from torchmetrics.utilities.data import dim_zero_cat
@@ -10,6 +12,8 @@ class AUROC(MulticlassAUROC):
 
     torchmetrics scores an absent class 0, so a perfect model on two classes of three would get 0.67.
     """
+
+    average: Any
 
     def compute(self) -> Tensor:  # type: ignore[override]
         average, self.average = self.average, "none"

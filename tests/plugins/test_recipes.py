@@ -12,14 +12,19 @@ def rows(count):
     pairs = [(x.numpy(), 3 * float(x) + 1) for x in inputs]
     return {"train": pairs, "test": pairs[::2]}
 
+def tensors(count):
+    inputs = torch.linspace(-1, 1, count)[:, None]
+    return {"train": torch.utils.data.TensorDataset(inputs, 3 * inputs[:, 0] + 1)}
+
 def line(input_shape, num_outputs):
     return torch.nn.Linear(input_shape[0], num_outputs)
 """
 
 
-def test_a_users_conf_folder_brings_a_model_and_data_whose_task_is_inferred(train, tmp_path):
+@pytest.mark.parametrize("data", ["rows", "tensors"])
+def test_a_users_conf_folder_brings_a_model_and_data_whose_task_is_inferred(train, tmp_path, data):
     (tmp_path / "my_line.py").write_text(PARTS)
-    for group, text in {"model": "_target_: my_line.line", "data": "_target_: my_line.rows\ncount: 40"}.items():
+    for group, text in {"model": "_target_: my_line.line", "data": f"_target_: my_line.{data}\ncount: 40"}.items():
         (tmp_path / "conf" / group).mkdir(parents=True)
         (tmp_path / "conf" / group / "mine.yaml").write_text(text)
     run = train("model=mine", "data=mine", "optimizer.lr=0.5", "trainer.max_steps=40", *ddp(2))

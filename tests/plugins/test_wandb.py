@@ -2,6 +2,8 @@ import select
 import shlex
 import socket
 
+import pytest
+
 from tests.support.runs import ddp
 from tests.support.wandb_files import entries, of_type, offline_runs, overview
 
@@ -23,6 +25,7 @@ def test_three_replicas_make_one_run_that_matches_the_folder(train):
     assert facts["summary"]["test/accuracy"] == run.metrics["test/accuracy"]
 
 
+@pytest.mark.slow
 def test_a_sweep_makes_one_run_per_job_in_one_group(command, tmp_path):
     command("-m", "seed=0,1", "debug=smoke", "trainer.accelerator=cpu", "hydra.sweep.dir=sweep")
     folders = [folder for job in "01" for folder in offline_runs(tmp_path / "sweep" / job)]
