@@ -7,6 +7,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import InputDefault, ResultDefault
+from hydra.core.object_type import ObjectType
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 
@@ -36,6 +37,18 @@ class Loader(ConfigLoaderImpl):
         paths = (str(default.config_path).rpartition("/") for default in defaults)
         self.latest_choices = {group: name for group, _, name in paths if group}
         return self.latest
+
+    def get_group_options(
+        self,
+        group_name: str,
+        results_filter: ObjectType | None = ObjectType.CONFIG,
+        config_name: str | None = None,
+        overrides: list[str] | None = None,
+    ) -> list[str]:
+        if config_name is None and not overrides:
+            # Nothing can change the search path, so skip Hydra's copy of the repository. --help asks a hundred times.
+            return self.repository.get_group_options(group_name, results_filter)
+        return super().get_group_options(group_name, results_filter, config_name, overrides)
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         composed = self._tried[tuple(sweep_overrides)] = super().load_sweep_config(master_config, sweep_overrides)
