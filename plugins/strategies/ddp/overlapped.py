@@ -87,6 +87,7 @@ class OverlappedContributor(Contributor):
             hook.remove()
         self.trained = trained
         self._hooks = [parameter.register_hook(partial(self._note_use, name)) for name, parameter in trained.items()]
+        self._hooks += [parameter.register_post_accumulate_grad_hook(_make_dense) for parameter in trained.values()]
         with self.group.process.waiting("setting up DistributedDataParallel"):
             self._ddp: DistributedDataParallel = DistributedDataParallel(
                 _Caller(list(trained.values())),
@@ -98,3 +99,9 @@ class OverlappedContributor(Contributor):
     def _note_use(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
             self.used.add(name)
+
+
+def _make_dense(parameter: Tensor) -> None:
+    """Runs before DDP's own hook, whose buckets take no sparse gradient."""
+    if parameter.grad is not None and parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
