@@ -20,7 +20,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf._utils import get_omega_conf_dumper
 
 from runner.config.arithmetic import check, with_defaults
@@ -80,6 +80,7 @@ class Composer:
             with read_write(composed.hydra):
                 composed.hydra.runtime.output_dir = folder
             HydraConfig.instance().set_config(composed)
+            self._drop_replaced_defaults(composed, overrides)
             config = with_defaults(validated(_resolved(composed)))
             environment = dict(composed.hydra.job.env_set)
         check(config)
@@ -89,6 +90,20 @@ class Composer:
         if choices.get("task") == "auto":
             self._offer_tasks(job)
         return job
+
+    def _drop_replaced_defaults(self, composed: DictConfig, overrides: Sequence[str]) -> None:
+        """model._target_=my.Net means that class, without the settings of the built-in choice that it displaces."""
+        kept = {"optimizer.lr", *(override.lstrip("+").partition("=")[0] for override in overrides)}
+        for group in ("model", "data", "optimizer", "scheduler"):
+            node = composed.get(group)
+            option = self.loader.repository.load_config(f"{group}/{composed.hydra.runtime.choices.get(group)}")
+            defaults = _plain(option.config) if option else {}
+            if isinstance(node, DictConfig) and node.get("_target_") != defaults.get("_target_") in schemas():
+                values = _plain(node)
+                with open_dict(node):
+                    for key in defaults.keys() & values.keys():
+                        if values[key] == defaults[key] and f"{group}.{key}" not in kept:
+                            del node[key]
 
     def _offer_tasks(self, job: Job) -> None:
         own = getattr(schemas().get(job.config["data"]["_target_"]), "task", None)
