@@ -40,6 +40,18 @@ class Mnist(Digits):
     val_rows: Natural
 
 
+class Points(DataSchema):
+    task = "regression"
+    x: Annotated[list[float], Field(min_length=1)]
+    y: list[float]
+
+    @model_validator(mode="after")
+    def pairs_are_whole(self) -> Self:
+        if len(self.x) != len(self.y):
+            raise ValueError(f"data.x has {len(self.x)} values and data.y has {len(self.y)}. Give one y for each x.")
+        return self
+
+
 class Task(Schema):
     monitor: Text | None
     loss: Node
@@ -92,6 +104,18 @@ class Step(Constant):
     gamma: Positive
 
 
+class ParameterServer(Schema):
+    mode: Literal["sync", "async"]
+    servers: Count
+    max_staleness: Natural | Literal["auto"] | None
+    aggregate: Count | None
+
+
+class AutoCluster(Schema):
+    interface: Text | None
+    port: Annotated[int, Field(ge=1, le=65535)] | None
+
+
 class Off(Schema):
     orders: Count
 
@@ -119,6 +143,7 @@ SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.models.CNN": CNN,
     "runner.plugins.models.ResNet": ResNet,
     "runner.plugins.data.digits": Digits,
+    "runner.plugins.data.points": Points,
     "runner.plugins.data.mnist": Mnist,
     "runner.plugins.data.fashion_mnist": Mnist,
     "runner.plugins.tasks.Classification": Classification,
@@ -131,6 +156,7 @@ SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.schedulers.Step": Step,
     "runner.plugins.strategies.Single": Schema,
     "runner.plugins.strategies.DDP": Schema,
+    "runner.plugins.strategies.ParameterServer": ParameterServer,
     "runner.plugins.sharding.Auto": Schema,
     "runner.plugins.sharding.Data": Schema,
     "runner.plugins.sharding.Off": Off,
@@ -138,7 +164,7 @@ SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.scaling.BatchOnly": Scaling,
     "runner.plugins.scaling.Linear": LinearScaling,
     "runner.plugins.scaling.Sqrt": Scaling,
-    "runner.plugins.clusters.Auto": Schema,
+    "runner.plugins.clusters.Auto": AutoCluster,
     "runner.plugins.clusters.Local": Schema,
     "runner.plugins.loggers.Wandb": Wandb,
 }

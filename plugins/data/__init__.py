@@ -1,4 +1,4 @@
-from .bundled import digits
+from .bundled import digits, points
 from .idx import fashion_mnist, mnist
 
-__all__ = ["digits", "fashion_mnist", "mnist"]
+__all__ = ["digits", "fashion_mnist", "mnist", "points"]

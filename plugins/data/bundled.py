@@ -1,5 +1,6 @@
 """Data that needs no download."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,6 +18,12 @@ def digits() -> dict[str, TensorRows]:
     images, labels = ((table[:, :-1] - 5) / 6).float().view(-1, 1, 8, 8), table[:, -1].long()
     parts = torch.from_numpy(np.random.RandomState(0).permutation(len(table))).split(list(DIGITS_SPLITS.values()))
     return {name: TensorRows(images[rows], labels[rows], 10) for name, rows in zip(DIGITS_SPLITS, parts, strict=True)}
+
+
+def points(x: Sequence[float], y: Sequence[float]) -> dict[str, TensorRows]:
+    """Pairs of numbers from the config, for regression."""
+    rows = TensorRows(torch.tensor(x, dtype=torch.float64).unsqueeze(1), torch.tensor(y, dtype=torch.float64))
+    return {"train": rows, "test": rows}
 
 
 def _digits_table() -> np.ndarray:

@@ -1,6 +1,7 @@
 """Each strategy describes its processes without torch, and imports its Lightning half only inside them."""
 
 from .ddp import DDP
+from .parameter_server import ParameterServer
 from .single import Single
 
-__all__ = ["DDP", "Single"]
+__all__ = ["DDP", "ParameterServer", "Single"]

@@ -1,10 +1,11 @@
 """What runs inside a training process. These names are the engine's contract with plugins."""
 
-from runner.engine.contribution import Contribution, Contributor
+from runner.engine.contribution import Contribution, Contributor, add_tensors
 from runner.engine.data import Data, TensorRows
 from runner.engine.evaluation import Scores
 from runner.engine.experiment import Experiment
 from runner.engine.fit import fit
+from runner.engine.gradients import Gradients
 from runner.engine.loader import Work
 from runner.engine.reports import Report
 from runner.engine.strategy import SlicedStrategy
@@ -16,12 +17,14 @@ __all__ = [
     "Contributor",
     "Data",
     "Experiment",
+    "Gradients",
     "Process",
     "Report",
     "Scores",
     "SlicedStrategy",
     "TensorRows",
     "Work",
+    "add_tensors",
     "decode",
     "encode",
     "fit",

@@ -51,6 +51,5 @@ def _work(process: Process) -> None:
     ranks = {"RANK": process.member.rank, "LOCAL_RANK": assignment.local_rank, "WORLD_SIZE": len(peers)}
     os.environ.update({**assignment.environment, **{name: str(value) for name, value in ranks.items()}})
     experiment = Experiment(process)
-    process.emit("ready", facts=experiment.facts())
-    process.shared("go", "waiting for the others to load")
+    process.await_start(experiment.facts())
     experiment.arithmetic.strategy.run(experiment)

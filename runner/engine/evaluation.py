@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -59,6 +59,7 @@ class Evaluator:
         self.learner, self.data, self.plans, self.precision = learner, data, plans, precision
         self.seed, self.process = seed, process
         self._buffers = Buffers(learner.module)
+        self.tick: Callable[[str], None] = process.at
 
     @torch.no_grad()
     def score(self, split: str, held: range) -> dict[tree.Span, Scores]:
@@ -101,7 +102,7 @@ class Evaluator:
         return results
 
     def _score_slice(self, split: str, index: int) -> Scores:
-        self.process.at(PHASES[split])
+        self.tick(PHASES[split])
         rows, place = self.plans[split].rows(index), (SPLITS.index(split), index)
         batch = self.data.splits[split].fetch(rows, derive(self.seed, Purpose.EVALUATE, 0, *place))
         seed_all(derive(self.seed, Purpose.EVALUATE, 1, *place), self.precision.device)

@@ -58,6 +58,11 @@ class Experiment:
         self._seed()
         self.callbacks = [build(f"callbacks.{name}", node) for name, node in config["callbacks"].items()]
 
+    @property
+    def has_hooks(self) -> bool:
+        """Whether code other than ours runs between steps, and so may change the model or stop the run."""
+        return bool(self.callbacks)
+
     def facts(self) -> Config:
         """What the supervisor shows, records and compares between processes."""
         return {
@@ -78,7 +83,7 @@ class Experiment:
 
     def _inexact(self) -> list[str]:
         fast = ["parity=fast sums in an order that depends on the layout"] if self.config["parity"] == "fast" else []
-        return fast + inexact_parts(self.learner.model)
+        return fast + self.arithmetic.strategy.inexact_because(self.recipe) + inexact_parts(self.learner.model)
 
     def _seed(self) -> None:
         """With the seed itself, so that a model starts as it does after `torch.manual_seed(seed)`."""

@@ -53,6 +53,7 @@ class Fit:
         if "test" in self.splits:
             trainer.test(experiment.module, WHOLE_SPLIT, verbose=False)
         self.strategy.fetch_weights()
+        self.strategy.barrier()  # The run ends when the leader does.
         if self.process.is_leader:
             metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
             self._report(complete=True, fingerprint=self._save_weights(), metrics=metrics)
@@ -63,12 +64,12 @@ class Fit:
 
     def end_step(self) -> None:
         last = self._is_last_step()
-        self.recorder.end_step(self.trainer.global_step, last)
+        self.recorder.end_step(self.trainer.global_step, last, self.strategy.logged_now)
         if self.strategy.stopping and not last:
             raise Interrupted
 
     def _is_last_step(self) -> bool:
-        if self.experiment.callbacks:  # One of them may have asked this replica alone to stop.
+        if self.experiment.has_hooks:  # One of them may have asked this replica alone to stop.
             self.trainer.should_stop = self.strategy.reduce_boolean_decision(self.trainer.should_stop, all=False)
         return self.trainer.should_stop or self.trainer.global_step >= self.experiment.total_steps
 
@@ -113,4 +114,6 @@ class Fit:
             recorder = self.recorder
             rows = dict(sorted(recorder.replica_rows.items()))
             summary = {"steps": self.trainer.global_step, "samples": recorder.samples, "replica_rows": rows, **results}
-            self.process.emit("result", complete=complete, summary=summary)
+            self.process.emit(
+                "result", complete=complete, summary={**summary, **recorder.totals, **self.strategy.summary()}
+            )

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ class Recorder(Logger):
         self._steps_per_epoch = experiment.plan.steps_per_epoch
         self.samples = 0
         self.replica_rows: Counter[int] = Counter()
+        self.totals: Counter[str] = Counter()
+        """A strategy's own counts, for the summary."""
         self.results: dict[str, dict[str, Any]] = {}
         """The metrics of the current weights, by split."""
         self.step_values: dict[str, Any] = {}
@@ -66,7 +68,7 @@ class Recorder(Logger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         self._due |= {name: float(value) for name, value in metrics.items() if name != "epoch"}
 
-    def end_step(self, step: int, last: bool) -> None:
+    def end_step(self, step: int, last: bool, more: Callable[[], Mapping[str, float]]) -> None:
         due, self._due = self._due, {}
         values, self.step_values = self.step_values, {}
         logged = last or due or step % self._every == 0
@@ -80,6 +82,7 @@ class Recorder(Logger):
             if loss is not None and math.isfinite(loss):
                 record[f"replica/{replica}/loss"] = loss
         if logged:
+            record |= more()
             self._write(record)
         self._process.emit("record" if logged else "step", record=record)
 

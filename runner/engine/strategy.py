@@ -47,7 +47,7 @@ class SlicedStrategy(Strategy):
         divergence.check_losses(self.process.step, work, total.reports)
         rows = sum(report.rows for report in total.reports)
         self.experiment.contributor.buffers.commit(total.buffers, total.buffer_rows, rows)
-        if self.experiment.callbacks:  # The generators now hold the state of this replica's last slice.
+        if self.experiment.has_hooks:  # The generators now hold the state of this replica's last slice.
             seed_all(derive(self.experiment.config["seed"], Purpose.UPDATE, self.process.step), self.root_device)
         return self.recorder.add_step(trainer, total.reports)
 
@@ -112,6 +112,14 @@ class SlicedStrategy(Strategy):
 
     def fetch_weights(self) -> None:
         """Bring this process's model up to date, where others hold parts of it."""
+
+    def logged_now(self) -> dict[str, float]:
+        """Further values for a line of metrics.jsonl."""
+        return {}
+
+    def summary(self) -> dict[str, Any]:
+        """Further values for summary.json."""
+        return {}
 
     # What Lightning and its callbacks ask of any strategy.
 

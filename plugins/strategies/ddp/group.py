@@ -1,8 +1,6 @@
 """The replicas' process groups: Gloo for messages, and NCCL for tensors where each replica has a GPU of its own."""
 
 import os
-import socket
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from runner.engine import Process, decode, encode, message_size
+from runner.launch.network import LOOPBACK
 
 # The supervisor's watchdog is the deadline. It can tell a long evaluation from a hang, and a collective cannot.
 PATIENCE = timedelta(days=7)
@@ -20,7 +19,7 @@ class Group:
     def __init__(self, process: Process, device: torch.device) -> None:
         self.process = process
         self.rank, self.size = process.member.rank, len(process.assignment.members)
-        interface = process.assignment.interface or ("lo" if sys.platform == "linux" else "lo0")
+        interface = process.network.interface
         os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
         store = self._store()
         with process.waiting("connecting to the other replicas"):
@@ -53,16 +52,16 @@ class Group:
                 self._capacities[topic] = capacity
 
     def _store(self) -> dist.Store:
+        network = self.process.network
         if self.rank:
             address, port = self.process.shared("store", "waiting for replica 0")
             with self.process.waiting("connecting to replica 0"):
-                return dist.TCPStore(address, port, timeout=PATIENCE)
+                return dist.TCPStore(address or network.leader, port, timeout=PATIENCE)
         # Given only an address, TCPStore would listen on every interface.
-        address = self.process.assignment.address
-        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        address, listener = network.bind or LOOPBACK, network.listen()
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             address, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        self.process.share("store", [address, port])
+        self.process.share("store", [network.advertised, port])
         return store

@@ -1,0 +1,116 @@
+"""Connections to a server, which carry tensors and plain data.
+
+They are plain TCP sockets: unlike a Gloo pair, one can be opened at any time and abandoned without harm.
+"""
+
+import hmac
+import secrets
+import select
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from runner.engine import Process, decode, encode, message_size
+from runner.engine.wire import LENGTHS
+
+Message = dict[str, Any]
+
+GREETING_SECONDS = 10
+KEY_BYTES = 16
+SMALL_PIECE = 1 << 16
+
+
+def packed(message: Message) -> bytes:
+    """The message as it is now, whatever happens to its tensors later."""
+    return b"".join(encode(message))
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = connection
+        self._arrivals = select.poll()
+        self._arrivals.register(connection, select.POLLIN)
+
+    def send(self, message: Message | bytes) -> None:
+        if isinstance(message, bytes):
+            return self._connection.sendall(message)
+        small = bytearray()
+        for piece in encode(message):
+            if len(piece) < SMALL_PIECE:
+                small += piece
+            else:  # Large tensors go out of their own memory.
+                self._connection.sendall(small)
+                self._connection.sendall(piece)
+                small.clear()
+        self._connection.sendall(small)
+
+    def receive(self) -> Message:
+        start = self.read(LENGTHS.size)
+        message = torch.empty(message_size(start), dtype=torch.uint8, device="cpu")
+        memory = message.numpy().data
+        memory[: len(start)] = start
+        self._fill(memory[len(start) :])
+        return decode(message)
+
+    def ask(self, message: Message) -> Message:
+        self.send(message)
+        return self.receive()
+
+    def has_message(self) -> bool:
+        return bool(self._arrivals.poll(0))
+
+    def read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self._fill(memoryview(data))
+        return data
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+
+    def _fill(self, memory: memoryview) -> None:
+        while len(memory):
+            count = self._connection.recv_into(memory, 0, socket.MSG_WAITALL)
+            if not count:
+                raise ConnectionError("the other process closed the connection")
+            memory = memory[count:]
+
+
+def listen(process: Process, serve: Callable[[Link, Message], None]) -> None:
+    """Accept the run's other processes, and call `serve` on a thread for each, with its link and its greeting."""
+    listener = process.network.listen()
+    key = secrets.token_bytes(KEY_BYTES)
+
+    def greet(connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            link = Link(connection)
+            connection.settimeout(GREETING_SECONDS)
+            # Nothing is parsed before the key, so stray bytes cannot even make us allocate memory.
+            if hmac.compare_digest(link.read(KEY_BYTES), key):
+                connection.settimeout(None)
+                serve(link, link.receive())
+
+    def accept() -> None:
+        while True:
+            with suppress(OSError):
+                threading.Thread(target=greet, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    process.share(str(process.member), [process.network.advertised, listener.getsockname()[1], key.hex()])
+
+
+def connect(process: Process, server: int) -> Link:
+    address, port, key = process.shared(f"server {server}", f"waiting for server {server}")
+    with process.waiting(f"connecting to server {server}"):
+        connection = socket.create_connection((address or process.network.leader, port), process.timeout)
+        connection.settimeout(None)
+        link = Link(connection)
+        link.send(bytes.fromhex(key))
+        link.send(process.member._asdict())
+    return link

@@ -1,0 +1,121 @@
+"""Server 0's view of tensors that are spread over several servers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer
+from torch.optim import Optimizer
+
+from runner import tree
+from runner.engine import Experiment, Gradients
+
+from . import snapshots
+from .dispatch import Piece
+from .link import Link, Message, connect
+from .shares import by_size
+
+# These touch neither weights nor gradients, other than through a checkpoint.
+HARMLESS_CALLBACKS = (EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer)
+
+
+class SpreadGradients(Gradients):
+    """What is done to our gradients is done on every server. Calls are batched until one needs an answer."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(experiment.contributor.parameters)
+        self._experiment, self._process = experiment, experiment.process
+        self._links: dict[int, Link] = {}
+        self._calls: list[Sequence[Any]] = []
+        self._fetched = True
+
+    def spread(self, optimizer: Optimizer, servers: int, version: int) -> dict[str, int]:
+        """Hand out tensors and their optimizer state. Returns the server of each that is no longer ours."""
+        if servers == 1 or not self._can_spread(optimizer):
+            return {}
+        names = {parameter: name for name, parameter in self.parameters.items()}
+        groups = [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
+        self._order = [name for group in groups for name in group]
+        sizes = {name: self.parameters[name].nbytes for name in self._order if self.parameters[name].requires_grad}
+        owners = {name: server for name, server in by_size(sizes, servers).items() if server}
+        for server in sorted(set(owners.values())):
+            ours = {name: self.parameters[name] for name in owners if owners[name] == server}
+            members = [
+                {**settings, "params": [name for name in group if name in ours]}
+                for settings, group in zip(_settings(optimizer), groups, strict=True)
+            ]
+            states = {name: optimizer.state.pop(weight) for name, weight in ours.items() if weight in optimizer.state}
+            self._links[server] = connect(self._process, server)
+            self._send(server, [("adopt", ours, type(optimizer).__name__, members, states, version)], answer=False)
+        return owners
+
+    def sum(self, pieces: Mapping[tree.Span, Piece], count: int, awaited: Sequence[int]) -> None:
+        self._calls = [("sum", [(piece.order, *span) for span, piece in pieces.items()], count, awaited)]
+
+    def multiply(self, factor: float) -> None:
+        self._calls.append(("multiply", factor))
+        super().multiply(factor)
+
+    def drop(self) -> None:
+        self._calls.append(("drop",))
+        super().drop()
+
+    def norms(self) -> dict[str, float]:
+        self._flush(("norms",), answer=True)
+        return super().norms() | self._answers()
+
+    def step(self, optimizer: Optimizer, version: int) -> None:
+        self._flush(("step", _settings(optimizer) if self._links else [], version), answer=False)
+        self._fetched = not self._links
+
+    def fetch_weights(self) -> None:
+        if not self._fetched:
+            self._flush(("weights",), answer=True)
+            snapshots.load(self._experiment, self._answers())
+            self._fetched = True
+
+    def optimizer_states(self) -> dict[int, Message]:
+        """The other servers' entries of the optimizer's state_dict."""
+        self._flush(("states",), answer=True)
+        return {
+            self._order.index(name): {
+                key: value.clone() if torch.is_tensor(value) else value for key, value in entry.items()
+            }
+            for name, entry in self._answers().items()
+        }
+
+    def _can_spread(self, optimizer: Optimizer) -> bool:
+        kind = type(optimizer)
+        reasons = [
+            f"the callback {type(callback).__name__} may use weights or gradients"
+            for callback in self._experiment.callbacks
+            if type(callback) not in HARMLESS_CALLBACKS
+        ]
+        if getattr(torch.optim, kind.__name__, None) is not kind or kind is torch.optim.LBFGS:
+            reasons.append(f"the optimizer {kind.__name__} may couple tensors")
+        if reasons:
+            self._process.note(f"Server 0 keeps every tensor and the other servers idle, because {reasons[0]}.")
+        return not reasons
+
+    def _flush(self, call: Sequence[Any], answer: bool) -> None:
+        calls, self._calls = [*self._calls, call], []
+        for server in self._links:
+            self._send(server, calls, answer)
+
+    def _send(self, server: int, calls: Sequence[Sequence[Any]], answer: bool) -> None:
+        with self._process.waiting(f"waiting for server {server}"):
+            self._links[server].send({"calls": calls, "answer": answer, "step": self._process.step})
+
+    def _answers(self) -> Message:
+        merged: Message = {}
+        for server, link in self._links.items():
+            with self._process.waiting(f"waiting for server {server}"):
+                merged |= link.receive()["result"]
+        return merged
+
+
+def _settings(optimizer: Optimizer) -> list[Message]:
+    return [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]

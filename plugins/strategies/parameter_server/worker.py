@@ -1,0 +1,126 @@
+"""A worker: pull weights, compute, push. It knows only the servers."""
+
+from collections.abc import Iterator
+from typing import NoReturn
+
+from runner.engine import Contribution, Experiment, Work
+from runner.shares import even_ranges
+
+from . import snapshots
+from .link import Link, Message, connect
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.process = experiment, experiment.process
+        self.leader = connect(self.process, 0)
+        self._shards: dict[int, Link] = {}
+        self._owners: dict[str, int] = {}
+        self._version = -1
+        self._slices = 0
+        self._ahead: Work | None = None
+        self._stream: Iterator[Work] | None = None
+        experiment.contributor.tick = lambda: self._next_slice("computing a slice")
+        experiment.evaluator.tick = self._next_slice
+
+    def serve(self) -> NoReturn:
+        while True:
+            with self.process.waiting("waiting for server 0"):
+                message = self.leader.receive()
+            if message["op"] == "weights":
+                self._take_weights(message)
+            elif message["op"] == "order":
+                self._obey(message)
+
+    def _take_weights(self, message: Message) -> None:
+        snapshots.apply(self.experiment, message)
+        if "owners" in message:
+            self._owners = message["owners"]
+            for server in set(self._owners.values()) - self._shards.keys():
+                self._shards[server] = connect(self.process, server)
+
+    def _obey(self, order: Message) -> None:
+        self.process.at("taking an order", step=order["step"])
+        self._slices, held = 0, range(*order["held"])
+        self._pull(order["version"])
+        try:
+            answer = {
+                "op": "answer",
+                "parts": self._train(order, held) if order["kind"] == "train" else self._score(order, held),
+            }
+            self._slices = len(held)
+        except Cancelled:
+            answer = {"op": "cancelled"}
+        with self.process.waiting("answering server 0"):
+            self.leader.send({**answer, "id": order["id"], "slices": self._slices})
+        if order.get("next") is not None:
+            self._prefetch(order["next"], held)
+
+    def _next_slice(self, phase: str) -> None:
+        self.process.at(phase)
+        if self.leader.has_message():  # A busy worker is sent nothing but a cancellation.
+            raise Cancelled
+        self._slices += 1
+
+    def _pull(self, version: int) -> None:
+        if version != self._version:
+            for answer in self._ask_shards({server: {"op": "pull", "version": version} for server in self._shards}):
+                snapshots.load(self.experiment, answer["tensors"])
+            self._version = version
+
+    def _train(self, order: Message, held: range) -> list[Message]:
+        experiment = self.experiment
+        experiment.precision.scale = order["scale"]
+        work = self._work(order["number"])
+        parts = experiment.contributor.contribute(work, held, self.process.member.rank)
+        pushes: dict[int, Message] = {server: {"op": "push", "id": order["id"], "parts": []} for server in self._shards}
+        for span, part in parts.items():
+            for server, push in pushes.items():
+                push["parts"].append([span, self._take_owned(part, server)])
+        # Server 0 hears last, so whatever it counts has reached every other server.
+        self._ask_shards(pushes)
+        return [vars(part) for part in parts.values()]
+
+    def _take_owned(self, part: Contribution, server: int) -> Message:
+        return {name: part.gradients.pop(name) for name in list(part.gradients) if self._owners.get(name) == server}
+
+    def _score(self, order: Message, held: range) -> list[Message]:
+        modes = {layer: layer.training for layer in self.experiment.module.modules()}
+        if not self.experiment.has_hooks:  # Otherwise server 0's modes came with its weights.
+            self.experiment.module.eval()
+        try:
+            return [vars(part) for part in self.experiment.evaluator.score(order["kind"], held).values()]
+        finally:
+            for layer, training in modes.items():
+                layer.training = training
+
+    def _ask_shards(self, messages: dict[int, Message]) -> list[Message]:
+        if not messages:
+            return []
+        with self.process.waiting("waiting for the other servers"):
+            for server, message in messages.items():
+                self._shards[server].send(message)
+            return [self._shards[server].receive() for server in messages]
+
+    def _work(self, number: int) -> Work:
+        return self._ahead if self._ahead and self._ahead.number == number else self.experiment.batches.work(number)
+
+    def _prefetch(self, number: int, held: range) -> None:
+        """Read our usual slices of the next batch while the server updates."""
+        if self._ahead and self._ahead.number >= number:
+            return
+        self.process.at("fetching rows")
+        experiment, workers = self.experiment, self.experiment.config["trainer"]["loader_workers"]
+        if not workers:
+            self._ahead = experiment.batches.work(number)
+            self._ahead.prefetch(index for index in held if index < len(self._ahead.slices))
+            return
+        if self._stream is None or not self._ahead or number - self._ahead.number > 2 * workers:
+            replicas, rank = experiment.arithmetic.replicas, self.process.member.rank
+            numbers = range(number, experiment.total_steps)
+            self._stream = experiment.batches.stream(numbers, lambda count: even_ranges(count, replicas)[rank], workers)
+        self._ahead = next(work for work in self._stream if work.number >= number)
