@@ -93,13 +93,26 @@ class Member(NamedTuple):
 class Strategy(ABC):
     """Decides which processes a run has, and what each of them does."""
 
+    @property
+    def shares_batches(self) -> bool:
+        """Whether the replicas divide each batch, so that every one of them needs a slice."""
+        return True
+
     def replicas(self, requested: int) -> int:
         """How many processes compute slices, when trainer.nodes × trainer.devices is `requested`."""
         return requested
 
     def members(self, replicas: int) -> list[Member]:
-        """The processes to start. The first is the leader, which writes the results."""
+        """The processes to start. The first is the leader, which writes the results, and the last are the replicas."""
         return [Member("replica", rank) for rank in range(replicas)]
+
+    def is_expendable(self, member: Member) -> bool:
+        """Whether the run can start and go on without this process, as long as it has one of its kind."""
+        return False
+
+    def inexact_because(self, recipe: Recipe) -> list[str]:
+        """Why this strategy does not give the bits of a single device."""
+        return []
 
     def check(self, recipe: Recipe, parity: str) -> None:  # noqa: B027
         """Raise `InputError` for settings that this strategy cannot run."""
@@ -107,6 +120,34 @@ class Strategy(ABC):
     @abstractmethod
     def run(self, experiment: Experiment) -> None:
         """Do the work of `experiment.process.member`, inside that process."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A job whose tasks a cluster has started, as one of them sees it. The first task supervises the run."""
+
+    name: str
+    tasks: list[str]
+    """What messages call each task."""
+    index: int
+    replicas: list[int]
+    """How many each task starts. A strategy's other processes go to the first tasks, one each."""
+    counts: dict[str, int]
+    """The settings that the cluster decides, such as trainer.nodes."""
+    host: str
+    ports: list[int]
+    """The first task listens on the first of these that is free."""
+    bind: str
+    token: str
+    """Tells this job's tasks from another's."""
+    first_device: int = 0
+    """The number, on this host, of the GPU of this task's first replica."""
+    replicas_on_host: int = 1
+
+
+class Cluster(Protocol):
+    def join(self, wanted: Mapping[str, int]) -> Placement | None:
+        """This process's place, or None for a local run. `wanted` holds the counts that the user has set."""
 
 
 @dataclass(frozen=True)

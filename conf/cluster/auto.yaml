@@ -1,1 +1,3 @@
 _target_: runner.plugins.clusters.Auto
+interface: null  # Unset: the one on the route to the first host.
+port: null  # Where the tasks meet. Unset: what the cluster gives.

@@ -17,7 +17,7 @@ from runner.launch.interruption import Interruption
 from runner.launch.spawner import Spawner
 from runner.launch.supervisor import supervise
 from runner.records.console import Console
-from runner.records.run import Run
+from runner.records.run import Ended
 
 
 class Sweep:
@@ -25,7 +25,7 @@ class Sweep:
 
     def __init__(self, composer: Composer, spawner: Spawner, interruption: Interruption) -> None:
         self.composer, self.spawner, self.interruption = composer, spawner, interruption
-        self.runs: list[Run] = []
+        self.runs: list[Ended] = []
         self._record: Path | None = None
         self._earlier_record: bytes | None = None
         self._new_folders: list[Path] = []
@@ -74,7 +74,7 @@ class SweepLauncher(Launcher):
         return returns
 
 
-def job_return(composed: DictConfig, run: Run) -> JobReturn:
+def job_return(composed: DictConfig, run: Ended) -> JobReturn:
     returned = JobReturn(
         overrides=run.job.overrides,
         cfg=OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]),
@@ -82,7 +82,7 @@ def job_return(composed: DictConfig, run: Run) -> JobReturn:
         working_dir=run.job.working_folder,
         status=JobStatus.COMPLETED,
     )
-    returned.return_value = run.summary["metrics"].get(run.job.config["task"].get("monitor"))
+    returned.return_value = run.summary.get("metrics", {}).get(run.job.config["task"].get("monitor"))
     return returned
 
 

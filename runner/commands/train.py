@@ -18,7 +18,7 @@ from runner.launch.interruption import Interruption
 from runner.launch.spawner import Spawner
 from runner.launch.supervisor import supervise
 from runner.records.console import Console
-from runner.records.run import Run
+from runner.records.run import Ended
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
     return train(composer, composed, Console()).code
 
 
-def train(composer: Composer, composed: DictConfig, console: Console) -> Run:
+def train(composer: Composer, composed: DictConfig, console: Console) -> Ended:
     composed.hydra.mode = RunMode.RUN
     job = composer.job(composed)
     callbacks = Callbacks(composed)

@@ -58,7 +58,8 @@ def check(config: Config, allow_idle: bool = False) -> Arithmetic:
             f"Set batch.slices={base.size} or fewer, or batch.size={base.slices} or more."
         )
     arithmetic.strategy.check(recipe, config["parity"])
-    if recipe.slices < replicas and config["parity"] == "exact" and not allow_idle:
+    needs_slices = config["parity"] == "exact" and arithmetic.strategy.shares_batches
+    if recipe.slices < replicas and needs_slices and not allow_idle:
         trainer = config["trainer"]
         growth = max(1, recipe.slices // base.slices)
         needed = -(-replicas // growth)

@@ -28,6 +28,7 @@ from runner.config.build import build
 from runner.config.explain import explained
 from runner.config.job import Job
 from runner.config.loader import Loader
+from runner.config.placement import place
 from runner.config.validate import schemas, validated
 from runner.contracts import Config
 from runner.errors import InputError
@@ -73,6 +74,7 @@ class Composer:
         """Resolve and check a composed config."""
         overrides = [typed(override) for override in _plain(composed.hydra.overrides.task)]
         with explained(self):
+            placement = place(composed, overrides)
             if folder is None:  # hydra.run.dir may read ${hydra:…}.
                 HydraConfig.instance().set_config(composed)
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
@@ -86,7 +88,7 @@ class Composer:
         check(config)
         choices = {group: name for group, name in composed.hydra.runtime.choices.items() if "/" not in group}
         job = Job(config, choices, overrides, folder, folder_is_default, os.getcwd(), _hydra_files(composed))
-        job.environment = environment
+        job.environment, job.placement = environment, placement
         if choices.get("task") == "auto":
             self._offer_tasks(job)
         return job

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from runner.contracts import Config
+from runner.contracts import Config, Placement
 
 
 @dataclass
@@ -20,5 +20,6 @@ class Job:
     environment: dict[str, str] = field(default_factory=dict)
     tasks: dict[str, Config | str] = field(default_factory=dict)
     """Where only the data can tell its task: each task's node, or why the overrides do not fit it."""
+    placement: Placement | None = None
     sweep: str | None = None
     name: str | None = None

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from runner.config.build import HYDRA_KEYS
+from runner.config.identity import shown
 from runner.config.schema import Root, Schema
 from runner.contracts import Config
 from runner.errors import InputError, suggest
@@ -33,17 +34,7 @@ def validated(config: Config) -> Config:
         if near := get_close_matches(key, [*Root.model_fields, *GROUPS], n=1, cutoff=0.8):
             faults.append(f"{key} is not a setting. Did you mean {near[0]}?")
     for group in GROUPS:
-        node = config.get(group)
-        if group == "logger" and not node:
-            result[group] = {}
-        elif not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
-            faults.append(
-                f"{group} has no _target_. Choose one with {group}=NAME, or in a recipe's defaults list with "
-                f"'- override /{group}: NAME'."
-            )
-        elif schema := schemas().get(node["_target_"]):
-            settings = {key: value for key, value in node.items() if key not in HYDRA_KEYS}
-            result[group] = {**node, **_checked(schema, settings, f"{group}.", faults)}
+        result[group] = _checked_group(group, config.get(group), faults)
     if faults:
         raise InputError("\n".join(faults))
     if isinstance(result["callbacks"], list):
@@ -53,6 +44,29 @@ def validated(config: Config) -> Config:
         if "_target_" not in node:
             raise InputError(f"callbacks.{name} has no _target_. Set callbacks.{name}._target_ to a Callback class.")
     return result
+
+
+def validated_group(group: str, node: Any) -> Config:
+    faults: list[str] = []
+    result = _checked_group(group, node, faults)
+    if faults:
+        raise InputError("\n".join(faults))
+    return result
+
+
+def _checked_group(group: str, node: Any, faults: list[str]) -> Config:
+    if group == "logger" and not node:
+        return {}
+    if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
+        faults.append(
+            f"{group} has no _target_. Choose one with {group}=NAME, or in a recipe's defaults list with "
+            f"'- override /{group}: NAME'."
+        )
+        return {}
+    if schema := schemas().get(node["_target_"]):
+        settings = {key: value for key, value in node.items() if key not in HYDRA_KEYS}
+        return {**node, **_checked(schema, settings, f"{group}.", faults)}
+    return node
 
 
 def _checked(schema: type[Schema], values: Config, prefix: str, faults: list[str]) -> Config:
@@ -78,12 +92,12 @@ def _describe(schema: type[BaseModel], error: ValidationError, prefix: str) -> I
             yield f"{key} is missing. Set it with +{key}=…."
         elif fault["type"] == "model_type":
             example = f"{key}.{next(iter(owner.model_fields))}"
-            yield f"{key}={_shown(fault['input'])} is not valid. Set one of its keys, as in {example}=…."
+            yield f"{key}={shown(fault['input'])} is not valid. Set one of its keys, as in {example}=…."
         elif not path:
             yield fault["msg"].removeprefix("Value error, ")
         else:
             reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-            yield f"{key}={_shown(fault['input'])} is not valid. {reason.rstrip('.')}{_example(fault['type'])}."
+            yield f"{key}={shown(fault['input'])} is not valid. {reason.rstrip('.')}{_example(fault['type'])}."
 
 
 def _follow(schema: type[BaseModel], location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:
@@ -98,10 +112,6 @@ def _follow(schema: type[BaseModel], location: tuple[int | str, ...]) -> tuple[t
             break
         schema = inner[0]
     return schema, path
-
-
-def _shown(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _example(kind: str) -> str:

@@ -1,7 +1,5 @@
 """Whether the processes of a run hold the same data and compute alike."""
 
-from collections.abc import Sequence
-
 from runner.launch.watchdog import Watched
 
 
@@ -19,19 +17,17 @@ def disagreement(leader: Watched, other: Watched) -> str | None:
     return None
 
 
-def unlike(processes: Sequence[Watched]) -> list[str]:
-    """The differences between processes that can move bits."""
-    first, *others = processes
-    reasons = {}
-    for other in others:
-        assert first.facts and other.facts
-        ours, theirs = (
-            {**one["versions"], "processor": one["hardware"]["processor"]} for one in (first.facts, other.facts)
-        )
-        for name in ours:
-            if ours[name] != theirs.get(name):
-                reasons[name] = f"{other.member} has {name} {theirs.get(name)}, and {first.member} has {ours[name]}"
-    return list(reasons.values())
+def unlike(leader: Watched, other: Watched) -> list[str]:
+    """The differences between two processes that can move bits."""
+    assert leader.facts and other.facts
+    ours, theirs = (
+        {**one["versions"], "processor": one["hardware"]["processor"]} for one in (leader.facts, other.facts)
+    )
+    return [
+        f"{other.host} has {name} {theirs.get(name)}, and {leader.host} has {ours[name]}"
+        for name in ours
+        if ours[name] != theirs.get(name)
+    ]
 
 
 def _split(split: dict[str, object] | None) -> str:

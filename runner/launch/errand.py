@@ -8,7 +8,7 @@ from runner.config.job import Job
 from runner.contracts import Config
 from runner.errors import InputError, RunError
 from runner.launch.channel import Message
-from runner.launch.host import Child
+from runner.launch.host import Host
 from runner.launch.process import Assignment
 from runner.launch.spawner import Spawner
 from runner.launch.watchdog import Watched
@@ -19,8 +19,8 @@ def errand(job: Job, spawner: Spawner, console: Console) -> Config:
     arithmetic = Arithmetic.of(job.config)
     members = arithmetic.strategy.members(arithmetic.replicas)
     events: queue.SimpleQueue[Message] = queue.SimpleQueue()
-    assignment = Assignment(members[0], members, job.config, job.tasks, None, job.working_folder, job.environment, 0, 1)
-    child = Child(spawner, assignment, lambda _, message: events.put(message))
+    host = Host(job, members[:1], spawner, lambda _, message: events.put(message))
+    host.start(Assignment(members[0], members, job.config, job.tasks, folder=None))
     watched = Watched(members[0], time.monotonic(), time.monotonic())
     timeout = job.config["trainer"]["timeout"]
     try:
@@ -45,4 +45,4 @@ def errand(job: Job, spawner: Spawner, console: Console) -> Config:
         raise RunError(watched.diagnosis(time.monotonic(), timeout))
     finally:
         console.end_progress()
-        child.kill()
+        host.kill_all()

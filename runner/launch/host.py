@@ -4,11 +4,13 @@ import os
 import socket
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+from runner.config.identity import with_own_places
+from runner.config.job import Job
 from runner.contracts import Member
 from runner.launch.channel import Channel, Message
 from runner.launch.process import Assignment
@@ -42,7 +44,7 @@ class Child:
         ]
         self.channel.send("assignment", assignment=asdict(assignment))
         self._ended = threading.Event()
-        self.watcher = _thread(self._watch)
+        _thread(self._watch)
 
     def kill(self) -> None:
         with suppress(OSError):
@@ -80,12 +82,28 @@ class Child:
 
 
 class Host:
-    def __init__(self, spawner: Spawner, emit: Emit) -> None:
-        self._spawner, self._emit = spawner, emit
+    """`job` is this host's own, and `seat` lists the processes that it may be asked to start."""
+
+    def __init__(self, job: Job, seat: Sequence[Member], spawner: Spawner, emit: Emit) -> None:
+        self._job, self._seat, self._spawner, self._emit = job, seat, spawner, emit
         self._children: dict[Member, Child] = {}
 
     def start(self, assignment: Assignment) -> None:
-        self._children[assignment.member] = Child(self._spawner, assignment, self._emit)
+        job, member = self._job, assignment.member
+        peers = [other for other in self._seat if other.role == member.role]
+        here = replace(
+            assignment,
+            config=with_own_places(assignment.config, job.config),
+            working_folder=job.working_folder,
+            environment=job.environment,
+            local_rank=peers.index(member) + (job.placement.first_device if job.placement else 0),
+            local_count=max(len(peers), job.placement.replicas_on_host if job.placement else 1),
+        )
+        self._children[member] = Child(self._spawner, here, self._emit)
+
+    def kill_all(self) -> None:
+        for child in self._children.values():
+            child.kill()
 
     def send(self, member: Member, kind: str, **content: Any) -> None:
         self._children[member].channel.send(kind, **content)

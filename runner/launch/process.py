@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 from runner.contracts import Config, Member
 from runner.launch.channel import Channel
+from runner.launch.network import Network
 from runner.launch.status import STARTING, Status
 
 PULSE_SECONDS = 0.2
@@ -28,13 +29,13 @@ class Assignment:
     tasks: dict[str, Config | str]
     folder: str | None
     """The run folder, for the leader alone."""
-    working_folder: str
-    environment: dict[str, str]
-    local_rank: int
-    local_count: int
-    address: str = "127.0.0.1"
-    interface: str | None = None
     options: Config = field(default_factory=dict)
+    # The process's own host fills in the rest.
+    working_folder: str = "."
+    environment: dict[str, str] = field(default_factory=dict)
+    local_rank: int = 0
+    local_count: int = 1
+    """The replicas on this host."""
 
     def __post_init__(self) -> None:
         self.member = Member(*self.member)
@@ -50,6 +51,8 @@ class Process:
         self.assignment = assignment
         self.member = assignment.member
         self.is_leader = self.member == assignment.members[0]
+        self.timeout: float = assignment.config["trainer"]["timeout"]
+        self.network = Network()
         self.stopping = False
         self.step = 0
         self.phase = STARTING
@@ -99,6 +102,10 @@ class Process:
         with self.waiting(phase), self._arrival:
             self._arrival.wait_for(lambda: key in self._shared)
             return self._shared[key]
+
+    def await_start(self, facts: Config) -> None:
+        self.emit("ready", facts=facts)
+        self.network = Network(**self.shared("go", "waiting for the others to load"))
 
     def _on_signal(self, number: int, _: object) -> None:
         # Slurm signals every process of a job. The handler may interrupt a send, so another thread reports it.

@@ -26,7 +26,9 @@ class Watched:
     pid: int | None = None
     place: Message = field(default_factory=lambda: {"pulses": 0, "ticks": 0, "step": 0, "phase": STARTING})
     facts: Config | None = None
-    done: bool = False
+    admitted: bool = False
+    dropped: bool = False
+    """The run goes on without it."""
     ended: bool = False
     stack: str | None = None
     log: deque[str] = field(default_factory=lambda: deque(maxlen=LOG_LINES))
@@ -70,8 +72,13 @@ class Watched:
         else:
             cause = f"exited with code {code}"
         hint = "\nThe system sends SIGKILL when memory runs out; more batch.slices need less." if code == -9 else ""
-        lines = "".join(f"\n  | {line}" for line in self.log)
-        return f"{self} {cause} {self.where}.{hint}" + (f"\nIts last log lines:{lines}" if lines else "")
+        return f"{self} {cause} {self.where}.{hint}{self._last_lines()}"
+
+    def obituary_of_host(self, task: str, reason: str) -> str:
+        return f"{task} is lost: {reason}. It ran {self}, last seen {self.where}.{self._last_lines()}"
+
+    def _last_lines(self) -> str:
+        return "\nIts last log lines:" * bool(self.log) + "".join(f"\n  | {line}" for line in self.log)
 
     def diagnosis(self, now: float, timeout: float) -> str:
         if self.stack is None:

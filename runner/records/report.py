@@ -1,12 +1,15 @@
 """The text that a run shows at its start and at its end."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from runner.config.arithmetic import Arithmetic
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.shares import busy_share, even_ranges, even_sizes
+
+NOTABLE = ("dropped_rows", "mean_staleness", "largest_staleness")
 
 
 def counted(number: int, noun: str) -> str:
@@ -30,6 +33,10 @@ def opening(job: Job, arithmetic: Arithmetic, facts: Config, placement: str) -> 
     choice = {group: job.choices.get(group) or config[group]["_target_"] for group in ("model", "data", "strategy")}
     sizes = even_sizes(recipe.size, recipe.slices)
     per_replica = [sum(sizes[part.start : part.stop]) for part in even_ranges(recipe.slices, replicas)]
+    roles = Counter(member.role for member in arithmetic.strategy.members(replicas))
+    processes = " and ".join(counted(count, role) for role, count in roles.items())
+    if not arithmetic.strategy.shares_batches:
+        per_replica = [recipe.size]
     splits = ", ".join(f"{split['rows']:,} {name}" for name, split in facts["data"].items())
     rows = [
         ["Model", f"{choice['model']}, {counted(facts['parameters'], 'parameter')}, seed {config['seed']}"],
@@ -37,10 +44,18 @@ def opening(job: Job, arithmetic: Arithmetic, facts: Config, placement: str) -> 
         *(["", line] for line in facts["data_notes"]),
         [
             "Layout",
-            f"{choice['strategy']}: {counted(replicas, 'replica')} on {facts['hardware']['device']}, {placement}",
+            f"{choice['strategy']}: {processes} on {facts['hardware']['device']}, {placement}",
         ],
         ["Batch", f"global {recipe.size:,} rows, {_spread(per_replica)} per replica, {_spread(sizes)} per slice"],
-        ["Slices", _slices(recipe.slices, replicas, recipe.slices // base.slices, config["parity"])],
+        [
+            "Slices",
+            _slices(
+                recipe.slices,
+                replicas if arithmetic.strategy.shares_batches else 1,
+                recipe.slices // base.slices,
+                config["parity"],
+            ),
+        ],
         ["Rate", f"{recipe.lr:g}" + (f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else "")],
         ["Steps", f"{facts['total_steps']:,}, with {facts['steps_per_epoch']:,} per epoch"],
     ]
@@ -59,6 +74,8 @@ def opening(job: Job, arithmetic: Arithmetic, facts: Config, placement: str) -> 
 
 def assignment(arithmetic: Arithmetic) -> str:
     """Which replica computes which slices of a full batch."""
+    if not arithmetic.strategy.shares_batches:
+        return "Each replica computes whole batches."
     sizes = even_sizes(arithmetic.recipe.size, arithmetic.recipe.slices)
     rows = []
     for rank, held in enumerate(even_ranges(len(sizes), arithmetic.replicas)):
@@ -71,6 +88,7 @@ def closing(summary: Config, folder: os.PathLike[str]) -> str:
     rows = [[name, number(value)] for name, value in summary["metrics"].items() if not isinstance(value, list)]
     if len(read := summary.get("replica_rows", {})) > 1:
         rows.append(["rows read", ", ".join(f"replica {rank}: {count:,}" for rank, count in read.items())])
+    rows += [[key.replace("_", " "), number(summary[key])] for key in NOTABLE if key in summary]
     rows += [["fingerprint", summary["fingerprint"]], ["run folder", shown_path(folder)]]
     return f"Finished {counted(summary['steps'], 'step')} in {summary['seconds']:.1f} s.\n{table(rows, '  ')}"
 

@@ -2,8 +2,9 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -21,16 +22,22 @@ from runner.records.tracker import Tracker
 MOST_REPLICAS_SHOWN = 8
 
 
+@dataclass
+class Ended:
+    job: Job
+    code: int
+    summary: Config = field(default_factory=dict)
+    """Empty in a task that records nothing."""
+
+
 class Run:
     def __init__(self, job: Job, arithmetic: Arithmetic, console: Console) -> None:
         self.job, self.arithmetic, self.console = job, arithmetic, console
         self.tracker = Tracker(job.config["logger"], console.warn)
         self.folder = RunFolder.create(job.folder, job.folder_is_default)
         self.started = False
-        self.code = 1
         self._began = time.monotonic()
         self._notes: set[str] = set()
-        self._downloader: Member | None = None
         self._validation = ""
         self.summary: Config = {
             "format": FORMAT,
@@ -56,7 +63,7 @@ class Run:
         self.folder.write_config(job.config)
         self.folder.write_summary(self.summary)
 
-    def start(self, facts: Config, differences: Iterable[str]) -> None:
+    def start(self, facts: Config) -> None:
         """Every process has loaded the experiment."""
         self.started, self._began = True, time.monotonic()
         self.job.config = facts["config"]
@@ -64,12 +71,14 @@ class Run:
         self.summary |= {key: facts[key] for key in ("total_steps", "parameters", "data", "versions", "hardware")}
         members = self.arithmetic.strategy.members(self.arithmetic.replicas)
         placement = "1 local process" if len(members) == 1 else f"{len(members)} local processes (no cluster)"
+        if cluster := self.job.placement:
+            placement = f"{report.counted(len(cluster.tasks), 'task')} of {cluster.name}"
         self.console.end_progress()
         self.console.say(report.opening(self.job, self.arithmetic, facts, placement))
         for text in facts["warnings"]:
             self.note(text)
-        for reason in (*facts["inexact"], *differences):
-            self._mark_inexact(reason)
+        for reason in facts["inexact"]:
+            self.mark_inexact(reason)
         self.folder.write_config(self.job.config)
         self.folder.write_summary(self.summary)
         self._open_tracker()
@@ -79,7 +88,7 @@ class Run:
             case "note":
                 self.note(message["text"])
             case "inexact":
-                self._mark_inexact(message["reason"])
+                self.mark_inexact(message["reason"])
             case "progress" if not self.started:
                 self.console.progress(message["label"], message["done"], message["total"], message["unit"])
             case "step":
@@ -105,11 +114,8 @@ class Run:
             return
         listed = [{**one.member._asdict(), "host": one.host, "pid": one.pid} for one in processes]
         self.folder.write(PROCESSES, to_json(listed, indent=2))
-        for process in processes:
-            self.log(process.member, f"{datetime.now().astimezone():%F %T %z} started {process}")
 
-    def end(self, status: str, code: int, message: str) -> None:
-        self.code = code
+    def end(self, status: str, code: int, message: str, hurried: Callable[[], bool]) -> Ended:
         self.console.end_progress()
         self.summary |= {"status": status, "seconds": time.monotonic() - self._began}
         if message:
@@ -118,11 +124,11 @@ class Run:
         if code == 2 and not self.started and not self.job.sweep:
             self.folder.undo()  # Nothing ran, and the corrected command should find its folder free.
             self.folder.unlock()
-            return
+            return Ended(self.job, code)
         try:
             self.folder.write_summary(self.summary)
         except OSError as error:
-            self.code = self.code or 1
+            code = code or 1
             self.console.warn(f"Error: the summary could not be saved in {self.folder.path}: {error.strerror}.")
         if status == "finished":
             self.console.say(report.closing(self.summary, self.folder.path))
@@ -131,9 +137,10 @@ class Run:
                 f"The run is marked {status}. Its logs are in {report.shown_path(self.folder.path / LOGS)}."
             )
         self._open_tracker()
-        if farewell := self.tracker.close(self.summary, lambda: False):
+        if farewell := self.tracker.close(self.summary, hurried):
             self.console.say(farewell)
         self.folder.unlock()
+        return Ended(self.job, code, self.summary)
 
     def _open_tracker(self) -> None:
         job = self.job
@@ -143,7 +150,7 @@ class Run:
             RunInfo(self.summary["id"], self.folder.path, job.config, name, job.choices["strategy"], sweep)
         )
 
-    def _mark_inexact(self, reason: str) -> None:
+    def mark_inexact(self, reason: str) -> None:
         if reason not in self.summary["inexact_because"]:
             self.summary["exact"] = False
             self.summary["inexact_because"].append(reason)

@@ -1,0 +1,32 @@
+"""Where a run's processes start. Nothing here imports torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from runner.contracts import Placement
+
+from . import tf_config
+
+__all__ = ["Auto", "Local"]
+
+
+class Local:
+    """Every process on this host, whatever the environment says."""
+
+    def join(self, wanted: Mapping[str, int]) -> Placement | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Auto:
+    """The cluster that the environment describes, else local processes."""
+
+    interface: str | None
+    port: int | None
+
+    def join(self, wanted: Mapping[str, int]) -> Placement | None:
+        for system in (tf_config,):
+            if placement := system.read(os.environ, wanted):
+                return replace(placement, ports=[self.port]) if self.port else placement
+        return None

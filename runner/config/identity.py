@@ -1,0 +1,75 @@
+"""Which settings make the experiment, and which only say where and how it runs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from runner.config.arithmetic import Arithmetic
+from runner.contracts import Config
+
+LAYOUT_GROUPS = ("strategy", "cluster", "logger")
+LAYOUT_KEYS = (
+    "trainer.nodes",
+    "trainer.devices",
+    "trainer.accelerator",
+    "trainer.loader_workers",
+    "trainer.log_every_n_steps",
+    "trainer.timeout",
+    "debug.profile",
+)
+# Data is known by its hash, so each host may keep it in a place of its own.
+LOCATIONS = ("data.root", "data.path")
+ABSENT = "(not set)"
+
+
+def flattened(config: Config) -> Config:
+    def leaves(node: Config, prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in node.items():
+            if isinstance(value, dict):
+                yield from leaves(value, f"{prefix}{key}.")
+            else:
+                yield f"{prefix}{key}", value
+
+    return dict(leaves(config, ""))
+
+
+def experiment_settings(config: Config) -> Config:
+    """The settings that can change the result, by dotted key."""
+    ignored = {*LAYOUT_KEYS, *LOCATIONS}
+    arithmetic = Arithmetic.of(config)
+    if (arithmetic.recipe.size, arithmetic.recipe.lr) == (arithmetic.base.size, arithmetic.base.lr):
+        ignored.add("scaling.factor")  # It changed nothing, and by default it follows the layout.
+    if not config["callbacks"]:
+        ignored.add("trainer.validate_every_n_steps")
+    if config["parity"] == "fast":
+        ignored.add("trainer.threads")
+    return {
+        key: value
+        for key, value in flattened(config).items()
+        if key not in ignored and key.partition(".")[0] not in LAYOUT_GROUPS
+    }
+
+
+def with_own_places(config: Config, own: Config) -> Config:
+    """The leader's config, with the places where this host keeps the data."""
+    places = {
+        name: value for name, value in own["data"].items() if f"data.{name}" in LOCATIONS and name in config["data"]
+    }
+    return {**config, "data": {**config["data"], **places}}
+
+
+def differences(ours: Config, theirs: Config) -> dict[str, tuple[Any, Any]]:
+    """For flat settings. Where a group's `_target_` differs, its other keys are beside the point and are left out."""
+    found = {
+        key: (ours.get(key, ABSENT), theirs.get(key, ABSENT))
+        for key in {**ours, **theirs}
+        if ours.get(key, ABSENT) != theirs.get(key, ABSENT)
+    }
+    replaced = tuple(key.removesuffix("_target_") for key in found if key.endswith("._target_"))
+    return {key: pair for key, pair in found.items() if key.endswith("._target_") or not key.startswith(replaced)}
+
+
+def shown(value: Any) -> str:
+    """A value as it would be typed in an override."""
+    if isinstance(value, list):
+        return f"[{','.join(map(shown, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,38 @@
+"""Taking the node and device counts from a cluster, unless the user has set them."""
+
+from collections.abc import Sequence
+
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config.build import build
+from runner.config.validate import validated_group
+from runner.contracts import Placement
+from runner.errors import InputError
+
+COUNTS = ("trainer.nodes", "trainer.devices", "strategy.servers")
+
+
+def place(composed: DictConfig, overrides: Sequence[str]) -> Placement | None:
+    """Ask the cluster plugin where this process stands, and write what it says into `composed`."""
+    typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+    values = {key: OmegaConf.select(composed, key) for key in COUNTS}
+    wanted = {key: value for key, value in values.items() if type(value) is int and (key in typed or value != 1)}
+    node = composed.get("cluster")
+    node = validated_group("cluster", OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node)
+    placement: Placement | None = build("cluster", node).join(wanted)
+    if placement is None:
+        return None
+    for key, count in placement.counts.items():
+        if wanted.get(key, count) != count:
+            raise InputError(
+                f"{key}={wanted[key]} is set, and {placement.name} gives {count}.\n"
+                f"Leave {key} unset, set it to {count}, or change what you ask of the cluster."
+            )
+        if values[key] is None and key.startswith("strategy."):
+            raise InputError(
+                f"{placement.name} lists parameter servers, and the strategy has none.\n"
+                "Set strategy=parameter_server, or list only workers."
+            )
+        if type(values[key]) is int:
+            OmegaConf.update(composed, key, count)
+    return placement

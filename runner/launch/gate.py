@@ -1,0 +1,86 @@
+"""Where the first task lets the others in."""
+
+import errno
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from runner.config.identity import differences, experiment_settings, shown
+from runner.config.job import Job
+from runner.contracts import Config
+from runner.errors import InputError
+from runner.launch import network
+from runner.launch.channel import Channel, Message
+
+PROTOCOL = 1
+HELLO_SECONDS = 10
+
+
+def agreed_settings(job: Job) -> Config | None:
+    """What all tasks must have composed alike."""
+    trainer = job.config["trainer"]
+    layout = {"trainer.nodes": trainer["nodes"], "trainer.devices": trainer["devices"]}
+    return {**experiment_settings(job.config), "strategy._target_": job.config["strategy"]["_target_"], **layout}
+
+
+class Gate:
+    """Speaks first, with the job's token, so that a task never tells another job or another service anything."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.placement
+        self._placement, self._settings = job.placement, agreed_settings(job)
+        self.bind = self._placement.bind
+        self._listener = self._listen()
+
+    def open(self, admit: Callable[[int, Channel, Message], None], refused: Callable[[int, str], None]) -> None:
+        self._admit, self._refused = admit, refused
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _listen(self) -> socket.socket:
+        placement = self._placement
+        for port in placement.ports:
+            try:
+                return network.listen(self.bind, port)
+            except OSError as error:
+                fault = error
+        cause = "is taken by another program" if fault.errno == errno.EADDRINUSE else f"cannot be opened ({fault})"
+        raise InputError(
+            f"Port {port} on {placement.host}, where the tasks of {placement.name} are to meet, {cause}.\n"
+            "Choose another, in the cluster's description or with cluster.port."
+        ) from fault
+
+    def _accept(self) -> None:
+        while self._listener.fileno() != -1:
+            with suppress(OSError):
+                threading.Thread(target=self._greet, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _greet(self, connection: socket.socket) -> None:
+        connection.settimeout(HELLO_SECONDS)
+        channel = Channel(connection)
+        channel.send("greeting", token=self._placement.token, protocol=PROTOCOL)
+        hello = channel.receive() or {}
+        task = hello.get("task")
+        if hello.get("token") == self._placement.token and task in range(1, len(self._placement.tasks)):
+            if reason := hello.get("fault") or self._objection(hello):
+                channel.send("end", code=2, message=reason)
+                self._refused(hello["task"], reason)
+            else:
+                return self._admit(hello["task"], channel, hello)
+        channel.close()
+
+    def _objection(self, hello: Message) -> str | None:
+        if not (self._settings and hello.get("settings")):
+            return None
+        tasks = self._placement.tasks
+        lines = [
+            f"  {key} is {shown(theirs)} there, and {shown(ours)} on {tasks[0]}"
+            for key, (ours, theirs) in differences(self._settings, hello["settings"]).items()
+        ]
+        opening = f"{tasks[hello['task']]} was turned away, because it has another experiment:"
+        return "\n".join([opening, *lines, "Start every task with the same overrides and configs."]) if lines else None
