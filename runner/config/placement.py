@@ -1,6 +1,7 @@
 """Taking the node and device counts from a cluster, unless the user has set them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -35,4 +36,6 @@ def place(composed: DictConfig, overrides: Sequence[str]) -> Placement | None:
             )
         if type(values[key]) is int:
             OmegaConf.update(composed, key, count)
-    return placement
+    # A task that moves on to a sweep's next job may find the last job still listening.
+    number = OmegaConf.select(composed, "hydra.job.num")
+    return replace(placement, token=f"{placement.token}/{number}") if number else placement

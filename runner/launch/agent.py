@@ -87,7 +87,7 @@ class Agent:
                             f"{self.first} has another release of Lockstep. Install the same on every host."
                         )
                     return channel
-                fault = "another job or program answers there"
+                fault = "another job or program answers there" if greeting else "what listens there sent no greeting"
                 channel.close()
             place = f"{self.placement.host}:{self.placement.ports[0]}"
             if time.monotonic() - began > self.timeout:

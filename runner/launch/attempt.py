@@ -68,6 +68,7 @@ class Attempt:
         for member in self.hosts.seats[task]:
             if self.outcome is None and (member not in self.processes or self.processes[member].ended):
                 now = time.monotonic()
+                self._suspicions.pop(member, None)  # It was about the process that this one replaces.
                 self.processes[member] = Watched(member, now, now, host=self.hosts.name(task))
                 self.hosts.start(self.assign(member))
 

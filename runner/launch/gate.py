@@ -3,8 +3,10 @@
 import errno
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from types import NoneType
 
 from runner.config.identity import differences, experiment_settings, shown
 from runner.config.job import Job
@@ -15,6 +17,15 @@ from runner.launch.channel import Channel, Message
 
 PROTOCOL = 1
 HELLO_SECONDS = 10
+HELLO_FIELDS: dict[str, tuple[type, ...]] = {
+    "task": (int,),
+    "settings": (dict, NoneType),
+    "address": (str,),
+    "leader": (str,),
+    "chosen": (bool,),
+    "fault": (str, NoneType),
+}
+RETRY_SECONDS = 0.1
 
 
 def agreed_settings(job: Job) -> Config | None:
@@ -57,22 +68,30 @@ class Gate:
 
     def _accept(self) -> None:
         while self._listener.fileno() != -1:
-            with suppress(OSError):
+            try:
                 threading.Thread(target=self._greet, args=(self._listener.accept()[0],), daemon=True).start()
+            except (OSError, RuntimeError):  # Out of descriptors or threads, until idle connections time out.
+                time.sleep(RETRY_SECONDS)
 
     def _greet(self, connection: socket.socket) -> None:
         connection.settimeout(HELLO_SECONDS)
         channel = Channel(connection)
         channel.send("greeting", token=self._placement.token, protocol=PROTOCOL)
         hello = channel.receive() or {}
-        task = hello.get("task")
-        if hello.get("token") == self._placement.token and task in range(1, len(self._placement.tasks)):
+        if self._is_from_a_task(hello):
             if reason := hello.get("fault") or self._objection(hello):
                 channel.send("end", code=2, message=reason)
                 self._refused(hello["task"], reason)
             else:
                 return self._admit(hello["task"], channel, hello)
         channel.close()
+
+    def _is_from_a_task(self, hello: Message) -> bool:
+        return (
+            hello.get("token") == self._placement.token
+            and all(type(hello.get(key)) in kinds for key, kinds in HELLO_FIELDS.items())
+            and 0 < hello["task"] < len(self._placement.tasks)
+        )
 
     def _objection(self, hello: Message) -> str | None:
         if not (self._settings and hello.get("settings")):

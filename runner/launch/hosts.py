@@ -147,6 +147,8 @@ class Hosts:
         with self._lock:
             self._tell("left", task, reason=reason)
             del self._remotes[task]
+        if silent:  # If it wakes up, it should not blame this host.
+            channel.send("end", code=1, message=f"{self.name(0)} gave this task up: {reason}.")
         channel.close()
 
     def _ping(self) -> None:

@@ -1,0 +1,110 @@
+"""Clusters on loopback, whose tasks are each a `python -m runner` in a working folder of its own."""
+
+import json
+import os
+import socket
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from torch import nn
+
+from tests.support.runs import wait_until
+
+LOOPBACK = "127.0.0.1"
+
+
+def free_addresses(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [f"{LOOPBACK}:{one.getsockname()[1]}" for one in sockets]
+
+
+def tf_config(cluster, role, index=0):
+    return json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
+
+
+class Cluster:
+    """Cluster(launch, tmp_path, overrides, ps=1, worker=2) lists the tasks. The first role given leads."""
+
+    def __init__(self, launch, root, overrides, **counts):
+        self._launch, self.root, self.overrides = launch, root, overrides
+        addresses = free_addresses(sum(counts.values()))
+        self.port = int(addresses[0].rpartition(":")[2])
+        self.listed = {role: [addresses.pop(0) for _ in range(count)] for role, count in counts.items()}
+        self.brake = root / "brake"
+
+    def name(self, role, index=0):
+        return f"{role} {index} at {self.listed[role][index]}"
+
+    def start(self, role, index=0, *overrides):
+        home = self.root / f"{role}-{index}"
+        home.mkdir(exist_ok=True)
+        env = {"TF_CONFIG": tf_config(self.listed, role, index), "BRAKE": str(self.brake), "TASK": home.name}
+        return self._launch(*self.overrides, *overrides, env=env, cwd=home, folder=home / "run")
+
+    def writers(self):
+        """The tasks with anything in their working folder, beside the output that the test captures there."""
+        return {path.parent.name for path in self.root.glob("*-[0-9]/*") if not path.name.startswith(".std")} - {
+            path.name for path in self.root.glob("run-*")
+        }
+
+    @contextmanager
+    def braked(self):
+        """Slows a `Braked` model, so that the run outlasts what the block does to it."""
+        self.brake.mkdir()
+        yield
+        self.brake.rename(self.root / "released")
+
+    def wait_for_work(self, task, role, index=0):
+        wait_for(task, (self.brake / f"{role}-{index}").exists)
+
+
+def wait_for(task, condition):
+    def holds():
+        ended = task.process.poll() is not None
+        met = condition()
+        assert met or not ended, task.output
+        return met
+
+    wait_until(holds)
+
+
+def family(task):
+    return [psutil.Process(task.pid), *task.descendants()]
+
+
+@contextmanager
+def frozen(task):
+    processes = family(task)
+    try:
+        for process in processes:
+            process.suspend()
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+class Braked(nn.Sequential):
+    """A CNN with BatchNorm and dropout. While the folder $BRAKE exists it is slow, and signs in there as $TASK."""
+
+    def __init__(self, input_shape, num_outputs):
+        channels, height, width = input_shape
+        super().__init__(
+            nn.Conv2d(channels, 4, 3, padding=1),
+            nn.BatchNorm2d(4),
+            nn.ReLU(),
+            nn.Dropout(0.2),
+            nn.Flatten(),
+            nn.Linear(4 * height * width, num_outputs),
+        )
+
+    def forward(self, rows):
+        if self.training and "BRAKE" in os.environ:
+            with suppress(FileNotFoundError):
+                Path(os.environ["BRAKE"], os.environ["TASK"]).touch()
+                time.sleep(0.5)
+        return super().forward(rows)
