@@ -89,8 +89,17 @@ class Pool:
         return hand.order.issued + OVERDUE * expected + MARGIN_SECONDS
 
     def punctual(self) -> list[Order]:
+        """The orders that are best left to their workers."""
         now = self._judged = time.monotonic()
-        return [hand.order for hand in self.hands if hand.order and not hand.order.cancelled and self.due(hand) > now]
+        on_time = [hand for hand in self.hands if hand.order and not hand.order.cancelled and self.due(hand) > now]
+        return [hand.order for hand in on_time if hand.order and not self._is_outpaced(hand, hand.order, now)]
+
+    def _is_outpaced(self, hand: Hand, order: Order, now: float) -> bool:
+        """Whether an idle worker would finish well before it. A slow worker is given much when it alone is idle."""
+        remaining = order.issued + len(order.held) * self.pace(hand, order.kind) - now
+        return any(
+            OVERDUE * len(order.held) * self.pace(other, order.kind) + MARGIN_SECONDS < remaining for other in self.idle
+        )
 
     def wait(self) -> tuple[Order, Message] | None:
         """Wait for an answer, which is returned, for a worker to come or go, or for an order to become overdue."""

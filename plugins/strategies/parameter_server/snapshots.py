@@ -49,7 +49,8 @@ class Snapshots:
         if not whole:
             return {"op": "weights", "tensors": tensors}
         # A callback may freeze a layer, put it in evaluation mode or change its dropout rate.
-        attributes = _attributes(self._experiment.module)
+        # Without one this is sent once, and a worker that joined during an evaluation would stay in that mode.
+        attributes = _attributes(self._experiment.module) if self._experiment.has_hooks else {}
         self._touched |= {
             place for place, value in attributes.items() if (place, value) not in self._first_attributes.items()
         }
