@@ -49,7 +49,7 @@ class Hosts:
             interface = job.config["cluster"].get("interface")
             self._chosen = network.address_of(interface) if interface else None
             self._gate = Gate(job)
-            self._gate.open(self._admit, lambda task, reason: self._tell("refused", task, reason=reason))
+            self._gate.open(self._admit, self._refuse)
             threading.Thread(target=self._ping, daemon=True).start()
 
     def name(self, task: int) -> str:
@@ -114,6 +114,10 @@ class Hosts:
 
     def _tell(self, kind: str, task: int, **content: Any) -> None:
         self.events.put((None, {"kind": kind, "task": task, **content}))
+
+    def _refuse(self, task: int, reason: str) -> None:
+        self.met.add(task)
+        self._tell("refused", task, reason=reason)
 
     def _admit(self, task: int, channel: Channel, hello: Message) -> None:
         """Runs for as long as the task is connected."""
