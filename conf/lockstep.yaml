@@ -18,6 +18,8 @@ defaults:
 
 seed: 0
 parity: exact  # exact or fast
+resume: null  # A run folder to continue.
+init_from: null  # A run folder or a weights file to start a new experiment from.
 
 batch:
   size: 64  # Global, before scaling.
@@ -37,6 +39,8 @@ trainer:
   gradient_clip_val: null  # The largest norm of the whole gradient.
   log_every_n_steps: 10
   validate_every_n_steps: null  # Each epoch.
+  checkpoint_every_n_steps: null  # At the ends of epochs, 10 s apart or more, and at least every 5 minutes.
+  max_restarts: 0  # From the last checkpoint, after a process dies.
   timeout: 300  # Seconds without progress before a process counts as stuck.
 
 debug:

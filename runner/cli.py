@@ -9,7 +9,7 @@ from importlib import import_module
 
 from runner.errors import InputError, RunError, suggest
 
-COMMANDS = ("plan",)
+COMMANDS = ("plan", "evaluate", "doctor")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -29,9 +29,11 @@ def main(arguments: Sequence[str]) -> int:
         return 128 + signal.SIGINT
 
 
-def experiment_parser(command: str, description: str | None) -> ArgumentParser:
+def experiment_parser(command: str, description: str | None, folder: str | None = None) -> ArgumentParser:
     """The arguments of a command that takes an experiment."""
     parser = ArgumentParser(f"python -m runner {command}", description=description)
+    if folder:
+        parser.add_argument("folder", help=folder)
     parser.add_argument("overrides", nargs="*", default=[], help="key=value, as for training")
     parser.add_argument("--config-dir", "-cd", action="append", default=[], help="another folder of config groups")
     parser.add_argument("--config-name", "-cn", help="another primary config")

@@ -7,7 +7,7 @@ not import torch.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
@@ -76,6 +76,9 @@ class Task(Protocol):
     def metrics(self, width: int) -> Mapping[str, Metric]:
         """The metrics for outputs with `width` columns: the same objects at every call."""
 
+    def predict(self, output: Any, target: Any) -> Mapping[str, Sequence[Any]]:
+        """Columns of plain values, with one entry for each row."""
+
     def update_metrics(self, output: Any, target: Any) -> int | None:
         """Reset the metrics, update them with one slice and return the width; or None if no row counts."""
 
@@ -116,6 +119,9 @@ class Strategy(ABC):
 
     def check(self, recipe: Recipe, parity: str) -> None:  # noqa: B027
         """Raise `InputError` for settings that this strategy cannot run."""
+
+    def examine(self, experiment: Experiment) -> None:  # noqa: B027
+        """For the doctor: check and time this process's links. The leader returns once all processes have."""
 
     @abstractmethod
     def run(self, experiment: Experiment) -> None:

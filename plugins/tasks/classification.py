@@ -12,6 +12,7 @@ from runner.errors import InputError
 from .base import ConfiguredTask, logits_of
 
 WEIGHTED_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+MOST_PROBABILITY_COLUMNS = 100
 BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
 
 
@@ -95,17 +96,28 @@ class Classification(ConfiguredTask):
         counted = (target != IGNORED_TARGET) & (target != getattr(self.loss, "ignore_index", IGNORED_TARGET))
         if not counted.any():
             return None
-        logits, target = logits[counted], target[counted]
         # torchmetrics would guess for each slice whether it holds logits or probabilities.
-        if logits.shape[1] == 1:
-            positive = logits if isinstance(self.loss, nn.BCELoss) else logits.sigmoid()
-            probabilities = torch.cat([1 - positive, positive], dim=1)
-        else:
-            probabilities = F.softmax(logits, dim=1)
+        probabilities, target = self._probabilities(logits[counted]), target[counted]
         width = probabilities.shape[1]
         for metric in self.metrics(width).values():
             self.feed(metric, probabilities[:, 1] if _is_binary(metric) else probabilities, target)
         return width
+
+    def predict(self, output: Any, target: Tensor) -> dict[str, list[Any]]:
+        logits, _ = _by_position(logits_of(output).cpu().double(), target)
+        probabilities = self._probabilities(logits)
+        likeliest = probabilities.max(dim=1)
+        shape = (len(target), -1) if target.numel() > len(target) else (-1,)
+        columns = {"prediction": likeliest.indices, "probability": likeliest.values, "target": target}
+        if probabilities.shape[1] <= MOST_PROBABILITY_COLUMNS:
+            columns |= {f"probability_{number}": column for number, column in enumerate(probabilities.T)}
+        return {name: column.reshape(shape).tolist() for name, column in columns.items()}
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        if logits.shape[1] > 1:
+            return F.softmax(logits, dim=1)
+        positive = logits if isinstance(self.loss, nn.BCELoss) else logits.sigmoid()
+        return torch.cat([1 - positive, positive], dim=1)
 
     def _measure_counted(self, output: Any, target: Tensor) -> Measure:
         """Another loss may not know -100, so it is shown the counted targets alone."""

@@ -50,6 +50,14 @@ class Regression(ConfiguredTask):
             self.feed(metric, predictions, target)
         return self.num_outputs
 
+    def predict(self, output: Any, target: Tensor) -> dict[str, list[Any]]:
+        columns = {}
+        for name, values in (("prediction", logits_of(output)), ("target", target)):
+            rows = values.cpu().double().reshape(len(target), -1)
+            for number, column in enumerate(rows.T):
+                columns[f"{name}_{number}" if rows.shape[1] > 1 else name] = column.tolist()
+        return columns
+
     def _build_metric(self, name: str, width: int) -> Any:
         metric = super()._build_metric(name, width)
         # With one output these two average over all columns, which gives the one number that users expect.

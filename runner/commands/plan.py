@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from runner.cli import experiment_parser
+from runner.commands.train import prepare
 from runner.config.arithmetic import Arithmetic
 from runner.config.compose import Composer
 from runner.launch.errand import errand
@@ -14,7 +15,7 @@ from runner.records.console import Console
 def main(arguments: Sequence[str]) -> int:
     options = experiment_parser("plan", __doc__).parse_intermixed_args(arguments)
     composer = Composer(options.config_dir, options.config_name)
-    job = composer.job(composer.compose(options.overrides))
+    _, job = prepare(composer, options.overrides)
     arithmetic = Arithmetic.of(job.config)
     console = Console()
     with Spawner.kept() as spawner:

@@ -61,6 +61,10 @@ class SweepLauncher(Launcher):
             with open_dict(composed):
                 composed.hydra.job.id = composed.hydra.job.num = number
             job = sweep.composer.job(composed, f"{composed.hydra.sweep.dir}/{composed.hydra.sweep.subdir}")
+            if job.config["resume"]:
+                raise InputError(
+                    "A sweep takes no resume. To continue one, run it again with the same hydra.sweep.dir."
+                )
             job.sweep = str(composed.hydra.sweep.dir)
             jobs.append((number, composed, job))
         returns = []

@@ -13,6 +13,9 @@ from omegaconf import DictConfig
 from runner.commands import sweep
 from runner.config.compose import Composer, opened
 from runner.config.explain import explained
+from runner.config.identity import is_layout, key_of
+from runner.config.job import Job
+from runner.config.resume import resumed_folder, resumed_job
 from runner.errors import InputError
 from runner.launch.interruption import Interruption
 from runner.launch.spawner import Spawner
@@ -33,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.multirun or "hydra.mode=MULTIRUN" in options.overrides:
         return sweep.run(composer, options.overrides)
     try:
-        composed = composer.compose(options.overrides)
+        composed, job = prepare(composer, options.overrides)
     except InputError as error:
         # A recipe may set hydra.mode. Looking costs another composition, so look only where a sweep was refused.
         sweeps = "--multirun" in str(error)
@@ -42,21 +45,30 @@ def main(arguments: Sequence[str]) -> int:
         return sweep.run(composer, options.overrides)
     if composed.hydra.mode == RunMode.MULTIRUN:
         return sweep.run(composer, options.overrides)
-    return train(composer, composed, Console()).code
+    return train(composer, composed, job, Console()).code
 
 
-def train(composer: Composer, composed: DictConfig, console: Console) -> Ended:
-    composed.hydra.mode = RunMode.RUN
+def prepare(composer: Composer, overrides: Sequence[str]) -> tuple[DictConfig, Job]:
+    """The job that these overrides start or resume."""
+    if folder := resumed_folder(composer, overrides):
+        return resumed_job(composer, folder, overrides)
+    composed = composer.compose(overrides)
     job = composer.job(composed)
+    if job.config["resume"]:  # A recipe has set it.
+        return resumed_job(composer, job.config["resume"], [item for item in overrides if is_layout(key_of(item))])
+    return composed, job
+
+
+def train(composer: Composer, composed: DictConfig, job: Job, console: Console) -> Ended:
     callbacks = Callbacks(composed)
     callbacks.on_run_start(config=composed, config_name=composer.config_name)
     with Interruption() as interruption, Spawner.kept() as spawner:
         callbacks.on_job_start(config=composed, task_function=supervise)  # type: ignore[arg-type]
-        run = supervise(job, spawner, console, interruption)
-    returned = sweep.job_return(composed, run)
+        ended = supervise(job, spawner, console, interruption)
+    returned = sweep.job_return(composed, ended)
     callbacks.on_job_end(config=composed, job_return=returned)
     callbacks.on_run_end(config=composed, config_name=composer.config_name, job_return=returned)
-    return run
+    return ended
 
 
 def _inform(composer: Composer, parser: ArgumentParser, options: Namespace) -> bool:

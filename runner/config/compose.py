@@ -26,6 +26,7 @@ from omegaconf._utils import get_omega_conf_dumper
 from runner.config.arithmetic import check, with_defaults
 from runner.config.build import build
 from runner.config.explain import explained
+from runner.config.identity import key_of
 from runner.config.job import Job
 from runner.config.loader import Loader
 from runner.config.placement import place
@@ -66,15 +67,18 @@ class Composer:
         self.hydra = Hydra(PRIMARY, self.loader)
         GlobalHydra.instance().initialize(self.hydra)
 
-    def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+    def compose(self, overrides: Sequence[str], config_name: str | None = None) -> DictConfig:
         with explained(self):
-            return self.hydra.compose_config(self.config_name, opened(overrides), mode, with_log_configuration=False)
+            return self.hydra.compose_config(config_name or self.config_name, opened(overrides), RunMode.RUN)
 
-    def job(self, composed: DictConfig, folder: str | None = None) -> Job:
-        """Resolve and check a composed config."""
+    def job(self, composed: DictConfig, folder: str | None = None, adaptable: bool = False) -> Job:
+        """Resolve and check a composed config.
+
+        An `adaptable` one, such as a stored run's, takes whatever layout a cluster gives, and lets replicas idle.
+        """
         overrides = [typed(override) for override in _plain(composed.hydra.overrides.task)]
         with explained(self):
-            placement = place(composed, overrides)
+            placement = place(composed, overrides, typed_only=adaptable)
             if folder is None:  # hydra.run.dir may read ${hydra:…}.
                 HydraConfig.instance().set_config(composed)
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
@@ -85,7 +89,7 @@ class Composer:
             self._drop_replaced_defaults(composed, overrides)
             config = with_defaults(validated(_resolved(composed)))
             environment = dict(composed.hydra.job.env_set)
-        check(config)
+        check(config, allow_idle=adaptable)
         choices = {group: name for group, name in composed.hydra.runtime.choices.items() if "/" not in group}
         job = Job(config, choices, overrides, folder, folder_is_default, os.getcwd(), _hydra_files(composed))
         job.environment, job.placement = environment, placement
@@ -95,7 +99,7 @@ class Composer:
 
     def _drop_replaced_defaults(self, composed: DictConfig, overrides: Sequence[str]) -> None:
         """model._target_=my.Net means that class, without the settings of the built-in choice that it displaces."""
-        kept = {"optimizer.lr", *(override.lstrip("+").partition("=")[0] for override in overrides)}
+        kept = {"optimizer.lr", *map(key_of, overrides)}
         for group in ("model", "data", "optimizer", "scheduler"):
             node = composed.get(group)
             option = self.loader.repository.load_config(f"{group}/{composed.hydra.runtime.choices.get(group)}")

@@ -13,7 +13,10 @@ LAYOUT_KEYS = (
     "trainer.accelerator",
     "trainer.loader_workers",
     "trainer.log_every_n_steps",
+    "trainer.checkpoint_every_n_steps",
+    "trainer.max_restarts",
     "trainer.timeout",
+    "resume",
     "debug.profile",
 )
 # Data is known by its hash, so each host may keep it in a place of its own.
@@ -32,9 +35,17 @@ def flattened(config: Config) -> Config:
     return dict(leaves(config, ""))
 
 
+def is_layout(key: str) -> bool:
+    return key in LAYOUT_KEYS or key in LOCATIONS or key.partition(".")[0] in LAYOUT_GROUPS
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
 def experiment_settings(config: Config) -> Config:
     """The settings that can change the result, by dotted key."""
-    ignored = {*LAYOUT_KEYS, *LOCATIONS}
+    ignored = set()
     arithmetic = Arithmetic.of(config)
     if (arithmetic.recipe.size, arithmetic.recipe.lr) == (arithmetic.base.size, arithmetic.base.lr):
         ignored.add("scaling.factor")  # It changed nothing, and by default it follows the layout.
@@ -42,11 +53,7 @@ def experiment_settings(config: Config) -> Config:
         ignored.add("trainer.validate_every_n_steps")
     if config["parity"] == "fast":
         ignored.add("trainer.threads")
-    return {
-        key: value
-        for key, value in flattened(config).items()
-        if key not in ignored and key.partition(".")[0] not in LAYOUT_GROUPS
-    }
+    return {key: value for key, value in flattened(config).items() if key not in ignored and not is_layout(key)}
 
 
 def with_own_places(config: Config, own: Config) -> Config:

@@ -21,5 +21,13 @@ class Job:
     tasks: dict[str, Config | str] = field(default_factory=dict)
     """Where only the data can tell its task: each task's node, or why the overrides do not fit it."""
     placement: Placement | None = None
+    earlier: Config | None = None
+    """The summary of the run that this job continues."""
+    follows: bool = False
+    """Whether this task of a cluster knows the experiment only from the first task."""
+    scratch: bool = False
+    """Whether the folder is thrown away afterwards."""
+    options: Config = field(default_factory=dict)
+    """For commands other than training."""
     sweep: str | None = None
     name: str | None = None

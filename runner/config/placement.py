@@ -6,6 +6,7 @@ from dataclasses import replace
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.build import build
+from runner.config.identity import key_of
 from runner.config.validate import validated_group
 from runner.contracts import Placement
 from runner.errors import InputError
@@ -13,11 +14,15 @@ from runner.errors import InputError
 COUNTS = ("trainer.nodes", "trainer.devices", "strategy.servers")
 
 
-def place(composed: DictConfig, overrides: Sequence[str]) -> Placement | None:
+def place(composed: DictConfig, overrides: Sequence[str], typed_only: bool) -> Placement | None:
     """Ask the cluster plugin where this process stands, and write what it says into `composed`."""
-    typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+    typed = set(map(key_of, overrides))
     values = {key: OmegaConf.select(composed, key) for key in COUNTS}
-    wanted = {key: value for key, value in values.items() if type(value) is int and (key in typed or value != 1)}
+    wanted = {
+        key: value
+        for key, value in values.items()
+        if type(value) is int and (key in typed or (value != 1 and not typed_only))
+    }
     node = composed.get("cluster")
     node = validated_group("cluster", OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node)
     placement: Placement | None = build("cluster", node).join(wanted)

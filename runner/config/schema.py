@@ -51,6 +51,8 @@ class Trainer(Schema):
     gradient_clip_val: NonNegative | None
     log_every_n_steps: Count
     validate_every_n_steps: Count | None
+    checkpoint_every_n_steps: Count | None
+    max_restarts: Natural
     timeout: Positive
 
 
@@ -66,6 +68,8 @@ class Root(Schema):
 
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     parity: Literal["exact", "fast"]
+    resume: Text | None
+    init_from: Text | None
     batch: Batch
     trainer: Trainer
     debug: Debug

@@ -1,5 +1,6 @@
 """What runs inside a training process. These names are the engine's contract with plugins."""
 
+from runner.engine import probes
 from runner.engine.contribution import Contribution, Contributor, add_tensors
 from runner.engine.data import Data, TensorRows
 from runner.engine.evaluation import Scores
@@ -29,4 +30,5 @@ __all__ = [
     "encode",
     "fit",
     "message_size",
+    "probes",
 ]

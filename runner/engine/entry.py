@@ -51,5 +51,27 @@ def _work(process: Process) -> None:
     ranks = {"RANK": process.member.rank, "LOCAL_RANK": assignment.local_rank, "WORLD_SIZE": len(peers)}
     os.environ.update({**assignment.environment, **{name: str(value) for name, value in ranks.items()}})
     experiment = Experiment(process)
-    process.await_start(experiment.facts())
-    experiment.arithmetic.strategy.run(experiment)
+    facts = experiment.facts()
+    process.await_start(facts)
+    if "doctor" not in assignment.options:
+        return experiment.arithmetic.strategy.run(experiment)
+    place = {
+        "device": str(experiment.device),
+        "interface": process.network.interface,
+        "address": process.network.address,
+    }
+    order = assignment.members.index(process.member)
+    process.find(
+        "process",
+        member=str(process.member),
+        order=order,
+        **place,
+        **{key: facts[key] for key in ("versions", "hardware")},
+    )
+    experiment.arithmetic.strategy.examine(experiment)
+    # Each process's events arrive in order, so this keeps the leader from ending the run ahead of their findings.
+    process.share(f"{process.member} examined", True)
+    if process.is_leader:
+        for member in assignment.members:
+            process.shared(f"{member} examined", f"waiting for {member}")
+        process.emit("result", complete=True, summary={})

@@ -40,6 +40,7 @@ class Scores:
     reports: list[Report] = field(default_factory=list)
     metrics: dict[str, str] = field(default_factory=dict)
     states: dict[str, States] = field(default_factory=dict)
+    predictions: dict[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Scores:
@@ -59,6 +60,8 @@ class Evaluator:
         self.learner, self.data, self.plans, self.precision = learner, data, plans, precision
         self.seed, self.process = seed, process
         self._buffers = Buffers(learner.module)
+        self.predicted_split: str | None = None
+        self.predictions: dict[str, list[Any]] = {}
         self.tick: Callable[[str], None] = process.at
 
     @torch.no_grad()
@@ -71,6 +74,8 @@ class Evaluator:
     def add(self, scores: Scores, later: Scores) -> Scores:
         scores.reports += later.reports
         scores.metrics |= later.metrics
+        for column, values in later.predictions.items():
+            scores.predictions[column] += values
         for key, states in later.states.items():
             if key not in scores.states:
                 scores.states[key] = states
@@ -87,6 +92,7 @@ class Evaluator:
     def results(self, split: str, parts: Mapping[tree.Span, Scores]) -> dict[str, Any]:
         """The split's metrics, from scores that cover all its slices."""
         scores = tree.finish(parts, self.plans[split].count, self.add)
+        self.predictions = scores.predictions or self.predictions
         loss = reports.mean_loss(scores.reports)
         results: dict[str, Any] = {f"{split}/loss": math.nan if loss is None else loss}
         results |= {f"{split}/{name}": value for name, value in reports.logged_means(scores.reports).items()}
@@ -107,12 +113,14 @@ class Evaluator:
         batch = self.data.splits[split].fetch(rows, derive(self.seed, Purpose.EVALUATE, 0, *place))
         seed_all(derive(self.seed, Purpose.EVALUATE, 1, *place), self.precision.device)
         with self.precision.computing():
-            measure, metrics = self.learner.judge(self.precision.prepare(batch), index, split)
+            batch = self.precision.prepare(batch)
+            measure, metrics = self.learner.judge(batch, index, split)
+            predictions = self.learner.predict(batch) if split == self.predicted_split else {}
         states = {key: _capture(self.learner.metric(key)) for key in metrics.values()}
         found = reports.read([(index, len(rows), measure)], self.process.member.rank)
         # Some modules, such as quantisation's observers, change buffers here too, and replicas would drift apart.
         self._buffers.take()
-        return Scores(found, dict(metrics), states)
+        return Scores(found, dict(metrics), states, {name: list(values) for name, values in predictions.items()})
 
 
 def _states(metric: nn.Module) -> Iterator[tuple[str, Metric, str]]:

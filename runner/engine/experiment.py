@@ -8,16 +8,18 @@ import torch
 from runner.config.arithmetic import Arithmetic
 from runner.config.build import build
 from runner.contracts import Config
-from runner.engine import machine, optimizers
+from runner.engine import machine, optimizers, origin
 from runner.engine.contribution import Contributor
 from runner.engine.data import Data
 from runner.engine.evaluation import Evaluator
+from runner.engine.layer_settings import LayerSettings
 from runner.engine.learner import Learner, TaskLearner
 from runner.engine.loader import Batches
 from runner.engine.models import build_model, check_batch_norm, inexact_parts
+from runner.engine.monitor import Monitor
 from runner.engine.precision import SlicedPrecision
 from runner.engine.randomness import seed_all
-from runner.errors import InputError
+from runner.errors import InputError, suggest
 from runner.launch.process import Process
 from runner.plan import EvaluationPlan, OneBatch, Plan
 
@@ -36,6 +38,7 @@ class Experiment:
 
         self._seed()
         self.data = Data(build("data", config["data"]))
+        self.scored_splits = [name for name in self.data.splits if name != "train"]
         self.plan = self._plan()
         self.total_steps: int = trainer["max_steps"]
         if self.total_steps is None:
@@ -48,13 +51,19 @@ class Experiment:
         if self.precision.dtype == torch.float64:
             self.module.double()
         self.module.to(self.device)
-        self.warnings = check_batch_norm(self.learner, self.data, self.plan, self.recipe, self.precision)
+        self.layer_settings = LayerSettings(self.module)
+        self.origin = origin.find(process, config["init_from"], self.learner.model)
+        self.warnings = []
+        if self.total_steps:
+            self.warnings = check_batch_norm(self.learner, self.data, self.plan, self.recipe, self.precision)
         self.contributor = Contributor(self.learner, self.precision, seed, lambda: process.at("computing a slice"))
         plans = {
             name: EvaluationPlan(split.rows, config["batch"]["eval_rows"], config["debug"]["eval_slices"])
             for name, split in self.data.splits.items()
         }
         self.evaluator = Evaluator(self.learner, self.data, plans, self.precision, seed, process)
+        if request := process.assignment.options.get("evaluate"):
+            self._narrow_evaluation(request["split"], bool(request["predictions"]))
         self._seed()
         self.callbacks = [build(f"callbacks.{name}", node) for name, node in config["callbacks"].items()]
 
@@ -68,6 +77,7 @@ class Experiment:
         return {
             "config": self.config,
             "choices": self.choices,
+            **self.origin.facts,
             "data": {name: {"rows": split.rows, "hash": split.hash} for name, split in self.data.splits.items()},
             "data_notes": self.data.notes,
             "parameters": sum(parameter.numel() for parameter in self.module.parameters()),
@@ -84,6 +94,12 @@ class Experiment:
     def _inexact(self) -> list[str]:
         fast = ["parity=fast sums in an order that depends on the layout"] if self.config["parity"] == "fast" else []
         return fast + self.arithmetic.strategy.inexact_because(self.recipe) + inexact_parts(self.learner.model)
+
+    def _narrow_evaluation(self, split: str | None, predict: bool) -> None:
+        if split is not None and split not in self.data.splits:
+            raise InputError(f"The data has no {split} rows. {suggest(split, self.data.splits, '--split ')}")
+        self.scored_splits = [split] if split else self.scored_splits or ["train"]
+        self.evaluator.predicted_split = self.scored_splits[-1] if predict else None
 
     def _seed(self) -> None:
         """With the seed itself, so that a model starts as it does after `torch.manual_seed(seed)`."""
@@ -102,6 +118,7 @@ class Experiment:
             self.config["task"], self.choices["task"] = node, self.data.task
         self._seed()
         task = build("task", self.config["task"], data=self.data)
+        self.monitor = Monitor.of(self.config["task"], task)
         self._seed()
         model = build_model(self.config["model"], self.data, num_outputs=task.num_outputs)
         return TaskLearner(model, task, partial(optimizers.configure, self.config, self.recipe))

@@ -4,19 +4,21 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from pytorch_lightning.callbacks import Checkpoint, ModelSummary, ProgressBar
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities import rank_zero_only
 
 from runner.engine import loops
+from runner.engine.checkpoint_files import save
+from runner.engine.checkpoints import Checkpoints
+from runner.engine.consistency import EVERY_N_STEPS, compare_replicas
 from runner.engine.digests import fingerprint
 from runner.engine.loader import Epochs
 from runner.engine.profiling import profiled
 from runner.engine.strategy import SlicedStrategy
 from runner.errors import InputError
-from runner.records.files import replacing
 from runner.records.folder import WEIGHTS
+from runner.records.tables import write_table
 
 # The strategy evaluates a whole split in one Lightning step.
 WHOLE_SPLIT = range(1)
@@ -35,38 +37,60 @@ class Fit:
     def __init__(self, strategy: SlicedStrategy) -> None:
         self.strategy, self.experiment, self.process = strategy, strategy.experiment, strategy.process
         self.recorder = strategy.recorder
-        self.splits = self.experiment.data.splits
+        self.splits = self.experiment.scored_splits
+        self.checkpoints = Checkpoints(strategy)
         self.trainer = self._trainer()
         loops.install(self.trainer, self)
+        strategy.wishes = self._wishes
 
     def run(self) -> None:
-        experiment, trainer = self.experiment, self.trainer
+        experiment, trainer, strategy = self.experiment, self.trainer, self.strategy
         self.process.at("setting up the Trainer")
-        steps = Epochs(self.strategy.stream(range(experiment.total_steps)), experiment.plan.steps_per_epoch)
+        self.first_step = self.checkpoints.share_origin()
+        steps = Epochs(strategy.stream(self.checkpoints.remaining_batches()), experiment.plan.steps_per_epoch)
+        validation = WHOLE_SPLIT if "val" in self.splits else None
         try:
             with profiled(experiment):
-                trainer.fit(experiment.module, steps, WHOLE_SPLIT if "val" in self.splits else None)
+                trainer.fit(experiment.module, steps, validation, ckpt_path="resumed" if self.first_step else None)
         except Interrupted:
             return self._report(complete=False)
-        if "val" in self.splits and "val" not in self.recorder.results:
-            trainer.validate(experiment.module, WHOLE_SPLIT, verbose=False)
-        if "test" in self.splits:
+        if experiment.has_hooks:  # One may have changed the weights at the end of training.
+            self.recorder.results = {}
+        if validation and "val" not in self.recorder.results:
+            trainer.validate(experiment.module, validation, verbose=False)
+        if set(self.splits) - {"val"}:
             trainer.test(experiment.module, WHOLE_SPLIT, verbose=False)
-        self.strategy.fetch_weights()
-        self.strategy.barrier()  # The run ends when the leader does.
+        strategy.fetch_weights()
+        compare_replicas(strategy, trainer.global_step)
         if self.process.is_leader:
+            self._save_predictions()
             metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
             self._report(complete=True, fingerprint=self._save_weights(), metrics=metrics)
+
+    def begin(self) -> None:
+        self.checkpoints.restore(self.trainer)
+        self.trainer.should_stop = self.checkpoints.stopped_early
+        compare_replicas(self.strategy, self.first_step)
 
     def validates(self) -> bool:
         every = self.experiment.config["trainer"]["validate_every_n_steps"] or self.experiment.plan.steps_per_epoch
         return "val" in self.splits and (self._is_last_step() or self.trainer.global_step % every == 0)
 
     def end_step(self) -> None:
-        last = self._is_last_step()
-        self.recorder.end_step(self.trainer.global_step, last, self.strategy.logged_now)
-        if self.strategy.stopping and not last:
+        step, last, agreed = self.trainer.global_step, self._is_last_step(), self.strategy.agreed
+        self.recorder.end_step(step, last, self.strategy.logged_now)
+        paths = self.checkpoints.due(step, wanted=last or bool(agreed))
+        if paths or step % EVERY_N_STEPS == 0:
+            compare_replicas(self.strategy, step)
+        if paths:
+            self.checkpoints.save(self.trainer, paths)
+        if "stop" in agreed and not last:
             raise Interrupted
+
+    def _wishes(self) -> set[str]:
+        if self.process.stopping:
+            return {"stop"}
+        return {"save"} if self.checkpoints.wishes_to_save(self.process.step) else set()
 
     def _is_last_step(self) -> bool:
         if self.experiment.has_hooks:  # One of them may have asked this replica alone to stop.
@@ -105,15 +129,26 @@ class Fit:
     def _save_weights(self) -> str:
         self.process.at("saving the weights")
         state = self.experiment.learner.model.cpu().state_dict()
-        with replacing(Path(self.recorder.save_dir) / WEIGHTS) as file:
-            torch.save(state, file)
+        save(state, Path(self.recorder.save_dir) / WEIGHTS)
         return fingerprint(state)
+
+    def _save_predictions(self) -> None:
+        if columns := self.experiment.evaluator.predictions:
+            self.process.at("saving the predictions")
+            rows = ([number, *row] for number, row in enumerate(zip(*columns.values(), strict=True)))
+            write_table(Path(self.process.assignment.options["evaluate"]["predictions"]), ["row", *columns], rows)
 
     def _report(self, complete: bool, **results: Any) -> None:
         if self.process.is_leader:
             recorder = self.recorder
             rows = dict(sorted(recorder.replica_rows.items()))
-            summary = {"steps": self.trainer.global_step, "samples": recorder.samples, "replica_rows": rows, **results}
+            summary = {
+                "steps": self.trainer.global_step,
+                "samples": recorder.samples,
+                "replica_rows": rows,
+                "best": self.checkpoints.best,
+                **results,
+            }
             self.process.emit(
                 "result", complete=complete, summary={**summary, **recorder.totals, **self.strategy.summary()}
             )

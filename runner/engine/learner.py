@@ -1,6 +1,6 @@
 """What the engine trains: a model and a task, inside a LightningModule."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import pytorch_lightning as pl
@@ -28,6 +28,8 @@ class Learner(Protocol):
 
     def judge(self, batch: Any, index: int, split: str) -> Judged:
         """Evaluate one slice, leaving in each metric the state of that slice alone."""
+
+    def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]: ...
 
     def metric(self, key: str) -> nn.Module: ...
 
@@ -71,6 +73,10 @@ class TaskLearner:
         if width is None:
             return Judged(measure, {})
         return Judged(measure, {f"{split}/{name}": f"{width}/{name}" for name in self.task.metrics(width)})
+
+    def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]:
+        inputs, target = batch
+        return self.task.predict(self.model(inputs), target)
 
     def metric(self, key: str) -> nn.Module:
         width, _, name = key.partition("/")

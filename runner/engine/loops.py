@@ -10,6 +10,9 @@ from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
 
 
 class Schedule(Protocol):
+    def begin(self) -> None:
+        """Called once Lightning has restored a checkpoint, if there is one."""
+
     def validates(self) -> bool:
         """Whether validation follows the update that was just made."""
 
@@ -26,8 +29,39 @@ def install(trainer: pl.Trainer, schedule: Schedule) -> None:
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
 
+def dump(trainer: pl.Trainer) -> dict[str, Any]:
+    """Lightning's checkpoint of this moment."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def move_to(trainer: pl.Trainer, step: int, steps_per_epoch: int) -> None:
+    """Set the loops' counters as `step` updates would have."""
+    epochs, steps = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    assert isinstance(steps, _Steps)
+    epoch, steps.offset = divmod(step, steps_per_epoch)
+    for tracker, count in (
+        (epochs.epoch_progress.total, epoch),
+        (epochs.epoch_progress.current, epoch),
+        (steps.batch_progress.total, step),
+        (steps.automatic_optimization.optim_progress.optimizer.step.total, step),
+    ):
+        tracker.increment_by(count)
+    steps._batches_that_stepped = step
+    if steps.offset:
+        for tracker in (epochs.epoch_progress.total, epochs.epoch_progress.current):
+            tracker.ready += 1
+            tracker.started += 1  # type: ignore[attr-defined]
+
+
 class _Steps(_TrainingEpochLoop):
     schedule: Schedule
+    offset = 0
+    """The steps of the first epoch that were done before the checkpoint."""
+
+    def reset(self) -> None:
+        super().reset()
+        self.batch_progress.current.increment_by(self.offset)
+        self.offset = 0
 
     def _broadcast_sigterm_tensor(self) -> None:
         pass
@@ -43,6 +77,19 @@ class _Steps(_TrainingEpochLoop):
 
 class _Epochs(_FitLoop):
     schedule: Schedule
+
+    @property
+    def skip(self) -> bool:
+        """A run that is resumed after its last step still has the hooks for the end of training to call."""
+        return self.max_steps == 0
+
+    @property
+    def restarted_mid_epoch(self) -> bool:
+        return isinstance(self.epoch_loop, _Steps) and self.epoch_loop.offset > 0
+
+    def run(self) -> None:
+        self.schedule.begin()
+        super().run()
 
     def on_advance_end(self) -> None:
         whole = self.epoch_loop._num_ready_batches_reached()

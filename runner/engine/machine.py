@@ -68,7 +68,13 @@ def versions() -> dict[str, str]:
 
 def hardware(device: torch.device) -> Config:
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
-    return {"device": device.type, "processor": processor, "threads": torch.get_num_threads(), "host": platform.node()}
+    return {
+        "device": device.type,
+        "processor": processor,
+        "threads": torch.get_num_threads(),
+        "host": platform.node(),
+        "gpus": torch.cuda.device_count(),
+    }
 
 
 def _cpu_name() -> str:

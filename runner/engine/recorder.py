@@ -1,9 +1,12 @@
 """Gathering each step's numbers into metrics.jsonl, and into what callbacks monitor."""
 
+import json
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +88,16 @@ class Recorder(Logger):
             record |= more()
             self._write(record)
         self._process.emit("record" if logged else "step", record=record)
+
+    def forget_after(self, step: int) -> None:
+        """Cut metrics.jsonl back to `step`, so that each step stands in it once."""
+        path, length = Path(self.save_dir) / METRICS, 0
+        if path.exists():
+            with path.open("rb+") as file:
+                with suppress(ValueError):  # A crash may have left half a line.
+                    for line in takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file):
+                        length += len(line)
+                file.truncate(length)
 
     def _write(self, record: dict[str, Any]) -> None:
         path = Path(self.save_dir) / METRICS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from runner import tree
 from runner.engine import divergence, reports
+from runner.engine.batches_done import BatchesDone
+from runner.engine.checkpoint_files import AtomicIO
 from runner.engine.contribution import Contribution
 from runner.engine.evaluation import Scores
 from runner.engine.experiment import Experiment
@@ -29,13 +31,18 @@ class SlicedStrategy(Strategy):
     world_size = 1
 
     def __init__(self, experiment: Experiment) -> None:
-        super().__init__(precision_plugin=experiment.precision)
+        super().__init__(precision_plugin=experiment.precision, checkpoint_io=AtomicIO())
         self.experiment, self.process = experiment, experiment.process
         self.recorder = Recorder(experiment)
         self.gradients = Gradients(experiment.contributor.parameters)
         experiment.precision.clip_by_norm = lambda largest: self.gradients.clip(largest)  # type: ignore[method-assign]
-        self.stopping = False
-        """Whether all processes have agreed to stop after this step."""
+        self.batches_done = BatchesDone()
+        self.checkpoint: dict[str, Any] = {}
+        """What the Trainer is to restore."""
+        self.wishes: Callable[[], set[str]] = set
+        """What this process would like done after the coming step, such as "stop"."""
+        self.agreed: set[str] = set()
+        """The wishes of all processes, which travel with the step's sum."""
 
     # The step. Lightning calls training_step, zero_grad and backward, then clips and steps the optimizer.
 
@@ -45,6 +52,7 @@ class SlicedStrategy(Strategy):
         self._work, self._total = work, total = self.total(work)
         self.process.at("updating the weights")
         divergence.check_losses(self.process.step, work, total.reports)
+        self.batches_done.add(work.number)
         rows = sum(report.rows for report in total.reports)
         self.experiment.contributor.buffers.commit(total.buffers, total.buffer_rows, rows)
         if self.experiment.has_hooks:  # The generators now hold the state of this replica's last slice.
@@ -80,7 +88,7 @@ class SlicedStrategy(Strategy):
         self._evaluate("val")
 
     def test_step(self, *_: Any) -> None:
-        self._evaluate("test")
+        self._evaluate(self.experiment.scored_splits[-1])
 
     def _evaluate(self, split: str) -> None:
         results = self.experiment.evaluator.results(split, self.scores(split))
@@ -99,7 +107,7 @@ class SlicedStrategy(Strategy):
     def total(self, work: Work) -> tuple[Work, Contribution]:
         """The batch that this step trains on, and the sum over its slices."""
         (total,) = self.experiment.contributor.contribute(work, range(len(work.slices))).values()
-        self.stopping = self.process.stopping
+        self.agreed = self.wishes()
         return work, total
 
     def scores(self, split: str) -> Mapping[tree.Span, Scores]:
@@ -136,6 +144,11 @@ class SlicedStrategy(Strategy):
 
     def teardown(self) -> None:
         """The model stays on its device for the test that follows."""
+
+    def load_checkpoint(self, *_: Any, **__: Any) -> dict[str, Any]:
+        """Without the loops' own state: their place follows from the step."""
+        checkpoint, self.checkpoint = self.checkpoint, {}
+        return {key: value for key, value in checkpoint.items() if key != "loops"}
 
     def batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
         """Each slice is moved when its turn comes."""

@@ -3,7 +3,6 @@
 import socket
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 
 from runner.config.job import Job
@@ -25,9 +24,7 @@ NOTICE_SECONDS = 5
 
 
 class Agent:
-    def __init__(
-        self, job: Job, seat: Sequence[Member], spawner: Spawner, console: Console, stop: Interruption
-    ) -> None:
+    def __init__(self, job: Job, seat: list[Member], spawner: Spawner, console: Console, stop: Interruption) -> None:
         assert job.placement
         self.job, self.seat, self.spawner, self.console, self.interruption = job, seat, spawner, console, stop
         self.placement, self.timeout = job.placement, job.config["trainer"]["timeout"]
@@ -125,6 +122,7 @@ class Agent:
             match message["kind"]:
                 case "welcome":
                     self.timeout = message["timeout"]
+                    self.seat[:] = [Member(*member) for member in message["seat"]]
                     channel.connection.settimeout(self.timeout)
                     self.console.say(f"Joined {self.first}, which shows and records the run.")
                 case "start":

@@ -1,34 +1,39 @@
-"""Whether the processes of a run hold the same data and compute alike."""
+"""Whether two processes, or two parts of a resumed run, hold the same data and compute alike."""
 
+from runner.contracts import Config
 from runner.launch.watchdog import Watched
+
+
+def data_difference(ours: Config, theirs: Config) -> str | None:
+    def described(split: Config | None) -> str:
+        return f"{split['rows']} rows with hash {split['hash']}" if split else "no rows"
+
+    for split in dict.fromkeys([*ours, *theirs]):
+        if ours.get(split) != theirs.get(split):
+            return f"its {split} split has {described(theirs.get(split))}, against {described(ours.get(split))}"
+    return None
+
+
+def differences_in_arithmetic(ours: Config, theirs: Config) -> list[tuple[str, str, str]]:
+    """(what, theirs, ours) for each library or processor that differs, and so can move bits."""
+    left, right = ({**one["versions"], "processor": one["hardware"]["processor"]} for one in (ours, theirs))
+    return [(name, str(right.get(name)), left[name]) for name in left if left[name] != right.get(name)]
 
 
 def disagreement(leader: Watched, other: Watched) -> str | None:
     """Why `other` must not train with the leader."""
     assert leader.facts and other.facts
-    ours, theirs = leader.facts["data"], other.facts["data"]
-    for split in sorted(ours.keys() | theirs.keys(), key=lambda split: split != "train"):
-        if ours.get(split) != theirs.get(split):
-            return (
-                f"{other} has other {split} data than {leader}: "
-                f"{_split(theirs.get(split))} against {_split(ours.get(split))}.\n"
-                "Give every host the same files, and seed any randomness in the data set from a constant."
-            )
+    if difference := data_difference(leader.facts["data"], other.facts["data"]):
+        return (
+            f"{other} has other data than {leader}: {difference}.\n"
+            "Give every host the same files, and seed any randomness in the data set from a constant."
+        )
     return None
 
 
 def unlike(leader: Watched, other: Watched) -> list[str]:
-    """The differences between two processes that can move bits."""
     assert leader.facts and other.facts
-    ours, theirs = (
-        {**one["versions"], "processor": one["hardware"]["processor"]} for one in (leader.facts, other.facts)
-    )
     return [
-        f"{other.host} has {name} {theirs.get(name)}, and {leader.host} has {ours[name]}"
-        for name in ours
-        if ours[name] != theirs.get(name)
+        f"{other.host} has {name} {theirs}, and {leader.host} has {ours}"
+        for name, theirs, ours in differences_in_arithmetic(leader.facts, other.facts)
     ]
-
-
-def _split(split: dict[str, object] | None) -> str:
-    return f"{split['rows']} rows with hash {split['hash']}" if split else "none"

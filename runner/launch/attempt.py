@@ -28,6 +28,8 @@ class Outcome:
     status: str
     code: int = 0
     message: str = ""
+    transient: bool = False
+    """Whether new processes might get further."""
 
 
 class Attempt:
@@ -36,7 +38,7 @@ class Attempt:
     ) -> None:
         self.run, self.hosts, self.interruption, self.assign = run, hosts, interruption, assign
         self.timeout, self.leader = hosts.timeout, hosts.seats[0][0]
-        self.is_expendable = run.arithmetic.strategy.is_expendable
+        self.is_expendable = (lambda _: False) if "doctor" in run.job.options else run.arithmetic.strategy.is_expendable
         self.attendance = Attendance(hosts, self.is_expendable, run.console)
         self.processes: dict[Member, Watched] = {}
         self.outcome: Outcome | None = None
@@ -88,8 +90,9 @@ class Attempt:
         while not condition() and time.monotonic() < deadline:
             self._take_event()
 
-    def _end(self, status: str, code: int = 0, message: str = "") -> None:
-        self.outcome = self.outcome or Outcome(status, code, message)
+    def _end(self, status: str, code: int = 0, message: str = "", explained: bool = False) -> None:
+        """An `explained` failure, such as a loss that is not finite, would only happen again."""
+        self.outcome = self.outcome or Outcome(status, code, message, transient=code == 1 and not explained)
 
     def _lose(self, process: Watched, message: str, code: int = 1) -> None:
         """End the run, unless it can do without this process."""
@@ -151,11 +154,15 @@ class Attempt:
         for process in ready.values():
             if not process.admitted and (fault := disagreement(leader, process)):
                 # On another host that may be a slip. On this one, the data itself is not repeatable.
-                self._lose(process, fault) if self.hosts.task_of[process.member] else self._end("failed", 1, fault)
+                self._lose(process, fault) if self.hosts.task_of[process.member] else self._end(
+                    "failed", 1, fault, explained=True
+                )
         admitted = [process for process in ready.values() if not process.admitted and not process.dropped]
         if self.outcome or not (self.training or self.attendance.suffices([one.member for one in admitted])):
             return
         if not self.training:
+            if objection := self.run.objection(leader.facts or {}):
+                return self._end("failed", 2, objection)
             self.training = True
             self.run.start(leader.facts or {})
         for process in admitted:
@@ -235,7 +242,7 @@ class Attempt:
         elif remote and not process.admitted:
             self._lose(process, text, message["code"])
         else:  # Any other process would meet the same exception.
-            self._end("failed", message["code"], text)
+            self._end("failed", message["code"], text, explained=not message["traceback"])
 
     def _on_exit(self, process: Watched, message: Message) -> None:
         process.ended, process.place = True, message

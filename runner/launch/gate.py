@@ -30,6 +30,8 @@ RETRY_SECONDS = 0.1
 
 def agreed_settings(job: Job) -> Config | None:
     """What all tasks must have composed alike."""
+    if job.follows:
+        return None
     trainer = job.config["trainer"]
     layout = {"trainer.nodes": trainer["nodes"], "trainer.devices": trainer["devices"]}
     return {**experiment_settings(job.config), "strategy._target_": job.config["strategy"]["_target_"], **layout}

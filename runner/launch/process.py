@@ -94,6 +94,10 @@ class Process:
     def inexact(self, reason: str) -> None:
         self.emit("inexact", reason=reason)
 
+    def find(self, topic: str, **content: Any) -> None:
+        """Hand plain data to the command that started this run."""
+        self.emit("finding", topic=topic, **content)
+
     def share(self, key: str, value: Any) -> None:
         """Offer plain data to every process of the run, those that start later included."""
         self.emit("share", key=key, value=value)

@@ -3,9 +3,12 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import count
+from pathlib import Path
 
 from runner.config.arithmetic import Arithmetic
 from runner.config.job import Job
+from runner.config.resume import planned_steps
 from runner.contracts import Member
 from runner.launch.agent import Agent
 from runner.launch.attempt import POLL_SECONDS, Attempt, Outcome
@@ -15,6 +18,7 @@ from runner.launch.process import Assignment
 from runner.launch.seating import seats
 from runner.launch.spawner import Spawner
 from runner.records.console import Console
+from runner.records.report import closing as closing_text
 from runner.records.report import shown_path
 from runner.records.run import Ended, Run
 
@@ -27,6 +31,11 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         return Ended(job, Agent(job, seated[job.placement.index], spawner, console, interruption).serve())
     members = arithmetic.strategy.members(arithmetic.replicas)
     with closing(Hosts(job, seated, spawner)) as hosts:
+        if job.earlier and _is_complete(job):
+            console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
+            hosts.dismiss_all(0, "The run is finished.")
+            _answer_latecomers(hosts, seated, console, interruption)
+            return Ended(job, 0, job.earlier)
         try:
             run = Run(job, arithmetic, console)
         except Exception as error:
@@ -35,11 +44,20 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
 
         def assign(member: Member) -> Assignment:
             folder = str(run.folder.path) if member == members[0] else None
-            return Assignment(member, members, job.config, job.tasks, folder)
+            return Assignment(member, members, job.config, job.tasks, folder, job.options)
 
         outcome = Outcome("failed", 1)
         try:
-            outcome = Attempt(run, hosts, interruption, assign).watch()
+            restarts = job.config["trainer"]["max_restarts"]
+            for restart in count(1):
+                outcome = Attempt(run, hosts, interruption, assign).watch()
+                if not outcome.transient or restart > restarts or interruption.number:
+                    break
+                run.summary["restarts"] = run.summary.get("restarts", 0) + 1
+                console.end_progress()
+                console.warn(
+                    f"Warning: {outcome.message}\nRestarting from the last checkpoint ({restart} of {restarts})."
+                )
         finally:
             ended = run.end(outcome.status, outcome.code, outcome.message, lambda: interruption.urgent)
             where = f"{shown_path(run.folder.path)} on {hosts.name(0)}"
@@ -49,6 +67,11 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         if ended.code == 0:
             _answer_latecomers(hosts, seated, console, interruption)
     return ended
+
+
+def _is_complete(job: Job) -> bool:
+    assert job.earlier
+    return job.earlier["status"] == "finished" and planned_steps(job.config, job.earlier) == job.earlier["total_steps"]
 
 
 def _answer_latecomers(hosts: Hosts, seated: Sequence[object], console: Console, interruption: Interruption) -> None:

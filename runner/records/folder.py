@@ -1,8 +1,10 @@
 """The run folder: its files, and the lock that gives it one writer."""
 
 import fcntl
+import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -20,9 +22,43 @@ METRICS = "metrics.jsonl"
 WEIGHTS = "weights.pt"
 PROCESSES = "processes.json"
 CHECKPOINTS = "checkpoints"
+BEST = "best.ckpt"
 LOGS = "logs"
 LOCK = ".lock"
 OURS = (CONFIG, SUMMARY, METRICS, WEIGHTS, PROCESSES)
+
+
+def step_checkpoint(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"step-{step:09d}.ckpt"
+
+
+def step_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((folder / CHECKPOINTS).glob(f"step-{'[0-9]' * 9}.ckpt"))
+
+
+class StoredRun:
+    """A run folder, for reading. `argument` is how the user named it."""
+
+    def __init__(self, path: str | Path, argument: str) -> None:
+        self.path, self.shown = Path(os.path.abspath(os.path.expanduser(path))), str(path)
+        if not (self.path / SUMMARY).is_file():
+            fault = (
+                f"has no {SUMMARY}" if self.path.is_dir() else "is a file" if self.path.exists() else "does not exist"
+            )
+            raise InputError(f"{argument} is no run folder: it {fault}. Name the folder that a run printed.")
+        try:
+            self.summary: Config = json.loads((self.path / SUMMARY).read_text(encoding="utf-8"))
+            if self.summary["format"] > FORMAT:
+                raise InputError(
+                    f"{self.shown} has format {self.summary['format']}, which is newer than {FORMAT}. Upgrade Lockstep."
+                )
+            self.config: Config = dict(yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8")))
+        except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+            raise InputError(
+                f"The {SUMMARY} or {CONFIG} of {self.shown} cannot be read: {error!r}.\n"
+                "Restore it, or start from the run's weights with init_from."
+            ) from error
 
 
 class RunFolder:
@@ -37,26 +73,51 @@ class RunFolder:
         for number in count(1):
             folder = cls(path if number == 1 else f"{path}-{number}")
             try:
-                folder._claim()
+                with folder._opening():
+                    folder._refuse_a_run()
                 return folder
-            except FileExistsError as error:
-                folder.unlock()
-                if not may_rename:
-                    raise InputError(str(error)) from error
-            except OSError as error:
-                raise InputError(
-                    f"The run folder {folder.path} cannot be written: {error.strerror}. Set hydra.run.dir to another."
-                ) from error
+            except InputError as error:
+                if not (may_rename and isinstance(error.__cause__, FileExistsError)):
+                    raise
         raise AssertionError
 
-    def _claim(self) -> None:
-        self.make(self.path)
-        self.lock()
-        for name in OURS:
-            if (self.path / name).exists():
-                raise FileExistsError(f"{self.path} already holds a run's {name}. Set hydra.run.dir to a new folder.")
-        for name in (LOGS, CHECKPOINTS):
-            self.make(self.path / name)
+    @classmethod
+    def reopen(cls, path: str) -> "RunFolder":
+        folder = cls(path)
+        with folder._opening():
+            return folder
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            self.make(self.path)
+            self.lock()
+            yield
+            for name in (LOGS, CHECKPOINTS):
+                self.make(self.path / name)
+        except FileExistsError as error:
+            self.unlock()
+            raise InputError(str(error)) from error
+        except OSError as error:
+            self.unlock()
+            raise InputError(
+                f"The run folder {self.path} cannot be written: {error.strerror}.\n"
+                "Mend its rights, or set hydra.run.dir to another."
+            ) from error
+
+    def _refuse_a_run(self) -> None:
+        found = [name for name in OURS if (self.path / name).exists()] + [
+            path.name for path in step_checkpoints(self.path)
+        ]
+        if found == [CONFIG] and self.path / LOCK not in self._made:
+            return  # An earlier command was killed between its first two writes.
+        if found:
+            if self.path / LOCK in self._made:
+                (self.path / LOCK).unlink()
+            raise FileExistsError(
+                f"{self.path} already holds a run's {found[0]}.\n"
+                f"Continue that run with resume={self.path}, or set hydra.run.dir to a new folder."
+            )
 
     def lock(self) -> None:
         """The lock ends with this process, however it ends."""

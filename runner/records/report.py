@@ -1,6 +1,8 @@
 """The text that a run shows at its start and at its end."""
 
 import os
+import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 
@@ -85,12 +87,24 @@ def assignment(arithmetic: Arithmetic) -> str:
 
 
 def closing(summary: Config, folder: os.PathLike[str]) -> str:
-    rows = [[name, number(value)] for name, value in summary["metrics"].items() if not isinstance(value, list)]
+    rows = metric_rows(summary["metrics"])
     if len(read := summary.get("replica_rows", {})) > 1:
         rows.append(["rows read", ", ".join(f"replica {rank}: {count:,}" for rank, count in read.items())])
     rows += [[key.replace("_", " "), number(summary[key])] for key in NOTABLE if key in summary]
     rows += [["fingerprint", summary["fingerprint"]], ["run folder", shown_path(folder)]]
     return f"Finished {counted(summary['steps'], 'step')} in {summary['seconds']:.1f} s.\n{table(rows, '  ')}"
+
+
+def metric_rows(metrics: Config) -> list[list[str]]:
+    return [[name, number(value)] for name, value in metrics.items() if not isinstance(value, list)]
+
+
+def resume_command(folder: os.PathLike[str]) -> str:
+    """Quoted for Hydra, and then for the shell."""
+    path = shown_path(folder)
+    if not re.fullmatch(r"[\w/.-]+", path, re.ASCII):
+        path = '"' + path.replace('"', '\\"') + '"'
+    return shlex.join(["python", "-m", "runner", f"resume={path}"])
 
 
 def number(value: float | None) -> str:
@@ -103,6 +117,8 @@ def _spread(sizes: Sequence[int]) -> str:
 
 def _slices(slices: int, replicas: int, growth: int, parity: str) -> str:
     share = busy_share(slices, replicas)
+    if slices < replicas:
+        return f"{slices}, parity={parity}"
     if share == 1:
         return f"{slices}, parity={parity}"
     growth = max(1, growth)

@@ -9,14 +9,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from runner.config.arithmetic import Arithmetic
+from runner.config.identity import LOCATIONS
 from runner.config.job import Job
 from runner.contracts import Config, Member, RunInfo
+from runner.errors import InputError
+from runner.launch.agreement import data_difference, differences_in_arithmetic
 from runner.launch.channel import Message
 from runner.launch.watchdog import Watched
 from runner.records import report
 from runner.records.console import Console
 from runner.records.files import to_json
-from runner.records.folder import FORMAT, LOGS, PROCESSES, RunFolder
+from runner.records.folder import FORMAT, LOGS, PROCESSES, RunFolder, step_checkpoints
 from runner.records.tracker import Tracker
 
 MOST_REPLICAS_SHOWN = 8
@@ -28,17 +31,19 @@ class Ended:
     code: int
     summary: Config = field(default_factory=dict)
     """Empty in a task that records nothing."""
+    findings: list[Message] = field(default_factory=list)
 
 
 class Run:
     def __init__(self, job: Job, arithmetic: Arithmetic, console: Console) -> None:
         self.job, self.arithmetic, self.console = job, arithmetic, console
         self.tracker = Tracker(job.config["logger"], console.warn)
-        self.folder = RunFolder.create(job.folder, job.folder_is_default)
         self.started = False
+        self.findings: list[Message] = []
         self._began = time.monotonic()
         self._notes: set[str] = set()
         self._validation = ""
+        recipe = arithmetic.recipe
         self.summary: Config = {
             "format": FORMAT,
             "status": "running",
@@ -46,41 +51,89 @@ class Run:
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
             "steps": 0,
             "samples": 0,
-            "replicas": arithmetic.replicas,
-            "global_batch": arithmetic.recipe.size,
-            "slices": arithmetic.recipe.slices,
-            "lr": arithmetic.recipe.lr,
+            "seconds": 0.0,
             "exact": True,
             "inexact_because": [],
+            "overrides": job.overrides,
+            **{key: value for key, value in (job.earlier or {}).items() if key != "error"},
+            "replicas": arithmetic.replicas,
+            "global_batch": recipe.size,
+            "slices": recipe.slices,
+            "lr": recipe.lr,
             "fingerprint": None,
             "metrics": {},
-            "overrides": job.overrides,
             "choices": job.choices,
             "working_folder": job.working_folder,
+            "task_candidates": job.tasks,
         }
-        for name, text in job.hydra_files.items():
-            self.folder.write(name, text)
-        self.folder.write_config(job.config)
+        self._earlier_seconds = self.summary["seconds"]
+        if job.earlier is not None:
+            # What is stored stays as it is until the data, too, is known to be the same.
+            self.folder = RunFolder.reopen(job.folder)
+            self.summary |= {"status": "running", "resumes": [*job.earlier.get("resumes", []), job.overrides]}
+            return
+        self.folder = RunFolder.create(job.folder, job.folder_is_default)
+        try:
+            self._store()
+            for name, text in job.hydra_files.items():
+                self.folder.write(name, text)
+        except OSError as error:
+            self.folder.undo()
+            self.folder.unlock()
+            raise InputError(
+                f"{self.folder.path} cannot be written: {error.strerror}. Set hydra.run.dir to another."
+            ) from error
+
+    def _store(self) -> None:
+        self.folder.write_config(self.job.config)
         self.folder.write_summary(self.summary)
 
+    def objection(self, facts: Config) -> str | None:
+        """Why the loaded experiment is not the one that this folder holds."""
+        changed = data_difference(self.summary["data"], facts["data"]) if "data" in self.summary else None
+        if changed is None:
+            return None
+        places = ", ".join(key for key in LOCATIONS if key.removeprefix("data.") in self.job.config["data"]) or "data"
+        return (
+            f"The data has changed since this run began: {changed}.\n"
+            f"Check {places}, or start a new experiment from the run's weights with init_from."
+        )
+
     def start(self, facts: Config) -> None:
-        """Every process has loaded the experiment."""
+        """Every process has loaded the experiment, for the first time or after a restart."""
+        self.console.end_progress()
+        if self.started:
+            return self.console.say(f"Going on from step {facts['first_step']:,}.")
         self.started, self._began = True, time.monotonic()
+        self.job.tasks = {}
+        del self.summary["task_candidates"]
+        if self.summary.get("hardware") and facts["first_step"]:
+            for difference in differences_in_arithmetic(self.summary, facts):
+                self.mark_inexact("the run was resumed with {} {}, and began with {}".format(*difference))
+        if facts["init_fingerprint"]:
+            self.summary["init_fingerprint"] = facts["init_fingerprint"]
         self.job.config = facts["config"]
         self.job.choices.update(facts["choices"])
-        self.summary |= {key: facts[key] for key in ("total_steps", "parameters", "data", "versions", "hardware")}
+        self.summary |= {
+            key: facts[key] for key in ("total_steps", "steps_per_epoch", "parameters", "data", "versions", "hardware")
+        }
         members = self.arithmetic.strategy.members(self.arithmetic.replicas)
         placement = "1 local process" if len(members) == 1 else f"{len(members)} local processes (no cluster)"
         if cluster := self.job.placement:
             placement = f"{report.counted(len(cluster.tasks), 'task')} of {cluster.name}"
-        self.console.end_progress()
         self.console.say(report.opening(self.job, self.arithmetic, facts, placement))
+        if self.job.earlier is not None:
+            self.console.say(f"Resuming from step {facts['first_step']:,}.")
+        idle = self.arithmetic.replicas - self.arithmetic.recipe.slices
+        if idle > 0 and self.arithmetic.strategy.shares_batches and not self.job.scratch:
+            self.note(
+                f"The experiment has {self.arithmetic.recipe.slices} slices, so {idle} of the replicas will idle."
+            )
         for text in facts["warnings"]:
             self.note(text)
         for reason in facts["inexact"]:
             self.mark_inexact(reason)
-        self.folder.write_config(self.job.config)
-        self.folder.write_summary(self.summary)
+        self._store()
         self._open_tracker()
 
     def take(self, member: Member, message: Message) -> None:
@@ -96,6 +149,8 @@ class Run:
             case "record":
                 self._show_step(message["record"])
                 self.tracker.log(message["record"])
+            case "finding":
+                self.findings.append(message)
             case "result":
                 self.summary |= message["summary"]
 
@@ -113,18 +168,27 @@ class Run:
         if any(process.pid is None for process in processes):
             return
         listed = [{**one.member._asdict(), "host": one.host, "pid": one.pid} for one in processes]
-        self.folder.write(PROCESSES, to_json(listed, indent=2))
+        with suppress(OSError):
+            self.folder.write(PROCESSES, to_json(listed, indent=2))
 
     def end(self, status: str, code: int, message: str, hurried: Callable[[], bool]) -> Ended:
         self.console.end_progress()
-        self.summary |= {"status": status, "seconds": time.monotonic() - self._began}
+        self.summary |= {"status": status, "seconds": self._earlier_seconds + time.monotonic() - self._began}
         if message:
             self.summary["error"] = message
             self.console.warn(f"Error: {message}")
-        if code == 2 and not self.started and not self.job.sweep:
-            self.folder.undo()  # Nothing ran, and the corrected command should find its folder free.
+        try:
+            if self.job.scratch or (not self.started and self.job.earlier is not None):
+                pass
+            elif code == 2 and not self.started and not self.job.sweep:
+                self.folder.undo()  # Nothing ran, and the corrected command should find its folder free.
+            else:
+                code = self._record_end(status, code, hurried)
+        finally:
             self.folder.unlock()
-            return Ended(self.job, code)
+        return Ended(self.job, code, self.summary, self.findings)
+
+    def _record_end(self, status: str, code: int, hurried: Callable[[], bool]) -> int:
         try:
             self.folder.write_summary(self.summary)
         except OSError as error:
@@ -136,24 +200,28 @@ class Run:
             self.console.warn(
                 f"The run is marked {status}. Its logs are in {report.shown_path(self.folder.path / LOGS)}."
             )
+            if status == "interrupted" or step_checkpoints(self.folder.path):
+                self.console.warn(f"Resume it with: {report.resume_command(self.folder.path)}")
         self._open_tracker()
         if farewell := self.tracker.close(self.summary, hurried):
             self.console.say(farewell)
-        self.folder.unlock()
-        return Ended(self.job, code, self.summary)
+        return code
 
     def _open_tracker(self) -> None:
         job = self.job
-        name = job.name or " ".join(job.overrides) or "default"
+        name = job.name or " ".join(self.summary["overrides"]) or "default"
         sweep = "/".join(Path(job.sweep).parts[-2:]) if job.sweep else None
         self.tracker.open(
             RunInfo(self.summary["id"], self.folder.path, job.config, name, job.choices["strategy"], sweep)
         )
 
     def mark_inexact(self, reason: str) -> None:
-        if reason not in self.summary["inexact_because"]:
-            self.summary["exact"] = False
-            self.summary["inexact_because"].append(reason)
+        if reason not in self._notes:
+            self._notes.add(reason)
+            self.summary |= {
+                "exact": False,
+                "inexact_because": list(dict.fromkeys([*self.summary["inexact_because"], reason])),
+            }
             self.console.say(f"Not exact: {reason}.")
 
     def _show_step(self, record: Config) -> None:

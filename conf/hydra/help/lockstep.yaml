@@ -9,10 +9,13 @@ template: |
   python -m runner strategy=ddp trainer.nodes=3       the same fingerprint, on 3 replicas
   python -m runner data=mnist model=cnn optimizer=adam
   python -m runner -m optimizer.lr=0.01,0.1 seed=0,1  a sweep
+  python -m runner resume=RUN_FOLDER                  continue a run, on any layout
   python -m runner debug=smoke                        a few batches of each phase
 
   == Commands ==
   python -m runner plan [overrides]                   show the batch arithmetic, without training
+  python -m runner evaluate RUN_FOLDER [overrides]    score saved weights, and write predictions
+  python -m runner doctor [overrides]                 check devices, versions and links
 
   == Choices (group=option) ==
   $APP_CONFIG_GROUPS

@@ -11,6 +11,13 @@ if TYPE_CHECKING:
 class DDP(Strategy):
     """Every replica holds the whole model, computes its share of the slices and makes the same update."""
 
+    def examine(self, experiment: Experiment) -> None:
+        from .checks import time_links
+        from .group import Group
+
+        group = Group(experiment.process, experiment.device)
+        time_links(experiment.process, group.tensors, group.device)
+
     def run(self, experiment: Experiment) -> None:
         from runner.engine import fit
 

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from runner.engine import Process, decode, encode, message_size
 from runner.launch.network import LOOPBACK
 
+from .checks import check_collectives
+
 # The supervisor's watchdog is the deadline. It can tell a long evaluation from a hang, and a collective cannot.
 PATIENCE = timedelta(days=7)
 FIRST_CAPACITY = 512
@@ -24,12 +26,14 @@ class Group:
         store = self._store()
         with process.waiting("connecting to the other replicas"):
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
+        check_collectives(process, dist.group.WORLD, torch.device("cpu"))
         self._capacities: dict[str, int] = {}
         own_gpu = device.type == "cuda" and process.assignment.local_count <= torch.cuda.device_count()
         self.device, self.tensors = torch.device("cpu"), dist.group.WORLD
         if all(self.gather(own_gpu)):
             with process.waiting("connecting the GPUs"):
                 self.device, self.tensors = device, dist.new_group(backend="nccl", timeout=PATIENCE)
+            check_collectives(process, self.tensors, device)
         elif device.type == "cuda":
             process.note("The replicas outnumber the GPUs, so they share them and sum over Gloo rather than NCCL.")
 
@@ -50,6 +54,16 @@ class Group:
             capacity = -(-(needed + needed // 8) // 64) * 64
             if topic:
                 self._capacities[topic] = capacity
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        ours = self.rank == source
+        message = torch.frombuffer(bytearray().join(encode(value if ours else None)), dtype=torch.uint8)
+        size = torch.tensor([len(message)])
+        with self.process.waiting(f"waiting for replica {source}"):
+            dist.broadcast(size, source)
+            message = message if ours else torch.empty(int(size), dtype=torch.uint8)
+            dist.broadcast(message, source)
+        return value if ours else decode(message)
 
     def _store(self) -> dist.Store:
         network = self.process.network

@@ -46,7 +46,7 @@ class ReplicaStrategy(SlicedStrategy):
         ours = {
             "parts": [{**vars(part), "gradients": {}} for part in parts],
             "unused": [name for name in trained if name not in used],
-            "stop": self.process.stopping,
+            "wishes": list(self.wishes()),
         }
         messages = self.group.gather(ours, "step")
         total = tree.finish(_by_span(spans, [one["parts"] for one in messages], Contribution), count, Contribution.add)
@@ -59,7 +59,7 @@ class ReplicaStrategy(SlicedStrategy):
                 for name in missing
             }
             total.buffers |= self._sum("buffers", like, averaged, spans)
-        self.stopping = any(message["stop"] for message in messages)
+        self.agreed = {wish for message in messages for wish in message["wishes"]}
         return work, total
 
     def scores(self, split: str) -> Mapping[tree.Span, Scores]:
@@ -70,6 +70,9 @@ class ReplicaStrategy(SlicedStrategy):
 
     def gather(self, value: Any) -> list[Any]:
         return self.group.gather(value)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self.group.broadcast(obj, src)
 
     def _sum(self, kind: str, like: Mapping[str, torch.Tensor], ours: Any, spans: Any) -> dict[str, torch.Tensor]:
         if kind not in self._sums or self._sums[kind].names != list(like):

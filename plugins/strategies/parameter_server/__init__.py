@@ -53,6 +53,11 @@ class ParameterServer(Strategy):
     def staleness_bound(self, workers: int) -> int | None:
         return 2 * workers if isinstance(self.max_staleness, str) else self.max_staleness
 
+    def examine(self, experiment: Experiment) -> None:
+        from .checks import examine
+
+        examine(experiment, self.servers)
+
     def run(self, experiment: Experiment) -> None:
         from runner.engine import fit
 

@@ -45,7 +45,7 @@ class Server(SlicedStrategy):
         total = tree.finish(parts, count, Contribution.add)
         self.gradients.sum(pieces, count, awaited)
         self.snapshots.changed_buffers.update(total.buffers)
-        self.stopping = self.process.stopping
+        self.agreed = self.wishes()
         return total
 
     def optimizer_step(self, optimizer: Optimizer, *arguments: Any, **more: Any) -> Any:

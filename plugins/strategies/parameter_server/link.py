@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from runner.engine import Process, decode, encode, message_size
+from runner.engine import Process, decode, encode, message_size, probes
 from runner.engine.wire import LENGTHS
 
 Message = dict[str, Any]
@@ -94,6 +94,7 @@ def listen(process: Process, serve: Callable[[Link, Message], None]) -> None:
             # Nothing is parsed before the key, so stray bytes cannot even make us allocate memory.
             if hmac.compare_digest(link.read(KEY_BYTES), key):
                 connection.settimeout(None)
+                link.send(bytes(link.read(4 * probes.PROBE_VALUES)) + _probe(1).numpy().tobytes())
                 serve(link, link.receive())
 
     def accept() -> None:
@@ -112,5 +113,17 @@ def connect(process: Process, server: int) -> Link:
         connection.settimeout(None)
         link = Link(connection)
         link.send(bytes.fromhex(key))
-        link.send(process.member._asdict())
+        # Raw bytes, since a faulty link would spoil a message's header too. Ours come back, and then the server's own.
+        link.send(_probe(0).numpy().tobytes())
+        echoed, theirs = torch.frombuffer(link.read(8 * probes.PROBE_VALUES), dtype=torch.float32).chunk(2)
+    ends = f"server {server}", str(process.member)
+    if fault := probes.fault_in(theirs, _probe(1)):
+        probes.report_fault(process, *ends, fault, between_gpus=False)
+    elif fault := probes.fault_in(echoed, _probe(0)):
+        probes.report_fault(process, *ends[::-1], fault, between_gpus=False)
+    link.send(process.member._asdict())
     return link
+
+
+def _probe(direction: int) -> torch.Tensor:
+    return probes.known_values(direction, 0, torch.device("cpu"))

@@ -1,10 +1,9 @@
 """The model's state as it travels from server 0 to the workers."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.engine import Experiment
 
@@ -20,8 +19,6 @@ class Snapshots:
         self.owners: dict[str, int] = {}
         """The server of each tensor that server 0 does not update itself."""
         self.changed_buffers: set[str] = set()
-        self._first_attributes = _attributes(experiment.module)
-        self._touched: set[tuple[str, str]] = set()
         self._serial = 0
         self._packed: dict[bool, bytes] = {}
 
@@ -48,29 +45,15 @@ class Snapshots:
         }
         if not whole:
             return {"op": "weights", "tensors": tensors}
-        # A callback may freeze a layer, put it in evaluation mode or change its dropout rate.
-        # Without one this is sent once, and a worker that joined during an evaluation would stay in that mode.
-        attributes = _attributes(self._experiment.module) if self._experiment.has_hooks else {}
-        self._touched |= {
-            place for place, value in attributes.items() if (place, value) not in self._first_attributes.items()
-        }
-        return {
-            "op": "weights",
-            "tensors": tensors,
-            "owners": self.owners,
-            "frozen": [name for name, value in parameters.items() if not value.requires_grad],
-            "attributes": [[*place, attributes[place]] for place in self._touched if place in attributes],
-        }
+        # Without hooks this is sent once, and a worker that joined during an evaluation would stay in that mode.
+        settings = self._experiment.layer_settings.capture() if self._experiment.has_hooks else None
+        return {"op": "weights", "tensors": tensors, "owners": self.owners, "settings": settings}
 
 
 def apply(experiment: Experiment, message: Message) -> None:
     load(experiment, message["tensors"])
-    if "frozen" in message:
-        frozen = set(message["frozen"])
-        for name, parameter in experiment.contributor.parameters.items():
-            parameter.requires_grad_(name not in frozen)
-        for owner, name, value in message["attributes"]:
-            vars(experiment.module.get_submodule(owner))[name] = value
+    if message.get("settings"):
+        experiment.layer_settings.apply(message["settings"])
 
 
 @torch.no_grad()
@@ -78,13 +61,3 @@ def load(experiment: Experiment, tensors: Mapping[str, Tensor]) -> None:
     ours = {**experiment.contributor.buffers.current(), **experiment.contributor.parameters}
     for name, value in tensors.items():
         ours[name].copy_(value)
-
-
-def _attributes(module: nn.Module) -> dict[tuple[str, str], Any]:
-    """The public attributes of every layer that are numbers, flags or text."""
-    return {
-        (owner, name): value
-        for owner, layer in module.named_modules()
-        for name, value in vars(layer).items()
-        if not name.startswith("_") and (value is None or type(value) in (bool, int, float, str))
-    }

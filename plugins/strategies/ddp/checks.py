@@ -1,0 +1,80 @@
+"""Known values between all replicas, through each collective that training uses."""
+
+import time
+from itertools import combinations
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from runner.engine import Process, probes
+
+# Beyond this many replicas the doctor times only neighbours, since the pairs take turns.
+MOST_FULLY_TIMED = 16
+
+
+def check_collectives(process: Process, group: Any, device: torch.device) -> None:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    count = max(64, probes.PROBE_VALUES // max(1, size // 64))
+    faults: dict[int | None, str] = {}
+
+    def known(source: int, target: int) -> Tensor:
+        return probes.known_values(source, target, device, count)
+
+    def judge(collective: str, source: int | None, received: Tensor, expected: Tensor) -> None:
+        if fault := probes.fault_in(received, expected):
+            faults.setdefault(source, f"in {collective}, {fault}")
+
+    direct, gathered = torch.zeros(2, size, count, device=device)
+    spread, summed = known(0, 0) * (rank == 0), known(rank, 0)
+    with process.waiting("checking the links between replicas"):
+        dist.all_to_all_single(direct, torch.stack([known(rank, target) for target in range(size)]), group=group)
+        for source in range(size):
+            judge("all_to_all", source, direct[source], known(source, rank))
+        # The other collectives relay values, so they would blame a sound pair for a fault that is already named.
+        named = torch.tensor([float(bool(faults))])
+        if not faults or "doctor" in process.assignment.options:
+            dist.all_reduce(named)
+            dist.all_gather(list(gathered), known(rank, 0), group=group)
+            dist.broadcast(spread, 0, group=group)
+            dist.all_reduce(summed, group=group)
+    if not faults and not named:
+        for source in range(size):
+            judge("all_gather", source, gathered[source], known(source, 0))
+        judge("broadcast", 0, spread, known(0, 0))
+        judge("all_reduce", None, summed, torch.stack([known(source, 0) for source in range(size)]).sum(0))
+    for sender, fault in faults.items():
+        name = "the other replicas" if sender is None else f"replica {sender}"
+        probes.report_fault(process, name, f"replica {rank}", fault, between_gpus=device.type == "cuda")
+
+
+def time_links(process: Process, group: Any, device: torch.device) -> None:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    pairs = [pair for pair in combinations(range(size), 2) if size <= MOST_FULLY_TIMED or pair[1] == pair[0] + 1]
+    for first, second in pairs:
+        with process.waiting("timing the links"):
+            if rank in (first, second):
+                _round_trips(first, second, group, device, 1, 1)  # The first use of a pair sets it up.
+                small = _round_trips(first, second, group, device, 1, probes.ROUND_TRIPS)
+                large = _round_trips(first, second, group, device, probes.BULK_VALUES, 2)
+            dist.barrier()
+        if rank == first:
+            transport = "NCCL" if device.type == "cuda" else "Gloo"
+            probes.report_speed(process, f"replica {first}", f"replica {second}", transport, small, large)
+
+
+def _round_trips(first: int, second: int, group: Any, device: torch.device, values: int, times: int) -> float:
+    """The seconds of the quickest."""
+    tensor, quickest = torch.ones(values, device=device), float("inf")
+    for _ in range(times):
+        began = time.perf_counter()
+        if dist.get_rank() == first:
+            dist.send(tensor, second, group)
+            dist.recv(tensor, second, group)
+        else:
+            dist.recv(tensor, first, group)
+            dist.send(tensor, first, group)
+        tensor[0].item()  # Waits for a GPU.
+        quickest = min(quickest, time.perf_counter() - began)
+    return quickest

@@ -1,0 +1,86 @@
+"""Check a layout without training: its devices, versions, interfaces and links."""
+
+from collections.abc import Sequence
+
+from runner.cli import experiment_parser
+from runner.config.compose import Composer
+from runner.config.identity import key_of
+from runner.config.job import Job
+from runner.contracts import Config
+from runner.launch.errand import errand
+from runner.launch.scratch import run_in_scratch
+from runner.launch.spawner import Spawner
+from runner.records import report
+from runner.records.console import Console
+
+VERSIONS = ("python", "torch", "pytorch-lightning", "cuda")
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = experiment_parser("doctor", __doc__).parse_intermixed_args(arguments)
+    composer, console = Composer(options.config_dir, options.config_name), Console()
+    with Spawner.kept() as spawner:
+        job = _job(composer, options.overrides, spawner)
+        job.options = {"doctor": True}
+        ended = run_in_scratch(job)
+    by_topic = {
+        topic: [one for one in ended.findings if one["topic"] == topic] for topic in ("process", "link", "fault")
+    }
+    faults = {(fault["source"], fault["target"]): fault["message"] for fault in by_topic["fault"]}
+    if by_topic["process"]:
+        console.say(_processes(by_topic["process"]))
+    if by_topic["link"]:
+        console.say("\n" + _links(by_topic["link"], faults))
+    for message in faults.values():
+        console.warn(f"Error: {message}")
+    if ended.summary and not ended.code and not faults:
+        console.say("\nEvery value arrived as it was sent, and all processes have the same experiment and data.")
+        for reason in ended.summary["inexact_because"]:
+            console.say(f"Not exact: {reason}.")
+    return ended.code or int(bool(faults))
+
+
+def _job(composer: Composer, overrides: Sequence[str], spawner: Spawner) -> Job:
+    """Where the user names no layout, look at all of this host's GPUs, or at two CPU processes."""
+
+    def composed(*more: str) -> Job:
+        return composer.job(composer.compose([*more, *overrides]), adaptable=True)
+
+    job = composed()
+    if job.choices["strategy"] != "single" or "strategy" in map(key_of, overrides):
+        return job
+    if job.placement or job.config["trainer"]["nodes"] * job.config["trainer"]["devices"] > 1:
+        return composed("strategy=ddp")
+    gpus = errand(job, spawner, Console())["hardware"]["gpus"]
+    return composed("strategy=ddp", f"trainer.devices={gpus or 2}")
+
+
+def _processes(found: Sequence[Config]) -> str:
+    names = [name for name in VERSIONS if any(name in one["versions"] for one in found)]
+    rows = [
+        [
+            one["member"],
+            one["hardware"]["host"],
+            f"{one['device']}: {one['hardware']['processor']}",
+            f"{one['interface']} {one['address']}",
+            *(one["versions"].get(name, "") for name in names),
+        ]
+        for one in sorted(found, key=lambda one: one["order"])
+    ]
+    return report.table([["Process", "Host", "Device", "Interface", *names], *rows])
+
+
+def _links(found: Sequence[Config], faults: dict[tuple[str, str], str]) -> str:
+    rows = [
+        [
+            f"{link['source']} <-> {link['target']}",
+            link["transport"],
+            "WRONG"
+            if {(link["source"], link["target"]), (link["target"], link["source"])} & faults.keys()
+            else "correct",
+            f"{link['latency'] * 1e6:,.0f} µs",
+            f"{link['bandwidth'] / 1e6:,.0f} MB/s",
+        ]
+        for link in sorted(found, key=lambda link: (link["source"], link["target"]))
+    ]
+    return report.table([["Link", "Over", "Values", "Latency", "Bandwidth"], *rows])

@@ -1,0 +1,44 @@
+"""Known values, for testing a link between two processes."""
+
+import torch
+from torch import Tensor
+
+from runner.errors import RunError
+from runner.launch.process import Process
+
+PROBE_VALUES = 1 << 14
+BULK_VALUES = 1 << 21
+ROUND_TRIPS = 20
+
+
+def known_values(source: int, target: int, device: torch.device, count: int = PROBE_VALUES) -> Tensor:
+    """Whole numbers, none of them 0, that differ for each pair and whose sums float32 holds exactly."""
+    return ((torch.arange(count, device=device) + 31 * source + 17 * target) % 251 + 1).float()
+
+
+def fault_in(received: Tensor, expected: Tensor) -> str | None:
+    wrong = int((received.cpu() != expected.cpu()).sum())
+    if not wrong:
+        return None
+    zeros = bool((received.cpu()[received.cpu() != expected.cpu()] == 0).all())
+    return f"{wrong} of {expected.numel()} values arrived {'as zeros' if zeros else 'wrong'}"
+
+
+def report_fault(process: Process, source: str, target: str, fault: str, between_gpus: bool) -> None:
+    """Stop the run. The doctor goes on to the other links."""
+    advice = "Check the network between the two hosts and their memory, or try another cluster.interface."
+    if between_gpus:
+        advice = (
+            "Copies between these GPUs are broken. Try NCCL_P2P_DISABLE=1. If that helps, turn off the IOMMU "
+            "(or set iommu=pt) and PCIe ACS in the host's firmware."
+        )
+    message = f"The link from {source} to {target} is faulty: {fault}.\n{advice}"
+    if "doctor" not in process.assignment.options:
+        raise RunError(message)
+    process.find("fault", source=source, target=target, message=message)
+
+
+def report_speed(process: Process, source: str, target: str, transport: str, small: float, large: float) -> None:
+    """From the seconds of a round trip with one value, and of one with `BULK_VALUES`."""
+    speed = {"latency": small / 2, "bandwidth": 2 * 4 * BULK_VALUES / large}
+    process.find("link", source=source, target=target, transport=transport, **speed)
