@@ -98,6 +98,8 @@ class Attempt:
         """End the run, unless it can do without this process."""
         if self.outcome or process.dropped:
             return
+        if self.interruption.number and not self.training:  # The same signal may have ended a zygote that was starting.
+            return self._end("interrupted", 128 + self.interruption.number)
         if not self.is_expendable(process.member):
             return self._end("failed", code, message)
         process.dropped = True

@@ -1,6 +1,7 @@
 """The processes of a run on this host. Everything they do reaches the supervisor as events."""
 
 import os
+import signal
 import socket
 import tempfile
 import threading
@@ -15,7 +16,8 @@ from runner.contracts import Member
 from runner.launch.channel import Channel, Message
 from runner.launch.process import Assignment
 from runner.launch.spawner import Spawner
-from runner.launch.status import Status
+from runner.launch.status import STARTING, Status
+from runner.launch.zygote import FORK
 
 Emit = Callable[[Member, Message], None]
 
@@ -55,8 +57,11 @@ class Child:
         with self._lease, self._lease.makefile("rb") as lease, suppress(OSError):
             if pid := lease.readline():
                 self._emit(self._member, {"kind": "started", "pid": int(pid), "host": socket.gethostname()})
-                _thread(self._beat)
-                code = int(line) if (line := lease.readline()) else None
+                self._readers.append(_thread(self._beat))
+                if line := lease.readline():
+                    code = int(line)
+                else:  # The zygote has died, and cannot end what this process started.
+                    os.killpg(int(pid), signal.SIGKILL)
             else:
                 for text in self._spawner.output().splitlines():
                     self._emit(self._member, {"kind": "output", "stream": "stderr", "text": text})
@@ -68,7 +73,11 @@ class Child:
 
     def _beat(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
-            self._emit(self._member, {"kind": "beat", **self._status.read()})
+            place = self._status.read()
+            if FORK and place["phase"] == STARTING:
+                # The imports are over, and so is the long patience for them. The counts restart the watchdog's clocks.
+                place |= {"phase": "taking its assignment", "pulses": -1, "ticks": -1}
+            self._emit(self._member, {"kind": "beat", **place})
 
     def _forward_messages(self) -> None:
         for message in self.channel:

@@ -16,6 +16,7 @@ from runner.launch.zygote import bootstrap
 # Each of these would otherwise let bits depend on the host.
 DEFAULT_ENVIRONMENT = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 EXIT_SECONDS = 5
+WAKE_SECONDS = 0.5
 
 
 class Spawner:
@@ -43,6 +44,8 @@ class Spawner:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         # Linux sends the parent-death signal when the *thread* that started a process ends, so keep that thread.
         self._starter = ThreadPoolExecutor(1)
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_awake, daemon=True).start()
 
     def close(self) -> None:
         if self._zygote is not None:
@@ -52,6 +55,7 @@ class Spawner:
                 self._zygote.wait(EXIT_SECONDS)
             except subprocess.TimeoutExpired:
                 self._zygote.kill()
+        self._closed.set()
         self._starter.shutdown()
         self._output.close()
 
@@ -72,7 +76,15 @@ class Spawner:
         """What the zygote printed, which explains a failed import."""
         return os.pread(self._output.fileno(), 1 << 16, 0).decode(errors="replace")
 
+    def _keep_awake(self) -> None:
+        """A stopped zygote could neither start, kill nor report a process. SIGCONT does nothing to a running one."""
+        while not self._closed.wait(WAKE_SECONDS):
+            if self._zygote is not None:
+                self._zygote.send_signal(signal.SIGCONT)
+
     def _start(self) -> subprocess.Popen[bytes]:
+        if self._zygote is not None:
+            self._requests.close()
         self._requests, other_end = socket.socketpair()
         with other_end:
             return subprocess.Popen(
