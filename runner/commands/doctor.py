@@ -34,7 +34,10 @@ def main(arguments: Sequence[str]) -> int:
     for message in faults.values():
         console.warn(f"Error: {message}")
     if ended.summary and not ended.code and not faults:
-        console.say("\nEvery value arrived as it was sent, and all processes have the same experiment and data.")
+        if by_topic["link"]:
+            console.say("\nEvery value arrived as it was sent, and all processes have the same experiment and data.")
+        else:
+            console.say("\nOne process has no links to check. For two, set strategy=ddp trainer.devices=2.")
         for reason in ended.summary["inexact_because"]:
             console.say(f"Not exact: {reason}.")
     return ended.code or int(bool(faults))

@@ -16,8 +16,9 @@ ADVICE = "Check those rows, or lower optimizer.lr, or set trainer.gradient_clip_
 
 def check_losses(step: int, work: Work, reports: Sequence[Report]) -> None:
     for report in reports:
-        if not (math.isfinite(report.loss) and math.isfinite(report.weight)):
-            raise RunError(f"The loss is not finite ({report.loss}) at step {step}, {_place(work, report)}.\n{ADVICE}")
+        for name, value in (("loss", report.loss), ("loss's weight", report.weight)):
+            if not math.isfinite(value):
+                raise RunError(f"The {name} is not finite ({value}) at step {step}, {_place(work, report)}.\n{ADVICE}")
 
 
 def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, contributor: Contributor) -> NoReturn:

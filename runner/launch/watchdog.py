@@ -68,7 +68,8 @@ class Watched:
         if code is None:
             cause = "was lost, with the process that forked it,"
         elif code < 0:
-            cause = f"was killed by signal {-code} ({signal.Signals(-code).name})"
+            names = {known.value: f" ({known.name})" for known in signal.Signals}  # Real-time signals have none.
+            cause = f"was killed by signal {-code}{names.get(-code, '')}"
         else:
             cause = f"exited with code {code}"
         hint = "\nThe system sends SIGKILL when memory runs out; more batch.slices need less." if code == -9 else ""

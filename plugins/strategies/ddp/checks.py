@@ -53,28 +53,33 @@ def time_links(process: Process, group: Any, device: torch.device) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     pairs = [pair for pair in combinations(range(size), 2) if size <= MOST_FULLY_TIMED or pair[1] == pair[0] + 1]
     for first, second in pairs:
+        other, fault = first + second - rank, None
         with process.waiting("timing the links"):
             if rank in (first, second):
-                _round_trips(first, second, group, device, 1, 1)  # The first use of a pair sets it up.
-                small = _round_trips(first, second, group, device, 1, probes.ROUND_TRIPS)
-                large = _round_trips(first, second, group, device, probes.BULK_VALUES, 2)
+                _round_trips(other, group, device, 1, 1)  # The first use of a pair sets it up.
+                small, _ = _round_trips(other, group, device, 1, probes.ROUND_TRIPS)
+                large, fault = _round_trips(other, group, device, probes.BULK_VALUES, 2)
             dist.barrier()
+        if fault:
+            ends = f"replica {other}", f"replica {rank}"
+            probes.report_fault(process, *ends, f"in a large transfer, {fault}", between_gpus=device.type == "cuda")
         if rank == first:
             transport = "NCCL" if device.type == "cuda" else "Gloo"
             probes.report_speed(process, f"replica {first}", f"replica {second}", transport, small, large)
 
 
-def _round_trips(first: int, second: int, group: Any, device: torch.device, values: int, times: int) -> float:
-    """The seconds of the quickest."""
-    tensor, quickest = torch.ones(values, device=device), float("inf")
+def _round_trips(other: int, group: Any, device: torch.device, values: int, times: int) -> tuple[float, str | None]:
+    """The seconds of the quickest, and what was wrong with the last values to arrive."""
+    rank, quickest = dist.get_rank(), float("inf")
+    ours, theirs = probes.known_values(rank, other, device, values), torch.zeros(values, device=device)
     for _ in range(times):
         began = time.perf_counter()
-        if dist.get_rank() == first:
-            dist.send(tensor, second, group)
-            dist.recv(tensor, second, group)
+        if rank < other:
+            dist.send(ours, other, group)
+            dist.recv(theirs, other, group)
         else:
-            dist.recv(tensor, first, group)
-            dist.send(tensor, first, group)
-        tensor[0].item()  # Waits for a GPU.
+            dist.recv(theirs, other, group)
+            dist.send(ours, other, group)
+        theirs[0].item()  # Waits for a GPU.
         quickest = min(quickest, time.perf_counter() - began)
-    return quickest
+    return quickest, probes.fault_in(theirs, probes.known_values(other, rank, device, values))
