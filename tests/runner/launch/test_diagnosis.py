@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from tests.support.diagnosis_parts import SERVER, SMALL, Line, Signalled, part, rows
+from tests.support.diagnosis_parts import SERVER, Line, Signalled, part, rows
 from tests.support.faults import faulty
 from tests.support.runs import ddp
 
 slow = pytest.mark.slow
 TIMEOUT = 4
-STEPS = [*SMALL, "trainer.max_steps=4"]
+STEPS = ["trainer.max_steps=4"]
 IMPATIENT = [*STEPS, f"trainer.timeout={TIMEOUT}"]
 
 
@@ -20,7 +20,7 @@ def named(result):
 
 
 def test_a_killed_replica_is_named_with_its_host_signal_and_last_lines(train):
-    result = train(*ddp(3), "trainer.max_steps=4", *faulty("dies", who="replica 1", step=3), code=1)
+    result = train(*ddp(3), *STEPS, *faulty("dies", who="replica 1", step=3), code=1)
     host = re.escape(socket.gethostname())
     assert re.search(rf"replica 1 \(on {host}, pid \d+\) was killed by signal 9 \(SIGKILL\) at step 3", result.stderr)
     assert "  | last words" in result.stderr
@@ -41,7 +41,7 @@ def test_a_signal_without_a_name_is_given_by_its_number(train):
 
 
 def test_a_dead_worker_is_named_although_the_run_goes_on(train):
-    result = train(*SERVER, *SMALL, "trainer.max_steps=20", *faulty("exits", who="worker 1", pause=0.05))
+    result = train(*SERVER, "trainer.max_steps=20", *faulty("exits", who="worker 1", pause=0.05))
     assert "exited with code 7" in result.stderr
     assert named(result) == {"worker 1"}
 
@@ -49,7 +49,7 @@ def test_a_dead_worker_is_named_although_the_run_goes_on(train):
 @pytest.mark.parametrize("parity", ["exact", pytest.param("fast", marks=slow)])
 def test_a_sleeping_replica_shows_its_stack_and_those_that_wait_are_not_blamed(train, parity):
     fault = faulty("sleeps", who="replica 1", step=2)
-    result = train(*ddp(3), f"trainer.timeout={TIMEOUT}", f"parity={parity}", *fault, code=1)
+    result = train(*ddp(3), *IMPATIENT, f"parity={parity}", *fault, code=1)
     assert "is stuck at step 2, while computing a slice" in result.stderr
     assert "in sleeps\n    time.sleep(3600)" in result.stderr
     assert named(result) == {"replica 1"}
