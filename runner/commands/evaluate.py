@@ -11,7 +11,7 @@ from runner.launch.scratch import run_in_scratch
 from runner.records import report
 from runner.records.console import Console
 from runner.records.files import to_json, write_text
-from runner.records.folder import BEST, CHECKPOINTS, WEIGHTS, StoredRun, step_checkpoints
+from runner.records.folder import BEST, CHECKPOINTS, OURS, WEIGHTS, StoredRun, step_checkpoints
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -29,6 +29,9 @@ def main(arguments: Sequence[str]) -> int:
     if following := follower(composer, options.overrides):
         return run_in_scratch(following[1]).code
     stored = StoredRun(options.folder, options.folder)
+    for flag, path in (("--predictions", options.predictions), ("--json", options.json)):
+        if path:
+            _check_output(flag, path, stored)
     _, job = stored_job(composer, stored, options.overrides)
     weights = _weights(stored, options.weights)
     job.config |= {"init_from": str(weights), "callbacks": {}}
@@ -54,12 +57,22 @@ def main(arguments: Sequence[str]) -> int:
         console.say(f"The predictions are in {options.predictions}.")
     if options.json:
         try:
+            options.json.parent.mkdir(parents=True, exist_ok=True)
             write_text(
                 options.json, to_json({key: summary[key] for key in ("fingerprint", "metrics", "data")}, indent=2)
             )
         except OSError as error:
             raise InputError(f"{options.json} cannot be written: {error.strerror}. Name another file.") from error
     return 0
+
+
+def _check_output(flag: str, path: Path, stored: StoredRun) -> None:
+    """Before the scoring, which may take long."""
+    target, folder = path.resolve(), stored.path.resolve()
+    if target.is_dir():
+        raise InputError(f"{flag} {path} is a folder. Name a file.")
+    if target in (folder / name for name in OURS) or target.is_relative_to(folder / CHECKPOINTS):
+        raise InputError(f"{flag} {path} would overwrite a part of the run. Name another file.")
 
 
 def _weights(stored: StoredRun, which: str) -> Path:
@@ -70,9 +83,10 @@ def _weights(stored: StoredRun, which: str) -> Path:
     }
     present = {name: paths[0] for name, paths in files.items() if paths and paths[0].exists()}
     if which not in present:
-        reason = (
-            "it has no validation metric to pick them by" if which == "best" else f"it is {stored.summary['status']}"
-        )
+        status = stored.summary["status"]
+        reason = "their file is missing" if status == "finished" else f"it is {status}"
+        if which == "best" and not stored.summary.get("best"):
+            reason = "it has no validation score to pick them by"
         remedy = f"Pass --weights {' or '.join(present)}." if present else "Resume it first."
         raise InputError(f"{stored.shown} has no {which} weights: {reason}. {remedy}")
     return present[which]

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import stat
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,8 @@ def save(content: Any, path: Path) -> None:
 def parse(content: bytes, path: Any) -> Any:
     """Load tensors and plain data. torch.load alone would accept flipped bits, so the archive's sums are checked."""
     try:
-        if content.startswith(b"PK") and (member := zipfile.ZipFile(io.BytesIO(content)).testzip()):
-            raise Damaged(f"the checksum of its part {member} is wrong")
+        if content.startswith(b"PK"):
+            _check_archive(zipfile.ZipFile(io.BytesIO(content)))
         loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if not content.startswith(b"PK"):
@@ -76,6 +77,15 @@ def parse(content: bytes, path: Any) -> Any:
             f"{path} has format {loaded[OURS]['format']}, and this release reads {FORMAT}. Upgrade Lockstep."
         )
     return loaded
+
+
+def _check_archive(archive: zipfile.ZipFile) -> None:
+    if member := archive.testzip():
+        raise Damaged(f"the checksum of its part {member} is wrong")
+    for part in archive.infolist():
+        # No sum covers this flag, and torch fills the tensor of a part that has it with whatever was in memory.
+        if part.file_size and part.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
+            raise Damaged(f"its part {part.filename} is marked as a folder")
 
 
 def unsafe_types(file: Any) -> list[str]:

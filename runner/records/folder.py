@@ -66,6 +66,8 @@ class RunFolder:
         self.path = Path(path)
         self._lock: int | None = None
         self._made: list[Path] = []
+        self._lengths: dict[Path, int] = {}
+        self._processes: str | None = None
 
     @classmethod
     def create(cls, path: str, may_rename: bool) -> "RunFolder":
@@ -85,6 +87,9 @@ class RunFolder:
     def reopen(cls, path: str) -> "RunFolder":
         folder = cls(path)
         with folder._opening():
+            folder._lengths = {log: log.stat().st_size for log in (folder.path / LOGS).glob("*.log")}
+            if (folder.path / PROCESSES).is_file():
+                folder._processes = (folder.path / PROCESSES).read_text(encoding="utf-8", errors="replace")
             return folder
 
     @contextmanager
@@ -161,7 +166,12 @@ class RunFolder:
         self.write(SUMMARY, to_json(summary, indent=2), sync=True)
 
     def undo(self) -> None:
-        """Remove what this object created, and nothing else."""
+        """Remove what this object created, and nothing else. A reopened run gets its logs and processes back."""
+        with suppress(OSError):
+            for log, length in self._lengths.items():
+                os.truncate(log, length)
+            if self._processes is not None:
+                write_text(self.path / PROCESSES, self._processes)
         for path in reversed(self._made):
             with suppress(OSError):
                 path.rmdir() if path.is_dir() else path.unlink()

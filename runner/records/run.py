@@ -23,6 +23,8 @@ from runner.records.folder import FORMAT, LOGS, PROCESSES, RunFolder, step_check
 from runner.records.tracker import Tracker
 
 MOST_REPLICAS_SHOWN = 8
+# These would be untrue of a resumed run, which may have another layout.
+OF_ONE_START = ("error", "worker_shares")
 
 
 @dataclass
@@ -55,7 +57,7 @@ class Run:
             "exact": True,
             "inexact_because": [],
             "overrides": job.overrides,
-            **{key: value for key, value in (job.earlier or {}).items() if key != "error"},
+            **{key: value for key, value in (job.earlier or {}).items() if key not in OF_ONE_START},
             "replicas": arithmetic.replicas,
             "global_batch": recipe.size,
             "slices": recipe.slices,
@@ -90,6 +92,12 @@ class Run:
 
     def objection(self, facts: Config) -> str | None:
         """Why the loaded experiment is not the one that this folder holds."""
+        first, now = self.summary.get("init_fingerprint"), facts["init_fingerprint"]
+        if first and now and first != now:
+            return (
+                f"The weights of init_from={self.job.config['init_from']} have changed since this run began: "
+                f"their fingerprint was {first}, and is {now}.\nPut them back, or start a new run."
+            )
         changed = data_difference(self.summary["data"], facts["data"]) if "data" in self.summary else None
         if changed is None:
             return None
@@ -178,8 +186,11 @@ class Run:
             self.summary["error"] = message
             self.console.warn(f"Error: {message}")
         try:
-            if self.job.scratch or (not self.started and self.job.earlier is not None):
+            if self.job.scratch:
                 pass
+            elif not self.started and self.job.earlier is not None:
+                if code == 2:  # After any other failure the new lines of the logs are worth keeping.
+                    self.folder.undo()
             elif code == 2 and not self.started and not self.job.sweep:
                 self.folder.undo()  # Nothing ran, and the corrected command should find its folder free.
             else:

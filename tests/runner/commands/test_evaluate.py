@@ -1,0 +1,61 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import parts
+from tests.support.layouts import parameter_server
+from tests.support.resume_parts import Stoppable, contents, plant, small
+from tests.support.runs import ddp
+
+
+def logits_and_targets(weights, split):
+    model = Stoppable((4,), 3).eval()
+    model.load_state_dict(weights)
+    inputs, targets = parts.points(rows=16)[split].tensors
+    return model(inputs).detach(), targets
+
+
+@pytest.mark.parametrize("layout", [ddp(3), pytest.param(parameter_server(2, 2), marks=pytest.mark.slow)], ids=str)
+def test_final_weights_give_the_runs_scores_and_predictions_in_order(train, command, layout):
+    run = train(*small("batch.eval_rows=3"))
+    before = contents(run.folder)
+    command("evaluate", run.folder, *layout, "--predictions", "out/rows.csv", "--json", "scores/final.json")
+    scores = json.loads(Path("scores/final.json").read_text())
+    assert (scores["fingerprint"], scores["metrics"]) == (run.fingerprint, run.metrics)
+    rows = list(csv.DictReader(Path("out/rows.csv").read_text().splitlines()))
+    logits, targets = logits_and_targets(run.weights, "test")
+    assert [int(row["row"]) for row in rows] == list(range(13))
+    assert [int(row["target"]) for row in rows] == targets.tolist()
+    assert [int(row["prediction"]) for row in rows] == logits.argmax(1).tolist()
+    # float32 products round differently in batches of another size.
+    assert [float(row["probability_0"]) for row in rows] == pytest.approx(logits.softmax(1)[:, 0].tolist(), abs=1e-6)
+    assert contents(run.folder) == before
+
+
+def test_the_best_weights_of_an_unfinished_run(train, command):
+    plant("stop", 10)
+    run = train(*small(), code=None)
+    before = contents(run.folder)
+    assert "--weights best or last" in command("evaluate", run.folder, code=2).stderr
+    command("evaluate", run.folder, "--weights", "best", "--split", "val", "--json", "best.json")
+    metrics = json.loads(Path("best.json").read_text())["metrics"]
+    assert metrics["val/accuracy"] == max(record.get("val/accuracy", 0) for record in run.records)
+    assert "test/loss" not in metrics
+    saved = torch.load(run.folder / "checkpoints/best.ckpt", weights_only=True)["state_dict"]
+    weights = {name.removeprefix("model."): value for name, value in saved.items()}
+    expected = F.cross_entropy(*logits_and_targets(weights, "val")).item()
+    assert metrics["val/loss"] == pytest.approx(expected, rel=1e-6)  # A float32 mean.
+
+    for flag, name in (("--json", "summary.json"), ("--predictions", "metrics.jsonl"), ("--json", "logs")):
+        assert flag in command("evaluate", run.folder, "--weights", "last", flag, run.folder / name, code=2).stderr
+    assert contents(run.folder) == before
+
+
+def test_a_folder_that_holds_no_run_is_refused(command):
+    assert "missing is no run folder" in command("evaluate", "missing", code=2).stderr
+    assert "is no run folder" in command("resume=missing", code=2).stderr
+    assert not Path("missing").exists()
