@@ -10,13 +10,15 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+import psutil
+
 from runner.config.identity import with_own_places
 from runner.config.job import Job
 from runner.contracts import Member
 from runner.launch.channel import Channel, Message
 from runner.launch.process import Assignment
 from runner.launch.spawner import Spawner
-from runner.launch.status import STARTING, Status
+from runner.launch.status import LOADING, STARTING, Status
 from runner.launch.zygote import FORK
 
 Emit = Callable[[Member, Message], None]
@@ -57,7 +59,7 @@ class Child:
         with self._lease, self._lease.makefile("rb") as lease, suppress(OSError):
             if pid := lease.readline():
                 self._emit(self._member, {"kind": "started", "pid": int(pid), "host": socket.gethostname()})
-                self._readers.append(_thread(self._beat))
+                self._readers.append(_thread(self._beat, int(pid)))
                 if line := lease.readline():
                     code = int(line)
                 else:  # The zygote has died, and cannot end what this process started.
@@ -71,12 +73,15 @@ class Child:
         self.channel.close()
         self._emit(self._member, {"kind": "exit", "code": code, **self._status.read()})
 
-    def _beat(self) -> None:
+    def _beat(self, pid: int) -> None:
         while not self._ended.wait(BEAT_SECONDS):
             place = self._status.read()
+            # The watchdog's long patience is for imports and downloads, and these processes are doing neither.
+            # The changed counts restart its clocks.
             if FORK and place["phase"] == STARTING:
-                # The imports are over, and so is the long patience for them. The counts restart the watchdog's clocks.
                 place |= {"phase": "taking its assignment", "pulses": -1, "ticks": -1}
+            elif place["phase"] == LOADING and _is_stopped(pid):
+                place |= {"phase": f"{LOADING} (stopped by a signal)", "pulses": -1, "ticks": -1}
             self._emit(self._member, {"kind": "beat", **place})
 
     def _forward_messages(self) -> None:
@@ -119,6 +124,12 @@ class Host:
 
     def kill(self, member: Member) -> None:
         self._children[member].kill()
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
 
 
 def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:

@@ -40,6 +40,7 @@ class Spawner:
 
     def __init__(self) -> None:
         self._zygote: subprocess.Popen[bytes] | None = None
+        self._requests: socket.socket
         self._lock = threading.Lock()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         # Linux sends the parent-death signal when the *thread* that started a process ends, so keep that thread.
