@@ -39,7 +39,10 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
         return following
     stored = StoredRun(folder, f"resume={folder}")
     # A user may repeat the first command with resume= added.
-    overrides = [item for item in overrides if item not in stored.summary["overrides"] or is_layout(key_of(item))]
+    first = stored.summary["overrides"]
+    overrides = [item for item in overrides if item not in first or is_layout(key_of(item))]
+    # A key that the first command added is in the stored config by now.
+    overrides = [f"++{item.lstrip('+')}" if item in first and item.startswith("+") else item for item in overrides]
     composed, job = stored_job(composer, stored, overrides)
     job.folder, job.folder_is_default, job.hydra_files = str(stored.path), False, {}
     carry_on(job, stored)

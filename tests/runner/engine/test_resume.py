@@ -150,7 +150,7 @@ def test_refusals_leave_the_folder_as_it_was(train, command):
         assert all(word in refusal for word in words), refusal
         assert contents(run.folder) == before
     assert f"resume={run.folder}" in train(f"hydra.run.dir={run.folder}", code=2).stderr
-    Path("rows").write_text("17")
+    Path("rows").write_text("20")
     assert "The data has changed" in resume(command, run, *ddp(2), code=2).stderr
     assert contents(run.folder) == before
 
