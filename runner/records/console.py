@@ -1,5 +1,6 @@
 """The terminal: one progress bar, or plain lines where the output is no terminal."""
 
+import os
 import sys
 import time
 from contextlib import suppress
@@ -64,8 +65,11 @@ class Console:
     def _write(self, text: str, stream: TextIO) -> None:
         text = "".join(f"{self.prefix}{line}\n" for line in text.split("\n"))
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        with suppress(OSError):  # A closed pipe or terminal is no reason to lose a run.
+        try:
             if self._bar is not None:
                 self._bar.clear()
             stream.write(text.encode(encoding, "replace").decode(encoding))
             stream.flush()
+        except OSError:  # A closed pipe or terminal is no reason to lose a run, nor to fail the flush at exit.
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
