@@ -116,6 +116,15 @@ class AutoCluster(Schema):
     port: Annotated[int, Field(ge=1, le=65535)] | None
 
 
+class Ssh(AutoCluster):
+    hosts: list[Text] | Text
+    hosts_file: Text | None
+    command: Annotated[list[Text], Field(min_length=1)]
+    python: Text | None
+    workdir: Text | None
+    address: Text | None
+
+
 class Off(Schema):
     orders: Count
 
@@ -165,6 +174,7 @@ SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.scaling.Linear": LinearScaling,
     "runner.plugins.scaling.Sqrt": Scaling,
     "runner.plugins.clusters.Auto": AutoCluster,
+    "runner.plugins.clusters.Ssh": Ssh,
     "runner.plugins.clusters.Local": Schema,
     "runner.plugins.loggers.Wandb": Wandb,
 }

@@ -130,7 +130,7 @@ class Strategy(ABC):
 
 @dataclass(frozen=True)
 class Placement:
-    """A job whose tasks a cluster has started, as one of them sees it. The first task supervises the run."""
+    """A job on a cluster, as one of its tasks sees it. The first task supervises the run."""
 
     name: str
     tasks: list[str]
@@ -149,6 +149,11 @@ class Placement:
     first_device: int = 0
     """The number, on this host, of the GPU of this task's first replica."""
     replicas_on_host: int = 1
+    job_id: str | None = None
+    """Stays the same when the cluster restarts the job. It names the run folder, so that the restart finds it."""
+    restarted: bool = False
+    commands: list[list[str]] | None = None
+    """Where nothing has started the tasks yet: for each, a command that runs `python -m runner.launch.remote`."""
 
 
 class Cluster(Protocol):

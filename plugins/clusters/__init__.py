@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from runner.contracts import Placement
 
-from . import tf_config
+from . import kubeflow, slurm, tf_config, torchrun
+from .ssh import Ssh
 
-__all__ = ["Auto", "Local"]
+__all__ = ["Auto", "Local", "Ssh"]
 
 
 class Local:
@@ -26,7 +27,8 @@ class Auto:
     port: int | None
 
     def join(self, wanted: Mapping[str, int]) -> Placement | None:
-        for system in (tf_config,):
+        # The innermost first: torchrun may run inside a Slurm job or a pod, and sets variables that a pod has too.
+        for system in (tf_config, torchrun, kubeflow, slurm):
             if placement := system.read(os.environ, wanted):
                 return replace(placement, ports=[self.port]) if self.port else placement
         return None

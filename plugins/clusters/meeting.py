@@ -1,9 +1,14 @@
 """Where and how the tasks of one job find each other."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from runner.errors import InputError
 from runner.launch.network import EVERYWHERE, LOOPBACK, is_loopback
+
+# Below the range from which Linux takes ports for outgoing connections.
+PORTS = range(20000, 29000)
+PORT_ATTEMPTS = 8
 
 
 def token(*identity: object) -> str:
@@ -16,3 +21,26 @@ def bind_address(first: str, others: Sequence[str] = ()) -> str:
     if not all(map(is_loopback, (first, *others))):
         return EVERYWHERE
     return LOOPBACK if first == "localhost" else first
+
+
+def ports_for(token: str) -> list[int]:
+    """Where a cluster gives no port. All tasks try them in this order, and the token tells which one is theirs."""
+    first = int(token, 16)
+    return [PORTS[(first + 1009 * attempt) % len(PORTS)] for attempt in range(PORT_ATTEMPTS)]
+
+
+def grid(tasks: int, nodes: int) -> dict[str, int]:
+    """The counts for one task per replica. Where nodes have unequal shares, each task counts as a node."""
+    even = nodes and tasks % nodes == 0
+    return {"trainer.nodes": nodes if even else tasks, "trainer.devices": tasks // nodes if even else 1}
+
+
+def number(environment: Mapping[str, str], name: str, below: int | None = None) -> int:
+    text = environment.get(name, "").strip()
+    if not text.isdecimal() or (below is not None and int(text) >= below):
+        found = f"{name}={text}" if name in environment else f"{name} is not set, and it"
+        raise InputError(
+            f"The environment describes a cluster, but {found} must be a whole number"
+            f"{'' if below is None else f' below {below}'}.\nMend it, or set cluster=local."
+        )
+    return int(text)

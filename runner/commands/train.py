@@ -22,6 +22,7 @@ from runner.launch.spawner import Spawner
 from runner.launch.supervisor import supervise
 from runner.records.console import Console
 from runner.records.run import Ended
+from runner.sweep.jobs import job_return
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -65,7 +66,7 @@ def train(composer: Composer, composed: DictConfig, job: Job, console: Console) 
     with Interruption() as interruption, Spawner.kept() as spawner:
         callbacks.on_job_start(config=composed, task_function=supervise)  # type: ignore[arg-type]
         ended = supervise(job, spawner, console, interruption)
-    returned = sweep.job_return(composed, ended)
+    returned = job_return(composed, ended)
     callbacks.on_job_end(config=composed, job_return=returned)
     callbacks.on_run_end(config=composed, config_name=composer.config_name, job_return=returned)
     return ended

@@ -3,6 +3,7 @@
 `@hydra.main` is not used: it writes into the run folder before we can look at it, and exits with 1 on a wrong config.
 """
 
+import hashlib
 import logging
 import os
 import re
@@ -19,6 +20,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import get_valid_filename
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf._utils import get_omega_conf_dumper
@@ -45,7 +47,7 @@ class Composer:
     """Hydra, set up with the user's conf/ folder in front of the built-in one."""
 
     def __init__(self, config_dirs: Sequence[str] = (), config_name: str | None = None) -> None:
-        self.config_name = config_name or PRIMARY
+        self.config_dirs, self.config_name = config_dirs, config_name or PRIMARY
         built_in = Path(str(import_module("runner.conf").__file__)).parent
         # Hydra loads launchers from the hydra_plugins namespace alone. Joining it here, rather than at install time,
         # keeps ours out of the user's other Hydra programs.
@@ -83,6 +85,10 @@ class Composer:
                 HydraConfig.instance().set_config(composed)
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
             folder = os.path.abspath(folder or str(composed.hydra.run.dir))
+            if folder_is_default and placement and placement.job_id:
+                # One job may run several commands, and each of them must find its own folder again.
+                command = hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]
+                folder = os.path.abspath(f"outputs/{get_valid_filename(placement.job_id)}-{command}")
             with read_write(composed.hydra):
                 composed.hydra.runtime.output_dir = folder
             HydraConfig.instance().set_config(composed)

@@ -54,6 +54,9 @@ class Loader(ConfigLoaderImpl):
         composed = self._tried[tuple(sweep_overrides)] = super().load_sweep_config(master_config, sweep_overrides)
         return composed
 
+    def forget(self) -> None:
+        self.latest, self._tried = DictConfig({}), {}
+
     def take_sweep_config(self, master: DictConfig, overrides: Sequence[str]) -> DictConfig:
         """A job's config. A sweeper has usually composed it already, to see that it can be done."""
         if tuple(overrides) in self._tried:

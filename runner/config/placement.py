@@ -1,6 +1,7 @@
 """Taking the node and device counts from a cluster, unless the user has set them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from omegaconf import DictConfig, OmegaConf
@@ -8,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.build import build
 from runner.config.identity import key_of
 from runner.config.validate import validated_group
-from runner.contracts import Placement
+from runner.contracts import Cluster, Placement
 from runner.errors import InputError
 
 COUNTS = ("trainer.nodes", "trainer.devices", "strategy.servers")
@@ -23,9 +24,7 @@ def place(composed: DictConfig, overrides: Sequence[str], typed_only: bool) -> P
         for key, value in values.items()
         if type(value) is int and (key in typed or (value != 1 and not typed_only))
     }
-    node = composed.get("cluster")
-    node = validated_group("cluster", OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node)
-    placement: Placement | None = build("cluster", node).join(wanted)
+    placement = _cluster(composed).join(wanted)
     if placement is None:
         return None
     for key, count in placement.counts.items():
@@ -44,3 +43,17 @@ def place(composed: DictConfig, overrides: Sequence[str], typed_only: bool) -> P
     # A task that moves on to a sweep's next job may find the last job still listening.
     number = OmegaConf.select(composed, "hydra.job.num")
     return replace(placement, token=f"{placement.token}/{number}") if number else placement
+
+
+def is_first_task(composed: DictConfig) -> bool:
+    """Whether this process records what it runs. A sweep's base config may lack settings that its jobs have."""
+    with suppress(InputError):
+        placement = _cluster(composed).join({})
+        return placement is None or placement.index == 0
+    return True
+
+
+def _cluster(composed: DictConfig) -> Cluster:
+    node = composed.get("cluster")
+    node = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+    return build("cluster", validated_group("cluster", node))

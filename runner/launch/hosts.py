@@ -45,9 +45,9 @@ class Hosts:
         self._lock = threading.Lock()
         self._farewell: Message | None = None
         self._gate = self._chosen = None
+        if interface := job.config["cluster"].get("interface"):
+            self._chosen = network.address_of(interface)
         if job.placement and len(seats) > 1:
-            interface = job.config["cluster"].get("interface")
-            self._chosen = network.address_of(interface) if interface else None
             self._gate = Gate(job)
             self._gate.open(self._admit, self._refuse)
             threading.Thread(target=self._ping, daemon=True).start()

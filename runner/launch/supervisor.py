@@ -8,10 +8,12 @@ from pathlib import Path
 
 from runner.config.arithmetic import Arithmetic
 from runner.config.job import Job
+from runner.config.restart import resume_if_restarted
 from runner.config.resume import planned_steps
 from runner.contracts import Member
 from runner.launch.agent import Agent
 from runner.launch.attempt import POLL_SECONDS, Attempt, Outcome
+from runner.launch.dispatch import Dispatch
 from runner.launch.hosts import Hosts
 from runner.launch.interruption import Interruption
 from runner.launch.process import Assignment
@@ -25,6 +27,10 @@ from runner.records.run import Ended, Run
 
 def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interruption) -> Ended:
     """Do this task's part of the job. Under a cluster, only the first task supervises and records."""
+    if job.placement and job.placement.commands:
+        return Dispatch(job, console, interruption).run()
+    if job.placement and job.placement.index == 0 and job.earlier is None:
+        resume_if_restarted(job)
     arithmetic = Arithmetic.of(job.config)
     seated = seats(arithmetic, job.placement)
     if job.placement and job.placement.index:
@@ -41,6 +47,8 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         except Exception as error:
             hosts.dismiss_all(2, str(error))
             raise
+
+        console.opened(run.folder.path)
 
         def assign(member: Member) -> Assignment:
             folder = str(run.folder.path) if member == members[0] else None

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class Console:
             self._shown = (part, time.monotonic())
             amount = f"{done}/{total}" if total else str(done)
             self.say(f"{label}: {amount} B" if unit == "B" else f"{label}: {unit} {amount}  {detail}".rstrip())
+
+    def opened(self, folder: Path) -> None:
+        """The run folder exists. A console on another host has use for that."""
 
     def end_progress(self) -> None:
         if self._bar is not None:

@@ -66,6 +66,7 @@ class Run:
             "metrics": {},
             "choices": job.choices,
             "working_folder": job.working_folder,
+            "cluster_job": job.placement and job.placement.job_id,
             "task_candidates": job.tasks,
         }
         self._earlier_seconds = self.summary["seconds"]

@@ -28,9 +28,10 @@ class Group:
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
         check_collectives(process, dist.group.WORLD, torch.device("cpu"))
         self._capacities: dict[str, int] = {}
-        own_gpu = device.type == "cuda" and process.assignment.local_count <= torch.cuda.device_count()
+        # By identity, since Slurm may show each task its own GPU as number 0.
+        gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
         self.device, self.tensors = torch.device("cpu"), dist.group.WORLD
-        if all(self.gather(own_gpu)):
+        if None not in gpus and len(set(gpus)) == self.size:
             with process.waiting("connecting the GPUs"):
                 self.device, self.tensors = device, dist.new_group(backend="nccl", timeout=PATIENCE)
             check_collectives(process, self.tensors, device)

@@ -1,5 +1,5 @@
-from runner.commands import sweep
+from runner.sweep import launcher
 
 
-class LockstepLauncher(sweep.SweepLauncher):
+class LockstepLauncher(launcher.SweepLauncher):
     """Hydra accepts only launchers that are defined under hydra_plugins."""

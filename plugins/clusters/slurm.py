@@ -1,0 +1,101 @@
+"""Slurm's variables. srun may start one task per node, or one per device."""
+
+import re
+import socket
+import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+
+from runner.contracts import Placement
+from runner.errors import InputError
+from runner.launch.network import LOOPBACK
+
+from .meeting import bind_address, grid, number, ports_for, token
+
+# The batch script, the external step and the interactive shell have step numbers from here up.
+SPECIAL_STEPS = 0xFFFFFFF0
+SCONTROL_SECONDS = 30
+
+
+def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
+    if "SLURM_JOB_ID" not in environment or "SLURM_PTY_PORT" in environment:
+        return None
+    job, step = environment["SLURM_JOB_ID"], environment.get("SLURM_STEP_ID", "")
+    restarts = environment.get("SLURM_RESTART_COUNT", "0")
+    name = token("slurm", job, step, restarts)
+    local = wanted.get("trainer.nodes", 1) * wanted.get("trainer.devices", 1)
+    # A batch script has SLURM_PROCID=0 and the job's SLURM_NTASKS, but it is not one of the started tasks.
+    alone = Placement(
+        name=f"Slurm job {job}, on its first node only (start it with srun to use more)",
+        tasks=["the batch script"],
+        index=0,
+        replicas=[local],
+        counts={},
+        host=LOOPBACK,
+        ports=ports_for(name),
+        bind=LOOPBACK,
+        token=name,
+        replicas_on_host=local,
+        job_id=f"slurm-{job}",
+        restarted=restarts != "0",
+    )
+    if not step.isdecimal() or int(step) >= SPECIAL_STEPS:
+        return alone
+    tasks = number(environment, _of_step(environment, "NUM_TASKS", "SLURM_NTASKS"))
+    nodes = expand(environment.get(_of_step(environment, "NODELIST", "SLURM_JOB_NODELIST"), "localhost"))
+    counts, replicas = grid(tasks, len(nodes)), 1
+    if tasks == len(nodes):  # Each task starts its node's replicas itself.
+        gpus = environment.get("SLURM_GPUS_ON_NODE", "")
+        replicas = counts["trainer.devices"] = wanted.get("trainer.devices", int(gpus) if gpus.isdecimal() else 1) or 1
+    host = _address(nodes[0]) if len(nodes) > 1 else LOOPBACK
+    return replace(
+        alone,
+        name=f"Slurm job {job}",
+        tasks=[f"task {task}" + (f" on {nodes[task]}" if tasks == len(nodes) else "") for task in range(tasks)],
+        index=number(environment, "SLURM_PROCID", below=tasks),
+        replicas=[replicas] * tasks,
+        counts=counts,
+        host=host,
+        bind=bind_address(host),
+        first_device=int(environment.get("SLURM_LOCALID", 0)) * replicas,
+        replicas_on_host=replicas * -(-tasks // len(nodes)),
+    )
+
+
+def expand(nodes: str) -> list[str]:
+    """Slurm's list of hosts, such as a[01-03,7],b. A container often has no scontrol to ask."""
+    names = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodes):
+        match = re.fullmatch(r"([^\[]*)\[([^\]]*)\](.*)", pattern)
+        if not match:
+            names.append(pattern)
+            continue
+        for stretch in match[2].split(","):
+            first, _, last = stretch.partition("-")
+            for value in range(int(first), int(last or first) + 1):
+                names += expand(f"{match[1]}{value:0{len(first)}}{match[3]}")
+    return names
+
+
+def _of_step(environment: Mapping[str, str], name: str, fallback: str) -> str:
+    """A step may use only a part of its job."""
+    return f"SLURM_STEP_{name}" if f"SLURM_STEP_{name}" in environment else fallback
+
+
+def _address(node: str) -> str:
+    """A node's name need not resolve, and then Slurm knows its address."""
+    try:
+        socket.getaddrinfo(node, None)
+        return node
+    except OSError as error:
+        fault = str(error)
+    try:
+        shown = subprocess.run(
+            ["scontrol", "show", "node", node], capture_output=True, text=True, timeout=SCONTROL_SECONDS
+        )
+        if match := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return match[1]
+        fault += f"; scontrol said: {shown.stderr.strip()}"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        fault += f"; scontrol failed: {error}"
+    raise InputError(f"The address of the Slurm node {node} is unknown: {fault}.\nMake its name resolve on every node.")

@@ -1,0 +1,37 @@
+"""torchrun's variables, static or elastic: one task per replica."""
+
+from collections.abc import Mapping
+
+import psutil
+
+from runner.contracts import Placement
+from runner.launch.network import EVERYWHERE, LOOPBACK
+
+from .meeting import bind_address, grid, number, ports_for, token
+
+
+def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
+    if "TORCHELASTIC_RUN_ID" not in environment:
+        return None
+    tasks, nodes, here = (number(environment, name) for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    run_id, host = environment["TORCHELASTIC_RUN_ID"], environment.get("MASTER_ADDR", "") if nodes > 1 else LOOPBACK
+    # torchrun itself holds MASTER_PORT, which is why no other job on the first host has that number.
+    name = token("torchrun", run_id, number(environment, "MASTER_PORT"))
+    if run_id == "none":  # The static rendezvous has no id. Its agent, our parent, outlives every restart.
+        run_id = token(psutil.Process().ppid(), psutil.Process(psutil.Process().ppid()).create_time())[:8]
+    return Placement(
+        name="torchrun",
+        tasks=[f"rank {rank}" + f" on node {rank // here}" * (1 < nodes == tasks / here) for rank in range(tasks)],
+        index=number(environment, "RANK", below=tasks),
+        replicas=[1] * tasks,
+        counts=grid(tasks, nodes),
+        host=host,
+        ports=ports_for(name),
+        # "localhost" may be the first node's name for itself, while the others use its real one.
+        bind=EVERYWHERE if host == "localhost" else bind_address(host),
+        token=name,
+        first_device=number(environment, "LOCAL_RANK"),
+        replicas_on_host=here,
+        job_id=f"torchrun-{run_id}",
+        restarted=environment.get("TORCHELASTIC_RESTART_COUNT", "0") != "0",
+    )

@@ -1,0 +1,210 @@
+"""Starting a run's tasks by command, as cluster=ssh does, and showing the first task's console here."""
+
+import json
+import os
+import queue
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from runner.config.job import Job
+from runner.errors import InputError, RunError
+from runner.launch import copies, network
+from runner.launch.channel import Message
+from runner.launch.gate import PROTOCOL
+from runner.launch.hosts import PING_SECONDS
+from runner.launch.interruption import Interruption
+from runner.launch.watchdog import LOG_LINES
+from runner.records.console import Console
+from runner.records.folder import SUMMARY, RunFolder
+from runner.records.report import shown_path
+from runner.records.run import Ended
+
+LEAVE_SECONDS = 5
+NOTICE_SECONDS = 5
+# A new connection and a new interpreter get this long, however short trainer.timeout is.
+HELLO_SECONDS = 20
+
+
+class Line:
+    """One task's command. Threads do its reading and writing, so a lost host blocks nothing."""
+
+    def __init__(self, name: str, command: Sequence[str], events: "queue.SimpleQueue[tuple[Line, Message]]") -> None:
+        self.name, self.heard = name, time.monotonic()
+        self.connection: list[str] | None = None
+        self.started = False
+        self.errors: deque[str] = deque(maxlen=LOG_LINES)
+        self._events = events
+        self._outbox: queue.Queue[Message | None] = queue.Queue(maxsize=16)
+        pipe = subprocess.PIPE
+        # In a session of its own, so that Ctrl-C reaches the run as a request rather than as a cut line.
+        self.process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace", start_new_session=True
+        )
+        self._error_reader = threading.Thread(target=self.errors.extend, args=(self.process.stderr,), daemon=True)
+        self._error_reader.start()
+        for target in (self._read, self._write):
+            threading.Thread(target=target, daemon=True).start()
+
+    def send(self, kind: str, wait: float = 0, **content: Any) -> None:
+        try:
+            self._outbox.put({"kind": kind, **content}, timeout=wait)
+        except queue.Full as error:
+            if wait:
+                raise RunError(f"{self.name} took no data for {wait:g} s.") from error
+
+    def hang_up(self) -> None:
+        with suppress(queue.Full):
+            self._outbox.put_nowait(None)
+
+    def _read(self) -> None:
+        for text in self.process.stdout or ():
+            self.heard = time.monotonic()
+            with suppress(ValueError):  # A login script may print, too.
+                if isinstance(message := json.loads(text), dict) and "kind" in message:
+                    self._events.put((self, message))
+        self._error_reader.join(1)
+        self._events.put((self, {"kind": "exit", "code": self.process.wait()}))
+
+    def _write(self) -> None:
+        with suppress(OSError), self.process.stdin or open(os.devnull, "w") as stream:
+            for message in iter(self._outbox.get, None):
+                print(json.dumps(message), file=stream, flush=True)
+
+
+class Dispatch:
+    def __init__(self, job: Job, console: Console, interruption: Interruption) -> None:
+        assert job.placement and job.placement.commands
+        self.job, self.placement, self.console, self.interruption = job, job.placement, console, interruption
+        self.timeout = job.config["trainer"]["timeout"]
+        self.folder, self._copied = Path(job.folder), False
+        self.result: Message = {}
+        if job.earlier is None and not job.scratch:
+            # Claimed only to see that it is free: on a shared disk the first host is about to claim it.
+            trial = RunFolder.create(job.folder, job.folder_is_default)
+            trial.undo()
+            trial.unlock()
+            self.folder = trial.path
+        self.events: queue.SimpleQueue[tuple[Line, Message]] = queue.SimpleQueue()
+        self.lines = [
+            Line(*task, self.events) for task in zip(job.placement.tasks, job.placement.commands, strict=True)
+        ]
+
+    def run(self) -> Ended:
+        try:
+            code = self._relay()
+        finally:
+            self.console.end_progress()
+            self._hang_up()
+        if self._copied:
+            self.console.say(f"The run folder is on {self.lines[0].name}, with a copy here: {shown_path(self.folder)}")
+        return Ended(self.job, code, self.result.get("summary", {}), self.result.get("findings", []))
+
+    def _relay(self) -> int:
+        first, began, pinged, noticed = self.lines[0], time.monotonic(), 0.0, False
+        while True:
+            with suppress(queue.Empty):
+                line, message = self.events.get(timeout=PING_SECONDS / 2)
+                if message["kind"] == "exit" and line is first and first.started and message["code"] not in (255, -9):
+                    return int(message["code"])
+                self._take(line, message)
+            now, stop = time.monotonic(), self.interruption
+            silent = [line.name for line in self.lines if line.connection is None]
+            if stop.number and (stop.urgent or not first.started):
+                first.send("interrupt", number=stop.number, urgent=True)
+                return 128 + stop.number
+            if now - pinged > PING_SECONDS / 2:
+                pinged = now
+                for line in self.lines:
+                    line.send("ping")
+                if stop.number:
+                    first.send("interrupt", number=stop.number, urgent=False)
+            if silent and not first.started and now - began > max(self.timeout, HELLO_SECONDS):
+                raise RunError(
+                    f"No answer over ssh from {', '.join(silent)} within trainer.timeout={self.timeout:g} s."
+                )
+            if silent and not noticed and now - began > NOTICE_SECONDS:
+                noticed = True
+                self.console.say(f"Waiting for ssh to reach {', '.join(silent)}.")
+            if first.started and now - first.heard > self.timeout:
+                raise RunError(f"{first.name} is lost: it has been silent for trainer.timeout={self.timeout:g} s.")
+
+    def _take(self, line: Line, message: Message) -> None:
+        first = line is self.lines[0]
+        match message["kind"]:
+            case "hello":
+                if message["protocol"] != PROTOCOL:
+                    raise InputError(f"{line.name} has another release of Lockstep. Install the same on every host.")
+                line.connection = message["connection"]
+                self._start_tasks()
+            case "console" if first and message["call"] in ("say", "warn", "progress", "end_progress"):
+                getattr(self.console, message["call"])(*message["arguments"])
+            case "console" if message["call"] == "warn":
+                line.errors.append(message["arguments"][0] + "\n")
+            case "offer":
+                line.send("offer", wait=self.timeout, wanted=self._wants_copy(message))
+            case "file" if first and self._copied:
+                copies.take_file(self.folder, message)
+            case "catch_up":
+                if message["checkpoint"] is None or message["checkpoint"] < copies.newest_checkpoint(self.folder):
+                    copies.send_files(self.folder, lambda kind, **content: line.send(kind, self.timeout, **content))
+                line.send("catch_up", wait=self.timeout)
+            case "ended":
+                self.result = message if first else self.result
+            case "exit" if first or not line.started:  # Once a task has started, the first one answers for it.
+                output = "".join(f"\n  | {text.rstrip()}" for text in line.errors)
+                what = "was lost" if line.started else "could not start its task"
+                raise RunError(
+                    f"{line.name} {what}: ssh ended with status {message['code']}.{output}\n"
+                    "Check that ssh reaches it without a prompt, and that cluster.python has Lockstep installed there."
+                )
+
+    def _start_tasks(self) -> None:
+        """SSH_CONNECTION holds the client's address and port, and then the server's."""
+        if any(line.connection is None for line in self.lines):
+            return
+        ends = [(line.connection or [network.LOOPBACK] * 4)[::2] for line in self.lines]
+        own = [server for _, server in ends]
+        bind = (
+            network.LOOPBACK
+            if all(map(network.is_loopback, [*own, self.placement.host or own[0]]))
+            else network.EVERYWHERE
+        )
+        relative = os.path.relpath(self.folder)
+        folder = str(self.folder) if relative.startswith("..") else relative
+        for index, (line, (terminal, server)) in enumerate(zip(self.lines, ends, strict=True)):
+            # A first host that we reach on loopback is this one, which the others know as their client.
+            host = bind or self.placement.host or (terminal if network.is_loopback(own[0]) else own[0])
+            devices = self.placement.replicas[index]
+            neighbours = {
+                "first_device": own[:index].count(server) * devices,
+                "replicas_on_host": own.count(server) * devices,
+            }
+            placement = replace(self.placement, index=index, host=host, bind=bind, commands=None, **neighbours)
+            line.started = True
+            line.send("hello", wait=self.timeout, job=asdict(replace(self.job, placement=placement, folder=folder)))
+
+    def _wants_copy(self, offer: Message) -> bool:
+        """Not if the first host writes to this very folder, nor if ours holds another run."""
+        self.folder = self.folder.with_name(os.path.basename(offer["name"]))
+        if not (self.folder / SUMMARY).exists():
+            self._copied = True
+        elif (ours := (self.folder / SUMMARY).read_text(encoding="utf-8")) != offer["summary"]:
+            self._copied = json.loads(ours).get("id") == json.loads(offer["summary"])["id"]
+        return self._copied
+
+    def _hang_up(self) -> None:
+        for line in self.lines:
+            line.hang_up()
+        deadline = time.monotonic() + LEAVE_SECONDS
+        for line in self.lines:
+            try:
+                line.process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                line.process.kill()

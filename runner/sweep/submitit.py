@@ -1,0 +1,99 @@
+"""Sweeps through Hydra's own submitit launcher, in which each job is a Slurm job."""
+
+import copy
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, filter_overrides
+from omegaconf import DictConfig, open_dict
+
+from runner.config.arithmetic import Arithmetic
+from runner.config.compose import Composer, typed
+from runner.errors import InputError, RunError
+from runner.launch.interruption import Interruption
+from runner.launch.spawner import Spawner
+from runner.launch.supervisor import supervise
+from runner.records.console import Console
+from runner.records.run import Ended
+from runner.sweep.jobs import Entry, Sweep, job_return
+
+
+@dataclass
+class SubmittedJob:
+    """The task function. submitit pickles it, and calls it in every task of the job."""
+
+    config_dirs: Sequence[str]
+    config_name: str
+
+    def __call__(self, _: DictConfig) -> dict[str, Any]:
+        hydra, console = HydraConfig.get(), Console()
+        composer = Composer(self.config_dirs, self.config_name)
+        composed = composer.compose([typed(override) for override in hydra.overrides.task])
+        with open_dict(composed):
+            composed.hydra.job.id, composed.hydra.job.num = hydra.job.id, hydra.job.num
+        with Interruption() as interruption, Spawner.kept() as spawner:
+            try:
+                job = composer.job(composed, hydra.runtime.output_dir)
+                job.sweep, job.hydra_files = str(hydra.sweep.dir), {}  # Hydra has written those.
+                ended = supervise(job, spawner, console, interruption)
+                result = {"code": ended.code, "summary": ended.summary}
+            except (InputError, RunError) as error:
+                console.warn(f"Error: {error}")
+                result = {"code": 1, "summary": {"status": "failed", "error": str(error)}}
+        if interruption.number and result["code"]:
+            # Any result would tell the sweep that the job is over, and Slurm may yet requeue it.
+            raise SystemExit(128 + interruption.number)
+        return result
+
+
+class Submitter:
+    """Stands between the sweeper and submitit's launcher: it checks the jobs, and asks for the nodes that each needs."""
+
+    def __init__(self, launcher: Any, sweep: Sweep) -> None:
+        self.launcher, self.sweep, self.console = launcher, sweep, Console()
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        entries = self.sweep.check(self.launcher.config, job_overrides, initial_job_idx)
+        arrays = [(nodes, list(group)) for nodes, group in groupby(entries, self._nodes)]
+        for entry in entries:
+            self.console.say(f"Submitting job {entry.number}: {' '.join(filter_overrides(entry.job.overrides))}")
+        self.sweep.composer.loader.forget()  # It is pickled for each job.
+        threads = [
+            threading.Thread(target=self._submit, args=(nodes, group, job_overrides, initial_job_idx), daemon=True)
+            for nodes, group in arrays
+        ]
+        for thread in threads:
+            thread.start()
+        # The deadline is Slurm's time limit, hydra.launcher.timeout_min.
+        while waiting := [thread for thread in threads if thread.is_alive()]:
+            if self.sweep.interruption.number:
+                self.console.warn("The submitted jobs go on. End them with scancel.")
+                raise KeyboardInterrupt
+            waiting[0].join(0.2)
+        return [job_return(entry.composed, entry.ended) for entry in entries if entry.ended]
+
+    def _nodes(self, entry: Entry) -> int:
+        asked, nodes = self.launcher.params["nodes"], entry.job.config["trainer"]["nodes"]
+        if asked > 1 and nodes not in (1, asked):
+            raise InputError(f"trainer.nodes={nodes} is set, and hydra.launcher.nodes={asked}. Set only trainer.nodes.")
+        return asked if asked > 1 else min(nodes, Arithmetic.of(entry.job.config).replicas)
+
+    def _submit(self, nodes: int, entries: list[Entry], job_overrides: Sequence[Sequence[str]], first: int) -> None:
+        launcher = copy.copy(self.launcher)
+        launcher.params = {**launcher.params, "nodes": nodes}
+        try:
+            returns = launcher.launch([job_overrides[entry.number - first] for entry in entries], entries[0].number)
+        except Exception as error:  # Such as a refusal from sbatch, or a cancelled job.
+            self.console.warn(f"Error: {error}")
+            returns = [None] * len(entries)
+        for entry, returned in zip(entries, returns, strict=True):
+            result = getattr(returned, "_return_value", None)
+            if not isinstance(result, dict):
+                result = {"code": 1, "summary": {"status": "failed", "error": str(result or "Slurm gave no result.")}}
+            entry.ended = Ended(entry.job, result["code"], result["summary"])
+            outcome = result["summary"].get("error") or f"fingerprint {result['summary'].get('fingerprint')}"
+            self.console.say(f"Job {entry.number} is {result['summary'].get('status')}: {outcome}")
