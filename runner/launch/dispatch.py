@@ -182,7 +182,7 @@ class Dispatch:
             # A first host that we reach on loopback is this one, which the others know as their client.
             host = bind or self.placement.host or (terminal if network.is_loopback(own[0]) else own[0])
             devices = self.placement.replicas[index]
-            neighbours = {
+            neighbours: dict[str, Any] = {
                 "first_device": own[:index].count(server) * devices,
                 "replicas_on_host": own.count(server) * devices,
             }

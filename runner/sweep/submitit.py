@@ -51,7 +51,7 @@ class SubmittedJob:
 
 
 class Submitter:
-    """Stands between the sweeper and submitit's launcher: it checks the jobs, and asks for the nodes that each needs."""
+    """Stands between the sweeper and submitit's launcher, to check the jobs and ask for the nodes that each needs."""
 
     def __init__(self, launcher: Any, sweep: Sweep) -> None:
         self.launcher, self.sweep, self.console = launcher, sweep, Console()
