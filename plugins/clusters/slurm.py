@@ -1,5 +1,6 @@
 """Slurm's variables. srun may start one task per node, or one per device."""
 
+import os
 import re
 import socket
 import subprocess
@@ -18,7 +19,7 @@ SCONTROL_SECONDS = 30
 
 
 def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
-    if "SLURM_JOB_ID" not in environment or "SLURM_PTY_PORT" in environment:
+    if "SLURM_JOB_ID" not in environment or ("SLURM_PTY_PORT" in environment and _has_terminal()):
         return None
     job, step = environment["SLURM_JOB_ID"], environment.get("SLURM_STEP_ID", "")
     restarts = environment.get("SLURM_RESTART_COUNT", "0")
@@ -75,6 +76,15 @@ def expand(nodes: str) -> list[str]:
             for value in range(int(first), int(last or first) + 1):
                 names += expand(f"{match[1]}{value:0{len(first)}}{match[3]}")
     return names
+
+
+def _has_terminal() -> bool:
+    """The shell of `srun --pty` has one. Tasks started from that shell inherit its variables, but not its terminal."""
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _of_step(environment: Mapping[str, str], name: str, fallback: str) -> str:

@@ -1,5 +1,6 @@
 """A sweep: `python -m runner -m`."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
+from hydra.errors import MissingConfigException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
@@ -26,7 +28,7 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
     with Interruption() as interruption, Spawner.kept() as spawner, explained(composer):
         sweep = Sweep.current = Sweep(composer, spawner, interruption)
         name = composer.config_name
-        config = composer.hydra.compose_config(name, [*opened(overrides), "hydra.mode=MULTIRUN"], RunMode.MULTIRUN)
+        config = _composed(composer, overrides)
         callbacks = Callbacks(config)
         callbacks.on_multirun_start(config=config, config_name=name)
         with _folder(config, sweep):
@@ -44,11 +46,30 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
     return int(any(entry.ended is None or entry.ended.code for entry in sweep.entries))
 
 
+def _composed(composer: Composer, overrides: Sequence[str]) -> DictConfig:
+    try:
+        return composer.hydra.compose_config(
+            composer.config_name, [*opened(overrides), "hydra.mode=MULTIRUN"], RunMode.MULTIRUN
+        )
+    except MissingConfigException as error:
+        if error.missing_cfg_file == "hydra/launcher/submitit_slurm":
+            raise InputError(
+                "hydra/launcher=submitit_slurm needs Hydra's submitit launcher, which is not installed.\n"
+                "In Lockstep's folder, run: pip install '.[slurm]'"
+            ) from error
+        raise
+
+
 def _submitter(config: DictConfig, launcher: Any, sweep: Sweep) -> Submitter:
     if (name := config.hydra.runtime.choices["hydra/launcher"]) != "submitit_slurm" and "partition" not in getattr(
         launcher, "params", ()
     ):
         raise InputError(f"hydra/launcher={name} cannot start our jobs. Leave it unset, or choose submitit_slurm.")
+    if not shutil.which("sbatch"):
+        raise InputError(
+            f"hydra/launcher={name} needs Slurm's sbatch, which is not on the PATH.\n"
+            "Submit from a login node, or leave hydra/launcher unset to run the sweep here."
+        )
     return Submitter(launcher, sweep)
 
 

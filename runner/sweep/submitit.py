@@ -1,9 +1,11 @@
 """Sweeps through Hydra's own submitit launcher, in which each job is a Slurm job."""
 
 import copy
+import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import groupby
 from typing import Any
 
@@ -18,8 +20,10 @@ from runner.launch.interruption import Interruption
 from runner.launch.spawner import Spawner
 from runner.launch.supervisor import supervise
 from runner.records.console import Console
+from runner.records.folder import SUMMARY
 from runner.records.run import Ended
 from runner.sweep.jobs import Entry, Sweep, job_return
+from runner.sweep.time_limit import saving_first
 
 
 @dataclass
@@ -35,7 +39,9 @@ class SubmittedJob:
         composed = composer.compose([typed(override) for override in hydra.overrides.task])
         with open_dict(composed):
             composed.hydra.job.id, composed.hydra.job.num = hydra.job.id, hydra.job.num
-        with Interruption() as interruption, Spawner.kept() as spawner:
+        if os.environ.get("SLURM_NTASKS") == "1" and hydra.runtime.choices.get("cluster") != "local":
+            composed.trainer.nodes = 1  # A strategy with one replica was given one node.
+        with Interruption() as interruption, saving_first(interruption), Spawner.kept() as spawner:
             try:
                 job = composer.job(composed, hydra.runtime.output_dir)
                 job.sweep, job.hydra_files = str(hydra.sweep.dir), {}  # Hydra has written those.
@@ -44,8 +50,10 @@ class SubmittedJob:
             except (InputError, RunError) as error:
                 console.warn(f"Error: {error}")
                 result = {"code": 1, "summary": {"status": "failed", "error": str(error)}}
-        if interruption.number and result["code"]:
-            # Any result would tell the sweep that the job is over, and Slurm may yet requeue it.
+            if not result["code"]:
+                interruption.number = None  # A finished run needs no requeue.
+        if interruption.number and os.environ.get("SLURM_PROCID") == "0":
+            # A result from the first task would tell the sweep that the job is over, and Slurm may yet requeue it.
             raise SystemExit(128 + interruption.number)
         return result
 
@@ -55,9 +63,17 @@ class Submitter:
 
     def __init__(self, launcher: Any, sweep: Sweep) -> None:
         self.launcher, self.sweep, self.console = launcher, sweep, Console()
+        import_module("runner.sweep.slurm_queue").install()
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         entries = self.sweep.check(self.launcher.config, job_overrides, initial_job_idx)
+        for entry in entries:
+            # In the job, Hydra would overwrite that run's .hydra/ before we could refuse.
+            if os.path.exists(os.path.join(folder := entry.job.folder, SUMMARY)):
+                raise InputError(
+                    f"{folder} already holds a run.\n"
+                    f"Continue that run with resume={folder}, or set hydra.sweep.dir to a new folder."
+                )
         arrays = [(nodes, list(group)) for nodes, group in groupby(entries, self._nodes)]
         for entry in entries:
             self.console.say(f"Submitting job {entry.number}: {' '.join(filter_overrides(entry.job.overrides))}")
@@ -78,6 +94,8 @@ class Submitter:
 
     def _nodes(self, entry: Entry) -> int:
         asked, nodes = self.launcher.params["nodes"], entry.job.config["trainer"]["nodes"]
+        if entry.job.choices.get("cluster") == "local":
+            return 1
         if asked > 1 and nodes not in (1, asked):
             raise InputError(f"trainer.nodes={nodes} is set, and hydra.launcher.nodes={asked}. Set only trainer.nodes.")
         return asked if asked > 1 else min(nodes, Arithmetic.of(entry.job.config).replicas)
@@ -87,11 +105,10 @@ class Submitter:
         launcher.params = {**launcher.params, "nodes": nodes}
         try:
             returns = launcher.launch([job_overrides[entry.number - first] for entry in entries], entries[0].number)
-        except Exception as error:  # Such as a refusal from sbatch, or a cancelled job.
-            self.console.warn(f"Error: {error}")
-            returns = [None] * len(entries)
+        except Exception as error:  # Such as a refusal from sbatch.
+            returns = [error] * len(entries)
         for entry, returned in zip(entries, returns, strict=True):
-            result = getattr(returned, "_return_value", None)
+            result = getattr(returned, "_return_value", returned)
             if not isinstance(result, dict):
                 result = {"code": 1, "summary": {"status": "failed", "error": str(result or "Slurm gave no result.")}}
             entry.ended = Ended(entry.job, result["code"], result["summary"])

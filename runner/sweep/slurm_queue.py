@@ -1,0 +1,48 @@
+"""How submitit learns that a Slurm job is over. Import this only where submitit is installed."""
+
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from submitit.core.utils import FailedJobError, UncompletedJobError
+from submitit.slurm import slurm
+
+POLL_SECONDS = 30
+SQUEUE = ("squeue", "--me", "--all", "--array", "--noheader", "--states=all", "--format=%i %T")
+ENDS = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT")
+
+
+class QueueWatcher(slurm.SlurmInfoWatcher):
+    """submitit asks sacct, and so waits for ever for a cancelled job on a cluster that keeps no accounts."""
+
+    _asking = threading.Lock()
+
+    def update(self) -> None:
+        with self._asking, suppress(OSError, subprocess.SubprocessError):  # A busy controller is asked again.
+            self._last_status_check = time.time()
+            listed = subprocess.run(SQUEUE, capture_output=True, text=True, check=True, timeout=POLL_SECONDS).stdout
+            states = dict(line.partition(" ")[::2] for line in listed.splitlines())
+            for job in list(self._registered):
+                if job in states:
+                    # submitit takes any state that it does not know, such as SUSPENDED, for an end.
+                    self._info_dict[job] = {"State": states[job] if states[job] in ENDS else "RUNNING"}
+                elif self._info_dict.get(job) == {"State": "RUNNING"}:
+                    self._info_dict[job] = {"State": "GONE FROM THE QUEUE"}
+
+
+class QueuedJob(slurm.SlurmJob[Any]):
+    watcher = QueueWatcher(delay_s=POLL_SECONDS)
+
+    def results(self) -> list[Any]:
+        """Hydra's launcher would give up a whole array at the first job that raises."""
+        try:
+            return super().results()
+        except (FailedJobError, UncompletedJobError) as error:
+            return [error]
+
+
+def install() -> None:
+    """Hydra's launcher makes the executor itself, and submitit names the class of an array's jobs directly."""
+    slurm.SlurmExecutor.job_class = slurm.SlurmJob = QueuedJob  # type: ignore[misc,assignment]

@@ -1,0 +1,161 @@
+"""Runs and sweeps on a real Slurm. Each must give the fingerprint of one local process."""
+
+import pytest
+
+from tests.support import slurm as support
+from tests.support.resume_parts import contents
+from tests.support.runs import Result, records, wait_until
+from tests.support.slurm import runner
+
+pytestmark = pytest.mark.slow
+
+STEPS = 12
+RECIPE = f"""\
+# @package _global_
+defaults:
+  - override /logger: none
+batch: {{size: 32, slices: 4}}
+trainer: {{accelerator: cpu, max_steps: {STEPS}, log_every_n_steps: 1, timeout: 150}}
+"""
+EXPERIMENT = ["experiment=mine", "model=braked"]
+SUBMIT = ["-m", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=sweep", *EXPERIMENT]
+
+
+@pytest.fixture(scope="module")
+def daemons():
+    with support.started() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(daemons, tmp_path, monkeypatch):
+    """Slurm, and a working folder with the user's own conf/."""
+    for name, text in {"experiment/mine": RECIPE, "model/braked": "_target_: tests.support.clusters.Braked\n"}.items():
+        (path := tmp_path / "conf" / f"{name}.yaml").parent.mkdir(parents=True)
+        path.write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BRAKE", str(tmp_path / "brake"))
+    monkeypatch.setenv("TASK", "any")
+    yield daemons
+    daemons.clear()
+
+
+@pytest.fixture
+def fingerprint(slurm, train):
+    return train(*EXPERIMENT).fingerprint
+
+
+def stored(folder):
+    return Result(0, "", "", folder)
+
+
+def only_run(root):
+    (folder,) = (root / "outputs").iterdir()
+    return stored(folder)
+
+
+def wait_for_step(root, pattern, step):
+    wait_until(lambda: any(record["step"] >= step for folder in root.glob(pattern) for record in records(folder)))
+
+
+def assert_resumed(run, fingerprint, times):
+    assert run.fingerprint == fingerprint
+    assert len(run.summary["resumes"]) == times
+    assert [record["step"] for record in run.records if "train/loss" in record] == list(range(1, STEPS + 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "overrides", "layout"),
+    [
+        ("-N2 -n4", "strategy=ddp", (2, 2)),
+        ("-N2", "strategy=parameter_server", (2, 1)),
+        ("-N1 -n2", "strategy=parameter_server", (1, 2)),
+        ("-n1", "strategy=ddp trainer.devices=2", (1, 2)),
+    ],
+    ids=["ddp, task per device", "server, task per node", "server, task per device", "one task, two devices"],
+)
+def test_srun_gives_the_fingerprint_of_one_device(slurm, fingerprint, tmp_path, options, overrides, layout):
+    slurm.call("srun", *options.split(), *runner(*EXPERIMENT, *overrides.split()))
+    run = only_run(tmp_path)
+    assert run.fingerprint == fingerprint
+    assert (run.config["trainer"]["nodes"], run.config["trainer"]["devices"]) == layout
+    assert run.summary["replicas"] == layout[0] * layout[1]
+
+
+def test_a_conflict_shows_both_numbers(slurm, tmp_path):
+    refused = slurm.call("srun", "-N2", *runner(*EXPERIMENT, "strategy=ddp", "trainer.nodes=3"), code=2)
+    assert "trainer.nodes=3 is set, and Slurm job" in refused.stderr
+    assert "gives 2" in refused.stderr
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_a_batch_script_without_srun_waits_for_nobody(slurm, fingerprint, tmp_path):
+    job = slurm.sbatch(tmp_path, ["-N3", "-n3"], *runner(*EXPERIMENT, "strategy=ddp", "trainer.devices=2"))
+    assert slurm.wait(job) == "COMPLETED", (tmp_path / "job.out").read_text()
+    assert "start it with srun" in (tmp_path / "job.out").read_text()
+    assert only_run(tmp_path).fingerprint == fingerprint
+
+
+def test_a_requeued_job_with_a_task_per_node_resumes_in_its_folder(slurm, fingerprint, tmp_path):
+    (tmp_path / "brake").mkdir()
+    job = slurm.sbatch(tmp_path, ["-N3", "--requeue"], "srun", *runner(*EXPERIMENT, "strategy=ddp"))
+    wait_for_step(tmp_path, "outputs/*", 2)
+    slurm.call("scontrol", "requeue", job)
+    slurm.release(job)
+    (tmp_path / "brake").rename(tmp_path / "released")
+    stopped = only_run(tmp_path).summary
+    assert stopped["status"] == "interrupted", (tmp_path / "job.out").read_text()
+    assert slurm.wait(job) == "COMPLETED", (tmp_path / "job.out").read_text()
+    assert f"Resuming from step {stopped['steps']}." in (tmp_path / "job.out").read_text()
+    run = only_run(tmp_path)
+    assert run.folder.name.startswith(f"slurm-{job}-")
+    assert run.summary["replicas"] == 3
+    assert_resumed(run, fingerprint, times=1)
+
+
+def test_a_submitted_sweep_asks_for_each_jobs_nodes(slurm, fingerprint, tmp_path):
+    swept = slurm.call(*runner(*SUBMIT, "strategy=ddp", "trainer.nodes=1,3"))
+    for number, nodes in enumerate((1, 3)):
+        run = stored(tmp_path / "sweep" / str(number))
+        assert (run.fingerprint, run.summary["replicas"]) == (fingerprint, nodes)
+        assert slurm.queue("%D", "-tall", f"-j{run.summary['cluster_job'].removeprefix('slurm-')}") == [str(nodes)]
+        assert f"Job {number} is finished: fingerprint {fingerprint}" in swept.stdout
+    assert swept.stderr == ""
+    before = contents(tmp_path / "sweep")
+    assert "already holds a run" in slurm.call(*runner(*SUBMIT, "seed=5,6"), code=2).stderr
+    assert contents(tmp_path / "sweep") == before
+
+
+def test_a_submitted_job_resumes_after_a_requeue_and_after_its_time_limit(slurm, fingerprint, launch, tmp_path):
+    (tmp_path / "brake").mkdir()
+    arguments = [*SUBMIT, "strategy=ddp", "trainer.nodes=2", "hydra.launcher.max_num_timeout=1"]
+    sweep, run = launch(*arguments, plain=True, prefix=slurm.prefix), stored(tmp_path / "sweep" / "0")
+    step = 0
+    # USR2 is the warning that submitit asks Slurm to send before the time limit.
+    for stop in (["scontrol", "requeue"], ["scancel", "--signal=USR2"]):
+        wait_for_step(tmp_path, "sweep/0", step + 1)
+        (job,) = slurm.queue("%i")
+        slurm.call(*stop, job)
+        slurm.release(job)
+        assert run.summary["status"] == "interrupted", run.summary
+        step = run.summary["steps"]
+    (tmp_path / "brake").rename(tmp_path / "released")
+    sweep.wait()
+    assert_resumed(run, fingerprint, times=2)
+
+
+def test_a_cancelled_and_a_failed_job_fail_the_sweep_and_spare_the_rest(slurm, fingerprint, launch, tmp_path):
+    (tmp_path / "conf/model/broken.yaml").write_text("_target_: tests.support.faults.Faulty\nfault: raises\n")
+    blocker = slurm.sbatch(tmp_path, ["-N3", "--exclusive"], "sleep", "600")
+    # strategy=single has one replica whatever trainer.nodes is, so these are one array of one-node jobs.
+    sweep = launch(*SUBMIT[:-1], "model=mlp,broken,braked", "trainer.nodes=2", plain=True, prefix=slurm.prefix)
+    wait_until(lambda: len(slurm.queue("%i")) == 4 or sweep.process.poll() is not None)
+    first = [job for job in slurm.queue("%i") if job.endswith("_0")]
+    assert first, sweep.output
+    slurm.call("scancel", *first, blocker)
+    swept = sweep.wait(code=1)
+    assert "Job 0 is failed" in swept.output
+    assert "CANCELLED" in swept.output
+    assert "Job 1 is failed" in swept.output
+    assert "a planted fault" in swept.output
+    assert f"Job 2 is finished: fingerprint {fingerprint}" in swept.output
