@@ -32,6 +32,8 @@ class Ssh:
 
     def join(self, wanted: Mapping[str, int]) -> Placement:
         hosts, devices = self._hosts(), wanted.get("trainer.devices", 1)
+        if not self.command:
+            raise InputError("cluster.command is empty. Name the program that reaches a host, such as [ssh].")
         if shutil.which(self.command[0]) is None:
             raise InputError(f"cluster=ssh needs the program {self.command[0]}. Install it, or set cluster.command.")
         name = token("ssh", uuid.uuid4())
@@ -71,7 +73,7 @@ class Ssh:
                 "cluster=ssh has no hosts. Set cluster.hosts=[a,b,c], or cluster.hosts_file to a file of them."
             )
         for host in hosts:
-            if not host or host.startswith("-") or not all(char.isalnum() or char in "@.:-_%/[]+" for char in host):
+            if not _is_host(host):
                 raise InputError(
                     f"{host!r} is not a host's name. Give one host or user@host for each node, and nothing else: "
                     "ports belong in your ssh config, and devices in trainer.devices."
@@ -79,14 +81,22 @@ class Ssh:
         return hosts
 
 
+def _is_host(text: str) -> bool:
+    # ssh would take host:22 for a name. An IPv6 address has several colons, and a URL may carry a port.
+    has_port = text.count(":") == 1 and not text.startswith("ssh://")
+    is_word = bool(text) and all(char.isalnum() or char in "@.:-_%/[]+" for char in text)
+    return is_word and not has_port and not text.startswith("-")
+
+
 def _read_hosts(path: str) -> list[str]:
     try:
         content = Path(path).expanduser().read_bytes()
-        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
+    except OSError as error:
         raise InputError(
             f"The hosts file {path} cannot be read: {error}. Name a file with one host per line."
         ) from error
+    # A comment may be in any encoding. A name that is spoiled here is refused later.
+    text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace")
     return [host for line in text.splitlines() if (host := line.partition("#")[0].strip())]
 
 

@@ -23,7 +23,7 @@ from runner.launch.interruption import Interruption
 from runner.launch.watchdog import LOG_LINES
 from runner.records.console import Console
 from runner.records.folder import SUMMARY, RunFolder
-from runner.records.report import shown_path
+from runner.records.report import resume_command, shown_path
 from runner.records.run import Ended
 
 LEAVE_SECONDS = 5
@@ -125,15 +125,16 @@ class Dispatch:
                     line.send("ping")
                 if stop.number:
                     first.send("interrupt", number=stop.number, urgent=False)
-            if silent and not first.started and now - began > max(self.timeout, HELLO_SECONDS):
+            if silent and not first.started and now - began > (patience := max(self.timeout, HELLO_SECONDS)):
                 raise RunError(
-                    f"No answer over ssh from {', '.join(silent)} within trainer.timeout={self.timeout:g} s."
+                    f"No answer over ssh from {', '.join(silent)} within {patience:g} s.\n"
+                    "Check that ssh reaches each from here, or raise trainer.timeout."
                 )
             if silent and not noticed and now - began > NOTICE_SECONDS:
                 noticed = True
                 self.console.say(f"Waiting for ssh to reach {', '.join(silent)}.")
             if first.started and now - first.heard > self.timeout:
-                raise RunError(f"{first.name} is lost: it has been silent for trainer.timeout={self.timeout:g} s.")
+                raise self._loss(f"it has been silent for trainer.timeout={self.timeout:g} s.")
 
     def _take(self, line: Line, message: Message) -> None:
         first = line is self.lines[0]
@@ -145,8 +146,9 @@ class Dispatch:
                 self._start_tasks()
             case "console" if first and message["call"] in ("say", "warn", "progress", "end_progress"):
                 getattr(self.console, message["call"])(*message["arguments"])
-            case "console" if message["call"] == "warn":
-                line.errors.append(message["arguments"][0] + "\n")
+            case "error":  # A task that never reached the first one has nobody else to tell why.
+                self.console.end_progress()
+                self.console.warn(f"Error{'' if first else f' on {line.name}'}: {message['text']}")
             case "offer":
                 line.send("offer", wait=self.timeout, wanted=self._wants_copy(message))
             case "file" if first and self._copied:
@@ -159,11 +161,17 @@ class Dispatch:
                 self.result = message if first else self.result
             case "exit" if first or not line.started:  # Once a task has started, the first one answers for it.
                 output = "".join(f"\n  | {text.rstrip()}" for text in line.errors)
-                what = "was lost" if line.started else "could not start its task"
+                cause = f"ssh ended with status {message['code']}.{output}"
+                if line.started:
+                    raise self._loss(cause)
                 raise RunError(
-                    f"{line.name} {what}: ssh ended with status {message['code']}.{output}\n"
+                    f"{line.name} could not start its task: {cause}\n"
                     "Check that ssh reaches it without a prompt, and that cluster.python has Lockstep installed there."
                 )
+
+    def _loss(self, cause: str) -> RunError:
+        remedy = f"\nOnce it is back, resume with: {resume_command(self.folder)}" * (self.folder / SUMMARY).exists()
+        return RunError(f"{self.lines[0].name} was lost: {cause}{remedy}")
 
     def _start_tasks(self) -> None:
         """SSH_CONNECTION holds the client's address and port, and then the server's."""

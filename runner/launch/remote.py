@@ -126,7 +126,7 @@ def main() -> int:
                 _catch_up(job, terminal)
             ended = supervise(job, spawner, terminal, interruption)
         except (InputError, RunError) as error:
-            terminal.warn(f"Error: {error}")
+            terminal.send("error", text=str(error))
             return 2 if isinstance(error, InputError) else 1
         if terminal.copies:
             terminal.offer(None)

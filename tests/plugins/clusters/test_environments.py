@@ -1,0 +1,100 @@
+"""Reading torchrun's and a PyTorchJob's variables, and the faults that show before any training."""
+
+import socket
+
+import pytest
+
+from runner.plugins.clusters import Auto, kubeflow, torchrun
+from tests.support.clusters import LOOPBACK, free_addresses, tf_config
+
+POD = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "23456", "WORLD_SIZE": "3", "RANK": "0"}
+TORCHRUN = {
+    **POD,
+    "TORCHELASTIC_RUN_ID": "job",
+    "WORLD_SIZE": "6",
+    "GROUP_WORLD_SIZE": "3",
+    "LOCAL_WORLD_SIZE": "2",
+    "LOCAL_RANK": "0",
+}
+
+
+@pytest.fixture
+def describe(monkeypatch):
+    def describe(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return describe
+
+
+def test_torchrun_wins_over_the_pod_that_it_runs_in(describe):
+    describe({**TORCHRUN, "RANK": "3", "LOCAL_RANK": "1", "TORCHELASTIC_RESTART_COUNT": "1"})
+    found = Auto(interface=None, port=None).join({})
+    assert found.counts == {"trainer.nodes": 3, "trainer.devices": 2}
+    assert (found.tasks[found.index], found.first_device, found.restarted) == ("rank 3 on node 1", 1, True)
+    assert 23456 not in found.ports
+    assert Auto(interface=None, port=4000).join({}).ports == [4000]
+
+
+def test_unequal_nodes_count_as_one_for_each_task():
+    found = torchrun.read({**TORCHRUN, "WORLD_SIZE": "5"}, {})
+    assert found.counts == {"trainer.nodes": 5, "trainer.devices": 1}
+
+
+@pytest.mark.parametrize("other", [{"TORCHELASTIC_RUN_ID": "other"}, {"MASTER_PORT": "23457"}])
+def test_tasks_of_one_torchrun_share_a_token_that_another_lacks(other):
+    first, second, stranger = (torchrun.read({**TORCHRUN, **change}, {}) for change in ({}, {"RANK": "1"}, other))
+    assert (first.token, first.ports) == (second.token, second.ports)
+    assert first.token != stranger.token
+
+
+@pytest.mark.parametrize(
+    ("variables", "wanted", "devices"),
+    [
+        ({}, {}, 1),
+        ({"PET_NPROC_PER_NODE": "auto", "PET_NNODES": "3"}, {"trainer.devices": 4}, 4),
+        ({"PET_NPROC_PER_NODE": "2", "PET_NNODES": "3", "WORLD_SIZE": "6"}, {}, 2),
+        ({"PET_NPROC_PER_NODE": "2", "WORLD_SIZE": "6"}, {}, 2),
+    ],
+)
+def test_a_pod_is_a_node(variables, wanted, devices):
+    found = kubeflow.read({**POD, "RANK": "2", **variables}, wanted)
+    assert found.counts == {"trainer.nodes": 3, "trainer.devices": devices}
+    assert (found.tasks[found.index], found.ports) == ("rank 2 (worker 1)", [23456])
+
+
+def test_a_master_that_is_told_localhost_meets_its_workers():
+    master, worker = (kubeflow.read({**POD, "MASTER_ADDR": name}, {}) for name in ("localhost", "job-master-0"))
+    assert (master.token, master.bind) == (worker.token, "")
+
+
+@pytest.mark.parametrize(
+    ("variables", "overrides", "named"),
+    [
+        (TORCHRUN, ["trainer.nodes=2"], "trainer.nodes=2 is set, and torchrun gives 3"),
+        (TORCHRUN, ["trainer.devices=1"], "trainer.devices=1 is set, and torchrun gives 2"),
+        ({**TORCHRUN, "RANK": "6"}, [], "RANK=6 must be a whole number below 6"),
+        (POD, ["trainer.nodes=4"], "trainer.nodes=4 is set, and the PyTorchJob gives 3"),
+        ({**POD, "PET_NPROC_PER_NODE": "3"}, ["trainer.devices=2"], "devices=2 is set, and the PyTorchJob gives 3"),
+        ({**POD, "MASTER_PORT": "70000"}, [], "MASTER_PORT=70000"),
+        ({**POD, "WORLD_SIZE": "many"}, [], "WORLD_SIZE=many"),
+        (POD, ["cluster.interface=absent0"], "cluster.interface=absent0 does not exist"),
+        ({"TF_CONFIG": tf_config({"worker": ["localhost:9", "127.0.0.1:9"]}, "worker")}, [], "127.0.0.1:9 twice"),
+    ],
+)
+def test_a_conflict_is_refused_by_name_and_leaves_no_folder(train, describe, variables, overrides, named):
+    describe(variables)
+    refused = train("strategy=ddp", *overrides, code=2)
+    assert named in refused.stderr
+    assert not refused.folder.exists()
+
+
+@pytest.mark.parametrize("setting", [False, True])
+def test_a_chosen_port_that_is_taken_is_named(train, describe, setting):
+    with socket.create_server((LOOPBACK, 0)) as taken:
+        port = taken.getsockname()[1]
+        describe({**POD, "MASTER_PORT": free_addresses(1)[0].rpartition(":")[2] if setting else str(port)})
+        refused = train("strategy=ddp", *[f"cluster.port={port}"] * setting, code=2)
+    assert f"Port {port} " in refused.stderr
+    assert "is taken" in refused.stderr
+    assert not refused.folder.exists()
