@@ -1,5 +1,6 @@
 """How submitit learns that a Slurm job is over. Import this only where submitit is installed."""
 
+import os
 import subprocess
 import threading
 import time
@@ -12,6 +13,8 @@ from submitit.slurm import slurm
 POLL_SECONDS = 30
 SQUEUE = ("squeue", "--me", "--all", "--array", "--noheader", "--states=all", "--format=%i %T")
 ENDS = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT")
+# Slurm keeps no record of an array's job that is cancelled while it waits.
+GONE = "CANCELLED, or no longer in the queue"
 
 
 class QueueWatcher(slurm.SlurmInfoWatcher):
@@ -22,14 +25,16 @@ class QueueWatcher(slurm.SlurmInfoWatcher):
     def update(self) -> None:
         with self._asking, suppress(OSError, subprocess.SubprocessError):  # A busy controller is asked again.
             self._last_status_check = time.time()
-            listed = subprocess.run(SQUEUE, capture_output=True, text=True, check=True, timeout=POLL_SECONDS).stdout
-            states = dict(line.partition(" ")[::2] for line in listed.splitlines())
-            for job in list(self._registered):
-                if job in states:
-                    # submitit takes any state that it does not know, such as SUSPENDED, for an end.
-                    self._info_dict[job] = {"State": states[job] if states[job] in ENDS else "RUNNING"}
-                elif self._info_dict.get(job) == {"State": "RUNNING"}:
-                    self._info_dict[job] = {"State": "GONE FROM THE QUEUE"}
+            submitted = list(self._registered)  # Before asking: another thread may submit meanwhile.
+            unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+            listed = subprocess.run(
+                SQUEUE, env=unfiltered, capture_output=True, text=True, check=True, timeout=POLL_SECONDS
+            )
+            states = dict(line.partition(" ")[::2] for line in listed.stdout.splitlines())
+            for job in submitted:
+                state = states.get(job, GONE)
+                # submitit takes any state that it does not know, such as SUSPENDED, for an end.
+                self._info_dict[job] = {"State": state if state in (*ENDS, GONE) else "RUNNING"}
 
 
 class QueuedJob(slurm.SlurmJob[Any]):
@@ -45,4 +50,4 @@ class QueuedJob(slurm.SlurmJob[Any]):
 
 def install() -> None:
     """Hydra's launcher makes the executor itself, and submitit names the class of an array's jobs directly."""
-    slurm.SlurmExecutor.job_class = slurm.SlurmJob = QueuedJob  # type: ignore[misc,assignment]
+    slurm.SlurmExecutor.job_class = slurm.SlurmJob = QueuedJob  # type: ignore[misc]

@@ -85,9 +85,9 @@ class Slurm:
         return self.state(job)
 
     def release(self, job):
-        """Slurm holds a requeued job back for two minutes."""
+        """Slurm holds a requeued job back for two minutes. A few seconds let the nodes finish with its last start."""
         wait_until(lambda: self.state(job) == "PENDING")
-        self.call("scontrol", "update", f"JobId={job}", "StartTime=now")
+        self.call("scontrol", "update", f"JobId={job}", "StartTime=now+4")
 
     def clear(self):
         if jobs := self.queue("%i"):
