@@ -31,8 +31,8 @@ def local_copy(name):
     return str(FASHION if name == "fashion_mnist" else shared_data(name))
 
 
-@pytest.mark.parametrize("name", DATA)
-def test_every_data_set_has_its_rows_and_classes(name):
+@pytest.mark.parametrize("name", KNOWN)
+def test_every_image_set_has_its_rows_and_classes(name):
     data = Data(build("data", DATA[name] | ({"root": local_copy(name)} if "root" in DATA[name] else {})))
     sizes, labels = KNOWN[name]
     assert [split.rows for split in data.splits.values()] == sizes

@@ -24,6 +24,8 @@ SETTINGS = yaml.safe_load("""
 """)
 CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted((REPOSITORY / "conf").glob("*/*.yaml"))]
 
+NEEDS = {"cluster=ssh": ["cluster.hosts=[a]", "cluster.command=[sh]"]}
+
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
@@ -50,7 +52,7 @@ def test_public_keys_are_set_without_a_plus(job):
 def test_every_built_in_choice_passes_its_schema(job, choice):
     group, name = choice.split("=")
 
-    assert job(choice).choices[group] == name
+    assert job(choice, *NEEDS.get(choice, ())).choices[group] == name
 
 
 def test_a_rate_in_exponent_form_is_a_number(job):
