@@ -9,7 +9,7 @@ from importlib import import_module
 
 from runner.errors import InputError, RunError, suggest
 
-COMMANDS = ("plan", "evaluate", "doctor")
+COMMANDS = ("plan", "verify", "compare", "evaluate", "doctor")
 
 
 def main(arguments: Sequence[str]) -> int:

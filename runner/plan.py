@@ -16,6 +16,10 @@ Rows = NDArray[np.int64]
 
 class Plan(Protocol):
     @property
+    def name(self) -> str:
+        """Equal for two plans that deal the same rows in the same way."""
+
+    @property
     def steps_per_epoch(self) -> int: ...
 
     @property
@@ -40,6 +44,7 @@ class RowPlan:
 
     def __init__(self, rows: int, recipe: Recipe, seed: int, shuffle: bool, orders: int = 1) -> None:
         self.rows, self.recipe, self.seed, self.shuffle, self.orders = rows, recipe, seed, shuffle, orders
+        self.name = "data" if orders == 1 else f"off, with {orders} orders"
         self.rows_per_epoch = rows * orders
         self.steps_per_epoch = -(-self.rows_per_epoch // recipe.size)
         # Two, because loaders and asynchronous workers read across an epoch's end.
@@ -75,7 +80,7 @@ class OneBatch:
     steps_per_epoch = 1
 
     def __init__(self, plan: Plan) -> None:
-        self._slices = plan.slices(0)
+        self.name, self._slices = plan.name, plan.slices(0)
         self.rows_per_epoch = sum(map(len, self._slices))
         self.smallest_slice = min(len(rows) for rows in self._slices if len(rows))
 

@@ -81,6 +81,8 @@ class Experiment:
             "data": {name: {"rows": split.rows, "hash": split.hash} for name, split in self.data.splits.items()},
             "data_notes": self.data.notes,
             "parameters": sum(parameter.numel() for parameter in self.module.parameters()),
+            "plan": self.plan.name,
+            "monitor": self.monitor._asdict(),
             "total_steps": self.total_steps,
             "steps_per_epoch": self.plan.steps_per_epoch,
             "rows_per_epoch": self.plan.rows_per_epoch,

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from runner.config.arithmetic import Arithmetic
+from runner.config.comparable import experiment_hash
 from runner.config.identity import LOCATIONS
 from runner.config.job import Job
 from runner.contracts import Config, Member, RunInfo
@@ -124,8 +125,19 @@ class Run:
         self.job.config = facts["config"]
         self.job.choices.update(facts["choices"])
         self.summary |= {
-            key: facts[key] for key in ("total_steps", "steps_per_epoch", "parameters", "data", "versions", "hardware")
+            key: facts[key]
+            for key in (
+                "total_steps",
+                "steps_per_epoch",
+                "plan",
+                "monitor",
+                "parameters",
+                "data",
+                "versions",
+                "hardware",
+            )
         }
+        self.summary["experiment_hash"] = experiment_hash(self.job.config, self.summary)
         members = self.arithmetic.strategy.members(self.arithmetic.replicas)
         placement = "1 local process" if len(members) == 1 else f"{len(members)} local processes (no cluster)"
         if cluster := self.job.placement:

@@ -1,0 +1,1 @@
+"""Whether runs differ, and why. Nothing here imports torch."""
