@@ -172,10 +172,15 @@ class RunInfo:
     strategy: str
     sweep: str | None = None
     extra: Config = field(default_factory=dict)
+    """Facts to show beside the config: `experiment_hash`, once the data is loaded."""
 
 
 class Logger(Protocol):
-    """Copies a run's records to a tracking tool. It is called off the step's path, and its faults stop no run."""
+    """Copies a run's records to a tracking tool. It is called off the step's path, and its faults stop no run.
+
+    It may also have `publish_table(run, header, rows)`, which adds a sweep's table to a run that has been closed. That
+    is called on a new instance, and returns a line for the user or None.
+    """
 
     def open(self, run: RunInfo) -> None: ...
 

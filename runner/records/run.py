@@ -21,7 +21,7 @@ from runner.records import report
 from runner.records.console import Console
 from runner.records.files import to_json
 from runner.records.folder import FORMAT, LOGS, PROCESSES, RunFolder, step_checkpoints
-from runner.records.tracker import Tracker
+from runner.records.tracker import Tracker, sweep_group
 
 MOST_REPLICAS_SHOWN = 8
 # These would be untrue of a resumed run, which may have another layout.
@@ -35,12 +35,22 @@ class Ended:
     summary: Config = field(default_factory=dict)
     """Empty in a task that records nothing."""
     findings: list[Message] = field(default_factory=list)
+    info: RunInfo | None = None
+    """What the logger was told, if this process recorded the run. `run_info` gives it for any other."""
+
+
+def run_info(job: Job, summary: Config, folder: Path) -> RunInfo:
+    name = job.name or " ".join(summary["overrides"]) or "default"
+    sweep = sweep_group(job.sweep) if job.sweep else None
+    extra = {key: summary[key] for key in ("experiment_hash",) if key in summary}
+    return RunInfo(summary["id"], folder, job.config, name, job.choices["strategy"], sweep, extra)
 
 
 class Run:
     def __init__(self, job: Job, arithmetic: Arithmetic, console: Console) -> None:
         self.job, self.arithmetic, self.console = job, arithmetic, console
         self.tracker = Tracker(job.config["logger"], console.warn)
+        self._info: RunInfo | None = None
         self.started = False
         self.findings: list[Message] = []
         self._began = time.monotonic()
@@ -210,7 +220,7 @@ class Run:
                 code = self._record_end(status, code, hurried)
         finally:
             self.folder.unlock()
-        return Ended(self.job, code, self.summary, self.findings)
+        return Ended(self.job, code, self.summary, self.findings, self._info)
 
     def _record_end(self, status: str, code: int, hurried: Callable[[], bool]) -> int:
         try:
@@ -232,12 +242,9 @@ class Run:
         return code
 
     def _open_tracker(self) -> None:
-        job = self.job
-        name = job.name or " ".join(self.summary["overrides"]) or "default"
-        sweep = "/".join(Path(job.sweep).parts[-2:]) if job.sweep else None
-        self.tracker.open(
-            RunInfo(self.summary["id"], self.folder.path, job.config, name, job.choices["strategy"], sweep)
-        )
+        if self._info is None:
+            self._info = run_info(self.job, self.summary, self.folder.path)
+            self.tracker.open(self._info)
 
     def mark_inexact(self, reason: str) -> None:
         if reason not in self._notes:

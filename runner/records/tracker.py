@@ -2,7 +2,10 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from runner.config.build import build
@@ -11,11 +14,19 @@ from runner.contracts import Config, Logger, RunInfo
 CLOSE_SECONDS = 120
 
 
+def sweep_group(folder: str | Path) -> str:
+    """What a logger calls the sweep in this folder. Two parts, since the default folder is a date and then a time."""
+    path = Path(folder)
+    return "/".join(path.relative_to(path.anchor).parts[-2:])
+
+
 class Tracker:
+    """Serves one run, or one sweep's table."""
+
     def __init__(self, node: Config, warn: Callable[[str], None]) -> None:
         self._logger: Logger | None = build("logger", node) if node else None
         self._warn = warn
-        self._calls: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._farewell: str | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
 
@@ -30,18 +41,32 @@ class Tracker:
 
     def close(self, summary: Config, hurried: Callable[[], bool]) -> str | None:
         self._calls.put(("close", summary))
-        for _ in range(CLOSE_SECONDS * 10):
-            if not self._thread.is_alive() or hurried():
-                return self._farewell
+        return self._await_farewell(hurried)
+
+    def publish_table(
+        self, sweep_folder: Path, group: str, header: list[str], rows: list[list[Any]], run: RunInfo
+    ) -> str | None:
+        """Add a sweep's table to `run`, one of its jobs that has ended. Returns a line for the user."""
+        if not hasattr(self._logger, "publish_table"):
+            return None
+        self._calls.put(("publish_table", replace(run, sweep=group or sweep_group(sweep_folder)), header, rows))
+        self._thread.start()
+        return self._await_farewell(lambda: False)
+
+    def _await_farewell(self, hurried: Callable[[], bool]) -> str | None:
+        deadline = time.monotonic() + CLOSE_SECONDS
+        while self._thread.is_alive() and not hurried():
+            if time.monotonic() > deadline:
+                return f"The logger did not finish within {CLOSE_SECONDS} s. The run folder holds everything."
             self._thread.join(0.1)
-        return f"The logger did not finish within {CLOSE_SECONDS} s. The run folder holds everything."
+        return self._farewell
 
     def _work(self) -> None:
-        method, warned = None, False
-        while method != "close":
-            method, argument = self._calls.get()
+        method, warned = "open", False
+        while method in ("open", "log"):
+            method, *arguments = self._calls.get()
             try:
-                self._farewell = getattr(self._logger, method)(argument)
+                self._farewell = getattr(self._logger, method)(*arguments)
             except Exception as error:
                 if not warned:
                     self._warn(f"The logger failed: {error}\nThe run goes on, and its folder holds everything.")
