@@ -144,6 +144,7 @@ class Wandb(Schema):
     group: Text | None
     tags: list[Text]
     mode: Literal["online", "offline", "disabled"] | None
+    log_weights: bool
 
 
 SCHEMAS: dict[str, type[Schema]] = {
@@ -176,5 +177,6 @@ SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.clusters.Auto": AutoCluster,
     "runner.plugins.clusters.Ssh": Ssh,
     "runner.plugins.clusters.Local": Schema,
+    "runner.plugins.loggers.TensorBoard": Schema,
     "runner.plugins.loggers.Wandb": Wandb,
 }

@@ -1,3 +1,4 @@
+from .tensorboard import TensorBoard
 from .wandb import Wandb
 
-__all__ = ["Wandb"]
+__all__ = ["TensorBoard", "Wandb"]

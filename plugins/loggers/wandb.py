@@ -1,17 +1,34 @@
 """One Weights & Biases run per job, written by the job's supervisor."""
 
+import json
 import netrc
 import os
 import shlex
+import ssl
+import threading
+import time
+from collections import Counter
 from collections.abc import Sequence
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 from runner.contracts import Config, RunInfo
+from runner.records.folder import SUMMARY, WEIGHTS
 from runner.records.report import shown_path
 
-CONNECT_SECONDS = 30
+PROBE_SECONDS = 5
+CONNECT_SECONDS = 20
+UPLOAD_SECONDS = 30
+WEIGHTS_UPLOAD_SECONDS = 90
+MOST_CELLS = 10_000
+FACTS = ("status", "fingerprint", "exact", "steps", "replicas", "global_batch")
+
+# A sweep's jobs log from threads of one process, and wandb's import and init change state that they all share.
+_STARTING = threading.Lock()
 
 
 class Wandb:
@@ -23,71 +40,172 @@ class Wandb:
         group: str | None,
         tags: Sequence[str],
         mode: str | None,
+        log_weights: bool,
     ) -> None:
         self.project, self.entity, self.name, self.group, self.tags = project, entity, name, group, tags
-        self.mode = mode or os.environ.get("WANDB_MODE") or None
+        self.mode = mode or os.environ.get("WANDB_MODE") or "online"
+        self.log_weights = log_weights
         self._reason = ""
 
     def open(self, run: RunInfo) -> None:
-        import wandb
-
-        if self.mode in (None, "online") and not _logged_in():
-            # Online, wandb would prompt for a key or raise.
-            self.mode, self._reason = "offline", " (no login was found)"
-        try:
-            self._run = self._init(run, self.mode or "online")
-        except wandb.Error as error:
-            if self.mode not in (None, "online"):
-                raise
-            self.mode, self._reason = "offline", f" ({str(error).splitlines()[0]})"
-            self._run = self._init(run, self.mode)
-        # wandb's own step cannot go back, as a resumed run's does. Ours is an axis like any other, and so is samples.
-        self._run.define_metric("step")
-        self._run.define_metric("samples")
+        self._info = run
+        self._connect()
+        # wandb's own step cannot go back, as a resumed run's does. Ours is an axis like any other.
+        for axis in ("step", "samples", "seconds"):
+            self._run.define_metric(axis)
         self._run.define_metric("*", step_metric="step")
 
     def log(self, record: Config) -> None:
         self._run.log(record)
 
     def close(self, summary: Config) -> str | None:
-        facts = {key: summary[key] for key in ("status", "fingerprint", "exact", "steps", "replicas", "global_batch")}
-        scalars = {name: value for name, value in summary["metrics"].items() if not isinstance(value, list)}
-        self._run.summary.update({**facts, **scalars})
-        folder, url = Path(self._run.dir).parent, None if self.mode in ("offline", "disabled") else self._run.url
-        self._run.finish(exit_code=int(summary["status"] != "finished"))
-        if self.mode == "offline":
-            command = shlex.join(["wandb", "sync", shown_path(folder)])
-            return f"wandb logged offline{self._reason}. To upload the run: {command}"
-        return f"wandb: {url}" if url else None
-
-    def _init(self, run: RunInfo, mode: Any) -> Any:
         import wandb
 
-        return wandb.init(
-            id=run.id,
-            project=self.project,
-            entity=self.entity,
-            name=self.name or run.name,
-            group=self.group or run.sweep,
-            tags=list(self.tags),
-            job_type=run.strategy,
-            config={**run.config, **run.extra},
-            dir=run.folder,
-            mode=mode,
-            resume="allow" if mode == "online" else None,
-            reinit="create_new",
-            settings=wandb.Settings(silent=True, console="off", init_timeout=CONNECT_SECONDS, disable_git=True),
-        )
+        try:
+            self._summarise(summary)
+            if self.log_weights and summary["status"] == "finished":
+                facts = {key: summary[key] for key in ("fingerprint", "experiment_hash", "steps")}
+                artifact = wandb.Artifact(f"weights-{self._info.id}", type="model", metadata=facts)
+                artifact.add_file(str(self._info.folder / WEIGHTS))
+                self._run.log_artifact(artifact)
+        finally:
+            farewell = self._finish(summary, "the run")
+        return farewell
+
+    def publish_table(self, run: RunInfo, header: list[str], rows: list[list[Any]]) -> str | None:
+        self._info = run
+        summary = json.loads((run.folder / SUMMARY).read_text(encoding="utf-8"))
+        if self.mode != "disabled" and any(run.folder.glob(f"wandb/offline-run-*-{run.id}*")):
+            self.mode = "offline"  # The server does not know this run yet.
+            time.sleep(1)  # wandb names a folder by the second, and the job's own must not be reused.
+        self._connect()
+        import wandb
+
+        try:
+            if self.mode == "offline":
+                self._summarise(summary)  # Offline nothing is resumed, and the last folder's summary is what stays.
+            self._run.log({"sweep": wandb.Table(columns=list(header), data=_uniform(rows))})
+        finally:
+            farewell = self._finish(summary, "the sweep's table")
+        return farewell
+
+    def _connect(self) -> None:
+        with _STARTING:
+            import wandb
+
+            server = wandb.setup().settings.base_url if self.mode == "online" else None
+        if server and not _logged_in(server):
+            self._go_offline("no login was found")  # Online, wandb would prompt for a key or raise.
+        elif server and not _answers(server):
+            self._go_offline(f"{urlsplit(server).hostname} did not answer")
+        try:
+            self._run = self._init()
+        except (wandb.Error, TimeoutError) as error:
+            if self.mode != "online":
+                raise
+            self._go_offline(str(error).partition("\n")[0] or type(error).__name__)
+            self._run = self._init()
+
+    def _go_offline(self, reason: str) -> None:
+        self.mode, self._reason = "offline", f" ({reason})"
+
+    def _init(self) -> Any:
+        import wandb
+
+        run, mode = self._info, self.mode
+        settings: Config = {"silent": True, "console": "off", "init_timeout": CONNECT_SECONDS, "disable_git": True}
+        if mode == "online" and "finish_timeout" in wandb.Settings.model_fields:  # Older releases lack it.
+            seconds = WEIGHTS_UPLOAD_SECONDS if self.log_weights else UPLOAD_SECONDS
+            settings |= {"finish_timeout": seconds, "finish_timeout_raises": True}
+        with _STARTING:
+            return wandb.init(
+                id=run.id,
+                project=self.project,
+                entity=self.entity,
+                name=self.name or run.name,
+                group=self.group or run.sweep,
+                tags=list(self.tags),
+                job_type=run.strategy,
+                config={**run.config, **run.extra},
+                dir=run.folder,
+                mode=mode,  # type: ignore[arg-type]
+                resume="allow" if mode == "online" else None,
+                reinit="create_new",
+                settings=wandb.Settings(**settings),
+            )
+
+    def _summarise(self, summary: Config) -> None:
+        metrics = summary["metrics"]
+        scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
+        self._run.summary.update({**{key: summary[key] for key in (*FACTS, "error") if key in summary}, **scalars})
+        charts = {
+            name: _confusion_chart(name, value, summary.get("class_names"))
+            for name, value in metrics.items()
+            if name.endswith("confusion_matrix") and _is_square(value)
+        }
+        if charts:
+            self._run.log(charts)
+
+    def _finish(self, summary: Config, what: str) -> str | None:
+        url = None if self.mode in ("offline", "disabled") else self._run.url
+        command = shlex.join(["wandb", "sync", shown_path(Path(self._run.dir).parent)])
+        try:
+            self._run.finish(exit_code=int(summary["status"] != "finished"))
+        except TimeoutError:
+            return f"wandb did not take all of {what} in time. To upload the rest: {command}"
+        if self.mode == "offline":
+            return f"wandb logged offline{self._reason}. To upload {what}: {command}"
+        return f"wandb has {what}: {url}" if url else None
 
 
-def _logged_in() -> bool:
+def _is_square(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(row, list) and len(row) == len(value) and not isinstance(row[0], list) for row in value
+    )
+
+
+def _confusion_chart(title: str, matrix: list[list[float]], class_names: Sequence[str] | None) -> Any:
+    import wandb
+
+    names = [str(name) for name in class_names or ()]
+    if len(names) != len(matrix) or len(set(names)) != len(names):
+        names = [str(number) for number in range(len(matrix))]
+    cells = Counter({(names[i], names[j]): count or 0 for i, row in enumerate(matrix) for j, count in enumerate(row)})
+    kept = cells.items() if len(cells) <= MOST_CELLS else cells.most_common(MOST_CELLS)
+    columns = ["Actual", "Predicted", "nPredictions"]  # The names that wandb's own chart reads.
+    table = wandb.Table(columns=list(columns), data=[[*pair, count] for pair, count in kept])
+    return wandb.plot_table("wandb/confusion_matrix/v1", table, {name: name for name in columns}, {"title": title})
+
+
+def _uniform(rows: list[list[Any]]) -> list[list[Any]]:
+    """wandb refuses a column of mixed types, so such a column becomes text."""
+    plain = [
+        any({type(cell) for cell in column} - {type(None)} <= kinds for kinds in ({int, float}, {bool}))
+        for column in zip(*rows, strict=True)
+    ]
+    return [
+        [cell if keep or cell is None else str(cell) for cell, keep in zip(row, plain, strict=True)] for row in rows
+    ]
+
+
+def _logged_in(server: str) -> bool:
     """Whether `wandb login` or the environment has left a key. This asks no server."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
-    import wandb
-
-    host = urlsplit(wandb.setup().settings.base_url).netloc
     try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+        return urlsplit(server).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
     except (OSError, netrc.NetrcParseError):
         return False
+
+
+def _answers(server: str) -> bool:
+    """Asked first and without the key, since wandb itself retries a dead server for long."""
+    try:
+        urlopen(f"{server}/graphql", timeout=PROBE_SECONDS).close()
+    except HTTPError as error:
+        error.close()
+        return error.code not in (502, 503, 504)
+    except (OSError, HTTPException) as error:
+        # wandb may trust a certificate that Python does not.
+        return isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
+    return True

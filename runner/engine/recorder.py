@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +42,23 @@ class Recorder(Logger):
         self._due: dict[str, Any] = {}
         self._reports: Sequence[Report] = ()
         self._shown = 0.0
+        self._start_clock(0.0)
+
+    def _start_clock(self, seconds: float) -> None:
+        now = time.monotonic()
+        self._began = now - seconds
+        self._last_line = now, self.replica_rows.total(), self._process.waited
+
+    def _pace(self) -> dict[str, float]:
+        """The time so far, and how the time since the last line was spent."""
+        then, rows_then, waited_then = self._last_line
+        now, rows, waited = self._last_line = time.monotonic(), self.replica_rows.total(), self._process.waited
+        span = max(now - then, 1e-9)
+        return {
+            "seconds": now - self._began,
+            "samples_per_second": (rows - rows_then) / span,
+            "waiting_share": (waited - waited_then) / span,
+        }
 
     def add_step(self, trainer: pl.Trainer, step_reports: Sequence[Report]) -> Tensor:
         """Returns the step's mean loss."""
@@ -85,19 +101,23 @@ class Recorder(Logger):
             if loss is not None and math.isfinite(loss):
                 record[f"replica/{replica}/loss"] = loss
         if logged:
-            record |= more()
+            record |= {**more(), **self._pace()}
             self._write(record)
         self._process.emit("record" if logged else "step", record=record)
 
     def forget_after(self, step: int) -> None:
-        """Cut metrics.jsonl back to `step`, so that each step stands in it once."""
-        path, length = Path(self.save_dir) / METRICS, 0
+        """Cut metrics.jsonl back to `step`, so that each step stands in it once. Time goes on from its last line."""
+        path, length, seconds = Path(self.save_dir) / METRICS, 0, 0.0
         if path.exists():
             with path.open("rb+") as file:
                 with suppress(ValueError):  # A crash may have left half a line.
-                    for line in takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file):
-                        length += len(line)
+                    for line in file:
+                        record = json.loads(line)
+                        if not line.endswith(b"\n") or record["step"] > step:
+                            break
+                        length, seconds = length + len(line), record.get("seconds", seconds)
                 file.truncate(length)
+        self._start_clock(seconds)
 
     def _write(self, record: dict[str, Any]) -> None:
         path = Path(self.save_dir) / METRICS

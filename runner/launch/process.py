@@ -58,6 +58,9 @@ class Process:
         self.phase = STARTING
         self.lost_peer = False
         """Whether the exception in flight came out of a wait for another process."""
+        self.waited = 0.0
+        """The seconds that the main thread has spent in `waiting`."""
+        self._timing = False
         self.emit = channel.send
         self._channel, self._status = channel, status
         self._shared: dict[str, Any] = {}
@@ -80,11 +83,19 @@ class Process:
     def waiting(self, phase: str) -> Iterator[None]:
         """Mark a wait for other processes, which is never this one's fault."""
         self._status.tick(self.step, phase, waiting=True)
+        # A wait inside or beside another must not count twice.
+        timed = not self._timing and threading.current_thread() is threading.main_thread()
+        if timed:
+            self._timing, began = True, time.monotonic()
         try:
             yield
         except (RuntimeError, OSError):
             self.lost_peer = True
             raise
+        finally:
+            if timed:
+                self._timing = False
+                self.waited += time.monotonic() - began
         self.at(self.phase)
 
     def note(self, text: str) -> None:

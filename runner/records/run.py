@@ -18,6 +18,7 @@ from runner.launch.agreement import data_difference, differences_in_arithmetic
 from runner.launch.channel import Message
 from runner.launch.watchdog import Watched
 from runner.records import report
+from runner.records.code import DIFF, Code, describe
 from runner.records.console import Console
 from runner.records.files import to_json
 from runner.records.folder import FORMAT, LOGS, PROCESSES, RunFolder, step_checkpoints
@@ -51,6 +52,7 @@ class Run:
         self.job, self.arithmetic, self.console = job, arithmetic, console
         self.tracker = Tracker(job.config["logger"], console.warn)
         self._info: RunInfo | None = None
+        self._code = None if job.scratch else Code(job.working_folder)
         self.started = False
         self.findings: list[Message] = []
         self._began = time.monotonic()
@@ -68,6 +70,7 @@ class Run:
             "exact": True,
             "inexact_because": [],
             "overrides": job.overrides,
+            "code": None,
             **{key: value for key, value in (job.earlier or {}).items() if key not in OF_ONE_START},
             "replicas": arithmetic.replicas,
             "global_batch": recipe.size,
@@ -164,6 +167,7 @@ class Run:
             self.note(text)
         for reason in facts["inexact"]:
             self.mark_inexact(reason)
+        self._record_code(wait=False)
         self._store()
         self._open_tracker()
 
@@ -180,6 +184,9 @@ class Run:
             case "record":
                 self._show_step(message["record"])
                 self.tracker.log(message["record"])
+                if self._record_code(wait=False):
+                    with suppress(OSError):
+                        self.folder.write_summary(self.summary)
             case "finding":
                 self.findings.append(message)
             case "result":
@@ -223,6 +230,7 @@ class Run:
         return Ended(self.job, code, self.summary, self.findings, self._info)
 
     def _record_end(self, status: str, code: int, hurried: Callable[[], bool]) -> int:
+        self._record_code(wait=not hurried())
         try:
             self.folder.write_summary(self.summary)
         except OSError as error:
@@ -240,6 +248,22 @@ class Run:
         if farewell := self.tracker.close(self.summary, hurried):
             self.console.say(farewell)
         return code
+
+    def _record_code(self, wait: bool) -> bool:
+        """Take git's answer, once. Returns whether the summary has gained it."""
+        if self._code is None or not self._code.is_read(wait):
+            return False
+        code, earlier, self._code = self._code, self.summary["code"], None
+        if earlier and earlier != code.facts:
+            now = describe(code.facts) if code.facts else "code that git cannot name"
+            self.note(f"This run is resumed with other code: {now}. Before, it had {describe(earlier)}.")
+            self.summary["earlier_code"] = [*self.summary.get("earlier_code", []), earlier]
+        self.summary["code"] = code.facts
+        try:
+            code.store(self.folder.path, earlier)
+        except OSError as error:
+            self.note(f"{DIFF} could not be written: {error.strerror}.")
+        return True
 
     def _open_tracker(self) -> None:
         if self._info is None:

@@ -28,3 +28,9 @@ def entries(run):
 
 def of_type(records, kind):
     return [record[kind] for record in records if record["type"] == kind]
+
+
+def table(run, key):
+    """The columns and data of the table that was logged under `key`."""
+    (path,) = run.glob(f"files/media/table/{key}_*.table.json")
+    return json.loads(path.read_text())

@@ -23,7 +23,8 @@ def stopped(train, step, *overrides):
 
 
 def history(run):
-    return [{key: value for key, value in line.items() if not key.startswith("replica/")} for line in run.records]
+    of_one_start = ("replica/", "seconds", "samples_per_second", "waiting_share")
+    return [{key: value for key, value in line.items() if not key.startswith(of_one_start)} for line in run.records]
 
 
 def assert_same(run, unbroken):

@@ -1,0 +1,67 @@
+"""TensorBoard event files in the run folder, written without torch."""
+
+import shlex
+import time
+from importlib.util import find_spec
+from typing import Any
+
+from runner.contracts import Config, RunInfo
+from runner.errors import InputError
+from runner.records.report import shown_path
+
+# An event has one counter, so each axis gets a folder of its own.
+AXES = ("step", "samples")
+FLUSH_SECONDS = 5
+
+
+class TensorBoard:
+    def __init__(self) -> None:
+        if find_spec("tensorboard") is None:
+            raise InputError(
+                "logger=tensorboard needs the tensorboard package, which is not installed.\n"
+                "Install Lockstep's tensorboard extra, or run: pip install tensorboard. Or set logger=none."
+            )
+        self._reached: dict[str, int] = {}
+
+    def open(self, run: RunInfo) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._folder = run.folder / "tensorboard"
+        self._writers = {
+            axis: EventFileWriter(str(self._folder / f"by_{axis}"), flush_secs=FLUSH_SECONDS) for axis in AXES
+        }
+
+    def log(self, record: Config) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+
+        if not self._reached or record["step"] <= self._reached["step"]:
+            # After a resume or a restart, this makes readers drop what was logged from here on.
+            for axis in AXES:
+                self._add(axis, record[axis], session_log=SessionLog(status=SessionLog.START))
+        self._reached = {axis: record[axis] for axis in AXES}
+        self._add_scalars(record)
+
+    def close(self, summary: Config) -> str | None:
+        try:
+            # The last line has given the final validation.
+            self._add_scalars({name: value for name, value in summary["metrics"].items() if name.startswith("test/")})
+        finally:
+            for writer in self._writers.values():
+                writer.close()
+        return f"To see the curves: {shlex.join(['tensorboard', '--logdir', shown_path(self._folder)])}"
+
+    def _add_scalars(self, values: Config) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        scalars = [
+            Summary.Value(tag=name, simple_value=value)
+            for name, value in values.items()
+            if name not in AXES and isinstance(value, int | float)
+        ]
+        for axis, position in self._reached.items():
+            self._add(axis, position, summary=Summary(value=scalars))
+
+    def _add(self, axis: str, position: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._writers[axis].add_event(Event(wall_time=time.time(), step=position, **content))
