@@ -1,17 +1,19 @@
 """A sweep: `python -m runner -m`."""
 
+import logging
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
-from hydra.errors import MissingConfigException
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from runner.config.compose import Composer, opened
 from runner.config.explain import explained
@@ -19,6 +21,9 @@ from runner.config.placement import is_first_task
 from runner.errors import InputError
 from runner.launch.interruption import Interruption
 from runner.launch.spawner import Spawner
+from runner.records.console import Console
+from runner.records.report import shown_path
+from runner.sweep import standings
 from runner.sweep.jobs import Sweep
 from runner.sweep.launcher import SweepLauncher
 from runner.sweep.submitit import SubmittedJob, Submitter
@@ -28,7 +33,7 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
     with Interruption() as interruption, Spawner.kept() as spawner, explained(composer):
         sweep = Sweep.current = Sweep(composer, spawner, interruption)
         name = composer.config_name
-        config = _composed(composer, overrides)
+        config = composer.hydra.compose_config(name, [*opened(overrides), "hydra.mode=MULTIRUN"], RunMode.MULTIRUN)
         callbacks = Callbacks(config)
         callbacks.on_multirun_start(config=config, config_name=name)
         with _folder(config, sweep):
@@ -37,27 +42,32 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
                 hydra_context=HydraContext(composer.loader, callbacks),
                 task_function=SubmittedJob(composer.config_dirs, name),
             )
-            if not isinstance(sweeper.launcher, SweepLauncher):
-                sweeper.launcher = _submitter(config, sweeper.launcher, sweep)
-            sweeper.sweep(arguments=list(config.hydra.overrides.task))
+            owner = getattr(sweeper, "sweeper", sweeper)  # Optuna's sweeper is a shell around another.
+            if not isinstance(owner.launcher, SweepLauncher):
+                owner.launcher = _submitter(config, owner.launcher, sweep)
+            _sweep(sweeper, config, sweep)
         callbacks.on_multirun_end(config=config, config_name=name)
     if interruption.number:
         return 128 + interruption.number
     return int(any(entry.ended is None or entry.ended.code for entry in sweep.entries))
 
 
-def _composed(composer: Composer, overrides: Sequence[str]) -> DictConfig:
+def _sweep(sweeper: Any, config: DictConfig, sweep: Sweep) -> None:
+    for noisy in ("optuna", "hydra_plugins.hydra_optuna_sweeper"):
+        logging.getLogger(noisy).setLevel(logging.CRITICAL)
     try:
-        return composer.hydra.compose_config(
-            composer.config_name, [*opened(overrides), "hydra.mode=MULTIRUN"], RunMode.MULTIRUN
-        )
-    except MissingConfigException as error:
-        if error.missing_cfg_file == "hydra/launcher/submitit_slurm":
-            raise InputError(
-                "hydra/launcher=submitit_slurm needs Hydra's submitit launcher, which is not installed.\n"
-                "In Lockstep's folder, run: pip install '.[slurm]'"
-            ) from error
-        raise
+        sweeper.sweep(arguments=list(config.hydra.overrides.task))
+    except KeyboardInterrupt:
+        sweep.interruption.number = sweep.interruption.number or signal.SIGINT
+    except ValueError:  # Optuna has no best trial to report when all have failed.
+        if not sweep.entries or not all(entry.ended and entry.ended.code for entry in sweep.entries):
+            raise
+    finally:
+        if any(entry.ended and entry.ended.summary for entry in sweep.entries):
+            standings.show(sweep.entries, Console())
+    if sweep.interruption.number and sweep.entries:
+        folder = shown_path(sweep.entries[0].job.sweep or ".")
+        Console().warn(f"To continue the sweep, give the same command with hydra.sweep.dir={folder}")
 
 
 def _submitter(config: DictConfig, launcher: Any, sweep: Sweep) -> Submitter:
@@ -82,6 +92,13 @@ def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
             yield
         return
     folder = Path(config.hydra.sweep.dir).absolute()
+    if "${now:" in cast(Any, OmegaConf.to_container(config.hydra.sweep))["dir"]:
+        # Two sweeps may start within one second.
+        names = (folder if number == 1 else Path(f"{folder}-{number}") for number in count(1))
+        if (free := next(name for name in names if not name.exists())) != folder:
+            folder = free
+            config.hydra.sweep.dir = str(folder)
+            config.hydra.overrides.hydra.append(f"hydra.sweep.dir='{folder}'")
     record = folder / "multirun.yaml"
     earlier = record.read_bytes() if record.is_file() else None
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]

@@ -18,6 +18,7 @@ from runner.errors import InputError, suggest
 if TYPE_CHECKING:
     from runner.config.compose import Composer
 
+EXTRAS = {"hydra/launcher/submitit_slurm": "slurm", "hydra/sweeper/optuna": "optuna"}
 _FAULTS = (HydraException, OmegaConfBaseException, YAMLError, ValueError)
 
 
@@ -31,6 +32,11 @@ def explained(composer: Composer) -> Iterator[None]:
 
 def _explain(error: Exception, composer: Composer) -> str:
     text = str(error).strip()
+    if isinstance(error, MissingConfigException) and (extra := EXTRAS.get(str(error.missing_cfg_file))):
+        choice = "=".join(str(error.missing_cfg_file).rsplit("/", 1))
+        return (
+            f"{choice} needs a Hydra plugin that is not installed.\nIn Lockstep's folder, run: pip install '.[{extra}]'"
+        )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
         near = get_close_matches(name, error.options, n=1)
@@ -47,7 +53,7 @@ def _explain(error: Exception, composer: Composer) -> str:
         return _unknown_key(match[1], composer)
     if isinstance(error, InterpolationResolutionError):
         return (
-            f"{error.full_key} cannot be resolved: {text.splitlines()[0]}.\n"
+            f"{error.full_key or 'A value'} cannot be resolved: {text.splitlines()[0]}.\n"
             "Name a setting that exists, or write \\${ to keep ${ as text."
         )
     if match := re.match(r"Could not override '([^']+)'\.(.*)No match in the defaults list", text, re.DOTALL):

@@ -99,6 +99,12 @@ def carry_on(job: Job, stored: StoredRun) -> None:
     job.earlier = stored.summary
 
 
+def is_complete(job: Job) -> bool:
+    """Whether the run that `job` continues has nothing left to do."""
+    earlier = job.earlier or {}
+    return earlier.get("status") == "finished" and planned_steps(job.config, earlier) == earlier["total_steps"]
+
+
 def planned_steps(config: Config, summary: Config) -> int | None:
     trainer = config["trainer"]
     if trainer["max_steps"] is not None:

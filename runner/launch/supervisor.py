@@ -9,7 +9,7 @@ from pathlib import Path
 from runner.config.arithmetic import Arithmetic
 from runner.config.job import Job
 from runner.config.restart import resume_if_restarted
-from runner.config.resume import planned_steps
+from runner.config.resume import is_complete
 from runner.contracts import Member
 from runner.launch.agent import Agent
 from runner.launch.attempt import POLL_SECONDS, Attempt, Outcome
@@ -37,7 +37,7 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         return Ended(job, Agent(job, seated[job.placement.index], spawner, console, interruption).serve())
     members = arithmetic.strategy.members(arithmetic.replicas)
     with closing(Hosts(job, seated, spawner)) as hosts:
-        if job.earlier and _is_complete(job):
+        if job.earlier and is_complete(job):
             console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
             hosts.dismiss_all(0, "The run is finished.")
             _answer_latecomers(hosts, seated, console, interruption)
@@ -75,11 +75,6 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         if ended.code == 0:
             _answer_latecomers(hosts, seated, console, interruption)
     return ended
-
-
-def _is_complete(job: Job) -> bool:
-    assert job.earlier
-    return job.earlier["status"] == "finished" and planned_steps(job.config, job.earlier) == job.earlier["total_steps"]
 
 
 def _answer_latecomers(hosts: Hosts, seated: Sequence[object], console: Console, interruption: Interruption) -> None:

@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.config.compose import Composer
+from runner.config.identity import key_of
 from runner.config.job import Job
+from runner.config.resume import carry_on
 from runner.errors import InputError
 from runner.launch.interruption import Interruption
 from runner.launch.spawner import Spawner
+from runner.records.folder import SUMMARY, StoredRun
 from runner.records.run import Ended
+from runner.sweep.objective import check_objective
 
 
 @dataclass
@@ -32,6 +38,8 @@ class Sweep:
         self.entries: list[Entry] = []
 
     def check(self, config: DictConfig, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[Entry]:
+        typed = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))
+        fixed = {key_of(str(override.input_line)) for override in typed if not override.is_sweep_override()}
         entries = []
         for number, overrides in enumerate(job_overrides, first_number):
             composed = self.composer.loader.take_sweep_config(config, overrides)
@@ -43,9 +51,27 @@ class Sweep:
                     "A sweep takes no resume. To continue one, run it again with the same hydra.sweep.dir."
                 )
             job.sweep = str(composed.hydra.sweep.dir)
+            job.name = " ".join(item for item in job.overrides if key_of(item) not in fixed) or f"job {number}"
+            if twin := next((other for other in (*self.entries, *entries) if other.job.folder == job.folder), None):
+                raise InputError(
+                    f"Jobs {twin.number} and {number} would share the folder {job.folder}.\n"
+                    "Put what varies, or ${hydra.job.num}, into hydra.sweep.subdir."
+                )
+            take_up(job)
             entries.append(Entry(number, composed, job))
+        if entries and not self.entries and "direction" in config.hydra.sweeper:
+            check_objective(config.hydra.sweeper, entries[0].job, self.spawner)
         self.entries += entries
         return entries
+
+
+def take_up(job: Job) -> None:
+    """A sweep that is run again into its folder continues the run that each job left there."""
+    if (job.placement is None or job.placement.index == 0) and (Path(job.folder) / SUMMARY).exists():
+        try:
+            carry_on(job, StoredRun(job.folder, job.folder))
+        except InputError as error:
+            raise InputError(f"{error}\nFor another sweep, set hydra.sweep.dir to a new folder.") from error
 
 
 def job_return(composed: DictConfig, ended: Ended) -> JobReturn:
@@ -57,5 +83,5 @@ def job_return(composed: DictConfig, ended: Ended) -> JobReturn:
         working_dir=ended.job.working_folder,
         status=JobStatus.COMPLETED,
     )
-    returned.return_value = ended.summary.get("metrics", {}).get(ended.job.config["task"].get("monitor"))
+    returned.return_value = ended.summary.get("metrics", {}).get(ended.summary.get("monitor", {}).get("name"))
     return returned

@@ -1,27 +1,83 @@
-"""Our own Hydra launcher, which runs a sweep's jobs from this host."""
+"""Our own Hydra launcher, which runs a sweep's jobs from this host, `n_jobs` at a time."""
 
 from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from hydra.core.utils import JobReturn, filter_overrides
+from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from runner.config.arithmetic import Arithmetic
+from runner.errors import InputError, RunError
+from runner.launch.interruption import Interruption
 from runner.launch.supervisor import supervise
 from runner.records.console import Console
-from runner.sweep.jobs import Sweep, job_return
+from runner.records.run import Ended
+from runner.sweep.gpus import Gpus
+from runner.sweep.jobs import Entry, Sweep, job_return
+
+POLL_SECONDS = 0.1
 
 
 class SweepLauncher(Launcher):
+    def __init__(self, n_jobs: int) -> None:
+        self.n_jobs = n_jobs
+
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        self.config = config
+        if type(self.n_jobs) is not int or self.n_jobs < 1:
+            raise InputError(
+                f"hydra.launcher.n_jobs={self.n_jobs} is not valid. Give the number of jobs to run at once."
+            )
+        self.config, self.callbacks = config, hydra_context.callbacks
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        sweep, console, returns = Sweep.current, Console(), []
-        for entry in sweep.check(self.config, job_overrides, initial_job_idx):
-            if sweep.interruption.number:
-                raise KeyboardInterrupt
-            console.say(f"\nJob {entry.number}: {' '.join(filter_overrides(entry.job.overrides))}")
-            entry.ended = supervise(entry.job, sweep.spawner, console, sweep.interruption)
-            returns.append(job_return(entry.composed, entry.ended))
-        return returns
+        sweep = Sweep.current
+        entries = sweep.check(self.config, job_overrides, initial_job_idx)
+        for entry in entries:
+            if (
+                self.n_jobs > 1
+                and (placement := entry.job.placement)
+                and (len(placement.tasks) > 1 or placement.commands)
+            ):
+                raise InputError(
+                    f"hydra.launcher.n_jobs={self.n_jobs} would put several jobs on the hosts of {placement.name}.\n"
+                    "Leave it at 1, or submit the sweep with hydra/launcher=submitit_slurm."
+                )
+        self._run_all(sweep, list(entries))
+        if sweep.interruption.number:
+            raise KeyboardInterrupt
+        return [job_return(entry.composed, entry.ended) for entry in entries if entry.ended]
+
+    def _run_all(self, sweep: Sweep, waiting: list[Entry]) -> None:
+        gpus = Gpus.found() if self.n_jobs > 1 else Gpus([])
+        running: dict[Future[Ended], tuple[Entry, Interruption, list[str]]] = {}
+        with ThreadPoolExecutor(self.n_jobs) as threads:
+            while running or (waiting and not sweep.interruption.number):
+                while waiting and len(running) < self.n_jobs and not sweep.interruption.number:
+                    job = waiting[0].job
+                    on_cpu = job.config["trainer"]["accelerator"] == "cpu"
+                    if (taken := gpus.take(0 if on_cpu else Arithmetic.of(job.config).replicas)) is None:
+                        break
+                    if taken:
+                        job.environment["CUDA_VISIBLE_DEVICES"] = ",".join(taken)
+                    # A job has an interruption of its own, so that a signal to one of its replicas stops no other job.
+                    entry, stop = waiting.pop(0), Interruption()
+                    self.callbacks.on_job_start(config=entry.composed, task_function=supervise)  # type: ignore[arg-type]
+                    running[threads.submit(self._run, sweep, entry, stop)] = entry, stop, taken
+                for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
+                    entry, _, taken = running.pop(future)
+                    entry.ended = future.result()
+                    gpus.give_back(taken)
+                    self.callbacks.on_job_end(config=entry.composed, job_return=job_return(entry.composed, entry.ended))
+                for _, stop, _ in running.values():
+                    stop.number, stop.urgent = stop.number or sweep.interruption.number, sweep.interruption.urgent
+
+    def _run(self, sweep: Sweep, entry: Entry, stop: Interruption) -> Ended:
+        console = Console(prefix=f"[{entry.number}] " * (self.n_jobs > 1))
+        console.say("\n" * (self.n_jobs == 1) + f"Job {entry.number}: {entry.job.name}")
+        try:
+            return supervise(entry.job, sweep.spawner, console, stop)
+        except (InputError, RunError, OSError) as error:
+            console.warn(f"Error: {error}")
+            return Ended(entry.job, 1, {"status": "failed", "error": str(error)})

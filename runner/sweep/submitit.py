@@ -4,25 +4,25 @@ import copy
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import groupby
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, filter_overrides
+from hydra.core.utils import JobReturn
 from omegaconf import DictConfig, open_dict
 
 from runner.config.arithmetic import Arithmetic
 from runner.config.compose import Composer, typed
+from runner.config.resume import is_complete
 from runner.errors import InputError, RunError
 from runner.launch.interruption import Interruption
 from runner.launch.spawner import Spawner
 from runner.launch.supervisor import supervise
 from runner.records.console import Console
-from runner.records.folder import SUMMARY
 from runner.records.run import Ended
-from runner.sweep.jobs import Entry, Sweep, job_return
+from runner.sweep.jobs import Entry, Sweep, job_return, take_up
 from runner.sweep.time_limit import saving_first
 
 
@@ -32,6 +32,7 @@ class SubmittedJob:
 
     config_dirs: Sequence[str]
     config_name: str
+    names: dict[int, str | None] = field(default_factory=dict)
 
     def __call__(self, _: DictConfig) -> dict[str, Any]:
         hydra, console = HydraConfig.get(), Console()
@@ -45,6 +46,8 @@ class SubmittedJob:
             try:
                 job = composer.job(composed, hydra.runtime.output_dir)
                 job.sweep, job.hydra_files = str(hydra.sweep.dir), {}  # Hydra has written those.
+                job.name = self.names.get(hydra.job.num)
+                take_up(job)
                 ended = supervise(job, spawner, console, interruption)
                 result = {"code": ended.code, "summary": ended.summary}
             except (InputError, RunError) as error:
@@ -63,20 +66,21 @@ class Submitter:
 
     def __init__(self, launcher: Any, sweep: Sweep) -> None:
         self.launcher, self.sweep, self.console = launcher, sweep, Console()
+        self.task: SubmittedJob = launcher.task_function
         import_module("runner.sweep.slurm_queue").install()
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         entries = self.sweep.check(self.launcher.config, job_overrides, initial_job_idx)
         for entry in entries:
-            # In the job, Hydra would overwrite that run's .hydra/ before we could refuse.
-            if os.path.exists(os.path.join(folder := entry.job.folder, SUMMARY)):
-                raise InputError(
-                    f"{folder} already holds a run.\n"
-                    f"Continue that run with resume={folder}, or set hydra.sweep.dir to a new folder."
-                )
-        arrays = [(nodes, list(group)) for nodes, group in groupby(entries, self._nodes)]
-        for entry in entries:
-            self.console.say(f"Submitting job {entry.number}: {' '.join(filter_overrides(entry.job.overrides))}")
+            if entry.job.earlier and is_complete(entry.job):
+                entry.ended = Ended(entry.job, 0, entry.job.earlier)
+            self.console.say(
+                f"{'Skipping finished' if entry.ended else 'Submitting'} job {entry.number}: {entry.job.name}"
+            )
+        # Hydra numbers an array's jobs consecutively, so a skipped job ends an array.
+        groups = groupby(entries, lambda entry: 0 if entry.ended else self._nodes(entry))
+        arrays = [(nodes, list(group)) for nodes, group in groups if nodes]
+        self.task.names = {entry.number: entry.job.name for entry in entries}
         self.sweep.composer.loader.forget()  # It is pickled for each job.
         threads = [
             threading.Thread(target=self._submit, args=(nodes, group, job_overrides, initial_job_idx), daemon=True)
@@ -112,5 +116,5 @@ class Submitter:
             if not isinstance(result, dict):
                 result = {"code": 1, "summary": {"status": "failed", "error": str(result or "Slurm gave no result.")}}
             entry.ended = Ended(entry.job, result["code"], result["summary"])
-            outcome = result["summary"].get("error") or f"fingerprint {result['summary'].get('fingerprint')}"
-            self.console.say(f"Job {entry.number} is {result['summary'].get('status')}: {outcome}")
+            if error := result["summary"].get("error"):
+                self.console.warn(f"Error in job {entry.number}: {error}")

@@ -1,5 +1,7 @@
 """Runs and sweeps on a real Slurm. Each must give the fingerprint of one local process."""
 
+import re
+
 import pytest
 
 from tests.support import slurm as support
@@ -119,10 +121,10 @@ def test_a_submitted_sweep_asks_for_each_jobs_nodes(slurm, fingerprint, tmp_path
         run = stored(tmp_path / "sweep" / str(number))
         assert (run.fingerprint, run.summary["replicas"]) == (fingerprint, nodes)
         assert slurm.queue("%D", "-tall", f"-j{run.summary['cluster_job'].removeprefix('slurm-')}") == [str(nodes)]
-        assert f"Job {number} is finished: fingerprint {fingerprint}" in swept.stdout
+        assert re.search(rf"{number} +trainer.nodes={nodes} +finished .* {fingerprint}", swept.stdout)
     assert swept.stderr == ""
     before = contents(tmp_path / "sweep")
-    assert "already holds a run" in slurm.call(*runner(*SUBMIT, "seed=5,6"), code=2).stderr
+    assert "holds another experiment" in slurm.call(*runner(*SUBMIT, "seed=5,6"), code=2).stderr
     assert contents(tmp_path / "sweep") == before
 
 
@@ -154,8 +156,8 @@ def test_a_cancelled_and_a_failed_job_fail_the_sweep_and_spare_the_rest(slurm, f
     assert first, sweep.output
     slurm.call("scancel", *first, blocker)
     swept = sweep.wait(code=1)
-    assert "Job 0 is failed" in swept.output
+    assert "Job 0 failed" in swept.output
     assert "CANCELLED" in swept.output
-    assert "Job 1 is failed" in swept.output
+    assert "Job 1 failed" in swept.output
     assert "a planted fault" in swept.output
-    assert f"Job 2 is finished: fingerprint {fingerprint}" in swept.output
+    assert re.search(rf"\n2 .* finished .* {fingerprint}", swept.output)
