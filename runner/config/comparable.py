@@ -1,28 +1,37 @@
-"""An experiment in resolved values, so that two ways of writing the same one compare as equal."""
+"""An experiment in resolved values, so that two ways of writing the same one compare as equal.
+
+Nothing is built from the config: a stored run may name plugins that are gone, and reading it must run no code.
+"""
 
 import hashlib
 import json
 
-from runner.config.arithmetic import Arithmetic, with_defaults
-from runner.config.identity import experiment_settings
+from runner.config.arithmetic import with_defaults
+from runner.config.identity import flattened, is_layout
 from runner.contracts import Config
 
 # The same experiment can give other bits under these, which is how a comparison explains a difference.
 ARITHMETIC_KEYS = ("parity", "trainer.threads", "trainer.compile")
-RESOLVED_AWAY = ("scaling.", "sharding.", "trainer.max_epochs", "trainer.max_steps", "init_from")
+RESOLVED_AWAY = ("scaling._target_", "scaling.factor", "sharding.", "trainer.max_epochs")
 # Only through a callback can these reach the weights.
-OBSERVING = ("task.metrics.", "task.monitor", "batch.eval_rows", "debug.eval_slices")
+OBSERVING = ("task.metrics.", "task.monitor", "batch.eval_rows", "debug.eval_slices", "trainer.validate_every_n_steps")
 
 
 def resolved_experiment(config: Config, summary: Config) -> Config:
     """By dotted key. The batch and the rate are those after scaling, and the data is known by its hashes."""
-    # Under parity=fast the slices follow the layout unless set, so count those that parity=exact would take.
     exact = with_defaults({**config, "parity": "exact"})
-    recipe = Arithmetic.of(exact).recipe
     ignored = (*ARITHMETIC_KEYS, *RESOLVED_AWAY, *(() if config["callbacks"] else OBSERVING))
-    settings = {key: value for key, value in experiment_settings(exact).items() if not key.startswith(ignored)}
-    settings |= {"batch.size": recipe.size, "batch.slices": recipe.slices, "optimizer.lr": float(recipe.lr)}
-    settings["scaling.warmup_steps"] = recipe.warmup_steps
+    settings = {
+        key: value for key, value in flattened(exact).items() if not (is_layout(key) or key.startswith(ignored))
+    }
+    size, slices, lr = summary["global_batch"], summary["slices"], summary["lr"]
+    if config["batch"]["slices"] is None:
+        # Under parity=fast the slices follow the layout unless set, so count those that parity=exact would take.
+        slices = exact["batch"]["slices"] * max(1, size // config["batch"]["size"])
+    # A warm-up leads from the written rate to the scaled one, so it does nothing if they are equal.
+    warmup_steps = 0 if lr == config["optimizer"]["lr"] else config["scaling"].get("warmup_steps", 0)
+    settings |= {"batch.size": size, "batch.slices": slices, "optimizer.lr": float(lr)}
+    settings["scaling.warmup_steps"] = warmup_steps
     settings["sharding"] = summary.get("plan")
     settings["trainer.max_steps"] = summary.get("total_steps")
     settings["init_from"] = summary.get("init_fingerprint")

@@ -1,0 +1,114 @@
+"""The comparison as plain data, from which the text, the JSON, the CSV and the page are all made."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runner.compare.experiments import Group, differing, fill_gaps, grouped, over_seeds
+from runner.compare.explain import difference, unfinished
+from runner.compare.runs import ComparedRun
+from runner.config.identity import shown
+from runner.contracts import Config
+from runner.records.report import counted
+
+MOST_KEYS_NAMED = 4
+LAYOUT_SHOWN = ("trainer.nodes", "trainer.devices", "trainer.loader_workers", "parity")
+
+
+def compare(runs: Sequence[ComparedRun]) -> Config:
+    fill_gaps(runs)
+    groups = grouped(runs)
+    experiments = [_experiment(f"E{number}", group) for number, group in enumerate(groups, 1)]
+    settings = differing([group[0].settings for group in groups])
+    ids = {run: experiment["id"] for experiment, group in zip(experiments, groups, strict=True) for run in group}
+    verdict = "different_experiments" if len(groups) > 1 else experiments[0]["verdict"]
+    return {
+        "verdict": verdict,
+        "headline": _headline(verdict, runs, experiments, list(settings)),
+        "settings": settings,
+        "layout": differing([_layout(run) for run in runs]),
+        "experiments": experiments,
+        "seeds": over_seeds(runs),
+        "runs": [_row(run, ids[run]) for run in runs],
+    }
+
+
+def _experiment(name: str, group: Group) -> Config:
+    """Runs with equal weights are explained once, against a finished run, and an exact one if there is any."""
+    reference = min(group, key=lambda run: (not run.finished, not run.summary.get("exact")))
+    by_result: dict[object, Group] = {}
+    for run in sorted(group, key=lambda run: run is not reference):
+        by_result.setdefault(run.summary["fingerprint"] if run.finished else run, []).append(run)
+    results = list(by_result.values())
+    return {
+        "id": name,
+        "runs": [run.name for run in group],
+        "verdict": None if len(group) == 1 else "identical" if len(results) == 1 else "other_result",
+        "identical": [[run.name for run in same] for same in results if len(same) > 1],
+        "differences": [difference(reference, same[0]) for same in results[1:]],
+        "unfinished": [unfinished(run) for run in group if not run.finished],
+    }
+
+
+def _headline(verdict: str, runs: Sequence[ComparedRun], experiments: list[Config], keys: list[str]) -> str:
+    if verdict == "different_experiments":
+        more = f" and {len(keys) - MOST_KEYS_NAMED} more" if len(keys) > MOST_KEYS_NAMED else ""
+        subject = f"{len(runs)} runs of {len(experiments)} experiments" if len(runs) > len(experiments) else "the runs"
+        return f"Different experiments: {subject} differ in {', '.join(keys[:MOST_KEYS_NAMED])}{more}."
+    if verdict == "identical":
+        return f"Identical: {len(runs)} runs of one experiment have the same weights, {runs[0].summary['fingerprint']}."
+    parts = []
+    if (results := len({run.summary["fingerprint"] for run in runs if run.finished})) > 1:
+        parts.append(f"{results} different sets of weights")
+    if pending := sum(not run.finished for run in runs):
+        parts.append(f"{counted(pending, 'run')} of {len(runs)} did not finish")
+    return f"Same experiment, other result: {', and '.join(parts) or 'there is only one run'}."
+
+
+def _strategy(run: ComparedRun) -> str:
+    return run.summary.get("choices", {}).get("strategy") or run.written["strategy._target_"]
+
+
+def _layout(run: ComparedRun) -> Config:
+    own = {key: value for key, value in run.written.items() if key.startswith("strategy.") and "_target_" not in key}
+    return {"strategy": _strategy(run), **own, **{key: run.written.get(key) for key in LAYOUT_SHOWN}}
+
+
+def _row(run: ComparedRun, experiment: str) -> Config:
+    summary, samples = run.summary, run.reached("samples")
+    seconds = summary.get("seconds") or None
+    return {
+        "name": run.name,
+        "folder": str(run.path),
+        "experiment": experiment,
+        "status": summary.get("status"),
+        "strategy": _strategy(run),
+        "replicas": summary.get("replicas"),
+        "batch": summary["global_batch"],
+        "rate": summary["lr"],
+        "updates": run.reached("step"),
+        "rows_seen": samples,
+        "metrics": run.metrics,
+        "seconds": seconds,
+        "rows_per_second": seconds and samples / seconds,
+        "fingerprint": summary.get("fingerprint"),
+    }
+
+
+def run_table(comparison: Config, with_settings: bool = False) -> tuple[list[str], list[list[Any]]]:
+    """A header and one row for each run. A value that a run lacks is None."""
+    runs = comparison["runs"]
+    before = ["name", "experiment", "status", "strategy", "replicas", "batch", "rate", "updates", "rows_seen"]
+    metrics = list(dict.fromkeys(key for run in runs for key in run["metrics"] if not key.endswith("/samples")))
+    after = ["seconds", "rows_per_second", "fingerprint"]
+    settings = comparison["settings"] if with_settings else {}
+    position = {experiment["id"]: index for index, experiment in enumerate(comparison["experiments"])}
+    rows = [
+        [
+            *(run[key] for key in before),
+            *(run["metrics"].get(key) for key in metrics),
+            *(run[key] for key in after),
+            *(shown(values[position[run["experiment"]]]) for values in settings.values()),
+        ]
+        for run in runs
+    ]
+    return [*before, *metrics, *after, *settings], rows

@@ -1,0 +1,107 @@
+"""Finding the runs in run and sweep folders, and reading them."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.config.comparable import resolved_experiment
+from runner.config.identity import flattened
+from runner.contracts import Config
+from runner.errors import InputError
+from runner.records.folder import CONFIG, METRICS, SUMMARY, StoredRun
+
+
+@dataclass(eq=False)
+class ComparedRun:
+    name: str
+    path: Path
+    summary: Config
+    written: Config
+    """The config, by dotted key."""
+    settings: Config
+    """The experiment in resolved values, by dotted key."""
+    records: dict[int, Config]
+    """The lines of metrics.jsonl, by step."""
+
+    @property
+    def finished(self) -> bool:
+        return self.summary.get("status") == "finished" and bool(self.summary.get("fingerprint"))
+
+    @property
+    def metrics(self) -> Config:
+        return {key: value for key, value in self.summary.get("metrics", {}).items() if not isinstance(value, list)}
+
+    def reached(self, key: str) -> int:
+        """The summary of a run that is going on, or was killed, lags behind its log."""
+        logged = self.records[max(self.records)].get(key, 0) if self.records else 0
+        return max(logged, self.summary.get("steps" if key == "step" else key, 0))
+
+
+def load(folders: Sequence[str | Path]) -> list[ComparedRun]:
+    """Each run once, in the order given, under a name that no other has."""
+    stored: dict[Path, StoredRun] = {}
+    for folder in folders:
+        path = Path(os.path.expanduser(folder))
+        try:
+            found = [] if (path / SUMMARY).is_file() else list(_runs_below(path, set()))
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}. Mend its rights.") from error
+        for one in found or [path]:
+            run = StoredRun(one, str(one))
+            stored.setdefault(run.path.resolve(), run)
+    runs = list(stored.values())
+    return [_read(run, name) for run, name in zip(runs, _names(runs), strict=True)]
+
+
+def _runs_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if not folder.is_dir() or folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    if (folder / SUMMARY).is_file() and (folder / CONFIG).is_file():
+        yield folder
+        return
+    # A sweep numbers its jobs, and job 10 comes after job 9.
+    for child in sorted(folder.iterdir(), key=lambda path: path.name.zfill(12) if path.name.isdigit() else path.name):
+        if not child.name.startswith("."):
+            yield from _runs_below(child, seen)
+
+
+def _names(runs: Sequence[StoredRun]) -> list[str]:
+    parent = os.path.commonpath([run.path.parent for run in runs])
+    places = [os.path.relpath(run.path, parent) for run in runs]
+    places = [f"job {place}" if place.isdigit() else place for place in places]
+    chosen = [
+        str((run.config.get("logger") or {}).get("name") or place) for run, place in zip(runs, places, strict=True)
+    ]
+    uses = Counter(chosen)
+    return [name if uses[name] == 1 else f"{name} ({place})" for name, place in zip(chosen, places, strict=True)]
+
+
+def _read(run: StoredRun, name: str) -> ComparedRun:
+    try:
+        settings = resolved_experiment(run.config, run.summary)
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(
+            f"The {SUMMARY} or {CONFIG} of {run.shown} is incomplete: {error!r}. Restore it, or leave that folder out."
+        ) from error
+    return ComparedRun(name, run.path, run.summary, flattened(run.config), settings, _records(run.path / METRICS))
+
+
+def _records(path: Path) -> dict[int, Config]:
+    try:
+        lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Mend its rights.") from error
+    records = {}
+    for line in lines:
+        try:
+            record = json.loads(line)
+            records[int(record["step"])] = record
+        except (ValueError, KeyError, TypeError):
+            continue  # A run that is killed, or is still writing, can leave part of a line.
+    return dict(sorted(records.items()))
