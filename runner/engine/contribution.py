@@ -18,6 +18,7 @@ from runner.engine.loader import Work
 from runner.engine.precision import SlicedPrecision
 from runner.engine.randomness import seed_all
 from runner.engine.reports import Report
+from runner.engine.tracing import Tracer
 from runner.seeds import Purpose, derive
 
 Tensors = dict[str, Tensor]
@@ -67,6 +68,7 @@ class Contributor:
         self.learner, self.precision, self.seed, self.tick = learner, precision, seed, tick
         self.parameters = dict(learner.module.named_parameters())
         self.buffers = Buffers(learner.module)
+        self.tracer: Tracer | None = None
 
     def loss_multiplier(self, rows: int) -> float:
         """Dividing by the batch's rows up front keeps float16 in range, and usually leaves nothing to divide later."""
@@ -83,11 +85,15 @@ class Contributor:
                 return {}
             self.tick()
             batch = self.precision.prepare(work.batch(index))
+            if self.tracer:
+                self.tracer.begin_slice(work.number + 1, index, batch)
             # Seeded by slice, not by rank, so that dropout is the same on every layout.
             seed_all(derive(self.seed, Purpose.FORWARD, work.number, index), self.precision.device)
             measure, gradients = self.forward_and_backward(batch, work, index)
             measures.append((index, rows, measure.detached()))
             taken[index] = self.buffers.take()
+            if self.tracer:
+                self.tracer.end_slice(measure, gradients, taken[index])
             return gradients
 
         def describe(index: int) -> Contribution:

@@ -19,6 +19,7 @@ from runner.engine.models import build_model, check_batch_norm, inexact_parts
 from runner.engine.monitor import Monitor
 from runner.engine.precision import SlicedPrecision
 from runner.engine.randomness import seed_all
+from runner.engine.tracing import Tracer
 from runner.errors import InputError, suggest
 from runner.launch.process import Process
 from runner.plan import EvaluationPlan, OneBatch, Plan
@@ -57,6 +58,9 @@ class Experiment:
         if self.total_steps:
             self.warnings = check_batch_norm(self.learner, self.data, self.plan, self.recipe, self.precision)
         self.contributor = Contributor(self.learner, self.precision, seed, lambda: process.at("computing a slice"))
+        if traced_steps := process.assignment.options.get("verify"):
+            self.total_steps = min(self.total_steps, traced_steps)  # The schedule keeps the full run's horizon.
+            self.contributor.tracer = Tracer(process, self.learner, self.data)
         plans = {
             name: EvaluationPlan(split.rows, config["batch"]["eval_rows"], config["debug"]["eval_slices"])
             for name, split in self.data.splits.items()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 from pytorch_lightning.strategies import Strategy
 from torch import Tensor
@@ -20,6 +21,7 @@ from runner.engine.gradients import Gradients, not_finite
 from runner.engine.loader import Work
 from runner.engine.randomness import seed_all
 from runner.engine.recorder import Recorder
+from runner.engine.tracing_recorder import TracingRecorder
 from runner.seeds import Purpose, derive
 from runner.shares import even_ranges
 
@@ -33,7 +35,8 @@ class SlicedStrategy(Strategy):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(precision_plugin=experiment.precision, checkpoint_io=AtomicIO())
         self.experiment, self.process = experiment, experiment.process
-        self.recorder = Recorder(experiment)
+        tracer = experiment.contributor.tracer
+        self.recorder = TracingRecorder(experiment, tracer, self.fetch_weights) if tracer else Recorder(experiment)
         self.gradients = Gradients(experiment.contributor.parameters)
         experiment.precision.clip_by_norm = lambda largest: self.gradients.clip(largest)  # type: ignore[method-assign]
         self.batches_done = BatchesDone()
@@ -138,6 +141,12 @@ class SlicedStrategy(Strategy):
     @property
     def is_global_zero(self) -> bool:
         return self.global_rank == 0
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        super().setup(trainer)
+        # The weights of init_from are in place, and the replicas' check of each other is still to come.
+        if (tracer := self.experiment.contributor.tracer) and trainer.state.fn == "fit":
+            tracer.begin()
 
     def model_to_device(self) -> None:
         """The experiment put it there."""

@@ -1,0 +1,105 @@
+"""Train a few steps twice on one device, with DDP and on a parameter server, and say where they differ."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from runner.cli import experiment_parser
+from runner.commands.train import prepare
+from runner.config.arithmetic import Arithmetic
+from runner.config.compose import Composer
+from runner.config.job import Job
+from runner.errors import InputError, RunError
+from runner.launch.scratch import run_in_scratch
+from runner.launch.spawner import Spawner
+from runner.records.console import Console
+from runner.records.report import counted
+from runner.records.run import Ended
+from runner.verify import layouts
+from runner.verify.layouts import Layout
+from runner.verify.verdict import Verdict, judge
+
+STEPS = 5
+LABEL_WIDTH = 30
+
+
+class Warnings(Console):
+    """Shows each warning once for all runs. A run's error is left to its verdict."""
+
+    def __init__(self) -> None:
+        super().__init__(quiet=True)
+        self._seen: set[str] = set()
+
+    def warn(self, text: str) -> None:
+        if text not in self._seen and not text.startswith("Error: "):
+            self._seen.add(text)
+            super().warn(text)
+
+
+class Interrupted(Exception):
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = experiment_parser("verify", __doc__)
+    parser.add_argument("--steps", type=int, default=STEPS, help=f"how many steps to compare (default: {STEPS})")
+    options = parser.parse_intermixed_args(arguments)
+    if options.steps < 1:
+        raise InputError(f"--steps {options.steps} leaves nothing to compare. Give 1 or more.")
+    composer, console = Composer(options.config_dir, options.config_name), Console()
+    _, job = prepare(composer, options.overrides)
+    if job.config["trainer"]["max_steps"] == 0:
+        raise InputError("trainer.max_steps=0 leaves nothing to compare. Set it to 1 or more, or to null.")
+    for note in layouts.caveats(job):
+        console.say(note)
+    try:
+        with Spawner.kept():
+            verdicts = _verify(composer, layouts.traced(composer, job, options.steps), console)
+    except Interrupted as interruption:
+        return interruption.code
+    faults = {label: verdict for label, verdict in verdicts.items() if verdict.code}
+    for label, verdict in faults.items():
+        console.say(f"\n[{label}] {verdict.explanation}")
+    if not faults:
+        console.say("\nAll layouts agree bit for bit: in the data, the losses, the gradients, the weights and buffers.")
+    return min((verdict.code for verdict in faults.values()), default=0)
+
+
+def _verify(composer: Composer, job: Job, console: Console) -> dict[str, Verdict]:
+    recipe, warnings, single = Arithmetic.of(job.config).recipe, Warnings(), layouts.one_device(composer)
+    console.say(
+        f"Verifying up to {counted(job.options['verify'], 'step')} on local processes: "
+        f"a batch of {counted(recipe.size, 'row')} in {counted(recipe.slices, 'slice')}, at a rate of {recipe.lr:g}."
+    )
+    if recipe.slices == 1:
+        console.say("One slice occupies one replica. To verify several, set batch.slices=2 or more.")
+    reference = _run(single.place(job), warnings)
+    if reference.code:
+        raise (InputError if reference.code == 2 else RunError)(reference.summary["error"])
+    summary = reference.summary
+    console.say(
+        f"\n{single.label:<{LABEL_WIDTH}} trained  {summary['fingerprint']}, {counted(summary['steps'], 'step')}"
+    )
+    # Only the data could tell the task and the schedule's horizon.
+    settled = {key: reference.job.config[key] for key in ("task", "scheduler")}
+    job = replace(job, config={**job.config, **settled}, tasks={})
+
+    def compared(layout: Layout, repeated: bool = False) -> dict[str, Verdict]:
+        verdict = judge(reference, _run(layout.place(job), warnings), repeated)
+        console.say(f"{layout.label:<{LABEL_WIDTH}} {verdict.brief}")
+        return {layout.label: verdict}
+
+    verdicts = compared(replace(single, label="one device, again"), repeated=True)
+    if any(verdict.code for verdict in verdicts.values()):
+        console.say("The other layouts are left out, since one device does not repeat itself.")
+        return verdicts
+    for layout in layouts.distributed(composer, job):
+        verdicts |= compared(layout)
+    return verdicts
+
+
+def _run(job: Job, warnings: Warnings) -> Ended:
+    ended = run_in_scratch(job, warnings)
+    if ended.summary["status"] == "interrupted":
+        raise Interrupted(ended.code)
+    return ended

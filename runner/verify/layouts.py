@@ -1,0 +1,89 @@
+"""One resolved experiment, placed on each layout. Nothing is composed again, so nothing follows the layout."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from runner.config.arithmetic import Arithmetic, with_defaults
+from runner.config.compose import Composer
+from runner.config.job import Job
+from runner.config.validate import validated_group
+from runner.contracts import Config
+from runner.records.report import counted
+
+# Three share the usual eight slices unevenly, which two would not try.
+USUAL_REPLICAS = 3
+SYNCHRONOUS = {"mode": "sync", "aggregate": None}
+
+
+@dataclass(frozen=True)
+class Layout:
+    label: str
+    choice: str
+    strategy: Config
+    nodes: int = 1
+    devices: int = 1
+
+    def place(self, job: Job) -> Job:
+        trainer = {**job.config["trainer"], "nodes": self.nodes, "devices": self.devices}
+        config = {**job.config, "strategy": self.strategy, "trainer": trainer}
+        return replace(job, config=config, choices={**job.choices, "strategy": self.choice})
+
+
+def traced(composer: Composer, job: Job, steps: int) -> Job:
+    """The user's job as an exact and local one, which traces its first `steps` and keeps nothing."""
+    config = with_defaults({**job.config, "parity": "exact", "resume": None})
+    config["cluster"] = _option(composer, "cluster", "local")
+    # Evaluation is not compared, and a whole split may take longer than the steps.
+    config["debug"] = {**config["debug"], "eval_slices": 1, "profile": False}
+    # A ModelCheckpoint with a folder of its own would replace the files of a real run.
+    config["callbacks"] = {
+        name: {**node, "dirpath": None} if node["_target_"].endswith(".ModelCheckpoint") else node
+        for name, node in config["callbacks"].items()
+    }
+    return replace(job, config=config, placement=None, options={"verify": steps})
+
+
+def caveats(job: Job) -> list[str]:
+    """The user's settings that promise no equal bits, each with what is verified in its place."""
+    notes = []
+    if job.config["parity"] == "fast":
+        notes.append("parity=fast makes no promise of equal bits, so this verifies it as parity=exact.")
+    if job.choices["strategy"] == "parameter_server":
+        notes += [
+            f"strategy.{key}={job.config['strategy'][key]} makes no promise of equal bits, so this verifies it as "
+            f"strategy.{key}={value or 'null'}."
+            for key, value in SYNCHRONOUS.items()
+            if job.config["strategy"].get(key, value) != value
+        ]
+    return notes
+
+
+def one_device(composer: Composer) -> Layout:
+    return Layout("one device", "single", _option(composer, "strategy", "single"))
+
+
+def distributed(composer: Composer, job: Job) -> list[Layout]:
+    """DDP, a parameter server and any strategy of the user's own."""
+    arithmetic, trainer = Arithmetic.of(job.config), job.config["trainer"]
+    wanted = arithmetic.replicas if arithmetic.replicas > 1 else USUAL_REPLICAS
+    replicas = min(wanted, arithmetic.recipe.slices)
+    shape = (trainer["nodes"], trainer["devices"]) if replicas == arithmetic.replicas > 1 else (replicas, 1)
+    nodes = {name: _option(composer, "strategy", name) for name in ("ddp", "parameter_server")}
+    if job.choices["strategy"] != "single":
+        nodes[job.choices["strategy"]] = job.config["strategy"]
+    nodes["parameter_server"] = {**nodes["parameter_server"], **SYNCHRONOUS}
+    labels = {
+        "ddp": f"DDP, {counted(replicas, 'replica')}",
+        "parameter_server": f"parameter server, {counted(replicas, 'worker')}",
+    }
+    return [
+        Layout(labels.get(name, f"{name}, {counted(replicas, 'replica')}"), name, node, *shape)
+        for name, node in nodes.items()
+    ]
+
+
+def _option(composer: Composer, group: str, name: str) -> Config:
+    option: Any = composer.loader.repository.load_config(f"{group}/{name}")
+    return validated_group(group, OmegaConf.to_container(option.config))

@@ -1,0 +1,102 @@
+"""What a run's first difference from the reference means, and what to do about it."""
+
+from dataclasses import dataclass
+
+from runner.records.report import counted
+from runner.records.run import Ended
+from runner.verify.traces import Difference, changed_attributes, differences
+
+MOST_NAMED = 4
+DATA, START, PASS, UPDATE = "the data", "the starting weights", "the forward pass or gradients", "the update"
+UNSEEDED = "the process id, the time or a generator without a seed"
+GLOBAL_GENERATORS = "the global generators of torch, NumPy or random, which are seeded for you"
+
+# For each kind: the cause between two runs of one layout, the cause between layouts, and the remedy.
+ADVICE = {
+    DATA: (
+        f"The data set draws on {UNSEEDED}, or lists its files in no fixed order.",
+        "The data set reads its rank or the number of replicas, or a row depends on the rows read before it.",
+        f"Build the same whole data set in every process. Seed it from a constant, or use {GLOBAL_GENERATORS}.",
+    ),
+    START: (
+        f"The model's constructor draws on {UNSEEDED}.",
+        "The model's constructor reads its rank or the number of replicas.",
+        f"Make the starting weights from {GLOBAL_GENERATORS}.",
+    ),
+    PASS: (
+        f"The model or the loss draws on {UNSEEDED}, or uses a kernel that is not deterministic.",
+        "The model or the loss reads its rank or the number of replicas, or keeps state outside its buffers.",
+        f"Compute only from the batch, the parameters and the buffers. For noise, use {GLOBAL_GENERATORS}.",
+    ),
+    UPDATE: (
+        f"A callback, the optimizer or the schedule draws on {UNSEEDED}.",
+        "A callback, the optimizer or the schedule reads its rank, or the forward pass writes to a parameter.",
+        "Change weights in the same way in every process. If no code of yours changes them, run the doctor command.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    code: int
+    brief: str
+    explanation: str = ""
+
+
+def judge(reference: Ended, other: Ended, repeated: bool) -> Verdict:
+    """`reference` has finished. `other` may have been ended by a difference, which then is the better report."""
+    found = list(differences(reference, other))
+    if not found and other.code:
+        return Verdict(other.code, "failed", f"The run failed, though one device finished:\n{other.summary['error']}")
+    if found:
+        kind, place = _kind(found[0]), _place(found[0])
+        if found[0].stage == "loss":  # The loss alone does not say which part of the model is touched.
+            gradient = next((one for one in found if one.stage == "gradients"), None)
+            place += f" The gradient of {gradient.names[0]} follows." if gradient else ""
+        if found[0].stage == "split" and (batch := next((one for one in found if one.stage == "batch"), None)):
+            place += f" In training: {_place(batch)}"
+    elif (steps := other.summary["steps"]) != reference.summary["steps"]:
+        kind, place = UPDATE, f"training ended after step {steps}, against step {reference.summary['steps']}."
+    elif other.summary["fingerprint"] != reference.summary["fingerprint"]:
+        kind, place = UPDATE, f"the final weights, which were changed after step {steps}."
+    else:
+        return Verdict(0, f"agrees   {other.summary['fingerprint']}")
+
+    within, between, remedy = ADVICE[kind]
+    cause = within if repeated else between
+    if kind == PASS and not repeated and (attributes := changed_attributes(reference, other)):
+        cause = (
+            f"The model keeps state outside its buffers: a forward pass changes {_listed(attributes)}, "
+            "and each replica sees only its own slices."
+        )
+        remedy = "Keep that state in a tensor made with register_buffer, which is shared after every step."
+    if kind in (PASS, UPDATE) and not repeated and (reasons := other.summary["inexact_because"]):
+        cause, remedy = f"The run is not exact: {'; '.join(reasons)}.", "Do without that, if you need equal bits."
+    heading = "Two runs of one layout differ" if repeated else "The layouts differ"
+    lines = [f"{heading} in {kind}.", f"First difference: {place}", f"Likely cause: {cause}", f"Remedy: {remedy}"]
+    return Verdict(1, f"DIFFERS  in {kind}", "\n  ".join(lines))
+
+
+def _kind(difference: Difference) -> str:
+    if difference.stage == "weights":
+        return UPDATE if difference.step else START
+    return DATA if difference.stage in ("split", "batch") else PASS
+
+
+def _place(difference: Difference) -> str:
+    first, *others = difference.names
+    what = {
+        "split": f"the {first} split",
+        "buffers": f"the buffer {first}",
+        "gradients": f"the gradient of {first}",
+        "weights": f"the tensor {first}",
+    }.get(difference.stage, f"the {first}")
+    if difference.slice is not None:
+        when = f"step {difference.step}, slice {difference.slice}"
+    else:
+        when = f"after step {difference.step}" if difference.step else "before step 1"
+    return f"{when}, on {difference.member}: {what}" + (f" and {counted(len(others), 'other')}." if others else ".")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
