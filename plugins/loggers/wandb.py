@@ -9,12 +9,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 from runner.contracts import Config, RunInfo
 from runner.records.folder import SUMMARY, WEIGHTS
@@ -22,6 +23,7 @@ from runner.records.report import shown_path
 
 PROBE_SECONDS = 5
 CONNECT_SECONDS = 20
+RELEASE_SECONDS = 5
 UPLOAD_SECONDS = 30
 WEIGHTS_UPLOAD_SECONDS = 90
 MOST_CELLS = 10_000
@@ -61,15 +63,21 @@ class Wandb:
     def close(self, summary: Config) -> str | None:
         import wandb
 
+        left_out = None
         try:
             self._summarise(summary)
-            if self.log_weights and summary["status"] == "finished":
-                facts = {key: summary[key] for key in ("fingerprint", "experiment_hash", "steps")}
-                artifact = wandb.Artifact(f"weights-{self._info.id}", type="model", metadata=facts)
-                artifact.add_file(str(self._info.folder / WEIGHTS))
-                self._run.log_artifact(artifact)
+            # Online, a chart or an artifact cannot be queued: wandb waits for the server.
+            if self.mode == "online" and not _answers(self._run.settings.base_url):
+                left_out = "the server did not answer"
+            else:
+                self._log_charts(summary)
+                self._log_weights(summary)
+        except wandb.Error as error:
+            left_out = str(error).partition("\n")[0]
         finally:
             farewell = self._finish(summary, "the run")
+        if left_out:
+            return f"wandb may lack the confusion matrix and any weights ({left_out}).\n{farewell or ''}".strip()
         return farewell
 
     def publish_table(self, run: RunInfo, header: list[str], rows: list[list[Any]]) -> str | None:
@@ -83,7 +91,8 @@ class Wandb:
 
         try:
             if self.mode == "offline":
-                self._summarise(summary)  # Offline nothing is resumed, and the last folder's summary is what stays.
+                self._summarise(summary)  # Offline nothing is resumed, so this folder repeats the summary.
+                self._log_charts(summary)
             self._run.log({"sweep": wandb.Table(columns=list(header), data=_uniform(rows))})
         finally:
             farewell = self._finish(summary, "the sweep's table")
@@ -104,7 +113,19 @@ class Wandb:
             if self.mode != "online":
                 raise
             self._go_offline(str(error).partition("\n")[0] or type(error).__name__)
-            self._run = self._init()
+            self._run = self._init_again()
+
+    def _init_again(self) -> Any:
+        """After a failed start wandb's service still holds the id. It lets go when told, but not at once."""
+        import wandb
+
+        with suppress(AttributeError):  # No public call does this.
+            wandb.setup().ensure_service().inform_finish(self._info.id)
+        for _ in range(RELEASE_SECONDS):
+            time.sleep(1)
+            with suppress(Exception):  # The last try below reports it.
+                return self._init()
+        return self._init()
 
     def _go_offline(self, reason: str) -> None:
         self.mode, self._reason = "offline", f" ({reason})"
@@ -138,9 +159,20 @@ class Wandb:
         metrics = summary["metrics"]
         scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
         self._run.summary.update({**{key: summary[key] for key in (*FACTS, "error") if key in summary}, **scalars})
+
+    def _log_weights(self, summary: Config) -> None:
+        import wandb
+
+        if self.log_weights and summary["status"] == "finished":
+            facts = {key: summary[key] for key in ("fingerprint", "experiment_hash", "steps")}
+            artifact = wandb.Artifact(f"weights-{self._info.id}", type="model", metadata=facts)
+            artifact.add_file(str(self._info.folder / WEIGHTS))
+            self._run.log_artifact(artifact)
+
+    def _log_charts(self, summary: Config) -> None:
         charts = {
             name: _confusion_chart(name, value, summary.get("class_names"))
-            for name, value in metrics.items()
+            for name, value in summary["metrics"].items()
             if name.endswith("confusion_matrix") and _is_square(value)
         }
         if charts:
@@ -200,11 +232,12 @@ def _logged_in(server: str) -> bool:
 
 def _answers(server: str) -> bool:
     """Asked first and without the key, since wandb itself retries a dead server for long."""
+    query = Request(f"{server}/graphql", b'{"query": "{__typename}"}', {"Content-Type": "application/json"})
     try:
-        urlopen(f"{server}/graphql", timeout=PROBE_SECONDS).close()
+        urlopen(query, timeout=PROBE_SECONDS).close()
     except HTTPError as error:
         error.close()
-        return error.code not in (502, 503, 504)
+        return error.code < 500
     except (OSError, HTTPException) as error:
         # wandb may trust a certificate that Python does not.
         return isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)

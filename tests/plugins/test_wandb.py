@@ -2,7 +2,9 @@ import json
 import select
 import shlex
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -111,3 +113,23 @@ def test_without_a_login_it_logs_offline_and_says_how_to_sync(launch, tmp_path):
     assert "no login" in line and "API key" not in run.output
     assert [tmp_path / shlex.split(line)[-1]] == offline_runs(run.folder)
     assert overview(offline_runs(run.folder)[0])["summary"]["fingerprint"] == run.fingerprint
+
+
+class Failing(BaseHTTPRequestHandler):
+    """A server whose front answers, and which fails every request that has a key."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_error(500 if "Authorization" in self.headers else 401)
+
+
+@pytest.mark.slow
+def test_a_server_that_never_accepts_the_run_leaves_it_offline(launch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Failing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
+        env |= {"HOME": str(tmp_path), "WANDB_MODE": "online", "WANDB_API_KEY": "0" * 40}
+        run = launch("logger=wandb", "debug=smoke", env=env, prefix=["env", "-uWANDB_SERVICE"]).wait()
+        server.shutdown()
+    assert "wandb logged offline" in run.output and "did not answer" not in run.output, run.output
+    assert overview(*offline_runs(run.folder))["summary"]["fingerprint"] == run.fingerprint
