@@ -38,7 +38,11 @@ class Attempt:
     ) -> None:
         self.run, self.hosts, self.interruption, self.assign = run, hosts, interruption, assign
         self.timeout, self.leader = hosts.timeout, hosts.seats[0][0]
-        self.is_expendable = (lambda _: False) if "doctor" in run.job.options else run.arithmetic.strategy.is_expendable
+        self.is_expendable = (
+            (lambda _: False)
+            if run.job.options.keys() & {"doctor", "verify"}
+            else run.arithmetic.strategy.is_expendable
+        )
         self.attendance = Attendance(hosts, self.is_expendable, run.console)
         self.processes: dict[Member, Watched] = {}
         self.outcome: Outcome | None = None

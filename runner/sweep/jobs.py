@@ -40,7 +40,7 @@ class Sweep:
     def check(self, config: DictConfig, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[Entry]:
         typed = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))
         fixed = {key_of(str(override.input_line)) for override in typed if not override.is_sweep_override()}
-        entries = []
+        entries: list[Entry] = []
         for number, overrides in enumerate(job_overrides, first_number):
             composed = self.composer.loader.take_sweep_config(config, overrides)
             with open_dict(composed):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.contracts import Config
 from runner.records import report
 from runner.records.console import Console
 from runner.records.tables import write_table
@@ -15,7 +16,8 @@ TABLE = "sweep.csv"
 
 
 def show(entries: Sequence[Entry], console: Console) -> None:
-    summaries = {entry.number: entry.ended.summary if entry.ended else {"status": "not started"} for entry in entries}
+    unstarted: Config = {"status": "not started"}
+    summaries = {entry.number: entry.ended.summary if entry.ended else unstarted for entry in entries}
     metric, higher_is_better = _criterion(list(summaries.values()))
     columns = list(dict.fromkeys([metric, metric.replace("val/", "test/")]))
     columns = [name for name in columns if any(name in summary.get("metrics", {}) for summary in summaries.values())]
@@ -28,16 +30,13 @@ def show(entries: Sequence[Entry], console: Console) -> None:
 
     ranked = sorted(entries, key=place)
     header = ["job", "name", "status", *columns, "fingerprint"]
-    rows = [
-        [
-            entry.number,
-            entry.job.name,
-            (summary := summaries[entry.number]).get("status", "failed"),
-            *(summary.get("metrics", {}).get(name) for name in columns),
-            summary.get("fingerprint"),
-        ]
-        for entry in ranked
-    ]
+    rows = []
+    for entry in ranked:
+        summary = summaries[entry.number]
+        values = [summary.get("metrics", {}).get(name) for name in columns]
+        rows.append(
+            [entry.number, entry.job.name, summary.get("status", "failed"), *values, summary.get("fingerprint")]
+        )
     folder = Path(entries[0].job.sweep or ".").absolute()
     console.say(f"\n{report.table([header, *([_cell(value) for value in row] for row in rows)])}")
     for entry in entries:
@@ -46,13 +45,13 @@ def show(entries: Sequence[Entry], console: Console) -> None:
             console.say(f"Job {entry.number} failed: {lines[-1] if 'Traceback' in error else lines[0]}")
     console.say(f"The sweep is in {report.shown_path(folder)}. For more, give that folder to: python -m runner compare")
     write_table(folder / TABLE, header, rows)
-    if best := next((entry.ended for entry in ranked if entry.ended and entry.ended.info), None):
-        tracker = Tracker(best.job.config["logger"], console.warn)
-        if line := tracker.publish_table(folder, sweep_group(folder), header, rows, run=best.info):
+    if best := next((entry.ended.info for entry in ranked if entry.ended and entry.ended.info), None):
+        tracker = Tracker(best.config["logger"], console.warn)
+        if line := tracker.publish_table(folder, sweep_group(folder), header, rows, run=best):
             console.say(line)
 
 
-def _criterion(summaries: Sequence[dict[str, Any]]) -> tuple[str, bool]:
+def _criterion(summaries: Sequence[Config]) -> tuple[str, bool]:
     """The monitored metric, or the test loss where the data has no validation rows."""
     for summary in summaries:
         if (monitor := summary.get("monitor")) and monitor["name"] in summary.get("metrics", {}):

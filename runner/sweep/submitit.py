@@ -116,5 +116,5 @@ class Submitter:
             if not isinstance(result, dict):
                 result = {"code": 1, "summary": {"status": "failed", "error": str(result or "Slurm gave no result.")}}
             entry.ended = Ended(entry.job, result["code"], result["summary"])
-            if error := result["summary"].get("error"):
-                self.console.warn(f"Error in job {entry.number}: {error}")
+            if cause := result["summary"].get("error"):
+                self.console.warn(f"Error in job {entry.number}: {cause}")

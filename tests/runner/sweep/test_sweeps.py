@@ -63,10 +63,9 @@ def test_jobs_at_once_give_the_serial_results_best_first(sweep):
 
 @pytest.mark.parametrize("who", ["replica 1", pytest.param("all", marks=pytest.mark.slow)])
 def test_a_job_that_raises_spoils_no_other(sweep, who):
-    # The fault is planted at a step that only the second seed reaches.
-    when = "+model.step='${planted.s${seed}}'"
-    grid = [*SHORT, "strategy=ddp", "trainer.nodes=2", "seed=0,1,2", "+planted={s0:99,s1:2,s2:99}"]
-    result = sweep(*grid, *faulty("raises", who=who), when, logger="wandb", code=1)
+    # The second job alone reaches the fault's step.
+    grid = [*SHORT, "strategy=ddp", "trainer.nodes=2", "seed=98,2,99", "+model.step=${seed}"]
+    result = sweep(*grid, *faulty("raises", who=who), logger="wandb", code=1)
 
     assert [summary["status"] for summary in summaries(result)] == ["finished", "failed", "finished"]
     assert result.stderr.count("ValueError: a planted fault") == 1
