@@ -77,7 +77,14 @@ def differing(settings: Sequence[Config]) -> dict[str, list[object]]:
 def over_seeds(runs: Sequence[ComparedRun]) -> list[Config]:
     """The mean and the sample standard deviation of each metric, for finished runs that differ only by seed."""
     found = []
-    for family in grouped([run for run in runs if run.finished], apart_from=("seed",)):
+    # Where a run is not exact its layout shapes the result, so it differs from the others by more than its seed.
+    kinds: dict[str, Group] = {}
+    for run in runs:
+        if run.finished:
+            layout = [run.summary.get("replicas"), run.summary.get("inexact_because"), run.written.get("parity")]
+            layout += sorted(item for item in run.written.items() if item[0].startswith("strategy."))
+            kinds.setdefault("" if run.summary.get("exact") else str(layout), []).append(run)
+    for family in (family for kind in kinds.values() for family in grouped(kind, apart_from=("seed",))):
         by_seed = grouped(family)
         if len(by_seed) < 2:
             continue

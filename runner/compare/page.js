@@ -2,7 +2,7 @@
 (() => {
   const byId = (id) => document.getElementById(id);
   const data = JSON.parse(byId("data").textContent);
-  const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#6f4ab8", "#7a7a2e"];
+  const COLOURS = ["#0072b2", "#009e73", "#e69f00", "#cc79a7", "#d55e00", "#56b4e9", "#6f4ab8", "#7a7a2e"];
   // Identical runs lie on one line, where only a dash lets the lower one show.
   const DASHES = ["solid", "dash", "dot"];
   const AXES = { step: "step", samples: "samples", seconds: "time (s)" };
@@ -51,7 +51,7 @@
     });
     data.header.forEach((text, column) => {
       const heading = add(head, "th", "", kinds[column]);
-      add(heading, "button", text);
+      add(heading, "button", text.replace(/^(val|test|rows)([/ ])(?=..)/, "$1$2\n"));
       heading.addEventListener("click", () => {
         const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
         for (const other of head.children) other.removeAttribute("aria-sort");
@@ -96,7 +96,11 @@
 
   function draw() {
     const key = byId("metric").value;
-    const style = (index) => ({ color: colour(index), dash: DASHES[index % DASHES.length], width: 2 });
+    const curves = data.runs.map((run) => String(run.log[key]));
+    const style = (index) => {
+      const below = curves.slice(0, index).filter((curve) => curve === curves[index]).length;
+      return { color: colour(index), dash: DASHES[Math.min(below, DASHES.length - 1)], width: 2.5 };
+    };
     plot("curves", data.runs.map((run, index) => trace(run, key, run.name, style(index))), key);
     const run = data.runs[byId("run").value];
     const replicas = Object.keys(run.log)

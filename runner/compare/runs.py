@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from runner.config.comparable import resolved_experiment
@@ -71,7 +72,10 @@ def _runs_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _names(runs: Sequence[StoredRun]) -> list[str]:
     parent = os.path.commonpath([run.path.parent for run in runs])
-    places = [os.path.relpath(run.path, parent) for run in runs]
+    paths = [run.path.relative_to(parent).parts for run in runs]
+    # A folder and its parent say enough, unless it takes more to tell the runs apart.
+    depth = next(depth for depth in count(2) if len({parts[-depth:] for parts in paths}) == len(paths))
+    places = ["/".join(parts[-depth:]) for parts in paths]
     places = [f"job {place}" if place.isdigit() else place for place in places]
     chosen = [
         str((run.config.get("logger") or {}).get("name") or place) for run, place in zip(runs, places, strict=True)

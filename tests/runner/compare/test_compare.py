@@ -103,6 +103,13 @@ def test_a_nested_sweep_is_grouped_and_each_seed_counts_once(compare, made, copy
     assert found["seeds"][0]["metrics"]["test/loss"] == pytest.approx(expected, rel=1e-12)
 
 
+def test_inexact_runs_have_a_mean_of_their_own(compare, made, copy):
+    stale = {"exact": False, "inexact_because": ["stale gradients"], **OTHER}
+    compared = [copy("a"), copy("b", source=made["seed"].folder), copy("c", stale)]
+    found = compare(*compared, copy("d", stale, source=made["seed"].folder))
+    assert [family["runs"] for family in found["seeds"]] == [["a", "b"], ["c", "d"]]
+
+
 @pytest.mark.parametrize("status", ["running", "interrupted", "failed"])
 def test_an_unfinished_run_is_never_identical(compare, made, copy, status):
     assert only_difference(compare(made["single"], copy("b", {"status": status})))["kinds"] == ["unfinished"]
