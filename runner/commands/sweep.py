@@ -15,7 +15,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.compose import Composer, opened
+from runner.config.compose import Composer, opened, overrides_of
 from runner.config.explain import explained
 from runner.config.placement import is_first_task
 from runner.errors import InputError
@@ -56,7 +56,7 @@ def _sweep(sweeper: Any, config: DictConfig, sweep: Sweep) -> None:
     for noisy in ("optuna", "hydra_plugins.hydra_optuna_sweeper"):
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
     try:
-        sweeper.sweep(arguments=list(config.hydra.overrides.task))
+        sweeper.sweep(arguments=overrides_of(config.hydra))
     except KeyboardInterrupt:
         sweep.interruption.number = sweep.interruption.number or signal.SIGINT
     except ValueError:  # Optuna has no best trial to report when all have failed.

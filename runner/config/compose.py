@@ -78,7 +78,7 @@ class Composer:
 
         An `adaptable` one, such as a stored run's, takes whatever layout a cluster gives, and lets replicas idle.
         """
-        overrides = [typed(override) for override in _plain(composed.hydra.overrides.task)]
+        overrides = [typed(override) for override in overrides_of(composed.hydra)]
         with explained(self):
             placement = place(composed, overrides, typed_only=adaptable)
             if folder is None:  # hydra.run.dir may read ${hydra:…}.
@@ -133,6 +133,11 @@ class Composer:
                 job.tasks[name] = str(error)
         if own:
             job.config["task"], job.choices["task"] = job.tasks.pop(own), own
+
+
+def overrides_of(hydra: Any) -> list[str]:
+    """From a config's hydra node. Reading that list plainly would resolve each ${…} in it."""
+    return _plain(hydra.overrides.task)
 
 
 def opened(overrides: Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from runner.config.compose import Composer
+from runner.config.compose import Composer, overrides_of
 from runner.config.identity import key_of
 from runner.config.job import Job
 from runner.config.resume import carry_on
@@ -38,7 +38,7 @@ class Sweep:
         self.entries: list[Entry] = []
 
     def check(self, config: DictConfig, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[Entry]:
-        typed = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))
+        typed = OverridesParser.create().parse_overrides(overrides_of(config.hydra))
         fixed = {key_of(str(override.input_line)) for override in typed if not override.is_sweep_override()}
         entries: list[Entry] = []
         for number, overrides in enumerate(job_overrides, first_number):

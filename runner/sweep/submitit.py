@@ -14,7 +14,7 @@ from hydra.core.utils import JobReturn
 from omegaconf import DictConfig, open_dict
 
 from runner.config.arithmetic import Arithmetic
-from runner.config.compose import Composer, typed
+from runner.config.compose import Composer, overrides_of, typed
 from runner.config.resume import is_complete
 from runner.errors import InputError, RunError
 from runner.launch.interruption import Interruption
@@ -37,7 +37,7 @@ class SubmittedJob:
     def __call__(self, _: DictConfig) -> dict[str, Any]:
         hydra, console = HydraConfig.get(), Console()
         composer = Composer(self.config_dirs, self.config_name)
-        composed = composer.compose([typed(override) for override in hydra.overrides.task])
+        composed = composer.compose([typed(override) for override in overrides_of(hydra)])
         with open_dict(composed):
             composed.hydra.job.id, composed.hydra.job.num = hydra.job.id, hydra.job.num
         if os.environ.get("SLURM_NTASKS") == "1" and hydra.runtime.choices.get("cluster") != "local":
