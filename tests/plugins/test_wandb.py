@@ -94,7 +94,11 @@ def test_an_outage_falls_back_to_offline(launch, tmp_path, server_is):
 @pytest.mark.slow
 def test_a_sweep_makes_one_run_per_job_in_one_group(command, tmp_path):
     command("-m", "seed=0,1", "debug=smoke", "trainer.accelerator=cpu", "hydra.sweep.dir=sweep")
-    folders = [folder for job in "01" for folder in offline_runs(tmp_path / "sweep" / job)]
+    jobs = [offline_runs(tmp_path / "sweep" / job) for job in "01"]
+    ((best, added),) = (job for job in jobs if len(job) > 1)  # The table's folder belongs to a job's run.
+    assert of_type(entries(added), "run")[0]["run_id"] == of_type(entries(best), "run")[0]["run_id"]
+    assert len(table(added, "sweep")["data"]) == 2
+    folders = [job[0] for job in jobs]
     assert [overview(folder)["config"]["seed"] for folder in folders] == [0, 1]
     first, second = (of_type(entries(folder), "run")[0] for folder in folders)
     assert first["run_id"] != second["run_id"] and first["display_name"] != second["display_name"]
