@@ -8,6 +8,7 @@ from typing import Any
 from runner.contracts import Config
 from runner.records import report
 from runner.records.console import Console
+from runner.records.run import run_info
 from runner.records.tables import write_table
 from runner.records.tracker import Tracker, sweep_group
 from runner.sweep.jobs import Entry
@@ -45,7 +46,9 @@ def show(entries: Sequence[Entry], console: Console) -> None:
             console.say(f"Job {entry.number} failed: {lines[-1] if 'Traceback' in error else lines[0]}")
     console.say(f"The sweep is in {report.shown_path(folder)}. For more, give that folder to: python -m runner compare")
     write_table(folder / TABLE, header, rows)
-    if best := next((entry.ended.info for entry in ranked if entry.ended and entry.ended.info), None):
+    recorded = (entry for entry in ranked if "id" in summaries[entry.number] and Path(entry.job.folder).is_dir())
+    if first := next(recorded, None):
+        best = run_info(first.job, summaries[first.number], Path(first.job.folder))
         tracker = Tracker(best.config["logger"], console.warn)
         if line := tracker.publish_table(folder, sweep_group(folder), header, rows, run=best):
             console.say(line)
