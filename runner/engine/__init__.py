@@ -2,7 +2,7 @@
 
 from runner.engine import probes
 from runner.engine.contribution import Contribution, Contributor, add_tensors
-from runner.engine.data import Data, TensorRows
+from runner.engine.data import Data, Splits, TensorRows
 from runner.engine.evaluation import Scores
 from runner.engine.experiment import Experiment
 from runner.engine.fit import fit
@@ -23,6 +23,7 @@ __all__ = [
     "Report",
     "Scores",
     "SlicedStrategy",
+    "Splits",
     "TensorRows",
     "Work",
     "add_tensors",

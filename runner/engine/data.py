@@ -1,6 +1,6 @@
 """Reading rows from a data set, and learning its shapes, classes and hash."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +49,25 @@ class TensorRows(Dataset[tuple[Tensor, Tensor]]):
 
     def content_hash(self) -> str:
         return digest([self.inputs, self.targets])
+
+
+class Splits(dict[str, Any]):
+    """What a data `_target_` may return in place of a plain mapping, to say more about its rows."""
+
+    def __init__(
+        self,
+        datasets: Mapping[str, Any],
+        *,
+        task: str | None = None,
+        notes: Sequence[str] = (),
+        class_names: Sequence[str] | None = None,
+        encoding: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`notes` are shown at the start. `encoding` is plain data that is saved with the run, and that `evaluate`
+        hands back to a `_target_` whose signature names it.
+        """
+        super().__init__(datasets)
+        self.task, self.notes, self.class_names, self.encoding = task, notes, class_names, encoding
 
 
 class Split:
@@ -126,7 +145,9 @@ class Data:
         if "train" not in self.splits:
             raise InputError("The data's train split has no rows. Check the data's path and its split sizes.")
         self.train = self.splits["train"]
-        self.notes: list[str] = list(getattr(datasets, "notes", ()))
+        described = datasets if isinstance(datasets, Splits) else Splits({})
+        self.notes, self.encoding, self._task = list(described.notes), described.encoding, described.task
+        self.class_names = None if described.class_names is None else list(described.class_names)
 
     @cached_property
     def example(self) -> tuple[Any, Any]:
@@ -146,12 +167,14 @@ class Data:
 
     @property
     def task(self) -> str:
+        if self._task:
+            return self._task
         target = self.example[1]
         return "regression" if isinstance(target, Tensor) and target.is_floating_point() else "classification"
 
     @cached_property
     def num_classes(self) -> int:
-        if known := getattr(self.train.dataset, "num_classes", None):
+        if known := len(self.class_names or ()) or getattr(self.train.dataset, "num_classes", None):
             return int(known)
         if not isinstance(self.example[1], Tensor):
             raise InputError(

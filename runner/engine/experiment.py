@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from runner.config.arithmetic import Arithmetic
-from runner.config.build import build
+from runner.config.build import build, locate
 from runner.contracts import Config
 from runner.engine import machine, optimizers, origin
 from runner.engine.contribution import Contributor
@@ -38,7 +38,7 @@ class Experiment:
         self.precision = SlicedPrecision(trainer["precision"], self.device)
 
         self._seed()
-        self.data = Data(build("data", config["data"]))
+        self.data = self._data()
         self.scored_splits = [name for name in self.data.splits if name != "train"]
         self.plan = self._plan()
         self.total_steps: int = trainer["max_steps"]
@@ -84,6 +84,8 @@ class Experiment:
             **self.origin.facts,
             "data": {name: {"rows": split.rows, "hash": split.hash} for name, split in self.data.splits.items()},
             "data_notes": self.data.notes,
+            "class_names": self.data.class_names,
+            "encoding": self.data.encoding if self.process.is_leader else None,
             "parameters": sum(parameter.numel() for parameter in self.module.parameters()),
             "plan": self.plan.name,
             "monitor": self.monitor._asdict(),
@@ -111,6 +113,14 @@ class Experiment:
         """With the seed itself, so that a model starts as it does after `torch.manual_seed(seed)`."""
         seed_all(self.config["seed"], self.device)
 
+    def _data(self) -> Data:
+        config, options = self.config, self.process.assignment.options
+        # A model that reads text through a tokenizer of its own offers it by a class method.
+        offer = getattr(locate("model", config["model"]), "offer_tokenizer", None)
+        chosen = None if self.process.assignment.tasks else config["task"]["_target_"]
+        offered = {"tokenizer": offer(config["model"]) if offer else None, "chosen_task": chosen}
+        return Data(build("data", config["data"], **offered, **options.get("data", {})))
+
     def _plan(self) -> Plan:
         sharding = build("sharding", self.config["sharding"])
         plan = sharding.plan(self.data.train.dataset, self.recipe, self.config["seed"], self.config["batch"]["shuffle"])
@@ -126,5 +136,5 @@ class Experiment:
         task = build("task", self.config["task"], data=self.data)
         self.monitor = Monitor.of(self.config["task"], task)
         self._seed()
-        model = build_model(self.config["model"], self.data, num_outputs=task.num_outputs)
+        model = build_model(self.config["model"], self.data, num_outputs=task.num_outputs, configured_task=task)
         return TaskLearner(model, task, partial(optimizers.configure, self.config, self.recipe))

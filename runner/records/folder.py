@@ -18,6 +18,7 @@ FORMAT = 1
 
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
+ENCODING = "encoding.json"
 METRICS = "metrics.jsonl"
 WEIGHTS = "weights.pt"
 PROCESSES = "processes.json"

@@ -1,5 +1,6 @@
 """A run as its supervisor records it: the summary, the logs, the console and the logger."""
 
+import json
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -21,7 +22,7 @@ from runner.records import report
 from runner.records.code import DIFF, Code, describe
 from runner.records.console import Console
 from runner.records.files import to_json
-from runner.records.folder import FORMAT, LOGS, PROCESSES, RunFolder, step_checkpoints
+from runner.records.folder import ENCODING, FORMAT, LOGS, PROCESSES, RunFolder, step_checkpoints
 from runner.records.tracker import Tracker, sweep_group
 
 MOST_REPLICAS_SHOWN = 8
@@ -150,6 +151,10 @@ class Run:
                 "hardware",
             )
         }
+        if facts["class_names"]:
+            self.summary["class_names"] = facts["class_names"]
+        if facts["encoding"] is not None:
+            self.folder.write(ENCODING, json.dumps(facts["encoding"], indent=1) + "\n", sync=True)
         self.summary["experiment_hash"] = experiment_hash(self.job.config, self.summary)
         members = self.arithmetic.strategy.members(self.arithmetic.replicas)
         placement = "1 local process" if len(members) == 1 else f"{len(members)} local processes (no cluster)"

@@ -5,7 +5,9 @@ from runner.config.build import build
 from runner.errors import InputError
 from tests.support.plugin_parts import choices
 
-MODELS = choices("model")
+MODELS = {
+    name: node for name, node in choices("model").items() if name not in ("gpt", "huggingface")
+}  # They read text.
 every_model = pytest.mark.parametrize("name", MODELS)
 
 

@@ -9,7 +9,17 @@ from tests.support.plugin_parts import choices
 
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
 NODES = {f"{group}={name}": node for group in GROUPS for name, node in choices(group).items()}
-OFFERED = {"input_shape", "num_outputs", "data", "params"}
+OFFERED = {
+    "input_shape",
+    "num_outputs",
+    "data",
+    "params",
+    "tokenizer",
+    "chosen_task",
+    "configured_task",
+    "encoding",
+    "new_rows",
+}
 
 
 def test_every_schema_belongs_to_a_choice():

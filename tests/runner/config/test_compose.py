@@ -24,7 +24,9 @@ SETTINGS = yaml.safe_load("""
 """)
 CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted((REPOSITORY / "conf").glob("*/*.yaml"))]
 
-NEEDS = {"cluster=ssh": ["cluster.hosts=[a]", "cluster.command=[sh]"]}
+NEEDS = {"cluster=ssh": ["cluster.hosts=[a]", "cluster.command=[sh]"], "model=huggingface": ["model.name=a"]}
+NEEDS |= {f"data={name}": ["data.path=a"] for name in ("text", "image_folder")}
+NEEDS |= {f"data={name}": ["data.path=a", "data.target=b"] for name in ("table", "shards")}
 
 
 @pytest.fixture

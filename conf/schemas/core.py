@@ -1,4 +1,4 @@
-"""The settings of each built-in choice, by `_target_`. They are checked before torch is imported."""
+"""The choices that read no file of the user's."""
 
 from typing import Annotated, Literal, Self
 
