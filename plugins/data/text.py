@@ -1,0 +1,187 @@
+"""Plain text, cut into windows in which each token's target is the next token."""
+
+import codecs
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.contracts import IGNORED_TARGET
+from runner.engine import Splits, TensorRows
+from runner.errors import InputError
+from runner.progress import still_working
+
+MOST_BYTES = 256 * 2**20
+MOST_TOKENIZED_AT_ONCE = 2**18
+# UTF-32 stands first, since its little-endian mark starts with that of UTF-16.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+class Characters:
+    """One token for each character. One that the vocabulary lacks becomes a target that is not counted."""
+
+    unit = "characters"
+
+    def __init__(self, characters: str) -> None:
+        self.characters, self.size, self.start = characters, len(characters), characters.index("\n")
+        self.saved = {"characters": characters}
+        self._numbers = np.full(0x110000, IGNORED_TARGET, dtype=np.int32)
+        self._numbers[_code_points(characters)] = np.arange(self.size)
+
+    def encode(self, document: str) -> np.ndarray:
+        return self._numbers[_code_points(document)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(self.characters[token] for token in tokens)
+
+
+class Pieces:
+    """The tokens of a pretrained model's tokenizer. Its end-of-text token follows each file."""
+
+    unit = "tokens"
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self.size = tokenizer, len(tokenizer)
+        self.saved = {"tokenizer": tokenizer.name_or_path}
+        self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.start = next(token for token in (tokenizer.bos_token_id, *self._end, 0) if token is not None)
+
+    def encode(self, document: str) -> np.ndarray:
+        parts = []
+        for passage in _passages(document):
+            still_working()
+            parts.append(np.int32(self.tokenizer(passage, add_special_tokens=False, verbose=False)["input_ids"]))
+        return np.concatenate([*parts, np.array(self._end, dtype=np.int32)])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens)
+
+
+class Windows(TensorRows):
+    """Rows of `context` targets. `stream` starts with the token before the first target."""
+
+    def __init__(self, stream: np.ndarray, context: int, vocabulary: Characters | Pieces) -> None:
+        padded = torch.from_numpy(np.pad(stream, (0, -(len(stream) - 1) % context), constant_values=IGNORED_TARGET))
+        super().__init__(padded[:-1].view(-1, context), padded[1:].view(-1, context), vocabulary.size)
+        self.decode: Callable[[Sequence[int]], str] = vocabulary.decode
+        self._start = vocabulary.start
+
+    def fetch_rows(self, rows: np.ndarray) -> list[Tensor]:
+        inputs, targets = super().fetch_rows(rows)
+        return [inputs.long().masked_fill_(inputs == IGNORED_TARGET, self._start), targets.long()]
+
+
+def text(
+    path: str,
+    context: int,
+    val_fraction: float,
+    test_fraction: float,
+    charset: str | None,
+    tokenizer: Any = None,
+    encoding: Mapping[str, Any] | None = None,
+    new_rows: bool = False,
+) -> Splits:
+    """The text's start trains, and its end validates and tests. Every token is a target exactly once."""
+    files = _files(path)
+    documents = [document for file in files if (document := _read(file, charset))]
+    if not documents:
+        raise InputError(f"data.path={path} holds no text. Name a text file, or a folder of them.")
+    vocabulary: Characters | Pieces
+    if tokenizer is not None:
+        vocabulary = Pieces(tokenizer)
+    else:
+        vocabulary = Characters(encoding["characters"] if encoding else "".join(sorted(set().union(*documents))))
+    stream = np.concatenate([np.array([vocabulary.start], dtype=np.int32), *map(vocabulary.encode, documents)])
+    total, unit = len(stream) - 1, vocabulary.unit
+
+    if new_rows:  # The engine reads the shapes from the train split.
+        spans = {"train": (0, total), "test": (0, total)}
+    else:
+        val, test = (max(1, round(total * share)) if share else 0 for share in (val_fraction, test_fraction))
+        if (train := total - val - test) < 1:
+            raise InputError(
+                f"data.path={path} has {total} {unit}, which leaves none for training.\n"
+                "Bring more text, or lower data.val_fraction and data.test_fraction."
+            )
+        spans = {"train": (0, train), "val": (train, train + val), "test": (train + val, total)}
+
+    source = files[0].name if len(files) == 1 else f"{len(files):,} files"
+    notes = [f"{source}: {total:,} {unit} from a vocabulary of {vocabulary.size:,}, in windows of {context:,}"]
+    if unknown := int((stream == IGNORED_TARGET).sum()):
+        examples = "".join(sorted(set().union(*documents) - set(vocabulary.saved["characters"]))[:10])
+        notes.append(f"{unknown:,} characters are not in the run's vocabulary and are not scored: {examples!r}")
+    datasets = {name: Windows(stream[a : b + 1], context, vocabulary) for name, (a, b) in spans.items() if b > a}
+    return Splits(datasets, task="language_model", notes=notes, encoding=vocabulary.saved)
+
+
+def _files(path: str) -> list[Path]:
+    root = Path(path).expanduser()
+    if root.is_file():
+        files = [root]
+    elif root.is_dir():
+        found = sorted((file.relative_to(root).parts, file) for file in root.rglob("*") if file.is_file())
+        files = [file for parts, file in found if not any(part.startswith(".") for part in parts)]
+    else:
+        raise InputError(f"data.path={path} is no file or folder (looked at {root.absolute()}). Check the path.")
+    if (size := sum(file.stat().st_size for file in files)) > MOST_BYTES:
+        raise InputError(
+            f"data.path={path} holds {size / 2**20:,.0f} MiB, and data=text keeps at most {MOST_BYTES // 2**20} MiB "
+            "in memory. Name a part of it, or bring your own data._target_."
+        )
+    return files
+
+
+def _read(file: Path, charset: str | None) -> str:
+    """The same text, whichever system saved it."""
+    still_working()
+    try:
+        raw = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"{file} (data.path) cannot be read: {error.strerror}. Check its permissions.") from error
+    charset = next((name for mark, name in MARKS.items() if raw.startswith(mark)), charset or "utf-8")
+    try:
+        document = raw.decode(charset)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].decode(charset, "replace").count("\n") + 1
+        raise InputError(
+            f"{file} is not {charset} text: line {line} has the byte 0x{raw[error.start]:02x}.\n{_remedy(raw)}"
+        ) from error
+    if "\0" in document:
+        raise InputError(f"{file} is not {charset} text: it has zero bytes.\n{_remedy(raw)}")
+    document = document.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    document = unicodedata.normalize("NFC", document)
+    return document if not document or document.endswith("\n") else document + "\n"
+
+
+def _remedy(raw: bytes) -> str:
+    if b"\0" in raw:
+        order = "le" if raw[1::2].count(0) >= raw[::2].count(0) else "be"
+        return (
+            f"If it is UTF-16, set data.charset=utf-16-{order}. If it is packed or is no text, save it as plain text."
+        )
+    return "Set data.charset to its encoding, such as data.charset=cp1252 for Western Windows, or save it as UTF-8."
+
+
+def _code_points(document: str) -> np.ndarray:
+    return np.frombuffer(document.encode("utf-32-le"), dtype="<u4")
+
+
+def _passages(document: str) -> Iterator[str]:
+    """Cut before a space where there is one, since tokenizers join a space to the word that follows."""
+    start = 0
+    while start < len(document):
+        end = start + MOST_TOKENIZED_AT_ONCE
+        if end < len(document) and (space := document.rfind(" ", start + 1, end)) > 0:
+            end = space
+        yield document[start:end]
+        start = end

@@ -1,0 +1,154 @@
+"""A pretrained model from the Hugging Face Hub or a folder, as a text classifier or a causal language model."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner import progress
+from runner.contracts import Config, Task
+from runner.errors import InputError, suggest
+from runner.launch.process import Process
+
+from ..tasks.language_model import LanguageModel
+from .inputs import Shape
+
+NEEDS_TEXT = (
+    "model=huggingface reads text, and the data's rows hold none.\n"
+    "Set data=text with task=language_model, or data=table with a column of text."
+)
+
+
+class HuggingFace(nn.Module):
+    """Returns logits, for rows of token numbers (a language model) or for a list of strings (a classifier)."""
+
+    def __init__(
+        self,
+        input_shape: Shape,
+        num_outputs: int,
+        configured_task: Task,
+        name: str,
+        max_tokens: int | None,
+        freeze: Sequence[str],
+    ) -> None:
+        super().__init__()
+        self.causal = isinstance(configured_task, LanguageModel)
+        if self.causal == (input_shape is None):
+            raise InputError(NEEDS_TEXT)
+        self.tokenizer = self.offer_tokenizer({"name": name})
+        # Left alone, the weights would keep the type they were saved in, whatever trainer.precision says.
+        if self.causal:
+            self.network = _load("AutoModelForCausalLM", name, dtype=torch.float32)
+            _check_causal(self.network, name)
+        else:
+            head = {"num_labels": num_outputs, "ignore_mismatched_sizes": True}
+            self.network = _load("AutoModelForSequenceClassification", name, dtype=torch.float32, **head)
+            if self.tokenizer.pad_token is None:
+                self.tokenizer.pad_token = self.tokenizer.eos_token
+            self.network.config.pad_token_id = self.tokenizer.pad_token_id
+
+        positions = getattr(self.network.config, "max_position_embeddings", None) or 2**31
+        limit = min(positions, self.tokenizer.model_max_length)
+        key, asked = ("data.context", input_shape[0]) if input_shape else ("model.max_tokens", max_tokens or limit)
+        if asked > limit:
+            raise InputError(f"{key}={asked} is more than model.name={name} can read. Set {key}={limit} or less.")
+        self.max_tokens, self._told_of_cut = asked, False
+        self._freeze(freeze)
+        self.train()  # from_pretrained leaves dropout off.
+
+    @classmethod
+    def offer_tokenizer(cls, node: Config) -> Any:
+        tokenizer = _load("AutoTokenizer", node["name"])
+        # For a folder without the tokenizer's files, transformers makes one that knows no word.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise InputError(f"model.name={node['name']} has no tokenizer. Save it there with save_pretrained.")
+        return tokenizer
+
+    def forward(self, inputs: Tensor | Sequence[str]) -> Tensor:
+        if self.causal:
+            return self.network(input_ids=inputs, use_cache=False).logits
+        if isinstance(inputs, Tensor) or not all(isinstance(row, str) for row in inputs):
+            raise InputError(NEEDS_TEXT)
+        # Padded within the slice, so that a slice's result does not depend on the rows around it.
+        tokens = self.tokenizer(
+            list(inputs), padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt"
+        )
+        if not self._told_of_cut and Process.current and any(row.overflowing for row in tokens.encodings or ()):
+            self._told_of_cut = True
+            Process.current.note(f"Some texts are cut to their first {self.max_tokens} tokens (model.max_tokens).")
+        return self.network(**tokens.to(self.network.device)).logits
+
+    def _freeze(self, names: Sequence[str]) -> None:
+        parts = dict(self.network.named_modules())
+        for name in names:
+            if name not in parts:
+                outer = [part for part in parts if part and part.count(".") <= max(1, name.count("."))]
+                raise InputError(f"model.freeze names {name}, which is no part of the model. {suggest(name, outer)}")
+            parts[name].requires_grad_(False)
+        if not any(parameter.requires_grad for parameter in self.parameters()):
+            raise InputError(f"model.freeze=[{','.join(names)}] leaves nothing to train. Freeze fewer parts.")
+
+
+def _load(kind: str, name: str, **settings: Any) -> Any:
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        raise InputError(f"model=huggingface needs {error.name}. Run: pip install 'lockstep[huggingface]'") from error
+    transformers.logging.disable_progress_bar()  # Each replica would draw its own.
+    folder = Path(name).expanduser()
+    if not folder.is_dir() and (folder.exists() or name.startswith(("/", ".", "~"))):
+        raise InputError(f"model.name={name} is no folder. Name one that save_pretrained wrote, or a model on the Hub.")
+    source = str(folder) if folder.is_dir() else name
+    try:
+        with _download_shown(name):
+            return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **settings)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        remedy = "Check the name and the connection, or name a folder that save_pretrained wrote."
+        if "Unrecognized configuration class" in cause:
+            remedy = "Choose a model for this task, such as distilbert/distilgpt2."
+        raise InputError(f"model.name={name} cannot be loaded: {cause}\n{remedy}") from error
+
+
+@contextmanager
+def _download_shown(name: str) -> Iterator[None]:
+    """Report progress while the model's cache grows, whoever downloads it. A stalled download still times out."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    blobs, finished = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs"), threading.Event()
+
+    def size() -> int:
+        total = 0
+        with suppress(OSError):  # A finished file is renamed.
+            for file in blobs.iterdir():
+                total += file.stat().st_size
+        return total
+
+    def watch(before: int) -> None:
+        while not finished.wait(0.5):
+            if (now := size()) != before:
+                progress.report(name, before := now, None)
+
+    watcher = threading.Thread(target=watch, args=(size(),), daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join(5)
+        progress.still_working()
+
+
+@torch.no_grad()
+def _check_causal(network: nn.Module, name: str) -> None:
+    """An encoder such as BERT also loads as a language model, and would learn to copy the token it is to predict."""
+    first, second = (network(input_ids=torch.tensor([[5, last]]), use_cache=False).logits[0, 0] for last in (6, 7))
+    if not torch.allclose(first, second, rtol=1e-4, atol=1e-4):
+        raise InputError(
+            f"model.name={name} sees later tokens, so it cannot learn to predict them.\n"
+            "Choose a causal language model, such as distilbert/distilgpt2."
+        )
