@@ -1,10 +1,24 @@
 """How the training rows are dealt to slices."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from runner.contracts import Recipe
-from runner.plan import Plan, RowPlan
+from runner.errors import InputError
+from runner.launch.process import Process
+from runner.plan import FilePlan, Plan, RowPlan
+
+
+@runtime_checkable
+class Streamed(Protocol):
+    """A data set whose rows are numbered through its files, and are cheap to read a block at a time."""
+
+    file_rows: Sequence[int]
+    block_rows: int
+
+    def read_in_streams(self, count: int) -> None:
+        """Expect up to `count` files to be read side by side."""
 
 
 @dataclass(frozen=True)
@@ -12,12 +26,35 @@ class Data:
     """Cut each global batch into slices."""
 
     def plan(self, data: Sized, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
-        return RowPlan(len(data), recipe, seed, shuffle)
+        return _row_plan(data, recipe, seed, shuffle)
 
 
 @dataclass(frozen=True)
-class Auto(Data):
+class File:
+    """Deal whole files to one stream per slice, so that a replica reads only its own."""
+
+    def plan(self, data: Sized, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
+        if not isinstance(data, Streamed):
+            raise InputError(
+                "sharding=file deals whole files, and this data is not streamed from files.\n"
+                "Set sharding=auto, or use data=shards."
+            )
+        data.read_in_streams(recipe.slices)
+        plan = FilePlan(data.file_rows, data.block_rows, recipe, seed, shuffle)
+        if (filled := sum(map(bool, plan.streams))) < recipe.slices:
+            _warn(
+                f"Only {filled} of the {recipe.slices} slices get a file with rows, so every batch is short. "
+                "Lower batch.slices, or split the data into more files."
+            )
+        return plan
+
+
+@dataclass(frozen=True)
+class Auto:
     """The policy that suits the data, whatever the layout."""
+
+    def plan(self, data: Sized, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
+        return (File() if isinstance(data, Streamed) else Data()).plan(data, recipe, seed, shuffle)
 
 
 @dataclass(frozen=True)
@@ -27,4 +64,18 @@ class Off:
     orders: int
 
     def plan(self, data: Sized, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
-        return RowPlan(len(data), recipe, seed, shuffle, self.orders)
+        return _row_plan(data, recipe, seed, shuffle, self.orders)
+
+
+def _row_plan(data: Sized, recipe: Recipe, seed: int, shuffle: bool, orders: int = 1) -> Plan:
+    if isinstance(data, Streamed):
+        _warn(
+            "This sharding keeps an order of all rows in memory, and has every replica read every file. "
+            "For large data, set sharding=file."
+        )
+    return RowPlan(len(data), recipe, seed, shuffle, orders)
+
+
+def _warn(text: str) -> None:
+    if Process.current:
+        Process.current.note(text)

@@ -1,5 +1,6 @@
 """Which rows each step reads: a pure function of the experiment."""
 
+from bisect import bisect_right, insort
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
@@ -72,6 +73,62 @@ class RowPlan:
             for order in range(self.orders)
         ]
         return np.stack(orders, axis=1).reshape(-1)
+
+
+class FilePlan:
+    """Deals whole files to one stream per slice, for good. Rows are numbered through the files in their order.
+
+    Each epoch shuffles a stream's files, and the rows within each block of `block_rows`. So a file is read from its
+    start to its end, and nothing here grows with the number of rows.
+    """
+
+    name = "file"
+
+    def __init__(self, file_rows: Sequence[int], block_rows: int, recipe: Recipe, seed: int, shuffle: bool) -> None:
+        self.block_rows, self.seed, self.shuffle = block_rows, seed, shuffle
+        self._rows = np.array(file_rows, dtype=np.int64)
+        self._firsts = np.cumsum(self._rows) - self._rows
+        self._sizes = even_sizes(recipe.size, recipe.slices)
+        self.streams: list[list[int]] = [[] for _ in self._sizes]
+        self._lengths = [0] * recipe.slices
+        # The largest file first, to the shortest stream, so that the streams end at about the same step.
+        for file in sorted(np.flatnonzero(self._rows).tolist(), key=lambda file: -file_rows[file]):
+            stream = self._lengths.index(min(self._lengths))
+            insort(self.streams[stream], file)
+            self._lengths[stream] += file_rows[file]
+        filled = [(length, size) for length, size in zip(self._lengths, self._sizes, strict=True) if length]
+        self.rows_per_epoch = sum(self._lengths)
+        self.steps_per_epoch = max(-(-length // size) for length, size in filled)
+        self.smallest_slice = min(length % size or size for length, size in filled)
+        self._files = lru_cache(maxsize=2 * recipe.slices)(self._order_files)
+        self._block = lru_cache(maxsize=2 * recipe.slices)(self._order_block)
+
+    def slices(self, number: int) -> list[Rows]:
+        epoch, index = divmod(number, self.steps_per_epoch)
+        return [self._read(epoch, stream, index * size, (index + 1) * size) for stream, size in enumerate(self._sizes)]
+
+    def _read(self, epoch: int, stream: int, start: int, stop: int) -> Rows:
+        files, starts = self._files(epoch, stream)
+        parts = [np.empty(0, dtype=np.int64)]
+        while start < min(stop, self._lengths[stream]):
+            place = bisect_right(starts, start) - 1
+            block, offset = divmod(start - starts[place], self.block_rows)
+            parts.append(self._block(epoch, files[place], block)[offset : offset + stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def _order_files(self, epoch: int, stream: int) -> tuple[list[int], list[int]]:
+        """The stream's files in this epoch's order, and where in the stream each begins."""
+        files = self.streams[stream]
+        if self.shuffle:
+            files = [files[place] for place in permutation(len(files), self.seed, epoch, stream)]
+        return files, [0, *np.cumsum(self._rows[files]).tolist()]
+
+    def _order_block(self, epoch: int, file: int, block: int) -> Rows:
+        start = block * self.block_rows
+        length = min(self.block_rows, int(self._rows[file]) - start)
+        order = permutation(length, self.seed, epoch, file, block) if self.shuffle else np.arange(length)
+        return order + (int(self._firsts[file]) + start)
 
 
 class OneBatch:

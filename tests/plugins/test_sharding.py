@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,7 +13,7 @@ POLICIES = {name: node | {"orders": 3} if "orders" in node else node for name, n
 BUILT = {name: build("sharding", node) for name, node in POLICIES.items()}
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", sorted(POLICIES.keys() - {"file"}))
 @given(rows=st.integers(1, 60), size=st.integers(1, 20), slices=st.integers(1, 8), shuffle=st.booleans())
 def test_each_epoch_reads_every_row_equally_often(name, rows, size, slices, shuffle):
     plan = BUILT[name].plan(range(rows), Recipe(size, min(size, slices), 1, 1), 0, shuffle)
@@ -35,3 +37,52 @@ def test_off_multiplies_an_epoch_and_says_so(train):
     run = train(*own("data", "blobs"), "sharding=off", "scaling.factor=3", "trainer.max_epochs=1")
     assert (run.summary["samples"], run.summary["steps"], run.metrics["test/samples"]) == (300, 5, 101)
     assert "each row 3 times" in run.output
+
+
+def file_plan(files, block, recipe, shuffle=True, policy="file"):
+    data = SimpleNamespace(file_rows=files, block_rows=block, read_in_streams=lambda count: None)
+    return BUILT[policy].plan(data, recipe, 0, shuffle)
+
+
+@given(
+    files=st.lists(st.integers(0, 25), min_size=1, max_size=10).filter(any),
+    block=st.integers(1, 9),
+    size=st.integers(1, 20),
+    slices=st.integers(1, 8),
+    shuffle=st.booleans(),
+)
+def test_file_reads_each_row_once_and_each_file_in_one_stream(files, block, size, slices, shuffle):
+    recipe = Recipe(size, min(size, slices), 1, 1)
+    plan = file_plan(files, block, recipe, shuffle)
+    places = [(file, row // block) for file, rows in enumerate(files) for row in range(rows)]
+    steps, owners = plan.steps_per_epoch, {}
+    for epoch in (1, 0):
+        batches = [plan.slices(epoch * steps + step) for step in range(steps)]
+        parts = [part for batch in batches for part in batch]
+        assert sorted(np.concatenate(parts)) == list(range(sum(files)))
+        assert all(0 < sum(map(len, batch)) <= size and len(batch) == recipe.slices for batch in batches)
+        assert plan.smallest_slice == min(len(part) for part in parts if len(part))
+        for stream, own in enumerate(zip(*batches, strict=True)):
+            assert list(map(len, own)) == sorted(map(len, own), reverse=True)
+            read = [places[row] for row in np.concatenate(own)]
+            order = list(dict.fromkeys(file for file, _ in read))
+            assert read == sorted(read, key=lambda place: (order.index(place[0]), place[1]))
+            assert all(owners.setdefault(file, stream) == stream for file in order)
+    fresh = file_plan(files, block, recipe, shuffle, "auto")
+    assert [part.tolist() for part in fresh.slices(steps - 1)] == [part.tolist() for part in batches[-1]]
+
+
+def test_file_shuffles_files_and_rows_anew_in_each_epoch():
+    plan = file_plan([10] * 6, 10, Recipe(60, 1, 1, 1))
+    first, second = (plan.slices(epoch)[0] for epoch in (0, 1))
+    assert (first // 10).tolist() != (second // 10).tolist()
+    assert first[first < 10].tolist() != second[second < 10].tolist()
+
+
+def test_file_plans_a_late_step_of_a_trillion_rows():
+    plan = file_plan([10**9] * 1000, 4096, Recipe(64, 8, 1, 1))
+    assert len(set(np.concatenate(plan.slices(3 * plan.steps_per_epoch - 5)))) == 64
+
+
+def test_file_is_refused_for_data_that_is_not_streamed(train):
+    assert "Set sharding=auto" in train("sharding=file", code=2).output

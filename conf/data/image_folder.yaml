@@ -1,0 +1,9 @@
+_target_: runner.plugins.data.image_folder.image_folder
+path: null  # One folder per class, or train, val and test folders of those.
+size: null  # A side, or [height, width]. Without it: the median size, scaled down to at most 64 a side.
+channels: null  # 1 or 3. Without it: 1 if every training image is grey.
+val_size: 0.1  # The share of each class, where there is no val folder.
+test_size: 0.1
+split_seed: 0
+shift: 0.05  # Training images move by up to this share of each side.
+flip: false  # Mirror half of the training images.

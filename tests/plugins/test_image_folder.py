@@ -1,0 +1,106 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from runner.errors import InputError
+from runner.plugins.data.image_folder import image_folder
+from tests.support.runs import ddp, shared_data
+
+
+def fill(root, **counts):
+    random = np.random.RandomState(0)
+    for label, count in counts.items():
+        (root / label).mkdir(parents=True)
+        for number in range(count):
+            Image.fromarray(random.randint(0, 256, (8, 12), np.uint8)).save(root / label / f"{number}.png")
+    return str(root)
+
+
+def brightness(splits, name):
+    """The training image of that name, from 0 to 1."""
+    row = [file.name for file in splits["train"].files].index(name)
+    return (splits["train"][row][0][0].numpy() * splits.encoding["deviation"][0] + splits.encoding["mean"][0]) / 65535
+
+
+def test_omniglot_has_one_fingerprint_on_every_strategy(train):
+    data = ["data=image_folder", f"data.path={shared_data('images/omniglot-greek')}", "trainer.max_steps=8"]
+    layouts = [[], ddp(3), ["strategy=parameter_server", "trainer.nodes=2"]]
+    runs = [train(*data, *layout) for layout in layouts]
+    assert len({run.fingerprint for run in runs}) == 1
+    assert runs[0].metrics["test/samples"] == 48
+    assert train(*data, "data.shift=0").fingerprint != runs[0].fingerprint
+
+
+def test_splits_are_stratified_disjoint_and_seeded(tmp_path):
+    path = fill(tmp_path, car=40, train=10, rare=1)
+    first, again, other = (image_folder(path, test_size=0.2, split_seed=seed) for seed in (0, 0, 1))
+    assert Counter(file.parent.name for file in first["test"].files) == {"car": 8, "train": 2}
+    assert sorted(file for split in first.values() for file in split.files) == sorted(tmp_path.glob("*/*"))
+    assert first["test"].files == again["test"].files != other["test"].files
+
+
+def test_split_folders_are_kept_and_a_new_class_is_refused(tmp_path):
+    fill(tmp_path / "train", a=10, b=10)
+    fill(tmp_path / "test", b=3)
+    splits = image_folder(str(tmp_path))
+    assert (splits["test"].targets, len(splits["val"]), len(splits["train"])) == ([1, 1, 1], 2, 18)
+    new = image_folder(str(tmp_path / "test"), encoding=splits.encoding, new_rows=True)
+    assert torch.equal(new["test"][0][0], splits["test"][0][0])
+    fill(tmp_path / "test", c=1)
+    with pytest.raises(InputError, match="class c, which no training image has"):
+        image_folder(str(tmp_path))
+
+
+def test_every_mode_keeps_its_brightness_and_rotation_is_undone(tmp_path):
+    path = fill(tmp_path, a=9, b=9)
+    images = {
+        "bit.png": (Image.new("1", (5, 5), 1), 1),
+        "palette.gif": (Image.new("L", (30, 9), 51).convert("P"), 0.2),
+        "clear.png": (Image.new("RGBA", (5, 5), (0, 0, 0, 0)), 1),
+        "deep.png": (Image.fromarray(np.full((5, 5), 1000, np.uint16)), 1000 / 65535),
+        "ink.tif": (Image.new("CMYK", (5, 5), (0, 0, 0, 255)), 0),
+    }
+    for name, (image, _) in images.items():
+        image.save(tmp_path / "a" / name)
+    upright, exif = Image.open(tmp_path / "a" / "0.png"), Image.Exif()
+    exif[0x0112] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a" / "turned.png", exif=exif)
+    splits = image_folder(path, val_size=0, test_size=0)
+    assert splits.encoding["shape"] == [3, 8, 12]
+    for name, (_, expected) in images.items():
+        # Standardising and undoing it rounds in float32.
+        np.testing.assert_allclose(brightness(splits, name), expected, atol=1e-6)
+    np.testing.assert_allclose(brightness(splits, "turned.png"), np.asarray(upright) / 255, atol=1e-6)
+
+
+def test_only_training_rows_are_augmented(tmp_path):
+    splits = image_folder(fill(tmp_path, a=10, b=10), shift=0.3, flip=True)
+
+    def variants(split, seeds):
+        return len({(torch.manual_seed(seed), splits[split][0][0])[1].numpy().tobytes() for seed in seeds})
+
+    assert variants("train", range(9)) > 1
+    assert variants("train", [3, 3]) == variants("val", range(9)) == variants("test", range(9)) == 1
+
+
+def test_files_that_are_not_read_are_named(tmp_path):
+    path = fill(tmp_path, a=3, b=3, empty=0)
+    for name in ("a/._0.png", "b/notes.txt", "loose.png"):
+        (tmp_path / name).write_text("x")
+    splits = image_folder(path)
+    assert splits.class_names == ["a", "b"]
+    assert all(name in splits.notes[1] for name in ("a/._0.png", "b/notes.txt", "loose.png", "'empty'"))
+
+
+@pytest.mark.parametrize("fault", ["cut", "text", "huge"])
+def test_a_bad_image_is_refused_by_name(tmp_path, fault):
+    path, file = fill(tmp_path, a=3, b=3), tmp_path / "b" / "1.png"
+    if fault == "huge":
+        Image.new("1", (8001, 8000)).save(file)
+    else:
+        file.write_bytes(file.read_bytes()[:90] if fault == "cut" else b"<html>")
+    with pytest.raises(InputError, match=r"b/1\.png " + ("has more than" if fault == "huge" else "cannot be read")):
+        image_folder(path)
