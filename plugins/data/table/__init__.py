@@ -1,0 +1,8 @@
+"""Tables as features. `fit` learns an encoding from a pyarrow.Table, and `encode` applies it to any other."""
+
+from .columns import MISSING, Spelling
+from .encoding import Encoded, Options, describe, encode, fit
+from .reading import read_table
+from .sniffing import Dialect
+
+__all__ = ["MISSING", "Dialect", "Encoded", "Options", "Spelling", "describe", "encode", "fit", "read_table"]

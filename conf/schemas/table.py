@@ -1,0 +1,48 @@
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from runner.config.schema import Count, DataSchema, Natural, NonNegative, Schema, Text
+
+Column = str | int
+SEPARATOR_NAMES = ("comma", "semicolon", "tab", "space", "\\t")
+
+
+class Table(DataSchema):
+    path: Text | None
+    target: Column | None
+    val_path: Text | None
+    test_path: Text | None
+    val_size: NonNegative
+    test_size: NonNegative
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)]
+    ignore: list[Column]
+    categorical: list[Column]
+    text: list[Column]
+    missing: list[Text]
+    missing_target: Literal["error", "drop"]
+    max_categories: Count
+    text_features: Count
+    separator: str | None
+    charset: Text | None
+    header: bool | None
+    skip_lines: Annotated[Natural, Field(le=100_000)] | None
+    decimal: Literal["point", "comma"] | None
+    date_order: Literal["dmy", "mdy"] | None
+
+    @model_validator(mode="after")
+    def can_be_read(self) -> Self:
+        if self.path is None or self.target is None:
+            raise ValueError("data=table needs a file and its target column. Set data.path=FILE data.target=COLUMN.")
+        for key, size in (("val_size", self.val_size), ("test_size", self.test_size)):
+            if size > 1 and size % 1:
+                raise ValueError(f"data.{key}={size} is no size. Give a share below 1, or a whole number of rows.")
+        mark = self.separator
+        if mark not in (None, *SEPARATOR_NAMES) and not (
+            mark and len(mark) == 1 and mark.isascii() and mark not in '"\r\n'
+        ):
+            raise ValueError(f"data.separator={mark} is no separator. Give one character, or comma, tab or space.")
+        return self
+
+
+SCHEMAS: dict[str, type[Schema]] = {"runner.plugins.data.table.dataset.table": Table}

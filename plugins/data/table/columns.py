@@ -1,0 +1,170 @@
+"""A table's cells as text, numbers or dates. Every file format passes through here, so all give the same values."""
+
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.errors import InputError, suggest
+
+from .dates import ORDERS, parse_dates
+from .numbers import MARKS, Floats, parse_numbers, units
+
+MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?")
+PARSERS: dict[str, Callable[[Sequence[str], str], Floats]] = {"number": parse_numbers, "date": parse_dates}
+STYLES = {"number": MARKS, "date": ORDERS}
+REMEDIES = {
+    "number": "Set data.decimal=point or data.decimal=comma.",
+    "date": "Set data.date_order=dmy if the day is first, or data.date_order=mdy.",
+}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How cells are written. None leaves it to the cells themselves. An empty cell is always missing."""
+
+    missing: Sequence[str] = MISSING
+    decimal: str | None = None
+    date_order: str | None = None
+
+    def style(self, kind: str) -> str | None:
+        return self.date_order if kind == "date" else {"point": ".", "comma": ","}.get(self.decimal or "")
+
+
+@dataclass
+class Column:
+    """`codes` holds each row's place in the distinct `values`, or -1 for a missing cell."""
+
+    name: str
+    values: list[str]
+    codes: np.ndarray
+    typed: bool
+    """Whether the file stored numbers, whose decimal mark is therefore not in doubt."""
+    _parsed: dict[str, Floats] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name: str, cells: pa.ChunkedArray, missing: Sequence[str]) -> "Column":
+        try:
+            texts = pc.utf8_trim_whitespace(cells.cast(pa.large_string())).combine_chunks()
+        except pa.ArrowException as error:
+            raise InputError(
+                f"The column {name!r} holds {cells.type}, which is no number, date or text.\n"
+                "Give each value a column of its own, or list the column in data.ignore."
+            ) from error
+        typed = pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type)
+        if not typed and not pc.all(pc.string_is_ascii(texts)).as_py():
+            texts = pa.array([text and unicodedata.normalize("NFC", text) for text in texts.to_pylist()], texts.type)
+        absent = pc.is_in(texts, pa.array(["", *missing, *["nan"] * typed], texts.type))
+        coded = pc.if_else(absent, None, texts).dictionary_encode()
+        return cls(name, coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy(), typed)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.codes[self.codes >= 0], minlength=len(self.values))
+
+    def parsed(self, kind: str, style: str) -> Floats:
+        if style not in self._parsed:
+            self._parsed[style] = PARSERS[kind](self.values, style)
+        return self._parsed[style]
+
+    def styles(self, kind: str) -> list[str]:
+        """The styles that read the most values."""
+        if self.typed and kind == "number":
+            return ["."]
+        unread = {style: int(np.isnan(self.parsed(kind, style)).sum()) for style in STYLES[kind]}
+        return [style for style in unread if unread[style] == min(unread.values())]
+
+    def looks_like(self, kind: str) -> bool:
+        """A few stray cells do not turn measurements into categories: they are reported when the column is read."""
+        sample = self.values[:200]
+        if all(np.isnan(PARSERS[kind](sample, style)).all() for style in STYLES[kind]):
+            return False
+        read = np.any([~np.isnan(self.parsed(kind, style)) for style in STYLES[kind]], axis=0)
+        share = self.counts[read].sum() / self.counts.sum()
+        return bool(share >= 0.9 or (read.sum() >= 5 and read.mean() >= 0.75))
+
+    def place(self, value: int) -> str:
+        return f"Row {int(np.argmax(self.codes == value)) + 1} of the column {self.name!r} holds {self.values[value]!r}"
+
+
+class Cells:
+    """The columns of one table. What one column cannot show of the file's spelling, another may."""
+
+    def __init__(self, table: pa.Table, spelling: Spelling) -> None:
+        self.table, self.spelling, self.names = table, spelling, table.column_names
+        self.notes: list[str] = []
+        self._columns: dict[str, Column] = {}
+        self._shown: dict[str, set[str]] = {}
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self._columns:
+            self._columns[name] = Column.of(name, self.table[name], self.spelling.missing)
+        return self._columns[name]
+
+    def style(self, name: str, kind: str, earlier: str | None = None) -> str | None:
+        """The column's decimal mark or date order, or None if either gives the same. `earlier` is the training's."""
+        column = self[name]
+        if column.typed and kind == "number":
+            return "."
+        if chosen := self.spelling.style(kind):
+            return chosen
+        styles = column.styles(kind)
+        if len(styles) == 1:
+            return styles[0]
+        one, other = (column.parsed(kind, style) for style in styles)
+        if not (differing := np.flatnonzero((one != other) & ~(np.isnan(one) & np.isnan(other)))).size:
+            return None
+        if len(shown := self._styles_shown(kind)) == 1:
+            return next(iter(shown))
+        value = column.values[differing[0]]
+        metadata: Mapping[bytes, bytes] = self.table.schema.metadata or {}
+        # Commas between cells leave the point as the decimal mark.
+        if usual := earlier or (
+            "." if kind == "number" and "." in value and metadata.get(b"separator") == b"," else None
+        ):
+            meaning = f"{usual!r} as the decimal mark" if kind == "number" else f"the order {usual}"
+            self.notes.append(f"{name}: {value!r} is read with {meaning}. If that is wrong: {REMEDIES[kind]}")
+            return usual
+        raise InputError(f"{column.place(differing[0])}, which can be read in two ways.\n{REMEDIES[kind]}")
+
+    def read(self, name: str, kind: str, earlier: str | None = None) -> Floats:
+        """Each row's number, or its date in seconds. NaN where the cell is missing."""
+        column = self[name]
+        parsed = column.parsed(kind, self.style(name, kind, earlier) or STYLES[kind][0])
+        if (unread := np.flatnonzero(np.isnan(parsed))).size:
+            raise InputError(
+                f"{column.place(unread[0])}, which is not a {kind} written like the column's others.\n"
+                "Correct the cell, add its text to data.missing, or list the column in data.categorical or data.ignore."
+            )
+        if kind == "number" and len(found := units(column.values)) > 1:
+            raise InputError(f"The column {name!r} mixes {' and '.join(sorted(found))}. Convert it to one unit.")
+        return np.append(parsed, np.nan)[column.codes]
+
+    def _styles_shown(self, kind: str) -> set[str]:
+        if kind not in self._shown:
+            texts = (self[item.name] for item in self.table.schema if item.type in (pa.string(), pa.large_string()))
+            styles = (column.styles(kind) for column in texts if column.looks_like(kind))
+            self._shown[kind] = {found[0] for found in styles if len(found) == 1}
+        return self._shown[kind]
+
+
+def find_column(key: str, wanted: str | int, names: Sequence[str]) -> str:
+    """By name, or by number from 0. A number beyond the last column may be a name, such as a year."""
+    if isinstance(wanted, int) and -len(names) <= wanted < len(names):
+        if str(wanted) in names and names[wanted] != str(wanted):
+            raise InputError(
+                f"{key}={wanted} is the name of one column and the number of another, {names[wanted]!r}.\n"
+                f"Write \"{key}='{wanted}'\" for the first, or name the second."
+            )
+        return names[wanted]
+    if (name := unicodedata.normalize("NFC", str(wanted).strip())) in names:
+        return name
+    offer = suggest(name, names) if isinstance(wanted, str) else ""
+    raise InputError(
+        f"{key} names the column {wanted!r}, which the table lacks. {offer[:400]}\n"
+        f"Give a column's name, or its number from 0 to {len(names) - 1}."
+    )

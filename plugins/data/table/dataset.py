@@ -1,0 +1,91 @@
+"""`data=table`: the settings in, the engine's data sets out."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.engine import Splits, TensorRows
+from runner.engine.digests import digest
+from runner.plan import Rows
+
+from .columns import Spelling
+from .encoding import Encoded, Options
+from .preparing import Files
+from .sniffing import Dialect
+
+
+class TextRows:
+    """A slice's input is a list of strings, for the model's own tokenizer."""
+
+    def __init__(self, texts: list[str], targets: Tensor) -> None:
+        self.texts, self.targets = texts, targets
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, row: int) -> tuple[str, Tensor]:
+        return self.texts[row], self.targets[row]
+
+    def fetch_rows(self, rows: Rows) -> list[Any]:
+        return [[self.texts[row] for row in rows], self.targets.index_select(0, torch.from_numpy(rows))]
+
+    def content_hash(self) -> str:
+        return digest([hashlib.sha256(json.dumps(self.texts).encode()).hexdigest(), self.targets])
+
+
+def table(
+    path: str,
+    target: str | int,
+    val_path: str | None,
+    test_path: str | None,
+    val_size: float,
+    test_size: float,
+    split_seed: int,
+    ignore: Sequence[str | int],
+    categorical: Sequence[str | int],
+    text: Sequence[str | int],
+    missing: Sequence[str | int],
+    missing_target: str,
+    max_categories: int,
+    text_features: int,
+    separator: str | None,
+    charset: str | None,
+    header: bool | None,
+    skip_lines: int | None,
+    decimal: str | None,
+    date_order: str | None,
+    chosen_task: str | None = None,
+    tokenizer: Any = None,
+    encoding: Mapping[str, Any] | None = None,
+    new_rows: bool = False,
+) -> Splits:
+    files = Files(
+        target,
+        Dialect(separator, charset, header, skip_lines),
+        Spelling([str(cell) for cell in missing], decimal, date_order),
+        Options(ignore, categorical, text, max_categories, text_features, chosen_task, as_text=tokenizer is not None),
+        drop_missing_targets=missing_target == "drop",
+    )
+    if encoding and new_rows:
+        prepared = files.for_prediction(str(path), encoding)
+    else:
+        others, sizes = {"val": val_path, "test": test_path}, {"val": val_size, "test": test_size}
+        prepared = files.for_training(str(path), others, sizes, split_seed, encoding)
+    return Splits(
+        {name: _rows(encoded) for name, encoded in prepared.splits.items()},
+        task=prepared.encoding["task"],
+        notes=prepared.notes,
+        class_names=prepared.encoding["target"].get("classes"),
+        encoding=prepared.encoding,
+    )
+
+
+def _rows(encoded: Encoded) -> TextRows | TensorRows:
+    targets = torch.from_numpy(encoded.targets)
+    if isinstance(encoded.inputs, list):
+        return TextRows(encoded.inputs, targets)
+    return TensorRows(torch.from_numpy(encoded.inputs), targets)

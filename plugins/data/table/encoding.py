@@ -1,0 +1,193 @@
+"""An encoding is plain data: the target's and each column's kind, with what the training rows showed of them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from runner.errors import InputError
+
+from .columns import Cells, Spelling, find_column
+from .features import Spec, fit_column, kind_of, write_features
+from .targets import choose_task, encode_target, fit_target
+
+MOST_COLUMNS = 10_000
+MOST_FEATURES = 100_000
+MOST_VALUES = 2**30
+MOST_LISTED = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    """Columns are given by name or number. `as_text` is for a model that has a tokenizer."""
+
+    ignore: Sequence[str | int] = ()
+    categorical: Sequence[str | int] = ()
+    text: Sequence[str | int] = ()
+    max_categories: int = 1000
+    text_features: int = 2048
+    chosen_task: str | None = None
+    as_text: bool = False
+
+
+class Encoded(NamedTuple):
+    inputs: Any
+    """float32 of (rows, features), or a list of strings under `as_text`."""
+    targets: np.ndarray
+    """int64 class numbers, or float64 in the target's own units, which the regression task scales."""
+    notes: list[str]
+
+
+def fit(
+    table: pa.Table | Cells,
+    target: str | int,
+    options: Options | None = None,
+    spelling: Spelling | None = None,
+    rows: np.ndarray | None = None,
+) -> dict[str, Any]:
+    """Learn from the training `rows`, by default all. Others only show how cells are spelt and which classes exist.
+
+    The result has "task", "columns", "width" and "target", which for classification holds "classes".
+    """
+    cells, options = _cells(table, spelling), options or Options()
+    check_names(cells.names)
+    rows = np.arange(cells.table.num_rows) if rows is None else rows
+    name = find_column("data.target", target, cells.names)
+    kinds = chosen_kinds(cells.names, options)
+    task = choose_task(cells, name, options.chosen_task, kinds.get(name) == "category")
+    encoding: Spec = {"format": 1, "task": task, "as_text": options.as_text, "gain": 1.0}
+    encoding["target"] = fit_target(cells, name, task, rows, options.max_categories)
+    encoding["columns"] = [
+        _fit_column(cells, other, kinds.get(other), rows, options) for other in cells.names if other != name
+    ]
+    encoding["width"] = width = sum(spec["width"] for spec in encoding["columns"])
+    if not width:
+        raise InputError(
+            "\n".join(["No column is left to learn from.", *describe(encoding)])
+            + "\nCheck data.separator and data.ignore, or list a column in data.categorical or data.text."
+        )
+    if width > MOST_FEATURES:
+        raise InputError(f"The columns give {width} features, and the limit is {MOST_FEATURES}. Use data.ignore.")
+    if task == "regression" and not options.as_text:
+        sample = Cells(cells.table.take(rows[:: -(-len(rows) // 4096)]), cells.spelling)
+        encoding["gain"] = _gain(_features(sample, encoding))
+    return encoding
+
+
+def encode(
+    table: pa.Table | Cells, encoding: Mapping[str, Any], spelling: Spelling | None = None, new_rows: bool = False
+) -> Encoded:
+    """Every row, in order. Columns are found by name. `new_rows` may lack targets, which become -100 or NaN."""
+    cells = _cells(table, spelling)
+    check_names(cells.names)
+    used = [spec["name"] for spec in encoding["columns"] if spec["width"]]
+    needed = used if new_rows else [*used, encoding["target"]["name"]]
+    if lacking := sorted(set(needed) - set(cells.names)):
+        raise InputError(
+            f"The table lacks the columns {_some(lacking)}, which the training rows had. It has {_some(cells.names)}.\n"
+            "Add them, or check data.header and data.separator."
+        )
+    inputs = _texts(cells, used) if encoding["as_text"] else _features(cells, encoding)
+    targets = encode_target(cells, encoding["target"], new_rows)
+    return Encoded(inputs, targets, list(dict.fromkeys(cells.notes)))
+
+
+def describe(encoding: Mapping[str, Any]) -> list[str]:
+    """How each column is read: a line for each, or in a wide table for each kind."""
+    target, columns = encoding["target"], encoding["columns"]
+    what = f"{len(target['classes'])} classes" if "classes" in target else "a number"
+    lines = [f"{target['name']}: the target, {what}"]
+    if target.get("numeric"):
+        lines[0] += " (task=regression reads it as a number)"
+    if len(columns) <= MOST_LISTED:
+        return lines + [f"{spec['name']}: {_reading(spec)}" for spec in columns]
+    for kind in dict.fromkeys(spec["kind"] for spec in columns):
+        alike = [spec for spec in columns if spec["kind"] == kind]
+        gaps = sum(spec["missing"] for spec in alike if spec["width"])
+        reading = f"{kind}{f', {gaps} missing in training' * bool(gaps)}" if alike[0]["width"] else f"left out ({kind})"
+        lines.append(f"{_some([spec['name'] for spec in alike])}: {reading}")
+    return lines
+
+
+def check_names(names: Sequence[str]) -> None:
+    if len(names) > MOST_COLUMNS:
+        raise InputError(f"The table has {len(names)} columns, and the limit is {MOST_COLUMNS}. Save it with fewer.")
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"Two columns are named {twice!r}. Rename one, or set data.header=false if that row is data.")
+
+
+def chosen_kinds(names: Sequence[str], options: Options) -> dict[str, str]:
+    listed = {"categorical": "category", "text": "text", "ignore": "ignored"}
+    return {
+        find_column(f"data.{key}", wanted, names): kind
+        for key, kind in listed.items()
+        for wanted in getattr(options, key)
+    }
+
+
+def _cells(table: pa.Table | Cells, spelling: Spelling | None) -> Cells:
+    return table if isinstance(table, Cells) else Cells(table, spelling or Spelling())
+
+
+def _fit_column(cells: Cells, name: str, kind: str | None, rows: np.ndarray, options: Options) -> Spec:
+    if kind == "ignored":
+        return {"name": name, "kind": kind, "missing": 0, "width": 0}
+    if options.as_text:
+        return {"name": name, "kind": "tokens", "missing": 0, "width": 1}
+    kind = kind or kind_of(cells[name], rows, options.max_categories)
+    return fit_column(cells, name, kind, rows, options.max_categories, options.text_features)
+
+
+def _features(cells: Cells, encoding: Mapping[str, Any]) -> np.ndarray:
+    rows, width = cells.table.num_rows, encoding["width"]
+    if rows * width > MOST_VALUES:
+        raise InputError(
+            f"{rows} rows of {width} features are more than the {MOST_VALUES} values that a table may have.\n"
+            "Use data.ignore, lower data.text_features, or stream smaller files with data=shards."
+        )
+    out, start = np.zeros((rows, width), np.float32), 0
+    for spec in encoding["columns"]:
+        if spec["width"]:
+            write_features(cells, spec, out[:, start : start + spec["width"]])
+            start += spec["width"]
+    out *= encoding["gain"]
+    return out
+
+
+def _texts(cells: Cells, names: Sequence[str]) -> list[str]:
+    columns = [[cells[name].values[code] if code >= 0 else "" for code in cells[name].codes] for name in names]
+    return ["\n".join(filter(None, row)) for row in zip(*columns, strict=True)]
+
+
+def _gain(features: np.ndarray) -> float:
+    """A squared error diverges when many features move together, so their strongest direction is scaled down.
+
+    The factor is a power of two, which is exact and hides the last bits of the estimate.
+    """
+    direction, strength = np.random.RandomState(0).standard_normal(features.shape[1]).astype(np.float32), 0.0
+    for _ in range(20):
+        direction = features.T @ (features @ direction) / len(features)
+        if not (strength := float(np.linalg.norm(direction))):
+            return 1.0
+        direction /= strength
+    return 2.0 ** -max(0, math.ceil(math.log(strength / 2.9, 4)))
+
+
+def _reading(spec: Spec) -> str:
+    if not spec["width"]:
+        return f"left out ({spec['kind']})"
+    style = {",": ", decimal comma", "dmy": ", day first", "mdy": ", month first"}.get(spec.get("style", ""), "")
+    kind = {
+        "category": f"{len(spec.get('categories', ()))} categories",
+        "text": f"text, its words hashed to {spec['width']} features",
+        "tokens": "text, for the model's tokenizer",
+    }.get(spec["kind"], spec["kind"])
+    return kind + style + f", {spec['missing']} missing in training" * bool(spec["missing"])
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 6 else f"{', '.join(names[:5])} and {len(names) - 5} more"

@@ -1,0 +1,111 @@
+"""From files to encoded splits, as arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .columns import Cells, Spelling, find_column
+from .encoding import Encoded, Options, chosen_kinds, describe, encode, fit
+from .reading import about, read_table
+from .sniffing import Dialect
+from .splitting import split, strata_of_numbers
+from .targets import choose_task, labels, missing_targets
+
+
+@dataclass
+class Prepared:
+    splits: dict[str, Encoded]
+    encoding: Mapping[str, Any]
+    notes: list[str]
+
+
+@dataclass
+class Files:
+    """Reads the files of one experiment, and gathers the notes on them."""
+
+    target: str | int
+    dialect: Dialect = field(default_factory=Dialect)
+    spelling: Spelling = field(default_factory=Spelling)
+    options: Options = field(default_factory=Options)
+    drop_missing_targets: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def for_training(
+        self,
+        path: str,
+        others: Mapping[str, str | None],
+        sizes: Mapping[str, float],
+        seed: int,
+        encoding: Mapping[str, Any] | None = None,
+    ) -> Prepared:
+        """A split that has a file among `others` takes no rows from `path`."""
+        with about("data.path", path):
+            cells = self._read(path, encoding)
+            name = encoding["target"]["name"] if encoding else find_column("data.target", self.target, cells.names)
+            cells = self._with_targets(path, cells, name)
+            rows = split(self._strata(cells, name), {k: v for k, v in sizes.items() if not others.get(k)}, seed)
+            encoding = encoding or fit(cells, self.target, self.options, rows=rows["train"])
+            whole = self._encode(path, cells, encoding)
+        splits = {key: _take(whole, numbers) for key, numbers in rows.items()}
+        for key, other in others.items():
+            if other:
+                with about(f"data.{key}_path", other):
+                    cells = self._with_targets(other, self._read(other, encoding), name)
+                    splits[key] = self._encode(other, cells, encoding)
+        return Prepared(splits, encoding, [*describe(encoding), *self.notes])
+
+    def for_prediction(self, path: str, encoding: Mapping[str, Any]) -> Prepared:
+        """Every row is a test row. They stand as the training rows too, from which the model takes its shape."""
+        with about("data.path", path):
+            whole = self._encode(path, self._read(path, encoding), encoding, new_rows=True)
+        return Prepared({"train": whole, "test": whole}, encoding, self.notes)
+
+    def _read(self, path: str, encoding: Mapping[str, Any] | None) -> Cells:
+        known = [self.target] if isinstance(self.target, str) else []
+        names = [spec["name"] for spec in encoding["columns"]] if encoding else []
+        # Without a header, a file has the numbers as names that the training file had.
+        numbered = bool(names) and all(name.isdecimal() for name in names)
+        table, notes = read_table(path, self.dialect, known + names * (not numbered), self.spelling.missing)
+        if encoding and (table.schema.metadata or {}).get(b"header") == b"False":
+            if table.num_columns == len(names):
+                table = table.rename_columns(names).replace_schema_metadata(table.schema.metadata)
+                notes.append("its columns are taken to be the training file's, in order, without the target")
+        self._note(path, notes)
+        return Cells(table, self.spelling)
+
+    def _with_targets(self, path: str, cells: Cells, name: str) -> Cells:
+        gaps = cells[find_column("data.target", name, cells.names)].codes < 0
+        if not gaps.any():
+            return cells
+        if not self.drop_missing_targets or gaps.all():
+            raise missing_targets(name, gaps)
+        self._note(path, [f"{gaps.sum()} rows without a target left out"])
+        return Cells(cells.table.filter(~gaps), self.spelling)
+
+    def _strata(self, cells: Cells, name: str) -> np.ndarray:
+        categorical = chosen_kinds(cells.names, self.options).get(name) == "category"
+        numeric = cells[name].looks_like("number")
+        if numeric and choose_task(cells, name, self.options.chosen_task, categorical) == "regression":
+            return strata_of_numbers(cells.read(name, "number"))
+        found = labels(cells, name, numeric)
+        places = {label: place for place, label in enumerate(dict.fromkeys(found))}
+        if len(places) > self.options.max_categories:
+            fit(cells, name, self.options)  # It says what is wrong with such a target.
+        return np.array([places[label] for label in found])
+
+    def _encode(self, path: str, cells: Cells, encoding: Mapping[str, Any], new_rows: bool = False) -> Encoded:
+        encoded = encode(cells, encoding, new_rows=new_rows)
+        self._note(path, encoded.notes)
+        return encoded
+
+    def _note(self, path: str, notes: list[str]) -> None:
+        shown = notes if len(notes) <= 12 else [*notes[:10], f"and {len(notes) - 10} more such notes"]
+        self.notes += [f"{Path(path).name}: {note}" for note in shown]
+
+
+def _take(whole: Encoded, rows: np.ndarray) -> Encoded:
+    inputs = [whole.inputs[row] for row in rows] if isinstance(whole.inputs, list) else whole.inputs[rows]
+    return Encoded(inputs, whole.targets[rows], [])

@@ -1,0 +1,189 @@
+"""A CSV, TSV, Parquet or JSON Lines file as a pyarrow.Table. Cells of delimited text stay text."""
+
+import csv
+import io
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.json
+import pyarrow.parquet
+
+from runner.errors import InputError
+
+from . import sniffing
+from .columns import MISSING
+from .encoding import check_names
+from .sniffing import Dialect
+
+WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
+
+
+@contextmanager
+def about(key: str, path: str) -> Iterator[None]:
+    """Say which file a message is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}={path}: {error}") from error
+
+
+def read_table(
+    path: str, dialect: Dialect | None = None, known: Sequence[str] = (), missing: Sequence[str] = MISSING
+) -> tuple[pa.Table, list[str]]:
+    """The table, and notes on all that was guessed or skipped. `known` are names that a header would hold."""
+    notes: list[str] = []
+    dialect = dialect or Dialect()
+    try:
+        with pa.input_stream(str(Path(path).expanduser())) as stream:
+            content = stream.read()
+        if content.startswith(WORKBOOKS):
+            raise InputError("It is a workbook or an archive. Save the table in it as CSV.")
+        if content.startswith(b"PAR1"):
+            table = _without_index(pyarrow.parquet.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
+        else:
+            text = sniffing.decode(content, dialect.charset, notes).replace("\r\n", "\n").replace("\r", "\n")
+            text = text.removesuffix("\x1a")
+            if "\0" in text or not text.strip():
+                raise InputError("It is empty or not text. Name a CSV, TSV, Parquet or JSON Lines file.")
+            if re.match(r'\s*\[\s*\{\s*"', text):
+                raise InputError("It is one JSON list. Save it as JSON Lines, with one object on each line.")
+            is_json = re.match(r'\s*\{\s*"', text)
+            table = _json_lines(text) if is_json else _delimited(text, dialect, known, missing, notes)
+    except (OSError, pa.ArrowException) as error:
+        reason = "there is no such file" if isinstance(error, FileNotFoundError) else str(error)[:300]
+        raise InputError(f"It cannot be read: {reason}.\nName a CSV, TSV, Parquet or JSON Lines file.") from error
+    table = table.rename_columns([unicodedata.normalize("NFC", " ".join(name.split())) for name in table.column_names])
+    check_names(table.column_names)
+    if not table.num_rows:
+        raise InputError("It has no rows. Name a file that has some.")
+    return table, notes
+
+
+def _without_index(table: pa.Table) -> pa.Table:
+    """pandas saves its row numbers in a column that the user never made."""
+    return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
+
+
+def _json_lines(text: str) -> pa.Table:
+    try:
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=2**30)
+        return pyarrow.json.read_json(pa.BufferReader(text.encode()), options)
+    except pa.ArrowInvalid:
+        pass  # Arrow refuses a column that mixes types, as 1.5 and "NA" do.
+    rows: list[dict[str, Any]] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            rows += [{**json.loads(line)}] if line.strip() else []
+        except (ValueError, TypeError) as error:
+            raise InputError(f"Line {number} is no JSON object. Put one whole object on each line.") from error
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    check_names(names)
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    for name, cells in columns.items():
+        if len({type(cell) for cell in cells if cell is not None}) > 1:
+            columns[name] = [cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells]
+    return pa.table(columns)
+
+
+def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Sequence[str], notes: list[str]) -> pa.Table:
+    skipped = dialect.skip_lines or 0
+    text = "\n" * skipped + text.split("\n", skipped)[-1]  # Emptied, so that later lines keep their numbers.
+    separator = sniffing.SEPARATOR_NAMES.get(dialect.separator or "", dialect.separator) or sniffing.find_separator(
+        text
+    )
+    if separator == " ":
+        text = re.sub(r"(?m) +$", "", text)
+    sample = list(islice(sniffing.records(text, separator), sniffing.SAMPLE_ROWS))
+    if not sample:
+        raise InputError("It has no rows. Check the file and data.skip_lines.")
+    rows = [row for _, row in sample]
+    width = sniffing.usual_width(rows)
+    check_names([str(place) for place in range(width)])
+    if dialect.skip_lines is None and (titles := sniffing.first_row(rows, known[0] if known else None)):
+        notes.append(
+            f"{sample[titles][0]} lines above the table skipped, from {rows[0][0][:40]!r}; see data.skip_lines"
+        )
+        sample, rows = sample[titles:], rows[titles:]
+    header = sniffing.has_header(rows, known, missing) if dialect.header is None else dialect.header
+    if header and len(rows) == 1:
+        raise InputError("It has a header and no rows. Name a file that has some.")
+    start = sample[header][0]
+    table = _cells("\n" * start + text.split("\n", start)[-1], separator, sniffing.usual_width(rows[header:]))
+    filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in table.columns]
+    names = _names(rows[0] if header else None, [pc.any(column).as_py() for column in filled])
+    if not header:
+        notes.append("no header, so columns are numbered from 0; see data.header")
+    kept = table.filter(reduce(pc.or_, filled))
+    if empty := table.num_rows - kept.num_rows:
+        notes.append(f"{empty} rows of empty cells skipped")
+    kept = kept.select(list(names)).rename_columns(list(names.values()))
+    _refuse_other_rows(kept, rows[0][0] if header else None)
+    return kept.replace_schema_metadata({"separator": separator, "header": str(header)})
+
+
+def _cells(text: str, separator: str, width: int) -> pa.Table:
+    if '"' in text:
+        # Arrow takes a quotation mark after a space as text, and lets an open one swallow the rows after it.
+        tidy = io.StringIO()
+        csv.writer(tidy, delimiter=separator).writerows(_even_rows(text, separator, width))
+        return _parse(tidy.getvalue(), separator, width)
+    try:
+        return _parse(re.sub(r"(?m)^ +| (?= )", "", text) if separator == " " else text, separator, width)
+    except pa.ArrowInvalid:
+        return _parse("\n".join(map(separator.join, _even_rows(text, separator, width))), separator, width)
+
+
+def _parse(text: str, separator: str, width: int) -> pa.Table:
+    names = [str(place) for place in range(width)]
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(text.encode()),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**26),
+        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+
+
+def _even_rows(text: str, separator: str, width: int) -> Iterator[list[str]]:
+    text = re.sub(rf'" +(?={re.escape(separator)}|\n|$)', '"', text) if separator != " " else text
+    for before, row in sniffing.records(text, separator, strict=True):
+        if len(row) < width or any(row[width:]):
+            raise InputError(
+                f"Line {before + 1} has {len(row)} cells, and most have {width}: {separator.join(row)[:80]!r}.\n"
+                f"Correct or delete it, quote cells that hold {separator!r}, or set data.separator or data.skip_lines."
+            )
+        yield row[:width]
+
+
+def _names(header: list[str] | None, filled: list[bool]) -> dict[int, str]:
+    """By place. A separator at the end of each line makes no column."""
+    if header is None:
+        return {place: str(place) for place in range(len(filled)) if any(filled[place:])}
+    if any(filled[len(header) :]) or any(header[len(filled) :]):
+        raise InputError(
+            f"Its header has {len(header)} cells, from {header[0][:40]!r}, and its rows have {len(filled)}.\n"
+            "Name every column, quote cells that hold the separator, or set data.skip_lines to the lines above the header."
+        )
+    named = enumerate(zip(header, filled, strict=False))
+    return {place: name or f"Unnamed: {place}" for place, (name, used) in named if name or used}
+
+
+def _refuse_other_rows(table: pa.Table, heading: str | None) -> None:
+    """A sum under the table, or the header of a second file joined to it, would be trained on."""
+    first = table.column(0)
+    if TOTAL.fullmatch(last := first[-1].as_py().strip()) and pc.index(first, first[-1]).as_py() == len(first) - 1:
+        raise InputError(f"Its last row begins with {last!r}, so it seems to be a sum. Delete or rename that row.")
+    if heading:
+        same = reduce(pc.and_, (pc.equal(table.column(n), name) for n, name in enumerate(table.column_names)))
+        if (row := pc.index(same, True).as_py()) >= 0:
+            raise InputError(f"Row {row + 1} repeats the header. Delete it.")

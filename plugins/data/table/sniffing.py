@@ -1,0 +1,149 @@
+"""Finding a text file's character set, separator, title rows and header."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+import numpy as np
+from charset_normalizer import from_bytes
+
+from runner.errors import InputError
+
+from .dates import ORDERS, parse_date
+from .numbers import MARKS, parse_number
+
+SEPARATORS = ("\t", ";", "|", ",")
+SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+SAMPLE_ROWS = 300
+
+Row = list[str]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """None leaves a setting to be found from the file."""
+
+    separator: str | None = None
+    charset: str | None = None
+    header: bool | None = None
+    skip_lines: int | None = None
+
+
+def decode(content: bytes, charset: str | None, notes: list[str]) -> str:
+    if charset is None:
+        charset = next((name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)), None)
+    if charset is None and content[:400].count(0) > len(content[:400]) / 4:
+        charset = "utf-16-le" if content[1:400:2].count(0) > content[:400:2].count(0) else "utf-16-be"
+    try:
+        return content.decode(charset or "utf-8").lstrip("\ufeff")
+    except LookupError as error:
+        raise InputError(f"data.charset={charset} is unknown. Name one such as utf-8 or cp1252.") from error
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        # Some well-formed UTF-8 beside the fault means a damaged or mixed file, which no other set reads rightly.
+        kept = content.decode("utf-8", "ignore")
+        mixed = len(kept.encode()) - len(kept) > len(content) - len(kept.encode())
+        if charset or mixed or not (guess := _guess_charset(content)):
+            raise InputError(
+                f"Line {line} is not {charset or 'UTF-8'} text. Save the file as UTF-8, or set data.charset."
+            ) from error
+    notes.append(f"not UTF-8, so read as {guess}; data.charset names another")
+    return content.decode(guess)
+
+
+def _guess_charset(content: bytes) -> str | None:
+    # Lone accents among ASCII letters give a detector too little to go on, and most often come from Windows.
+    candidates = [] if re.search(rb"[\x80-\xff]{4}", content) else ["cp1252"]
+    candidates += [match.encoding for match in from_bytes(content)]
+    return next((name for name in candidates if "\ufffd" not in content.decode(name, "replace")), None)
+
+
+def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, Row]]:
+    """The rows that hold anything, each with the number of lines before it."""
+    csv.field_size_limit(2**31 - 1)
+    reader, before = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), 0
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield before, cells
+            before = reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"The row at line {before + 1} has a quotation mark that is not closed or not doubled ({error}). Correct it."
+        ) from error
+
+
+def usual_width(rows: Sequence[Row]) -> int:
+    counts = Counter(map(len, rows))
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def find_separator(text: str) -> str:
+    """The one that cuts most rows into equally many cells. A comma loses ties, since it also stands inside cells."""
+    scores = {}
+    for separator in (*SEPARATORS, " "):
+        rows = [row for _, row in islice(records(text[: 2**21], separator), SAMPLE_ROWS)]
+        if (width := usual_width(rows)) > 1 and not (separator == " " and scores):
+            scores[separator] = sum(len(row) == width for row in rows) / len(rows)
+    if not scores:
+        raise InputError("No separator cuts its rows into columns. Set data.separator, as in \"data.separator=':'\".")
+    return max(scores, key=scores.__getitem__)
+
+
+def first_row(rows: Sequence[Row], target: str | int | None) -> int:
+    """How many of the rows are titles, which fill few of the table's columns."""
+    width = usual_width(rows)
+    usual = float(np.median([sum(map(bool, row)) for row in rows if len(row) == width]))
+    for number, row in enumerate(rows):
+        filled = sum(map(bool, row))
+        if row[0].startswith("#") and len(row) != width:
+            continue
+        if filled > max(1, usual / 2) or (len(row) == width and (filled >= usual or target in row)):
+            return number
+    return 0
+
+
+def is_value(cell: str) -> bool:
+    readings = [*(parse_number(cell, mark) for mark in MARKS), *(parse_date(cell, order) for order in ORDERS)]
+    return not np.isnan(readings).all()
+
+
+def has_header(rows: Sequence[Row], known: Sequence[str], missing: Sequence[str]) -> bool:
+    """`known` are names that a header would hold."""
+    first, absent = rows[0], {"", *missing}
+    if any(name in first and not is_value(name) for name in known):
+        return True
+    values = recurring = 0
+    for place, cell in enumerate(first):
+        below = [row[place] for row in rows[1:] if place < len(row) and row[place] not in absent]
+        if cell in absent or not below:
+            continue
+        if sum(map(is_value, below[:20])) > 0.8 * len(below[:20]):
+            if not is_value(cell):
+                return True
+            values += 1
+        else:
+            recurring += cell in below
+    if recurring:
+        return False
+    numbers = [int(cell) for cell in first if cell.isdecimal()]
+    counting = len(numbers) > 1 and len({after - before for before, after in pairwise(numbers)}) == 1
+    if counting and 0 < numbers[1] - numbers[0] <= 10 and len(numbers) == values:
+        if numbers[0] > 1000:  # Years.
+            return True
+    elif values and not any(name in first for name in known):
+        return False
+    raise InputError(
+        f"Its first row, {', '.join(first[:4])[:120]}, may be names or data. Set data.header=true or data.header=false."
+    )

@@ -1,0 +1,84 @@
+"""The target column, as class numbers or as numbers in its own units."""
+
+import numpy as np
+
+from runner.contracts import IGNORED_TARGET
+from runner.errors import InputError
+
+from .columns import Cells
+from .features import Spec, moments
+
+MOST_INTEGER_CLASSES = 20
+
+
+def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: bool = False) -> str:
+    """`chosen_task` is a task's name or `_target_`. A task of the user's own leaves the choice to the column."""
+    if (chosen := (chosen_task or "").rpartition(".")[2].lower()) in ("classification", "regression"):
+        return chosen
+    if categorical or not cells[name].looks_like("number"):
+        return "classification"
+    values = cells.read(name, "number")
+    distinct = np.unique(values[~np.isnan(values)])
+    # Class numbers leave no gaps and start at 0 or 1, but so do counts, which is why only a few are taken as classes.
+    few = len(distinct) <= min(MOST_INTEGER_CLASSES, max(2, len(values) / 2))
+    return "classification" if few and (distinct % 1 == 0).all() else "regression"
+
+
+def labels(cells: Cells, name: str, numeric: bool) -> list[str | None]:
+    """Each row's label. Numbers are spelt one way, so that 1 and 1.0 are one class."""
+    column = cells[name]
+    spelt = list(column.values)
+    if numeric:
+        parsed = column.parsed("number", cells.style(name, "number") or ".").tolist()
+        for place, number in enumerate(parsed):
+            if abs(number) < 2**53:  # Beyond it, two labels could round to one.
+                spelt[place] = repr(number).removesuffix(".0")
+    return [spelt[code] if code >= 0 else None for code in column.codes]
+
+
+def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categories: int) -> Spec:
+    column = cells[name]
+    if task == "regression":
+        if not column.looks_like("number"):
+            raise InputError(
+                f"task=regression needs numbers, and the column {name!r} holds {column.values[:3]}.\n"
+                "Set task=classification, or another data.target."
+            )
+        return {"name": name, "style": cells.style(name, "number"), **moments(name, cells.read(name, "number")[rows])}
+    numeric = not np.isnan(column.parsed("number", column.styles("number")[0])).any()
+    found = sorted({label for label in labels(cells, name, numeric) if label is not None})
+    if not 2 <= len(found) <= max_categories:
+        raise InputError(
+            f"data.target={name} has {len(found)} distinct values, and classification takes from 2 to "
+            f"data.max_categories={max_categories}.\nChoose another target, set task=regression, or raise the limit."
+        )
+    return {"name": name, "numeric": numeric, "classes": sorted(found, key=float) if numeric else found}
+
+
+def encode_target(cells: Cells, spec: Spec, optional: bool) -> np.ndarray:
+    """With `optional`, a target that is absent, missing or of an unknown class becomes -100, or NaN for a number."""
+    name, classes = spec["name"], spec.get("classes")
+    if optional and name not in cells.names:
+        return np.full(cells.table.num_rows, IGNORED_TARGET if classes else np.nan)
+    column = cells[name]
+    if (gaps := column.codes < 0).any():
+        if not optional:
+            raise missing_targets(name, gaps)
+        cells.notes.append(f"{name}: {gaps.sum()} rows have no target, and are predicted but not scored")
+    if not classes:
+        return cells.read(name, "number", spec["style"])
+    places = {label: place for place, label in enumerate(classes)}
+    found = np.array([places.get(label, IGNORED_TARGET) for label in labels(cells, name, spec["numeric"])], np.int64)
+    if (unknown := (found < 0) & ~gaps).any():
+        place = column.place(column.codes[unknown.argmax()])
+        if not optional:
+            raise InputError(f"{place}, a class that the training rows lack. Correct it, or add such rows to them.")
+        cells.notes.append(f"{place}, an unknown class. {unknown.sum()} such rows are predicted but not scored")
+    return found
+
+
+def missing_targets(name: str, gaps: np.ndarray) -> InputError:
+    return InputError(
+        f"data.target={name} is missing in {gaps.sum()} of {len(gaps)} rows, first in row {gaps.argmax() + 1}.\n"
+        "Set data.missing_target=drop to leave them out. If a text such as NA is a label, take it out of data.missing."
+    )
