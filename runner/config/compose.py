@@ -22,17 +22,17 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import get_valid_filename
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf._utils import get_omega_conf_dumper
 
+from runner.config import discovery
 from runner.config.arithmetic import check, with_defaults
 from runner.config.build import build
 from runner.config.explain import explained
-from runner.config.identity import key_of
 from runner.config.job import Job
 from runner.config.loader import Loader
 from runner.config.placement import place
-from runner.config.validate import schemas, validated
+from runner.config.validate import schema_of, validated
 from runner.contracts import Config
 from runner.errors import InputError
 
@@ -44,7 +44,7 @@ LISTED = "++callbacks={_listed_:"
 
 
 class Composer:
-    """Hydra, set up with the user's conf/ folder in front of the built-in one."""
+    """Hydra, set up with the user's conf/ folder first, then those of the installed plugins, then the built-in one."""
 
     def __init__(self, config_dirs: Sequence[str] = (), config_name: str | None = None) -> None:
         self.config_dirs, self.config_name = config_dirs, config_name or PRIMARY
@@ -58,9 +58,16 @@ class Composer:
         for folder in config_dirs:
             if not os.path.isdir(folder):
                 raise InputError(f"The config folder {folder} does not exist. Give a folder of config groups.")
-        for path in (*map(Path, config_dirs), Path("conf")):
-            if path.is_dir() and not path.samefile(built_in):
-                search_path.prepend("user", f"file://{path.absolute()}", anchor=SearchPathQuery(provider="main"))
+        folders = (*map(Path, config_dirs), Path("conf"))
+        self._user = [path.absolute() for path in folders if path.is_dir() and not path.samefile(built_in)]
+        self._built_in, self._plugins = built_in, discovery.installed()
+        self._warned: set[str] = set()
+        for warning in discovery.broken(self._plugins):
+            self._warn(warning)
+        sources = [("user", path) for path in self._user]
+        sources += [(f"plugin {plugin.distribution}", plugin.folder) for plugin in self._plugins if plugin.folder]
+        for provider, path in sources:
+            search_path.prepend(provider, f"file://{path}", anchor=SearchPathQuery(provider="main"))
         version.setbase("1.3")
         logging.getLogger("hydra.utils").disabled = True  # It logs the errors that it raises.
         OmegaConf.register_new_resolver("replicas", _replicas, replace=True)
@@ -79,6 +86,7 @@ class Composer:
         An `adaptable` one, such as a stored run's, takes whatever layout a cluster gives, and lets replicas idle.
         """
         overrides = [typed(override) for override in overrides_of(composed.hydra)]
+        self._check_sources(composed)
         with explained(self):
             placement = place(composed, overrides, typed_only=adaptable)
             if folder is None:  # hydra.run.dir may read ${hydra:…}.
@@ -92,7 +100,6 @@ class Composer:
             with read_write(composed.hydra):
                 composed.hydra.runtime.output_dir = folder
             HydraConfig.instance().set_config(composed)
-            self._drop_replaced_defaults(composed, overrides)
             config = with_defaults(validated(_resolved(composed)))
             environment = dict(composed.hydra.job.env_set)
         check(config, allow_idle=adaptable)
@@ -103,22 +110,20 @@ class Composer:
             self._offer_tasks(job)
         return job
 
-    def _drop_replaced_defaults(self, composed: DictConfig, overrides: Sequence[str]) -> None:
-        """model._target_=my.Net means that class, without the settings of the built-in choice that it displaces."""
-        kept = {"optimizer.lr", *map(key_of, overrides)}
-        for group in ("model", "data", "optimizer", "scheduler"):
-            node = composed.get(group)
-            option = self.loader.repository.load_config(f"{group}/{composed.hydra.runtime.choices.get(group)}")
-            defaults = _plain(option.config) if option else {}
-            if isinstance(node, DictConfig) and node.get("_target_") != defaults.get("_target_") in schemas():
-                values = _plain(node)
-                with open_dict(node):
-                    for key in defaults.keys() & values.keys():
-                        if values[key] == defaults[key] and f"{group}.{key}" not in kept:
-                            del node[key]
+    def _check_sources(self, composed: DictConfig) -> None:
+        if self._plugins:
+            choices = composed.hydra.runtime.choices.items()
+            for config in (self.config_name, *(f"{group.partition('@')[0]}/{name}" for group, name in choices if name)):
+                if warning := discovery.check_source(config, self._user, self._plugins, self._built_in):
+                    self._warn(warning)
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:  # A sweep checks many jobs.
+            self._warned.add(text)
+            print(f"Warning: {text}", file=sys.stderr)
 
     def _offer_tasks(self, job: Job) -> None:
-        own = getattr(schemas().get(job.config["data"]["_target_"]), "task", None)
+        own = getattr(schema_of(job.config["data"]["_target_"]), "task", None)
         others = [override for override in job.overrides if not override.startswith("task=")]
         for name in [own] if own else TASKS:
             try:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from runner.config.build import HYDRA_KEYS
+from runner.config.discovery import installed
 from runner.config.identity import shown
 from runner.config.schema import Root, Schema
 from runner.contracts import Config
@@ -19,8 +20,16 @@ GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "shardi
 
 @cache
 def schemas() -> dict[str, type[Schema]]:
-    """The schema of each known `_target_`."""
+    """The schema of each built-in `_target_`."""
     return import_module("runner.conf.schemas").SCHEMAS
+
+
+def schema_of(target: str) -> type[Schema] | None:
+    """A built-in schema, or that of the plugin in whose package `target` lies."""
+    if target in schemas() or target.startswith("runner."):
+        return schemas().get(target)
+    offered = (plugin.schemas().get(target) for plugin in installed() if plugin.owns(target))
+    return next(filter(None, offered), None)
 
 
 def validated(config: Config) -> Config:
@@ -63,7 +72,7 @@ def _checked_group(group: str, node: Any, faults: list[str]) -> Config:
             f"'- override /{group}: NAME'."
         )
         return {}
-    if schema := schemas().get(node["_target_"]):
+    if schema := schema_of(node["_target_"]):
         settings = {key: value for key, value in node.items() if key not in HYDRA_KEYS}
         return {**node, **_checked(schema, settings, f"{group}.", faults)}
     return node

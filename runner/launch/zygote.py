@@ -2,17 +2,18 @@
 
 It builds no model and no data: after one parallel operation here, a forked child with two threads would hang.
 A request is one byte with five descriptors. The first is the child's lease: the child's pid and exit code are written
-to it, and closing it kills the child's process group.
+to it, and closing it kills the child's process group. A sixth may hold a newer import path and environment.
 """
 
 import gc
+import json
 import os
 import select
 import signal
 import socket
 import sys
 from contextlib import suppress
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from typing import NoReturn
 
 from runner.launch.lifeline import on_parent_death
@@ -20,9 +21,14 @@ from runner.launch.lifeline import on_parent_death
 FORK = sys.platform == "linux"  # Forking after these imports is not safe on macOS.
 
 
+def import_path() -> list[str]:
+    """Scripts add Path objects too, which imports ignore."""
+    return [entry for entry in sys.path if isinstance(entry, str)]
+
+
 def bootstrap(module: str, *arguments: int) -> list[str]:
     """The command that calls a module's main() in a new interpreter with this one's import path."""
-    code = f"import sys; sys.path[:] = {sys.path!r}; from {module} import main; main(*{arguments!r})"
+    code = f"import sys; sys.path[:] = {import_path()!r}; from {module} import main; main(*{arguments!r})"
     return [sys.executable, "-c", code]
 
 
@@ -65,7 +71,7 @@ def main(descriptor: int) -> NoReturn:
             _reap(leases)
             ending &= leases.keys()
         if requests.fileno() in readable:
-            message, descriptors, _, _ = socket.recv_fds(requests, 1, 5)
+            message, descriptors, _, _ = socket.recv_fds(requests, 1, 6)
             if not message:
                 leave()
             pid = os.fork()
@@ -79,7 +85,7 @@ def main(descriptor: int) -> NoReturn:
             _tell(leases[pid], pid)
 
 
-def _become_child(channel: int, status: int, stdout: int, stderr: int) -> NoReturn:
+def _become_child(channel: int, status: int, stdout: int, stderr: int, changes: int | None = None) -> NoReturn:
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -89,6 +95,8 @@ def _become_child(channel: int, status: int, stdout: int, stderr: int) -> NoRetu
         for source, target in ((stdout, 1), (stderr, 2)):
             os.dup2(source, target)
             os.close(source)
+        if changes is not None:
+            _catch_up(changes)
         if FORK:
             import_module("runner.engine.entry").main(channel, status)
         for descriptor in (channel, status):
@@ -96,6 +104,18 @@ def _become_child(channel: int, status: int, stdout: int, stderr: int) -> NoRetu
         os.execv(sys.executable, bootstrap("runner.engine.entry", channel, status))
     finally:
         os._exit(1)
+
+
+def _catch_up(descriptor: int) -> None:
+    with open(descriptor, "rb") as file:
+        changes = json.load(file)
+    sys.path[:] = changes["path"]
+    invalidate_caches()
+    for name, value in changes["environment"].items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _reap(leases: dict[int, socket.socket]) -> None:

@@ -1,0 +1,1 @@
+"""The config groups that the entry point names."""

@@ -1,0 +1,2 @@
+_target_: lockstep_example.gated.Gated
+width: 64

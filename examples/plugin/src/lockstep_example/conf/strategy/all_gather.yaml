@@ -1,0 +1,1 @@
+_target_: lockstep_example.all_gather.AllGather
