@@ -59,6 +59,8 @@ class Measure(NamedTuple):
     loss: Tensor
     weight: Tensor | float
     logged: Mapping[str, Any] = MappingProxyType({})
+    extra: Mapping[str, Any] = MappingProxyType({})
+    """Tensors and plain data that travel with the slice's report."""
 
     def detached(self) -> Measure:
         return self._replace(loss=self.loss.detach())

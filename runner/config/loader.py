@@ -10,6 +10,8 @@ from hydra.core.default_element import InputDefault, ResultDefault
 from hydra.core.object_type import ObjectType
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+DISPLACEABLE = ("model", "data", "optimizer", "scheduler")
+
 
 class Repository(ConfigRepository):
     def _create_defaults_list(self, config_path: str, defaults: ListConfig) -> list[InputDefault]:
@@ -30,13 +32,42 @@ class Loader(ConfigLoaderImpl):
         self.latest = DictConfig({})
         """The config last merged from files. It outlives a failed override, and tells which keys are valid."""
         self.latest_choices: dict[str, str] = {}
+        self._typed: dict[str, str] = {}
         self._tried: dict[tuple[str, ...], DictConfig] = {}
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
         self.latest = super()._compose_config_from_defaults_list(defaults, repo)
+        if displaced := [default for default in defaults if self._is_displaced(default, repo)]:
+            rate = OmegaConf.select(self.latest, "optimizer.lr")
+            kept = [default for default in defaults if default not in displaced]
+            self.latest = super()._compose_config_from_defaults_list(kept, repo)
+            for default in displaced:
+                self._make_room(str(default.package), rate)
         paths = (str(default.config_path).rpartition("/") for default in defaults)
         self.latest_choices = {group: name for group, _, name in paths if group}
         return self.latest
+
+    def _load_configuration_impl(self, config_name: str | None, overrides: list[str], *more: Any, **named: Any) -> Any:
+        self._typed = dict(override.partition("=")[::2] for override in overrides)
+        return super()._load_configuration_impl(config_name, overrides, *more, **named)
+
+    def _is_displaced(self, default: ResultDefault, repo: IConfigRepository) -> bool:
+        """model._target_=my.Net means that class, without the settings of the built-in choice in whose place it is."""
+        group = default.package
+        if group not in DISPLACEABLE or not str(default.config_path).startswith(f"{group}/"):
+            return False
+        option = repo.load_config(str(default.config_path))
+        own = OmegaConf.select(option.config, "_target_") if option and option.provider == "main" else None
+        typed = (self._typed.get(f"{signs}{group}._target_") for signs in ("", "++"))
+        return own is not None and own != (
+            next(filter(None, typed), None) or OmegaConf.select(self.latest, f"{group}._target_")
+        )
+
+    def _make_room(self, group: str, rate: Any) -> None:
+        """The displaced choice's keys are gone, so an override of one needs a place to go."""
+        typed = {key.removeprefix(f"{group}."): None for key in self._typed if key.startswith(f"{group}.")}
+        keys = {key: None for key in typed if "." not in key} | ({"lr": rate} if group == "optimizer" else {})
+        self.latest[group] = OmegaConf.merge(keys, self.latest.get(group) or {})
 
     def get_group_options(
         self,

@@ -63,6 +63,8 @@ class Checkpoints:
         buffers = self.experiment.contributor.buffers.current()
         for name, value in state["unstored_buffers"].items():
             buffers[name].copy_(value)
+        if state.get("learner"):
+            self.experiment.learner.restore(state["learner"])
         if state["layer_settings"]:
             self.experiment.layer_settings.apply(state["layer_settings"])
 
@@ -93,6 +95,8 @@ class Checkpoints:
             return
         self._refuse_non_finite(trainer.global_step)
         checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
+        if "hyper_parameters" in checkpoint:  # Objects among them would not load with weights_only=True.
+            checkpoint["hyper_parameters"] = {k: v for k, v in checkpoint["hyper_parameters"].items() if _is_plain(v)}
         self._sync_metrics()
         for path in paths:
             self.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
@@ -117,6 +121,7 @@ class Checkpoints:
             "totals": dict(self.recorder.totals),
             "batches_done": self.strategy.batches_done.state(),
             "best": self.best,
+            "learner": experiment.learner.state(),
             "stopped_early": trainer.should_stop,
             "callback_metrics": dict(trainer.callback_metrics),
             "unstored_buffers": {name: value for name, value in buffers.current().items() if name not in stored},
@@ -154,3 +159,9 @@ class Checkpoints:
         for path in step_checkpoints(self.folder):
             if path > step_checkpoint(self.folder, step):
                 path.replace(path.with_suffix(".damaged"))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return value is None or type(value) in (bool, int, float, str, torch.Tensor)

@@ -111,7 +111,7 @@ class Contributor:
 
     def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, Tensors]:
         with self.precision.computing():
-            measure = self.learner.measure(batch, work.index_in_epoch)
+            measure = self.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
         if measure.loss.requires_grad:
             measure.loss.backward(torch.full_like(measure.loss, self.loss_multiplier(work.rows)))
         return measure, self.take_gradients()

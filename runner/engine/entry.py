@@ -6,7 +6,11 @@ import socket
 import sys
 import threading
 import traceback
+from pathlib import Path
 from typing import NoReturn
+
+import pytorch_lightning
+import torch
 
 from runner.engine.experiment import Experiment
 from runner.errors import InputError, RunError
@@ -29,7 +33,7 @@ def main(channel_descriptor: int, status_descriptor: int) -> NoReturn:
         explained = isinstance(error, InputError | RunError)
         process.emit(
             "failed",
-            text=str(error) if explained else traceback.format_exc().rstrip(),
+            text=str(error) if explained else _from_the_users_code(error),
             traceback=not explained,
             code=2 if isinstance(error, InputError) else 1,
             lost_peer=process.lost_peer,
@@ -75,3 +79,16 @@ def _work(process: Process) -> None:
         for member in assignment.members:
             process.shared(f"{member} examined", f"waiting for {member}")
         process.emit("result", complete=True, summary={})
+
+
+def _from_the_users_code(error: BaseException) -> str:
+    """The traceback without the dozens of frames that lead through the engine and Lightning to the user's code."""
+    packages = (Path(__file__).parents[1], *(Path(str(part.__file__)).parent for part in (pytorch_lightning, torch)))
+    strategies = Path(__file__).parents[2] / "plugins" / "strategies"  # In a checkout, it lies outside runner.
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = (
+        n
+        for n, frame in enumerate(frames)
+        if not any(map(Path(frame.filename).is_relative_to, (*packages, strategies)))
+    )
+    return "".join(traceback.format_exception(error, limit=next(theirs, 0) - len(frames))).rstrip()

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from runner import tree
-from runner.engine import reports
+from runner.engine import metric_states, reports
 from runner.engine.buffers import Buffers
 from runner.engine.data import SPLITS, Data
 from runner.engine.learner import Learner
+from runner.engine.metric_states import States
 from runner.engine.precision import SlicedPrecision
 from runner.engine.randomness import seed_all
 from runner.engine.reports import Report
@@ -24,13 +22,7 @@ from runner.launch.process import Process
 from runner.plan import EvaluationPlan
 from runner.seeds import Purpose, derive
 
-# These can be merged early. Any other state is kept slice by slice until all are there.
-PAIRWISE: dict[Any, Any] = {dim_zero_sum: torch.add, dim_zero_max: torch.maximum, dim_zero_min: torch.minimum}
-# torchmetrics would divide these counts in float32.
-COUNTS = ("tp", "fp", "tn", "fn")
 PHASES = {"train": "evaluating the training rows", "val": "validating", "test": "testing"}
-
-States = dict[str, list[Any]]
 
 
 @dataclass
@@ -77,16 +69,7 @@ class Evaluator:
         for column, values in later.predictions.items():
             scores.predictions[column] += values
         for key, states in later.states.items():
-            if key not in scores.states:
-                scores.states[key] = states
-                continue
-            for path, part, name in _states(self.learner.metric(key)):
-                ours = scores.states[key][path]
-                merge = PAIRWISE.get(part._reductions[name])
-                if merge and not isinstance(part._defaults[name], list):
-                    ours[0] = merge(ours[0], states[path][0])
-                else:
-                    ours += states[path]
+            scores.states[key] = metric_states.merge(self.learner.metric(key), scores.states.get(key), states)
         return scores
 
     def results(self, split: str, parts: Mapping[tree.Span, Scores]) -> dict[str, Any]:
@@ -95,12 +78,12 @@ class Evaluator:
         self.predictions = scores.predictions or self.predictions
         loss = reports.mean_loss(scores.reports)
         results: dict[str, Any] = {f"{split}/loss": math.nan if loss is None else loss}
-        results |= {f"{split}/{name}": value for name, value in reports.logged_means(scores.reports).items()}
+        results |= self.learner.take_in(split, scores.reports)[1]
         for name, key in scores.metrics.items():
             metric = self.learner.metric(key)
-            _restore(metric, scores.states[key])
+            metric_states.restore(metric, scores.states[key])
             try:
-                results |= _flat(name, metric.compute())  # type: ignore[operator]
+                results |= metric_states.results(name, metric)
             except ValueError as error:  # Such as R² of a single row.
                 self.process.note(f"{name} cannot be computed: {error}")
                 results[name] = math.nan
@@ -114,59 +97,10 @@ class Evaluator:
         seed_all(derive(self.seed, Purpose.EVALUATE, 1, *place), self.precision.device)
         with self.precision.computing():
             batch = self.precision.prepare(batch)
-            measure, metrics = self.learner.judge(batch, index, split)
+            measure, metrics = self.learner.judge(batch, index, len(rows), split)
             predictions = self.learner.predict(batch) if split == self.predicted_split else {}
-        states = {key: _capture(self.learner.metric(key)) for key in metrics.values()}
+        states = {key: metric_states.capture(self.learner.metric(key)) for key in metrics.values()}
         found = reports.read([(index, len(rows), measure)], self.process.member.rank)
         # Some modules, such as quantisation's observers, change buffers here too, and replicas would drift apart.
         self._buffers.take()
         return Scores(found, dict(metrics), states, {name: list(values) for name, values in predictions.items()})
-
-
-def _states(metric: nn.Module) -> Iterator[tuple[str, Metric, str]]:
-    """Each state's path, owner and name. Wrappers and collections keep theirs in the metrics inside them."""
-    for prefix, part in metric.named_modules():
-        if isinstance(part, Metric):
-            for name in part._defaults:
-                yield f"{prefix}.{name}", part, name
-
-
-def _capture(metric: nn.Module) -> States:
-    def kept(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.to("cpu", torch.float64 if value.is_floating_point() else value.dtype, copy=True)
-
-    values = {path: getattr(part, name) for path, part, name in _states(metric)}
-    return {path: list(map(kept, value if isinstance(value, list) else [value])) for path, value in values.items()}
-
-
-def _restore(metric: nn.Module, states: States) -> None:
-    """Reduce the slices' states as torchmetrics reduces those of several processes."""
-    for path, part, name in _states(metric):
-        values, reduction = states[path], cast(Any, part._reductions[name])
-        if isinstance(part._defaults[name], list):
-            merged: Any = values
-        elif len(values) == 1:
-            merged = values[0].double() if name in COUNTS else values[0]
-        elif reduction is dim_zero_cat:
-            merged = reduction(values)
-        else:
-            merged = reduction(torch.stack(values)) if reduction else torch.stack(values)
-        setattr(part, name, merged)
-    for inner in metric.modules():
-        if isinstance(inner, Metric):
-            inner._update_count, inner._computed = 1, None
-            inner._to_sync = inner.sync_on_compute = False  # Every replica already holds the whole state.
-
-
-def _flat(name: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, Mapping):
-        return {key: item for part in value for key, item in _flat(f"{name}/{part}", value[part]).items()}
-    return {name: _plain(value)}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.item() if value.numel() == 1 else value.tolist()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,19 +1,27 @@
 """An experiment, built inside one process from its resolved config."""
 
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 import torch
+from pytorch_lightning import LightningModule
+from pytorch_lightning.core.hooks import DataHooks
 
 from runner.config.arithmetic import Arithmetic
-from runner.config.build import build, locate
-from runner.contracts import Config
+from runner.config.build import build, locate, parameters
+from runner.contracts import Config, Task
 from runner.engine import machine, optimizers, origin
 from runner.engine.contribution import Contributor
 from runner.engine.data import Data
 from runner.engine.evaluation import Evaluator
 from runner.engine.layer_settings import LayerSettings
 from runner.engine.learner import Learner, TaskLearner
+from runner.engine.lightning.datamodule import Loaded
+from runner.engine.lightning.hooks import overrides
+from runner.engine.lightning.learner import LightningLearner, is_lightning
+from runner.engine.lightning.optimizers import adopt
+from runner.engine.lightning.plan import WholeBatches
+from runner.engine.lightning.stand_in import StandIn
 from runner.engine.loader import Batches
 from runner.engine.models import build_model, check_batch_norm, inexact_parts
 from runner.engine.monitor import Monitor
@@ -32,6 +40,8 @@ class Experiment:
         self.arithmetic = Arithmetic.of(config)
         self.recipe = self.arithmetic.recipe
         self.choices: dict[str, str] = {}
+        self.warnings: list[str] = []
+        self._more_facts: Config = {}
         seed, trainer = config["seed"], config["trainer"]
         self.device = machine.choose_device(trainer["accelerator"], process.assignment.local_rank)
         machine.set_kernels(config, process)
@@ -39,7 +49,6 @@ class Experiment:
 
         self._seed()
         self.data = self._data()
-        self.scored_splits = [name for name in self.data.splits if name != "train"]
         self.plan = self._plan()
         self.total_steps: int = trainer["max_steps"]
         if self.total_steps is None:
@@ -52,11 +61,14 @@ class Experiment:
         if self.precision.dtype == torch.float64:
             self.module.double()
         self.module.to(self.device)
+        self.scored_splits = [name for name in self.data.splits if name != "train" and self.learner.can_score(name)]
+        self.warnings += self.learner.warnings
+        if isinstance(self.learner, LightningLearner):
+            self._choose_optimizer(self.learner)
         self.layer_settings = LayerSettings(self.module)
         self.origin = origin.find(process, config["init_from"], self.learner.model)
-        self.warnings = []
         if self.total_steps:
-            self.warnings = check_batch_norm(self.learner, self.data, self.plan, self.recipe, self.precision)
+            self.warnings += check_batch_norm(self.learner, self.data, self.plan, self.recipe, self.precision)
         self.contributor = Contributor(self.learner, self.precision, seed, lambda: process.at("computing a slice"))
         if traced_steps := process.assignment.options.get("verify"):
             self.total_steps = min(self.total_steps, traced_steps)  # The schedule keeps the full run's horizon.
@@ -74,7 +86,7 @@ class Experiment:
     @property
     def has_hooks(self) -> bool:
         """Whether code other than ours runs between steps, and so may change the model or stop the run."""
-        return bool(self.callbacks)
+        return bool(self.callbacks) or self.learner.has_hooks
 
     def facts(self) -> Config:
         """What the supervisor shows, records and compares between processes."""
@@ -82,6 +94,7 @@ class Experiment:
             "config": self.config,
             "choices": self.choices,
             **self.origin.facts,
+            **self._more_facts,
             "data": {name: {"rows": split.rows, "hash": split.hash} for name, split in self.data.splits.items()},
             "data_notes": self.data.notes,
             "class_names": self.data.class_names,
@@ -119,22 +132,56 @@ class Experiment:
         offer = getattr(locate("model", config["model"]), "offer_tokenizer", None)
         chosen = None if self.process.assignment.tasks else config["task"]["_target_"]
         offered = {"tokenizer": offer(config["model"]) if offer else None, "chosen_task": chosen}
-        return Data(build("data", config["data"], **offered, **options.get("data", {})))
+        self._source = build("data", config["data"], **offered, **options.get("data", {}))
+        if isinstance(self._source, DataHooks):
+            self._source = Loaded(self._source, config["batch"])
+            self.warnings += self._source.warnings
+        return Data(self._source)
 
     def _plan(self) -> Plan:
         sharding = build("sharding", self.config["sharding"])
         plan = sharding.plan(self.data.train.dataset, self.recipe, self.config["seed"], self.config["batch"]["shuffle"])
+        if isinstance(self._source, Loaded) and self._source.drops_last:
+            plan = WholeBatches(plan, self.recipe.size)
         return OneBatch(plan) if self.config["debug"]["overfit"] else plan
 
     def _learner(self) -> Learner:
+        # Found only if the model names them: a LightningModule needs no task, and its rows need be no pairs.
+        arguments = {
+            "input_shape": lambda: self.data.input_shape,
+            "num_outputs": lambda: self._task.num_outputs,
+            "configured_task": lambda: self._task,
+        }
+        named = parameters(locate("model", self.config["model"]))
+        offered = {name: find() for name, find in arguments.items() if name in named}
+        self._more_facts["model_arguments"] = {name: offered.get(name) for name in ("input_shape", "num_outputs")}
+        self._seed()
+        model = build_model(self.config["model"], self.data, **offered)
+        if not is_lightning(model):
+            self.monitor = Monitor.of(self.config["task"], self._task)
+            return TaskLearner(model, self._task, partial(optimizers.configure, self.config, self.recipe))
+        stand_in = StandIn(self.total_steps, self.plan.steps_per_epoch)
+        stand_in.datamodule = getattr(self._source, "source", None)
+        learner = LightningLearner(cast(LightningModule, model), stand_in, self.process)
+        self.monitor = learner.monitor(self.config["task"].get("monitor"))
+        self._more_facts["unused_settings"] = ["task.loss", "task.metrics", "task.class_weights"]
+        return learner
+
+    @cached_property
+    def _task(self) -> Task:
         if tasks := self.process.assignment.tasks:
             node: Any = tasks[self.data.task]
             if isinstance(node, str):
                 raise InputError(f"The data's task is {self.data.task}, unless you set task. {node}")
             self.config["task"], self.choices["task"] = node, self.data.task
         self._seed()
-        task = build("task", self.config["task"], data=self.data)
-        self.monitor = Monitor.of(self.config["task"], task)
-        self._seed()
-        model = build_model(self.config["model"], self.data, num_outputs=task.num_outputs, configured_task=task)
-        return TaskLearner(model, task, partial(optimizers.configure, self.config, self.recipe))
+        return build("task", self.config["task"], data=self.data)
+
+    def _choose_optimizer(self, learner: LightningLearner) -> None:
+        if overrides(self.module, "configure_optimizers"):
+            self._more_facts["lr"] = adopt(learner, self.arithmetic)
+            self._more_facts["unused_settings"] += ["optimizer", "scheduler"]
+        else:
+            vars(self.module)["configure_optimizers"] = lambda: optimizers.configure(
+                self.config, self.recipe, self.module
+            )

@@ -40,7 +40,7 @@ class Fit:
         self.splits = self.experiment.scored_splits
         self.checkpoints = Checkpoints(strategy)
         self.trainer = self._trainer()
-        loops.install(self.trainer, self)
+        loops.install(self.trainer, self.experiment.module, self)
         strategy.wishes = self._wishes
 
     def run(self) -> None:

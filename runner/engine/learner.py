@@ -7,6 +7,7 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 
 from runner.contracts import Measure, Task
+from runner.engine.reports import Report, logged_means
 
 
 class Judged(NamedTuple):
@@ -23,10 +24,25 @@ class Learner(Protocol):
     model: nn.Module
     """What weights.pt holds."""
     summed: bool
+    has_hooks: bool
+    """Whether the module has code of its own that runs between steps."""
+    warnings: list[str]
 
-    def measure(self, batch: Any, index: int) -> Measure: ...
+    def can_score(self, split: str) -> bool: ...
 
-    def judge(self, batch: Any, index: int, split: str) -> Judged:
+    def measure(self, batch: Any, index: int, rows: int) -> Measure: ...
+
+    def take_in(self, split: str | None, reports: Sequence[Report]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """From the reports of a whole step, or of a whole split: that step's logged values, and those that close an
+        epoch or an evaluation.
+        """
+
+    def state(self) -> dict[str, Any] | None:
+        """What `take_in` has gathered, for a checkpoint."""
+
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+    def judge(self, batch: Any, index: int, rows: int, split: str) -> Judged:
         """Evaluate one slice, leaving in each metric the state of that slice alone."""
 
     def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]: ...
@@ -60,12 +76,27 @@ class TaskLearner:
     def __init__(self, model: nn.Module, task: Task, optimizers: Callable[[nn.Module], Any]) -> None:
         self.module: pl.LightningModule = TaskModule(model, task, optimizers)
         self.model, self.task, self.summed = model, task, task.summed
+        self.has_hooks = False
+        self.warnings: list[str] = []
 
-    def measure(self, batch: Any, index: int) -> Measure:
+    def can_score(self, split: str) -> bool:
+        return True
+
+    def take_in(self, split: str | None, reports: Sequence[Report]) -> tuple[dict[str, Any], dict[str, Any]]:
+        values = {f"{split or 'train'}/{name}": value for name, value in logged_means(reports).items()}
+        return ({}, values) if split else (values, {})
+
+    def state(self) -> None:
+        """A task gathers nothing from step to step."""
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """A task gathers nothing from step to step."""
+
+    def measure(self, batch: Any, index: int, rows: int) -> Measure:
         inputs, target = batch
         return self.task.measure(self.model(inputs), target)
 
-    def judge(self, batch: Any, index: int, split: str) -> Judged:
+    def judge(self, batch: Any, index: int, rows: int, split: str) -> Judged:
         inputs, target = batch
         output = self.model(inputs)
         measure = self.task.measure(output, target)

@@ -20,7 +20,9 @@ class Schedule(Protocol):
         """Called when a step, its validation and any hooks for the end of its epoch are over."""
 
 
-def install(trainer: pl.Trainer, schedule: Schedule) -> None:
+def install(trainer: pl.Trainer, module: pl.LightningModule, schedule: Schedule) -> None:
+    # Lightning's batch is a step's work. The module's transfer hooks are called for each slice instead.
+    vars(module)["_on_before_batch_transfer"] = lambda batch, **_: batch
     loop = _Epochs(trainer, min_epochs=None, max_epochs=trainer.max_epochs)
     loop.epoch_loop = _Steps(trainer, max_steps=trainer.max_steps)
     loop.schedule = loop.epoch_loop.schedule = schedule

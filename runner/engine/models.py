@@ -22,7 +22,7 @@ FEW_ROWS = 8
 
 
 def build_model(node: Config, data: Data, **offered: Any) -> nn.Module:
-    model = build("model", node, input_shape=data.input_shape, **offered)
+    model = build("model", node, **offered)
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_={node['_target_']} returned a {type(model).__name__}. Return an nn.Module.")
     if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
@@ -75,7 +75,7 @@ def _normalises_one_row(learner: Learner, data: Data, precision: SlicedPrecision
     state = copy.deepcopy(dict(learner.module.named_buffers()))
     try:
         with torch.no_grad(), precision.computing():
-            learner.measure(precision.prepare(data.train.fetch(np.array([0]), 0)), 0)
+            learner.measure(precision.prepare(data.train.fetch(np.array([0]), 0)), 0, 1)
     except ValueError as error:
         if "more than 1 value per channel" not in str(error):
             raise

@@ -36,11 +36,11 @@ def configure(config: Config, recipe: Recipe, module: nn.Module) -> dict[str, An
             return {"optimizer": optimizer, "lr_scheduler": plateau}
     else:
         schedule = build("scheduler", node)
-        scheduler = LambdaLR(optimizer, lambda step: schedule(step) * _warm_up(recipe, step))
+        scheduler = LambdaLR(optimizer, lambda step: schedule(step) * warm_up(recipe, step))
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def _warm_up(recipe: Recipe, step: int) -> float:
+def warm_up(recipe: Recipe, step: int) -> float:
     if step >= recipe.warmup_steps or not recipe.lr:
         return 1.0
     first = recipe.warmup_from / recipe.lr

@@ -28,6 +28,7 @@ class Recorder(Logger):
     """Also the Trainer's logger, so what a callback logs joins the step's line. Only the leader writes."""
 
     def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self._split = experiment, "val"
         self._process, self._precision = experiment.process, experiment.precision
         self._every = experiment.config["trainer"]["log_every_n_steps"]
         self._steps_per_epoch = experiment.plan.steps_per_epoch
@@ -67,8 +68,9 @@ class Recorder(Logger):
             self.samples += report.rows
             self.replica_rows[report.replica] += report.rows
         loss = reports.mean_loss(step_reports)
-        values = {f"train/{name}": value for name, value in reports.logged_means(step_reports).items()}
-        _monitor(trainer, values)
+        values, closing = map(_scalars, self._experiment.learner.take_in(None, step_reports))
+        self._due |= closing
+        _monitor(trainer, values | closing)
         self.step_values |= {"lr": float(trainer.optimizers[0].param_groups[0]["lr"]), "train/loss": loss, **values}
         if self._precision.scales:
             self.step_values["loss_scale"] = self._precision.scale
@@ -79,13 +81,16 @@ class Recorder(Logger):
 
     def add_results(self, trainer: pl.Trainer, split: str, results: dict[str, Any]) -> None:
         self.results[split] = results
-        scalars = {name: value for name, value in results.items() if isinstance(value, int | float)}
+        self._split, scalars = split, _scalars(results)
         _monitor(trainer, scalars)
         if trainer.state.fn == "fit":
             self._due |= scalars
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        self._due |= {name: float(value) for name, value in metrics.items() if name != "epoch"}
+        values = {name: float(value) for name, value in metrics.items() if name != "epoch"}
+        self._due |= values
+        if self._experiment.module.trainer.evaluating and self._split in self.results:  # From a hook at its end.
+            self.results[self._split] |= values
 
     def end_step(self, step: int, last: bool, more: Callable[[], Mapping[str, float]]) -> None:
         due, self._due = self._due, {}
@@ -147,5 +152,12 @@ class Recorder(Logger):
         return ""
 
 
+def _scalars(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if isinstance(value, int | float)}
+
+
 def _monitor(trainer: pl.Trainer, values: Mapping[str, float]) -> None:
-    trainer.callback_metrics.update({name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()})
+    for name, value in values.items():
+        # Lightning lets a value that is logged both ways be monitored under its plain name.
+        for alias in {name, name.removesuffix("_epoch").removesuffix("_step")}:
+            trainer.callback_metrics[alias] = torch.tensor(value, dtype=torch.float64)

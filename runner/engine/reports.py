@@ -18,6 +18,7 @@ class Report(NamedTuple):
     """Summed."""
     weight: float
     logged: dict[str, float]
+    extra: dict[str, Any]
 
 
 def read(measures: Sequence[tuple[int, int, Measure]], replica: int) -> list[Report]:
@@ -30,7 +31,15 @@ def read(measures: Sequence[tuple[int, int, Measure]], replica: int) -> list[Rep
             values[index] = value
     numbers = (float(value.item() if isinstance(value, Tensor) else value) for value in values)
     return [
-        Report(index, replica, rows, next(numbers), next(numbers), {name: next(numbers) for name in measure.logged})
+        Report(
+            index,
+            replica,
+            rows,
+            next(numbers),
+            next(numbers),
+            {name: next(numbers) for name in measure.logged},
+            dict(measure.extra),
+        )
         for index, rows, measure in measures
     ]
 

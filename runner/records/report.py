@@ -32,7 +32,11 @@ def shown_path(path: str | os.PathLike[str]) -> str:
 def opening(job: Job, arithmetic: Arithmetic, facts: Config, placement: str) -> str:
     """The experiment, the layout and the batch arithmetic."""
     config, recipe, base, replicas = job.config, arithmetic.recipe, arithmetic.base, arithmetic.replicas
-    choice = {group: job.choices.get(group) or config[group]["_target_"] for group in ("model", "data", "strategy")}
+    targets = {group: config[group]["_target_"] for group in ("model", "data", "strategy")}
+    # A _target_ of the user's own may have displaced the built-in choice.
+    choice = {
+        group: job.choices[group] if target.startswith("runner.") else target for group, target in targets.items()
+    }
     sizes = even_sizes(recipe.size, recipe.slices)
     per_replica = [sum(sizes[part.start : part.stop]) for part in even_ranges(recipe.slices, replicas)]
     roles = Counter(member.role for member in arithmetic.strategy.members(replicas))
@@ -58,7 +62,11 @@ def opening(job: Job, arithmetic: Arithmetic, facts: Config, placement: str) -> 
                 config["parity"],
             ),
         ],
-        ["Rate", f"{recipe.lr:g}" + (f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else "")],
+        [
+            "Rate",
+            f"{facts.get('lr', recipe.lr):g}"
+            + (f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else ""),
+        ],
         ["Steps", f"{facts['total_steps']:,}, with {facts['steps_per_epoch']:,} per epoch"],
     ]
     if (recipe.size, recipe.lr) != (base.size, base.lr):

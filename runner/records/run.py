@@ -37,8 +37,6 @@ class Ended:
     summary: Config = field(default_factory=dict)
     """Empty in a task that records nothing."""
     findings: list[Message] = field(default_factory=list)
-    info: RunInfo | None = None
-    """What the logger was told, if this process recorded the run. `run_info` gives it for any other."""
 
 
 def run_info(job: Job, summary: Config, folder: Path) -> RunInfo:
@@ -151,6 +149,7 @@ class Run:
                 "hardware",
             )
         }
+        self.summary |= {key: facts[key] for key in ("lr", "model_arguments") if key in facts}
         if facts["class_names"]:
             self.summary["class_names"] = facts["class_names"]
         if facts["encoding"] is not None:
@@ -168,6 +167,11 @@ class Run:
             self.note(
                 f"The experiment has {self.arithmetic.recipe.slices} slices, so {idle} of the replicas will idle."
             )
+        for override in self.job.overrides:
+            if override.lstrip("+").startswith(tuple(facts.get("unused_settings", ()))):
+                self.note(
+                    f"{override} has no effect: the LightningModule has its own. Set the model's arguments instead."
+                )
         for text in facts["warnings"]:
             self.note(text)
         for reason in facts["inexact"]:
@@ -232,7 +236,7 @@ class Run:
                 code = self._record_end(status, code, hurried)
         finally:
             self.folder.unlock()
-        return Ended(self.job, code, self.summary, self.findings, self._info)
+        return Ended(self.job, code, self.summary, self.findings)
 
     def _record_end(self, status: str, code: int, hurried: Callable[[], bool]) -> int:
         self._record_code(wait=not hurried())
@@ -286,7 +290,7 @@ class Run:
 
     def _show_step(self, record: Config) -> None:
         self.summary |= {"steps": record["step"], "samples": record["samples"]}
-        monitor = self.job.config["task"].get("monitor")
+        monitor = self.summary["monitor"]["name"]
         if monitor in record:
             self._validation = f"  {monitor} {report.number(record[monitor])}"
         detail = f"loss {record['train/loss']:.4f}" if record.get("train/loss") is not None else ""

@@ -64,7 +64,8 @@ class OverlappedContributor(Contributor):
         return {name: parameter.grad for name, parameter in self.trained.items() if parameter.grad is not None}
 
     def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, dict[str, Tensor]]:
-        return self._run(lambda: self.learner.measure(batch, work.index_in_epoch), work, index == self._last), {}
+        rows = len(work.slices[index])
+        return self._run(lambda: self.learner.measure(batch, work.index_in_epoch, rows), work, index == self._last), {}
 
     def _run(self, compute: Callable[[], Measure], work: Work, sync: bool) -> Measure:
         with nullcontext() if sync else self._ddp.no_sync():

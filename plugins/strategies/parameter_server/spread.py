@@ -91,6 +91,8 @@ class SpreadGradients(Gradients):
             for callback in self._experiment.callbacks
             if type(callback) not in HARMLESS_CALLBACKS
         ]
+        if self._experiment.learner.has_hooks:
+            reasons.append(f"the hooks of {type(self._experiment.module).__name__} may use weights or gradients")
         if getattr(torch.optim, kind.__name__, None) is not kind or kind is torch.optim.LBFGS:
             reasons.append(f"the optimizer {kind.__name__} may couple tensors")
         if reasons:

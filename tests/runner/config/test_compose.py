@@ -57,6 +57,25 @@ def test_every_built_in_choice_passes_its_schema(job, choice):
     assert job(choice, *NEEDS.get(choice, ())).choices[group] == name
 
 
+@pytest.mark.parametrize(
+    ("overrides", "recipe"),
+    [
+        (["model._target_=my.Net", "model.dropout=0.0"], None),
+        (["model._target_=my.Net", "+model.dropout=0.0"], None),
+        ([], "model: {_target_: my.Net, dropout: 0.0}"),
+    ],
+)
+def test_a_target_keeps_the_users_settings_and_none_of_the_displaced_choices(job, overrides, recipe):
+    assert job(*overrides, recipe=recipe).config["model"] == {"_target_": "my.Net", "dropout": 0.0}
+
+
+def test_another_optimizer_keeps_only_the_rate(job):
+    assert job("optimizer._target_=torch.optim.RMSprop").config["optimizer"] == {
+        "_target_": "torch.optim.RMSprop",
+        "lr": 0.1,
+    }
+
+
 def test_a_rate_in_exponent_form_is_a_number(job):
     assert job(recipe="optimizer: {lr: 1e-3}").config["optimizer"]["lr"] == 0.001
 

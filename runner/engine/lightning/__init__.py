@@ -1,0 +1,1 @@
+"""Serving a user's own LightningModule and LightningDataModule."""

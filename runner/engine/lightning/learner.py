@@ -1,0 +1,130 @@
+"""A user's LightningModule as what the engine trains. Its own steps are called once per slice."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+
+from runner.contracts import Measure
+from runner.engine.learner import Judged
+from runner.engine.lightning import hooks
+from runner.engine.lightning.datamodule import prepare_once
+from runner.engine.lightning.stand_in import StandIn
+from runner.engine.lightning.traces import Traces
+from runner.engine.monitor import Monitor
+from runner.engine.reports import Report
+from runner.errors import InputError
+from runner.launch.process import Process
+
+STEPS = {"train": "validation_step", "val": "validation_step", "test": "test_step"}
+HIGHER_IS_BETTER = re.compile(r"acc|f1|auc|auroc|precision|recall|r2|iou|dice|bleu|score|corr", re.IGNORECASE)
+
+
+def is_lightning(model: nn.Module) -> bool:
+    return isinstance(model, LightningModule) and hooks.overrides(model, "training_step")
+
+
+class LightningLearner:
+    summed = False
+
+    def __init__(self, module: LightningModule, stand_in: StandIn, process: Process) -> None:
+        hooks.refuse_unservable(module)
+        self.module, self.stand_in, self.process = module, stand_in, process
+        self.model: nn.Module = module
+        self.has_hooks = any(hooks.overrides(module, name) for name in hooks.BETWEEN_STEPS)
+        self.warnings = hooks.warnings_about(module)
+        # A worker has no Trainer to call these, and a second call might build the layers again.
+        with self.standing_in():
+            prepare_once(module)
+            module.setup("fit")
+            module.configure_model()
+        for name in ("prepare_data", "setup", "configure_model"):
+            if hooks.overrides(module, name):
+                setattr(module, name, lambda *_, **__: None)
+        self._takes_index = {
+            name: len(inspect.signature(getattr(module, name)).parameters) > 1
+            for name in ("training_step", "validation_step", "test_step", "predict_step")
+        }
+        self._strays: set[str] = set()
+        self.traces = Traces(module, self._report_stray)
+
+    @contextmanager
+    def standing_in(self, split: str = "train") -> Iterator[None]:
+        stand_in, step = self.stand_in, self.process.step
+        stand_in.split, stand_in.real = split, self.module._trainer
+        stand_in.global_step = max(0, step - (split == "train"))
+        stand_in.current_epoch = max(0, step - 1) // stand_in.num_training_batches
+        self.module.trainer = stand_in  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            self.module.trainer = stand_in.real
+
+    def can_score(self, split: str) -> bool:
+        return hooks.overrides(self.module, STEPS[split])
+
+    def monitor(self, name: str | None) -> Monitor:
+        """The task's default names a metric that this module does not have."""
+        name = "val/loss" if name == "val/accuracy" else name
+        return Monitor(name, bool(name and "loss" not in name and HIGHER_IS_BETTER.search(name)))
+
+    def measure(self, batch: Any, index: int, rows: int) -> Measure:
+        return self._run("training_step", "train", batch, index, rows)
+
+    def judge(self, batch: Any, index: int, rows: int, split: str) -> Judged:
+        return Judged(self._run(STEPS[split], "test" if split == "test" else "val", batch, index, rows), {})
+
+    def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]:
+        if not hooks.overrides(self.module, "predict_step") and isinstance(batch, list | tuple):
+            batch = batch[0]  # The default step would hand the targets to forward, too.
+        with self.standing_in("test"):
+            output = self.module.predict_step(*(batch, 0)[: 1 + self._takes_index["predict_step"]])
+        columns = output if isinstance(output, Mapping) else {"prediction": output}
+        return {name: column.tolist() if isinstance(column, Tensor) else column for name, column in columns.items()}
+
+    def take_in(self, split: str | None, reports: Sequence[Report]) -> tuple[dict[str, Any], dict[str, Any]]:
+        ends_epoch = split is not None or self.process.step % self.stand_in.num_training_batches == 0
+        return self.traces.take_in(reports, split is None, ends_epoch or self.process.step == self.stand_in.max_steps)
+
+    def metric(self, key: str) -> nn.Module:
+        return self.module.get_submodule(key)
+
+    def state(self) -> dict[str, Any] | None:
+        return self.traces.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.traces.restore(state)
+
+    def _run(self, step: str, split: str, batch: Any, index: int, rows: int) -> Measure:
+        module = self.module
+        with self.standing_in(split), self.traces.of_slice(step == "training_step", rows) as traces:
+            batch = module.on_before_batch_transfer(batch, 0)
+            if module.device.type != "cpu" or hooks.overrides(module, "transfer_batch_to_device"):
+                batch = module.transfer_batch_to_device(batch, module.device, 0)
+            batch = module.on_after_batch_transfer(batch, 0)
+            output = getattr(module, step)(*(batch, index)[: 1 + self._takes_index[step]])
+        loss, weight = (
+            (output.get("loss"), output.get("loss_weight", rows)) if isinstance(output, Mapping) else (output, rows)
+        )
+        if step != "training_step":  # It may return anything, and often only logs its loss.
+            logged = (traces.logged.get(name) for name in (f"{split}/loss", f"{split}_loss"))
+            loss = next((torch.as_tensor(value) for value in logged if value is not None), loss)
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            weight = weight.detach() if isinstance(weight, Tensor) else weight
+            return Measure(loss.reshape(()) * weight, weight, traces.logged, traces.extra)
+        if step == "training_step" and output is not None:
+            raise InputError("training_step must return one loss, a mapping that holds it under 'loss', or None.")
+        return Measure(torch.zeros((), device=module.device), 0, traces.logged, traces.extra)
+
+    def _report_stray(self, name: str) -> None:
+        if name not in self._strays:
+            self._strays.add(name)
+            self.process.inexact(
+                f"a step of {type(self.module).__name__} sets self.{name}, which each process keeps for itself; "
+                "use a buffer, a Metric or a list that is appended to"
+            )

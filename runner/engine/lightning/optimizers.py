@@ -1,0 +1,43 @@
+"""A LightningModule's own optimizer, under our scaling rules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pytorch_lightning.core.optimizer import _configure_optimizers
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from runner.config.arithmetic import Arithmetic
+from runner.engine.lightning.learner import LightningLearner
+from runner.engine.optimizers import warm_up
+from runner.errors import InputError
+
+
+def adopt(learner: LightningLearner, arithmetic: Arithmetic) -> float:
+    """Call configure_optimizers once, ahead of the Trainer, and return the rate after scaling."""
+    name, recipe = type(learner.module).__name__, arithmetic.recipe
+    with learner.standing_in():
+        configured: Any = learner.module.configure_optimizers()
+    optimizers, schedulers, _ = _configure_optimizers(configured)
+    if len(optimizers) != 1 or not isinstance(optimizer := optimizers[0], Optimizer):
+        raise InputError(
+            f"{name}.configure_optimizers returned {len(optimizers)} optimizers, and a step has one update.\n"
+            "Return one optimizer, with a parameter group for each rate."
+        )
+    if recipe.lr != arithmetic.base.lr:
+        if schedulers:
+            raise InputError(
+                f"This scaling rule changes the rate, and {name}'s own scheduler sets it.\n"
+                "Set scaling=batch_only, and give the model the larger rate yourself."
+            )
+        for group in optimizer.param_groups:
+            group["lr"] *= recipe.lr / arithmetic.base.lr
+    rate = float(optimizer.param_groups[0].get("initial_lr", optimizer.param_groups[0]["lr"]))
+    if recipe.warmup_steps:
+        schedule: Mapping[str, Any] = {
+            "scheduler": LambdaLR(optimizer, lambda step: warm_up(recipe, step)),
+            "interval": "step",
+        }
+        configured = {"optimizer": optimizer, "lr_scheduler": schedule}
+    vars(learner.module)["configure_optimizers"] = lambda: configured
+    return rate

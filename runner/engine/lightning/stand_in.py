@@ -1,0 +1,50 @@
+"""What `self.trainer` is inside a slice, where the answers must be the same in every process."""
+
+from typing import Any
+
+from runner.errors import InputError
+
+
+class StandIn:
+    sanity_checking = predicting = fast_dev_run = barebones = False
+    accumulate_grad_batches = world_size = num_devices = num_nodes = 1
+    global_rank = local_rank = node_rank = 0
+    is_global_zero = True
+    logger = progress_bar_callback = None
+    datamodule: Any = None
+    loggers: tuple[Any, ...] = ()
+
+    def __init__(self, total_steps: int = 0, steps_per_epoch: int = 1) -> None:
+        self.max_steps = self.estimated_stepping_batches = total_steps
+        self.num_training_batches = steps_per_epoch
+        self.max_epochs = -(-total_steps // steps_per_epoch)
+        self.split, self.global_step, self.current_epoch = "train", 0, 0
+        self.real: Any = None
+        """The Trainer, in a process that has one."""
+
+    @property
+    def training(self) -> bool:
+        return self.split == "train"
+
+    @property
+    def validating(self) -> bool:
+        return self.split == "val"
+
+    @property
+    def testing(self) -> bool:
+        return self.split == "test"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name == "strategy":
+            raise InputError(
+                "self.all_gather, self.optimizers() and trainer.strategy cannot be used inside a step, which sees one "
+                "slice.\nMove that code to a hook such as on_train_batch_end. Logged values are combined for you."
+            )
+        if self.real is None:
+            raise InputError(
+                f"trainer.{name} is not there while the model is built, nor on a parameter server's workers.\n"
+                "Use it in a hook such as on_train_start, or pass the value as a setting."
+            )
+        return getattr(self.real, name)
