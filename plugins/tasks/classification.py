@@ -44,6 +44,7 @@ class Classification(ConfiguredTask):
                 "Set task.loss._target_=torch.nn.CrossEntropyLoss."
             )
         self.num_outputs = 1 if self._binary else data.num_classes
+        self._class_names = data.class_names
         self._class_weights: Tensor | None
         self.register_buffer("_class_weights", None, persistent=False)
         if class_weights is not None:
@@ -108,10 +109,15 @@ class Classification(ConfiguredTask):
         probabilities = self._probabilities(logits)
         likeliest = probabilities.max(dim=1)
         shape = (len(target), -1) if target.numel() > len(target) else (-1,)
+        names = dict(enumerate(self._class_names or ()))
         columns = {"prediction": likeliest.indices, "probability": likeliest.values, "target": target}
         if probabilities.shape[1] <= MOST_PROBABILITY_COLUMNS:
-            columns |= {f"probability_{number}": column for number, column in enumerate(probabilities.T)}
-        return {name: column.reshape(shape).tolist() for name, column in columns.items()}
+            columns |= {f"probability_{names.get(number, number)}": one for number, one in enumerate(probabilities.T)}
+        found = {name: column.reshape(shape).tolist() for name, column in columns.items()}
+        if names and len(shape) == 1:
+            found["prediction"] = [names.get(number, number) for number in found["prediction"]]
+            found["target"] = [names.get(number) for number in found["target"]]
+        return found
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         if logits.shape[1] > 1:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import MeanAbsoluteError, MeanSquaredError
+from torchmetrics import ExplainedVariance, MeanAbsoluteError, MeanSquaredError, R2Score
 
 from runner.contracts import Config, Measure
 from runner.engine import Data
@@ -14,11 +14,19 @@ from .base import ConfiguredTask, logits_of
 
 
 class Regression(ConfiguredTask):
-    """One output for each number in a row's target. Every value counts, -100 included."""
+    """One output for each number in a row's target. Every value counts, -100 included.
+
+    Where the data's encoding standardised the target, the loss is in those units, and metrics and predictions are in
+    the target's own. There, NaN marks a new row whose target is unknown.
+    """
 
     def __init__(self, data: Data, loss: Config, metrics: Mapping[str, Config | None], monitor: str | None) -> None:
         super().__init__(loss, metrics, monitor)
         self.num_outputs = math.prod(data.target_shape or ())
+        encoded = (data.encoding or {}).get("target")
+        self._units = (
+            (encoded["mean"], encoded["scale"]) if isinstance(encoded, Mapping) and "scale" in encoded else None
+        )
         self._torch_loss = loss["_target_"].startswith("torch.")
         self.metrics(self.num_outputs)  # A wrong metric is reported before training.
 
@@ -31,6 +39,10 @@ class Regression(ConfiguredTask):
             target = (
                 target if target.is_floating_point() else target.to(torch.promote_types(output.dtype, torch.float32))
             )
+            if self._units and not (known := ~target.isnan()).all():
+                if not known.any():
+                    return Measure(torch.zeros((), device=target.device), 0)
+                output, target = output[known], target[known]
         elif self._torch_loss:
             raise InputError(
                 f"The model's output has the shape {tuple(logits_of(output).shape)}, and the targets have "
@@ -46,19 +58,42 @@ class Regression(ConfiguredTask):
             return None
         shape = (len(target), self.num_outputs) if self.num_outputs > 1 else (len(target),)
         predictions, target = (part.cpu().double().reshape(shape) for part in (logits_of(output), target))
+        if self._units:
+            if not (known := ~target.isnan()).any():
+                return None
+            predictions, target = predictions[known], target[known]
         for metric in self.metrics(self.num_outputs).values():
-            self.feed(metric, predictions, target)
+            # These two have no unit, and their sums of squares cancel when the mean dwarfs the spread.
+            if isinstance(metric, R2Score | ExplainedVariance):
+                self.feed(metric, predictions, target)
+            else:
+                self.feed(metric, self._in_own_units(predictions), self._in_own_units(target))
         return self.num_outputs
 
     def predict(self, output: Any, target: Tensor) -> dict[str, list[Any]]:
-        columns = {}
+        columns: dict[str, list[Any]] = {}
         for name, values in (("prediction", logits_of(output)), ("target", target)):
-            rows = values.cpu().double().reshape(len(target), -1)
+            rows = self._in_own_units(values).reshape(len(target), -1)
             for number, column in enumerate(rows.T):
                 columns[f"{name}_{number}" if rows.shape[1] > 1 else name] = column.tolist()
+        if self._units:
+            columns["target"] = [_as_written(value, *self._units) for value in columns["target"]]
         return columns
+
+    def _in_own_units(self, values: Tensor) -> Tensor:
+        values = values.cpu().double()
+        return values * self._units[1] + self._units[0] if self._units else values
 
     def _build_metric(self, name: str, width: int) -> Any:
         metric = super()._build_metric(name, width)
         # With one output these two average over all columns, which gives the one number that users expect.
         return super()._build_metric(name, 1) if isinstance(metric, MeanSquaredError | MeanAbsoluteError) else metric
+
+
+def _as_written(value: float, mean: float, scale: float) -> float | None:
+    """The shortest number within the rounding of a standardised float32, so that 254 does not return as 253.99999."""
+    if math.isnan(value):
+        return None
+    slack = abs(value - mean) * 2**-24 + scale * 2**-50
+    shorter = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 17)))
+    return next((number for number in shorter if abs(number - value) <= slack), value)

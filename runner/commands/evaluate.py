@@ -1,17 +1,21 @@
 """Score a run's weights on any layout, and write its predictions. The run's folder is left as it is."""
 
+import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from runner.cli import experiment_parser
 from runner.config.compose import Composer
+from runner.config.identity import key_of
 from runner.config.resume import follower, stored_job
+from runner.contracts import Config
 from runner.errors import InputError
 from runner.launch.scratch import run_in_scratch
 from runner.records import report
 from runner.records.console import Console
 from runner.records.files import to_json, write_text
-from runner.records.folder import BEST, CHECKPOINTS, OURS, WEIGHTS, StoredRun, step_checkpoints
+from runner.records.folder import BEST, CHECKPOINTS, ENCODING, OURS, WEIGHTS, StoredRun, step_checkpoints
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -33,6 +37,9 @@ def main(arguments: Sequence[str]) -> int:
         if path:
             _check_output(flag, path, stored)
     _, job = stored_job(composer, stored, options.overrides)
+    for flag, path in (("--predictions", options.predictions), ("--json", options.json)):
+        if path and path.resolve() in _data_files(job.config["data"], job.working_folder):
+            raise InputError(f"{flag} {path} would overwrite the data. Name another file.")
     weights = _weights(stored, options.weights)
     job.config |= {"init_from": str(weights), "callbacks": {}}
     job.config["trainer"]["max_steps"] = 0
@@ -43,13 +50,22 @@ def main(arguments: Sequence[str]) -> int:
             "predictions": options.predictions and str(options.predictions.absolute()),
         },
         "stored_run": str(stored.path),
+        "data": _saved_encoding(stored, job.config, options.overrides, options.split),
     }
     ended = run_in_scratch(job)
     if ended.code:
         return ended.code
     console, summary = Console(), ended.summary
+    # Data that takes a new file whole offers the same rows as both splits.
+    whole = job.options["data"].get("new_rows") and summary["data"].get("test") == summary["data"]["train"]
+    if whole:
+        console.say(f"All {summary['data']['test']['rows']:,} rows of {job.config['data']['path']} are the test rows.")
+        for note in summary.get("data_notes", ()):
+            console.warn(note)
+        if not _has_targets(summary["metrics"]):
+            summary["metrics"] = {"test/samples": summary["metrics"]["test/samples"]}
     for split, found in summary["data"].items():
-        if split != "train" and found != stored.summary.get("data", {}).get(split, found):
+        if not whole and split != "train" and found != stored.summary.get("data", {}).get(split, found):
             console.warn(f"Warning: the {split} rows are not those that the run had.")
     console.say(f"The {options.weights} weights of {stored.shown}:")
     console.say(report.table([*report.metric_rows(summary["metrics"]), ["fingerprint", summary["fingerprint"]]], "  "))
@@ -64,6 +80,34 @@ def main(arguments: Sequence[str]) -> int:
         except OSError as error:
             raise InputError(f"{options.json} cannot be written: {error.strerror}. Name another file.") from error
     return 0
+
+
+def _saved_encoding(stored: StoredRun, config: Config, overrides: Sequence[str], split: str | None) -> Config:
+    """For the data's `_target_`. A new data.path is scored whole, unless --split asks for the run's own split of it."""
+    path = stored.path / ENCODING
+    if config["data"].get("_target_") != stored.config["data"].get("_target_"):
+        return {}
+    if not path.exists() and "target" not in config["data"]:
+        return {}
+    try:
+        encoding = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        if isinstance(error, FileNotFoundError) and not config["data"]["_target_"].startswith("runner."):
+            return {}
+        raise InputError(
+            f"{path} cannot be read: {error}.\nRestore it: without it, rows cannot be encoded as they were in training."
+        ) from error
+    return {"encoding": encoding, "new_rows": split is None and "data.path" in map(key_of, overrides)}
+
+
+def _data_files(data: Config, folder: str) -> list[Path]:
+    places = (value for key, value in data.items() if key.endswith("path") and isinstance(value, str))
+    return [(folder / Path(place).expanduser()).resolve() for place in places]
+
+
+def _has_targets(metrics: Config) -> bool:
+    loss = metrics.get("test/loss")
+    return metrics.keys() != {"test/loss", "test/samples"} or (loss is not None and not math.isnan(loss))
 
 
 def _check_output(flag: str, path: Path, stored: StoredRun) -> None:

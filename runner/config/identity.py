@@ -19,8 +19,19 @@ LAYOUT_KEYS = (
     "resume",
     "debug.profile",
 )
-# Data is known by its hash, so each host may keep it in a place of its own.
-LOCATIONS = ("data.root", "data.path")
+# Data is known by its hash, so each host may keep it in a place, and a spelling, of its own.
+LOCATIONS = (
+    "data.root",
+    "data.path",
+    "data.val_path",
+    "data.test_path",
+    "data.separator",
+    "data.charset",
+    "data.header",
+    "data.skip_lines",
+    "data.decimal",
+    "data.date_order",
+)
 ABSENT = "(not set)"
 
 

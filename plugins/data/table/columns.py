@@ -58,6 +58,8 @@ class Column:
         typed = pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type)
         if not typed and not pc.all(pc.string_is_ascii(texts)).as_py():
             texts = pa.array([text and unicodedata.normalize("NFC", text) for text in texts.to_pylist()], texts.type)
+        if not typed:  # A no-break or doubled space looks like any other.
+            texts = pc.replace_substring_regex(texts, r"[\t\p{Zs}]{2,}|[\t\x{a0}\x{2007}\x{2009}\x{202f}]", " ")
         absent = pc.is_in(texts, pa.array(["", *missing, *["nan"] * typed], texts.type))
         coded = pc.if_else(absent, None, texts).dictionary_encode()
         return cls(name, coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy(), typed)

@@ -37,7 +37,7 @@ class Encoded(NamedTuple):
     inputs: Any
     """float32 of (rows, features), or a list of strings under `as_text`."""
     targets: np.ndarray
-    """int64 class numbers, or float64 in the target's own units, which the regression task scales."""
+    """int64 class numbers, or standardised float64, which the regression task turns back into the target's units."""
     notes: list[str]
 
 

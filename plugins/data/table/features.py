@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -72,6 +73,7 @@ def fit_column(cells: Cells, name: str, kind: str, rows: np.ndarray, max_categor
                 f"The column {name!r} has {len(seen)} categories, and data.max_categories={max_categories}.\n"
                 "List it in data.ignore or data.text, or raise the limit."
             )
+        note_lookalikes(cells, name, seen)
         spec |= {"categories": seen, "width": len(seen) + bool(gaps)}
     elif kind == "text":
         spec["width"] = text_features
@@ -109,6 +111,16 @@ def numbered(column: Column, names: Sequence[str]) -> np.ndarray:
     """Each row's place in `names`, or -1."""
     places = {name: place for place, name in enumerate(names)}
     return np.array([*(places.get(value, -1) for value in column.values), -1], dtype=np.int64)[column.codes]
+
+
+def note_lookalikes(cells: Cells, name: str, categories: Sequence[str]) -> None:
+    first: dict[str, str] = {}
+    for category in categories:
+        if (
+            other := first.setdefault(unicodedata.normalize("NFKC", category).casefold().rstrip("."), category)
+        ) != category:
+            cells.notes.append(f"{name}: {other!r} and {category!r} look alike, and are kept apart")
+            return
 
 
 def _calendar(seconds: Floats, timed: bool) -> Floats:

@@ -69,10 +69,9 @@ class Files:
         # Without a header, a file has the numbers as names that the training file had.
         numbered = bool(names) and all(name.isdecimal() for name in names)
         table, notes = read_table(path, self.dialect, known + names * (not numbered), self.spelling.missing)
-        if encoding and (table.schema.metadata or {}).get(b"header") == b"False":
-            if table.num_columns == len(names):
-                table = table.rename_columns(names).replace_schema_metadata(table.schema.metadata)
-                notes.append("its columns are taken to be the training file's, in order, without the target")
+        if (table.schema.metadata or {}).get(b"header") == b"False" and table.num_columns == len(names):
+            table = table.rename_columns(names).replace_schema_metadata(table.schema.metadata)
+            notes.append("its columns are taken to be the training file's, in order, without the target")
         self._note(path, notes)
         return Cells(table, self.spelling)
 

@@ -54,8 +54,11 @@ def read_table(
         else:
             text = sniffing.decode(content, dialect.charset, notes).replace("\r\n", "\n").replace("\r", "\n")
             text = text.removesuffix("\x1a")
-            if "\0" in text or not text.strip():
-                raise InputError("It is empty or not text. Name a CSV, TSV, Parquet or JSON Lines file.")
+            if not text.strip():
+                raise InputError("It is empty. Name a file that has rows.")
+            if "\0" in text:
+                line = text.count("\n", 0, text.index("\0")) + 1
+                raise InputError(f"Line {line} holds a NUL byte, so it is not text. Remove that, or set data.charset.")
             if re.match(r'\s*\[\s*\{\s*"', text):
                 raise InputError("It is one JSON list. Save it as JSON Lines, with one object on each line.")
             is_json = re.match(r'\s*\{\s*"', text)
@@ -172,7 +175,7 @@ def _names(header: list[str] | None, filled: list[bool]) -> dict[int, str]:
     if any(filled[len(header) :]) or any(header[len(filled) :]):
         raise InputError(
             f"Its header has {len(header)} cells, from {header[0][:40]!r}, and its rows have {len(filled)}.\n"
-            "Name every column, quote cells that hold the separator, or set data.skip_lines to the lines above the header."
+            "Name every column, quote cells that hold the separator, or set data.skip_lines."
         )
     named = enumerate(zip(header, filled, strict=False))
     return {place: name or f"Unnamed: {place}" for place, (name, used) in named if name or used}

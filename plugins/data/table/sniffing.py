@@ -80,7 +80,7 @@ def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[i
             before = reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"The row at line {before + 1} has a quotation mark that is not closed or not doubled ({error}). Correct it."
+            f"The row at line {before + 1} has a quotation mark that is not closed or doubled ({error}). Correct it."
         ) from error
 
 
@@ -122,6 +122,8 @@ def is_value(cell: str) -> bool:
 def has_header(rows: Sequence[Row], known: Sequence[str], missing: Sequence[str]) -> bool:
     """`known` are names that a header would hold."""
     first, absent = rows[0], {"", *missing}
+    if len(rows) == 1 and not any(map(is_value, first)) and not known:
+        return True
     if any(name in first and not is_value(name) for name in known):
         return True
     values = recurring = 0
@@ -139,7 +141,7 @@ def has_header(rows: Sequence[Row], known: Sequence[str], missing: Sequence[str]
         return False
     numbers = [int(cell) for cell in first if cell.isdecimal()]
     counting = len(numbers) > 1 and len({after - before for before, after in pairwise(numbers)}) == 1
-    if counting and 0 < numbers[1] - numbers[0] <= 10 and len(numbers) == values:
+    if counting and 0 < numbers[1] - numbers[0] <= 10 and len(numbers) >= values:
         if numbers[0] > 1000:  # Years.
             return True
     elif values and not any(name in first for name in known):

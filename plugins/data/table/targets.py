@@ -1,4 +1,4 @@
-"""The target column, as class numbers or as numbers in its own units."""
+"""The target column, as class numbers or as standardised numbers."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from runner.contracts import IGNORED_TARGET
 from runner.errors import InputError
 
 from .columns import Cells
-from .features import Spec, moments
+from .features import Spec, moments, note_lookalikes
 
 MOST_INTEGER_CLASSES = 20
 
@@ -19,7 +19,7 @@ def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: b
         return "classification"
     values = cells.read(name, "number")
     distinct = np.unique(values[~np.isnan(values)])
-    # Class numbers leave no gaps and start at 0 or 1, but so do counts, which is why only a few are taken as classes.
+    # Counts are whole numbers too, so only a few of them, which recur, are taken as classes.
     few = len(distinct) <= min(MOST_INTEGER_CLASSES, max(2, len(values) / 2))
     return "classification" if few and (distinct % 1 == 0).all() else "regression"
 
@@ -52,6 +52,7 @@ def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categor
             f"data.target={name} has {len(found)} distinct values, and classification takes from 2 to "
             f"data.max_categories={max_categories}.\nChoose another target, set task=regression, or raise the limit."
         )
+    note_lookalikes(cells, name, found)
     return {"name": name, "numeric": numeric, "classes": sorted(found, key=float) if numeric else found}
 
 
@@ -66,7 +67,7 @@ def encode_target(cells: Cells, spec: Spec, optional: bool) -> np.ndarray:
             raise missing_targets(name, gaps)
         cells.notes.append(f"{name}: {gaps.sum()} rows have no target, and are predicted but not scored")
     if not classes:
-        return cells.read(name, "number", spec["style"])
+        return (cells.read(name, "number", spec["style"]) - spec["mean"]) / spec["scale"]
     places = {label: place for place, label in enumerate(classes)}
     found = np.array([places.get(label, IGNORED_TARGET) for label in labels(cells, name, spec["numeric"])], np.int64)
     if (unknown := (found < 0) & ~gaps).any():

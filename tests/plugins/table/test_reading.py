@@ -1,0 +1,122 @@
+"""However a table is saved, it gives the same arrays, or a message that names the remedy."""
+
+import gzip
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from runner.errors import InputError
+from runner.plugins.data.table import Dialect, Spelling
+from runner.plugins.data.table.preparing import Files
+
+NAMES = ["größe", "town", "day", "label"]
+ROWS = [[1000.25 + 7 * n, ["Köln", "Oslo", "Bern"][n % 3], f"2024-02-{n + 1:02}", "ab"[n % 2]] for n in range(24)]
+
+
+def text(separator=",", cell=str, header=True):
+    return "".join(separator.join(map(cell, row)) + "\n" for row in [NAMES] * header + ROWS)
+
+
+def german(cell):
+    if isinstance(cell, float):
+        return f"{cell:,}".translate(str.maketrans(",.", ".,"))
+    return ".".join(reversed(cell.split("-")))
+
+
+def read(folder, content, target=-1, name="rows.csv", **settings):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return Files(target, **settings).for_training(str(folder / name), {}, {}, 0)
+
+
+def parquet():
+    sink = pa.BufferOutputStream()
+    pyarrow.parquet.write_table(pa.Table.from_pylist([dict(zip(NAMES, row, strict=True)) for row in ROWS]), sink)
+    return sink.getvalue().to_pybytes()
+
+
+SAVED = {
+    "tabs": text("\t"),
+    "spaces": text("  "),
+    "comma and space": text(", "),
+    "quoted": text(", ", lambda cell: f'"{cell}"'),
+    "german": text(";", german).encode("cp1252"),
+    "byte-order mark": text().encode("utf-8-sig"),
+    "utf-16": text("\t").encode("utf-16"),
+    "crlf": text().replace("\n", "\r\n"),
+    "titles": "Survey of towns\n\nMade,2024\n" + text(),
+    "padded titles": "Survey,,,\n,,,\n" + text() + ",,,\n",
+    "blank lines": text().replace("\n", "\n \n\n"),
+    "trailing commas": text().replace("\n", ",\n"),
+    "no header": text(header=False),
+    "json lines": "".join(json.dumps(dict(zip(NAMES, row, strict=True))) + "\n" for row in ROWS),
+    "parquet": parquet(),
+    "gzip": gzip.compress(text().encode()),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_saved_form_gives_the_clean_arrays(tmp_path, how):
+    clean = read(tmp_path, text()).splits["train"]
+    found = read(tmp_path, SAVED[how], name="rows.csv.gz" if how == "gzip" else "rows.csv").splits["train"]
+    assert found.targets.tolist() == [0, 1] * 12
+    assert np.array_equal(found.inputs, clean.inputs)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("x;y\n1.234;a\n2.500;b\n", "'1.234'.*\n.*data.decimal"),
+        ('x,y\n"1,234",a\n"2,500",b\n', "data.decimal"),
+        ("x,y\n01/02/2024,a\n03/02/2024,b\n", "'01/02/2024'.*\n.*data.date_order"),
+        (text().replace("1007.25", "1o07"), "Row 2 of the column 'größe' holds '1o07'"),
+        (text().replace("1007.25", "inf"), "holds 'inf'"),
+        (text().replace("1007.25,", ""), "Line 3 has 3 cells"),
+        (text().replace("02,b", '02,"b'), "line 3 has a quotation mark"),
+        (text().replace("02,b", "02,"), "data.missing_target=drop"),
+        (text() + "Total,,,\n", "sum"),
+        (text() + text(), "Row 25 repeats the header"),
+        (text().replace("town", "day"), "Two columns are named 'day'"),
+        ("x,y\n$1,a\n€2,b\n", "mixes"),
+        ("red,cat\nblue,dog\ngreen,hen\n", "data.header"),
+        ("x,y\n", "data.header|no rows"),
+        ("", "empty"),
+        (b"PK\x03\x04", "workbook"),
+        ('{"x": [1], "y": 1}\n{"x": [2], "y": 0}\n', "data.ignore"),
+        (("1," * 10_001 + "1\n") * 2, "limit is 10000"),
+    ],
+    ids=lambda value: ascii(value[-24:]),
+)
+def test_doubt_is_refused_with_its_remedy(tmp_path, content, words):
+    with pytest.raises(InputError, match=words):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(("decimal", "mean"), [("point", 1.75), ("comma", 1750)])
+def test_a_setting_settles_the_decimal_mark(tmp_path, decimal, mean):
+    found = read(tmp_path, "x;y\n1.000;a\n2.500;b\n", spelling=Spelling(decimal=decimal))
+    assert found.encoding["columns"][0]["mean"] == mean
+
+
+def test_settings_name_the_dialect(tmp_path):
+    content = "a:b\nгород:y\nТверь:a\nОмск:b\n".encode("koi8-r")
+    found = read(tmp_path, content, dialect=Dialect(":", "koi8-r", True, 1))
+    assert found.encoding["columns"][0]["categories"] == ["Омск", "Тверь"]
+
+
+def test_odd_spaces_are_spaces_and_lookalikes_are_told(tmp_path):
+    found = read(tmp_path, "c,y\nNew York,a\nNew\u00a0York,b\nNew  York,a\nnew york,b\n", target="y")
+    assert found.encoding["columns"][0]["categories"] == ["New York", "new york"]
+    assert "look alike" in found.notes[-1]
+
+
+def test_years_may_be_the_header(tmp_path):
+    found = read(tmp_path, "land,2001,2002,2003\nA,5.5,1.5,\nB,6.5,2.5,\nC,9.5,4.5,\n", target=2002)
+    assert [spec["name"] for spec in found.encoding["columns"]] == ["land", "2001", "2003"]
+
+
+def test_what_is_skipped_is_told(tmp_path):
+    notes = "\n".join(read(tmp_path, SAVED["padded titles"]).notes)
+    assert "2 lines above the table skipped" in notes and "1 rows of empty cells" in notes
