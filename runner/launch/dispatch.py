@@ -74,8 +74,15 @@ class Line:
 
     def _write(self) -> None:
         with suppress(OSError), self.process.stdin or open(os.devnull, "w") as stream:
-            for message in iter(self._outbox.get, None):
+            for message in iter(self._next_message, None):
                 print(json.dumps(message), file=stream, flush=True)
+
+    def _next_message(self) -> Message | None:
+        """Pings come from here, so that they go on while a long copy to another host holds up the rest."""
+        try:
+            return self._outbox.get(timeout=PING_SECONDS)
+        except queue.Empty:
+            return {"kind": "ping"}
 
 
 class Dispatch:
@@ -107,7 +114,7 @@ class Dispatch:
         return Ended(self.job, code, self.result.get("summary", {}), self.result.get("findings", []))
 
     def _relay(self) -> int:
-        first, began, pinged, noticed = self.lines[0], time.monotonic(), 0.0, False
+        first, began, told, noticed = self.lines[0], time.monotonic(), False, False
         while True:
             with suppress(queue.Empty):
                 line, message = self.events.get(timeout=PING_SECONDS / 2)
@@ -119,12 +126,9 @@ class Dispatch:
             if stop.number and (stop.urgent or not first.started):
                 first.send("interrupt", number=stop.number, urgent=True)
                 return 128 + stop.number
-            if now - pinged > PING_SECONDS / 2:
-                pinged = now
-                for line in self.lines:
-                    line.send("ping")
-                if stop.number:
-                    first.send("interrupt", number=stop.number, urgent=False)
+            if stop.number and not told:
+                told = True
+                first.send("interrupt", wait=self.timeout, number=stop.number, urgent=False)
             if silent and not first.started and now - began > (patience := max(self.timeout, HELLO_SECONDS)):
                 raise RunError(
                     f"No answer over ssh from {', '.join(silent)} within {patience:g} s.\n"
