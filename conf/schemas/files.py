@@ -4,7 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from runner.config.schema import DataSchema, Fraction, Natural, Schema, Text
+from runner.config.schema import Count, DataSchema, Fraction, Natural, Schema, Text
+from runner.contracts import Config
+from runner.errors import InputError
 
 Side = Annotated[int, Field(ge=1, le=4096)]
 
@@ -29,7 +31,38 @@ class ImageFolder(DataSchema):
         return self
 
 
+class Shards(DataSchema):
+    path: Text | None
+    target: str | int | None
+    val_path: Text | None
+    test_path: Text | None
+    block_rows: Count
+    sample_rows: Count
+    ignore: list[str | int]
+    categorical: list[str | int]
+    text: list[str | int]
+    missing: list[str | int]
+    max_categories: Count
+    text_features: Count
+    decimal: Literal["point", "comma"] | None
+    date_order: Literal["dmy", "mdy"] | None
+
+    @staticmethod
+    def files_to_deal(config: Config) -> int | None:
+        """How many training files the sharding deals to slices. They are listed, and not opened."""
+        path, policy = config["data"]["path"], config["sharding"]["_target_"]
+        if path is None or policy not in ("runner.plugins.sharding.Auto", "runner.plugins.sharding.File"):
+            return None
+        from runner.plugins.shard_listing import Place, by_split  # Only this choice should pay for importing fsspec.
+
+        try:
+            return len(by_split(Place("data.path", path, config["trainer"]["timeout"]))[0]["train"])
+        except InputError as error:
+            raise InputError(f"{error}\nIf only other hosts have the files, set batch.slices.") from error
+
+
 SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.sharding.File": Schema,
+    "runner.plugins.data.shards.dataset.shards": Shards,
     "runner.plugins.data.image_folder.image_folder": ImageFolder,
 }

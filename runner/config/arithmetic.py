@@ -1,6 +1,7 @@
 """The batch arithmetic of a config: replicas, slices and the rate after scaling."""
 
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 from runner.config.build import build
 from runner.contracts import Config, Recipe, Strategy
@@ -38,6 +39,7 @@ class Arithmetic:
 def with_defaults(config: Config) -> Config:
     """Resolve the defaults that follow from other settings. None of them depends on the layout."""
     batch, trainer = dict(config["batch"]), dict(config["trainer"])
+    batch["slices"] = batch["slices"] or _streams(config)
     slices = batch["slices"] or min(DEFAULT_SLICES, batch["size"])
     if batch["eval_rows"] is None:
         # With no activations kept, several training slices fit where one did.
@@ -46,6 +48,16 @@ def with_defaults(config: Config) -> Config:
         batch["slices"] = slices
         trainer["threads"] = trainer["threads"] or 1
     return {**config, "batch": batch, "trainer": trainer}
+
+
+def _streams(config: Config) -> int | None:
+    """The slices where whole files are dealt to them. They decide a step's rows, so parity=fast keeps them too."""
+    schema = import_module("runner.conf.schemas").SCHEMAS.get(config["data"].get("_target_"))
+    files = schema.files_to_deal(config) if hasattr(schema, "files_to_deal") else None
+    if files is None:
+        return None
+    growth = build("scaling", config["scaling"]).apply(Recipe(1, 1, lr=1, warmup_from=1)).slices
+    return int(min(DEFAULT_SLICES, config["batch"]["size"], max(1, files // growth)))
 
 
 def check(config: Config, allow_idle: bool = False) -> Arithmetic:

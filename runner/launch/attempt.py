@@ -48,6 +48,7 @@ class Attempt:
         self.outcome: Outcome | None = None
         self.training = self.stopping = self.complete = False
         self._shared: dict[str, Any] = {}
+        self._asked: set[tuple[Member, str]] = set()
         self._suspicions: dict[Member, tuple[float, str]] = {}
         self._checked = time.monotonic()
 
@@ -213,8 +214,15 @@ class Attempt:
     def _on_share(self, process: Watched, message: Message) -> None:
         self._shared[message["key"]] = message["value"]
         for other in self.living:
-            if other.admitted:
+            if other.admitted or (other.member, message["key"]) in self._asked:
                 self.hosts.send(other.member, "share", key=message["key"], value=message["value"])
+        self._asked = {asked for asked in self._asked if asked[1] != message["key"]}
+
+    def _on_ask(self, process: Watched, message: Message) -> None:
+        if (key := message["key"]) in self._shared:
+            self.hosts.send(process.member, "share", key=key, value=self._shared[key])
+        else:
+            self._asked.add((process.member, key))
 
     def _on_signalled(self, process: Watched, message: Message) -> None:
         """A worker that is asked to leave does so alone, unless it is the last."""

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -117,6 +117,15 @@ class Process:
         with self.waiting(phase), self._arrival:
             self._arrival.wait_for(lambda: key in self._shared)
             return self._shared[key]
+
+    def once(self, key: str, compute: Callable[[], Any], phase: str) -> Any:
+        """Plain data that the leader alone computes. Unlike `shared`, this works while the experiment loads."""
+        if self.is_leader:
+            value = compute()
+            self.share(key, value)
+            return value
+        self.emit("ask", key=key)
+        return self.shared(key, phase)
 
     def await_start(self, facts: Config) -> None:
         self.emit("ready", facts=facts)

@@ -62,9 +62,9 @@ def test_file_reads_each_row_once_and_each_file_in_one_stream(files, block, size
         assert sorted(np.concatenate(parts)) == list(range(sum(files)))
         assert all(0 < sum(map(len, batch)) <= size and len(batch) == recipe.slices for batch in batches)
         assert plan.smallest_slice == min(len(part) for part in parts if len(part))
-        for stream, own in enumerate(zip(*batches, strict=True)):
-            assert list(map(len, own)) == sorted(map(len, own), reverse=True)
-            read = [places[row] for row in np.concatenate(own)]
+        for stream, held in enumerate(zip(*batches, strict=True)):
+            assert list(map(len, held)) == sorted(map(len, held), reverse=True)
+            read = [places[row] for row in np.concatenate(held)]
             order = list(dict.fromkeys(file for file, _ in read))
             assert read == sorted(read, key=lambda place: (order.index(place[0]), place[1]))
             assert all(owners.setdefault(file, stream) == stream for file in order)

@@ -1,0 +1,16 @@
+# Many Parquet or JSON Lines files, streamed. Columns are read as with data=table.
+_target_: runner.plugins.data.shards.dataset.shards
+path: null  # A folder, a glob or an fsspec URL. A folder may hold train, val and test folders.
+target: null
+val_path: null
+test_path: null
+block_rows: 4096  # Rows are read, and shuffled, in blocks of this many.
+sample_rows: 20000  # The encoding is fitted on this many training rows, drawn from all files.
+ignore: []
+categorical: []
+text: []
+missing: [NA, N/A, n/a, "#N/A", NaN, nan, "null", "NULL", "?"]
+max_categories: 1000
+text_features: 2048
+decimal: null  # point or comma
+date_order: null  # dmy or mdy

@@ -1,0 +1,109 @@
+"""Reading a file in blocks of a fixed number of rows, whatever its format and its row groups."""
+
+import json
+from codecs import BOM_UTF8
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from runner.errors import InputError
+from runner.plugins.shard_listing import PARQUET, Place
+from runner.progress import still_working
+
+BUFFER_BYTES = 1 << 16
+LONGEST_LINE = 1 << 24
+
+
+def blocks(
+    place: Place, name: str, rows: int, first: int = 0, columns: Sequence[str] = ()
+) -> Generator[pa.Table, None, None]:
+    """The blocks from number `first` on. JSON may leave out a missing cell, so its blocks are given all `columns`."""
+    try:
+        system, path = place.locate(name)
+        with system.open(path, "rb", compression="infer") as file:
+            is_parquet = name.lower().endswith(PARQUET)
+            found = _parquet(file, rows, first * rows) if is_parquet else _json(file, rows, first * rows, columns)
+            for block in found:
+                still_working()
+                yield block
+    except Exception as error:  # Each file system and each codec has errors of its own.
+        cause = error if isinstance(error, InputError) else f"{error!r}. Check the file and the way to it."
+        raise InputError(f"{name} of {place.key}={place.path} cannot be read: {cause}") from error
+
+
+@contextmanager
+def blaming(name: str, start: int) -> Iterator[None]:
+    """The encoder counts rows within the block that it is given."""
+    try:
+        yield
+    except InputError as error:
+        after = f", counting after its first {start:,} rows" * bool(start)
+        raise InputError(f"In {name}{after}: {error}") from error
+
+
+def _parquet(file: IO[bytes], rows: int, skip: int) -> Iterator[pa.Table]:
+    # With these settings Arrow holds a page of each column, not a whole row group.
+    reader = pq.ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False)
+    # pandas saves its row numbers under such names.
+    columns = [name for name in reader.schema_arrow.names if not name.startswith("__index_level_")]
+    held = None
+    for group in range(reader.num_row_groups):
+        if skip >= (length := reader.metadata.row_group(group).num_rows):
+            skip -= length
+            continue
+        for batch in reader.iter_batches(rows, [group], use_threads=False):
+            still_working()
+            part = pa.Table.from_batches([batch.slice(min(skip, len(batch)))]).select(columns)
+            skip = max(0, skip - len(batch))
+            held = pa.concat_tables([held, part]) if held else part
+            if len(held) >= rows:
+                yield held.slice(0, rows)
+                held = held.slice(rows)
+    if held:
+        yield held
+
+
+def _json(file: IO[bytes], rows: int, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
+    lines = islice(_lines(file), skip, None)
+    while objects := [_object(number, line) for number, line in islice(lines, rows)]:
+        names = dict.fromkeys([*(name for one in objects for name in one), *columns])
+        if not names:
+            raise InputError("its objects are empty. Give each its columns.")
+        table = pa.table({name: _column([one.get(name) for one in objects]) for name in names})
+        del objects  # This generator rests while its block is trained on.
+        yield table
+
+
+def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    number, rest = 0, file.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)
+    while True:
+        still_working()
+        chunk = file.read(BUFFER_BYTES)
+        *lines, last = (rest + (chunk or b"\n")).split(b"\n")
+        yield from ((place, line) for place, line in enumerate(lines, number + 1) if line.strip())
+        number, rest = number + len(lines), last
+        if len(rest) > LONGEST_LINE:
+            raise InputError(f"line {number + 1} is longer than {LONGEST_LINE:,} bytes. Put one object on each line.")
+        if not chunk:
+            return
+
+
+def _object(number: int, line: bytes) -> dict[str, Any]:
+    try:
+        return {**json.loads(line)}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"line {number} is no JSON object. Put one whole object on each line, in UTF-8.") from error
+
+
+def _column(cells: list[Any]) -> pa.Array:
+    kinds = {type(cell) for cell in cells if cell is not None}
+    if kinds <= {int, float}:
+        with suppress(pa.ArrowInvalid, OverflowError):  # An integer may be too large to keep its digits.
+            return pa.array(cells)
+    if kinds & {list, dict}:
+        return pa.array([None if cell is None else [json.dumps(cell)] for cell in cells])  # The encoder refuses lists.
+    return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells], pa.string())

@@ -1,0 +1,91 @@
+"""`data=shards`: the settings in, the engine's data sets out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from runner.engine import Splits
+from runner.errors import InputError
+from runner.launch.process import Process
+from runner.plugins.data.table import MISSING, Options, Spelling, describe
+from runner.plugins.shard_listing import Place, by_split
+
+from .rows import ShardRows
+from .survey import Encoder, fit_sample, index
+
+MOST_NAMED = 5
+SECONDS_OUTSIDE_A_RUN = 60
+
+
+def shards(
+    path: str | None,
+    target: str | int | None,
+    val_path: str | None = None,
+    test_path: str | None = None,
+    block_rows: int = 4096,
+    sample_rows: int = 20_000,
+    ignore: Sequence[str | int] = (),
+    categorical: Sequence[str | int] = (),
+    text: Sequence[str | int] = (),
+    missing: Sequence[str | int] = MISSING,
+    max_categories: int = 1000,
+    text_features: int = 2048,
+    decimal: str | None = None,
+    date_order: str | None = None,
+    chosen_task: str | None = None,
+    tokenizer: Any = None,
+    encoding: Mapping[str, Any] | None = None,
+    new_rows: bool = False,
+) -> Splits:
+    if path is None or target is None:
+        raise InputError("data=shards needs data.path, a folder or a glob of files, and data.target, a column.")
+    process = Process.current
+    timeout = process.timeout if process else SECONDS_OUTSIDE_A_RUN
+    paths = {"data.path": path, "data.val_path": val_path, "data.test_path": test_path}
+    places = {key: Place(key, one, timeout) for key, one in paths.items() if one is not None}
+    spelling = Spelling([str(cell) for cell in missing], decimal, date_order)
+    options = Options(ignore, categorical, text, max_categories, text_features, chosen_task, tokenizer is not None)
+
+    def survey() -> dict[str, Any]:
+        sources, notes = _sources(places, new_rows)
+        fitted = encoding or fit_sample(*sources["train"], target, options, spelling, sample_rows, block_rows)
+        encoder = Encoder(fitted, spelling, block_rows, new_rows)
+        indexes = {split: index(split, *source, encoder) for split, source in sources.items()}
+        notes += describe(fitted) + [note for one in indexes.values() for note in one.pop("notes")]
+        return {"encoding": fitted, "indexes": indexes, "notes": notes}
+
+    found = process.once("shards", survey, "waiting for the files to be indexed") if process else survey()
+    fitted = found["encoding"]
+    encoder = Encoder(fitted, spelling, block_rows, new_rows)
+    datasets = {split: ShardRows(places[one["key"]], one, encoder) for split, one in found["indexes"].items()}
+    if new_rows:
+        datasets["train"] = datasets["test"]  # The model's sizes are read from it.
+    classes = fitted["target"].get("classes")
+    return Splits(datasets, task=fitted["task"], notes=found["notes"], class_names=classes, encoding=fitted)
+
+
+def _sources(places: Mapping[str, Place], new_rows: bool) -> tuple[dict[str, tuple[Place, list[str]]], list[str]]:
+    """Each split's place and files, and what the user should know of them."""
+    main = places["data.path"]
+    splits, skipped = by_split(main)
+    sources = {split: (main, names) for split, names in splits.items()}
+    if new_rows:
+        sources = {"test": (main, sorted(name for names in splits.values() for name in names))}
+    for split in () if new_rows else ("val", "test"):
+        if place := places.get(f"data.{split}_path"):
+            names, others = place.names()
+            skipped += others + splits.get(split, [])
+            sources[split] = place, names
+            if both := _paths(*sources["train"]) & _paths(place, names):
+                raise InputError(f"{min(both)} is in both data.path and {place.key}. Narrow data.path with a glob.")
+    notes = ["files: " + ", ".join(f"{len(names):,} {split}" for split, (_, names) in sources.items())]
+    if list(sources) == ["train"]:
+        notes[0] += "; nothing is scored without data.val_path or data.test_path"
+    if skipped:
+        more = f" and {len(skipped) - MOST_NAMED:,} more" * (len(skipped) > MOST_NAMED)
+        notes.append(f"not read: {', '.join(map(repr, skipped[:MOST_NAMED]))}{more}")
+    return sources, notes
+
+
+def _paths(place: Place, names: Sequence[str]) -> set[str]:
+    system, root = place.locate("")
+    return {system.unstrip_protocol(root + name) for name in names}

@@ -1,0 +1,88 @@
+"""A split's rows by number, of which only a few blocks are in memory."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.engine.digests import DIGITS, digest
+from runner.errors import InputError
+from runner.plan import Rows
+from runner.plugins.data.table import Encoded
+from runner.plugins.shard_listing import Place
+
+from .survey import Encoder, block_hash
+
+
+@dataclass
+class Cursor:
+    """An open file, and the block that was last read from it."""
+
+    rest: Iterator[Encoded]
+    number: int
+    block: Encoded | None = None
+
+
+class ShardRows:
+    def __init__(self, place: Place, index: Mapping[str, Any], encoder: Encoder) -> None:
+        self.place, self.encoder, self._files, self._first_row = place, encoder, index["files"], index["first_row"]
+        self.file_rows = [file["rows"] for file in self._files]
+        self.block_rows = encoder.block_rows
+        self._starts = np.cumsum([0, *self.file_rows])
+        self._most_open = 8
+        # By process, since a loader worker must not move the files that it inherits.
+        self._cursors: dict[int, OrderedDict[int, Cursor]] = {}
+
+    def read_in_streams(self, count: int) -> None:
+        self._most_open = 2 * count  # A slice may end one file and begin the next.
+
+    def content_hash(self) -> str:
+        return digest([file["hashes"] + "/" for file in self._files])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, row: int) -> tuple[Any, Any]:
+        inputs, targets = self.fetch_rows(np.array([range(len(self))[row]]))
+        return inputs[0], targets[0]
+
+    def fetch_rows(self, rows: Rows) -> list[Any]:
+        encoding = self.encoder.encoding
+        as_text = encoding["as_text"]
+        inputs = np.empty(len(rows), object) if as_text else np.empty((len(rows), encoding["width"]), np.float32)
+        targets = np.empty(len(rows), np.int64 if "classes" in encoding["target"] else np.float64)
+        if rows.tolist() == [0]:  # Every process learns the shapes from this row, whoever holds its file.
+            inputs[:], targets[:] = self._first_row
+        else:
+            files = np.searchsorted(self._starts, rows, side="right") - 1
+            numbers, offsets = np.divmod(rows - self._starts[files], self.block_rows)
+            for file, number in sorted(set(zip(files.tolist(), numbers.tolist(), strict=True))):
+                block, here = self._block(file, number), (files == file) & (numbers == number)
+                inputs[here] = np.asarray(block.inputs, inputs.dtype)[offsets[here]]
+                targets[here] = block.targets[offsets[here]]
+        return [inputs.tolist() if as_text else torch.from_numpy(inputs), torch.from_numpy(targets)]
+
+    def _block(self, file: int, number: int) -> Encoded:
+        cursors = self._cursors.setdefault(os.getpid(), OrderedDict())
+        name, hashes = self._files[file]["name"], self._files[file]["hashes"]
+        cursor = cursors.pop(file, None)
+        if cursor is None or number not in (cursor.number, cursor.number + 1):
+            cursor = Cursor(self.encoder.blocks(self.place, name, number), number - 1)
+        if cursor.block is None or cursor.number != number:
+            cursor.block, cursor.number = next(cursor.rest, None), number
+            if cursor.block is None or block_hash(cursor.block) != hashes[number * DIGITS : (number + 1) * DIGITS]:
+                raise InputError(
+                    f"{name} of {self.place.key}={self.place.path} has other rows than at the start of the run, "
+                    f"from row {number * self.block_rows + 1:,} or later.\n"
+                    "Give every host the same files, and leave them as they are while a run reads them."
+                )
+            if (number + 1) * DIGITS == len(hashes):
+                cursor.rest = iter(())  # Closes the file.
+        cursors[file] = cursor
+        while len(cursors) > self._most_open:
+            cursors.popitem(last=False)
+        return cursor.block

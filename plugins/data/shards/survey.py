@@ -1,0 +1,125 @@
+"""What the leader learns from the files before training, as plain data: the encoding and an index of blocks."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.engine.digests import digest
+from runner.errors import InputError
+from runner.plugins.data.table import Encoded, Options, Spelling, encode, fit
+from runner.plugins.data.table.columns import find_column
+from runner.plugins.shard_listing import Place
+from runner.progress import report
+
+from .blocks import blaming, blocks
+
+
+@dataclass(frozen=True)
+class Encoder:
+    encoding: Mapping[str, Any]
+    spelling: Spelling
+    block_rows: int
+    new_rows: bool
+
+    def blocks(self, place: Place, name: str, first: int = 0) -> Iterator[Encoded]:
+        columns = [spec["name"] for spec in self.encoding["columns"]]
+        for number, table in enumerate(blocks(place, name, self.block_rows, first, columns), first):
+            with blaming(name, number * self.block_rows):
+                encoded = encode(table, self.encoding, self.spelling, self.new_rows)
+            yield encoded
+
+
+def block_hash(block: Encoded) -> str:
+    return digest([block.inputs, block.targets])
+
+
+def index(split: str, place: Place, names: Sequence[str], encoder: Encoder) -> dict[str, Any]:
+    """Encodes every row, so that a cell that cannot be read stops the run before it trains."""
+    files, first_row = [], None
+    notes: dict[tuple[str, str], str] = {}
+    for done, name in enumerate(names):
+        _progress(f"Indexing the {split} files", done, len(names))
+        rows, hashes = 0, []
+        for block in encoder.blocks(place, name):
+            rows += len(block.targets)
+            hashes.append(block_hash(block))
+            first_row = first_row or [np.asarray(part[:1]).tolist() for part in (block.inputs, block.targets)]
+            for note in block.notes:
+                column, _, text = note.partition(": ")
+                kind = (column, re.sub(r"\d+|'.*'", "", text)) if text else ("", "")
+                notes.setdefault(kind, f"{note} (in a block of {name}; later blocks are not listed)")
+        files.append({"name": name, "rows": rows, "hashes": "".join(hashes)})
+    return {"key": place.key, "files": files, "first_row": first_row, "notes": list(notes.values())}
+
+
+def fit_sample(
+    place: Place, names: Sequence[str], target: str | int, options: Options, spelling: Spelling, size: int, rows: int
+) -> dict[str, Any]:
+    """Fit on up to `size` rows, drawn evenly from all files. One more row stands for each class, however late."""
+    random = np.random.RandomState(0)
+    sample = witnesses = pa.table({})
+    keys = np.empty(0)
+    labels: set[str] = set()
+    for done, name in enumerate(names):
+        _progress("Sampling the train files", done, len(names))
+        for number, table in enumerate(blocks(place, name, rows)):
+            with blaming(name, number * rows):
+                target = find_column("data.target", target, table.column_names)
+                cells = _as_text(table[target], target)
+                # Past the limit the target is a number, or is refused.
+                room = max(0, options.max_categories + len(spelling.missing) + 2 - len(labels))
+                new = [label for label in pc.unique(cells).drop_null().to_pylist() if label not in labels][:room]
+                if new:
+                    labels.update(new)
+                    witnesses = _joined(witnesses, table.take(pc.index_in(pa.array(new), cells.combine_chunks())))
+                # The rows with the lowest random keys are an even sample of all that were seen.
+                drawn = random.random_sample(len(table))
+                enters = drawn < (keys.max() if len(keys) >= size else 1)
+                sample, keys = _joined(sample, table.filter(enters)), np.concatenate([keys, drawn[enters]])
+                if len(keys) > 2 * size:
+                    sample, keys = _lowest(sample, keys, size)
+    if not len(keys):
+        raise InputError(f"The files of {place.key}={place.path} have no rows. Check the path.")
+    sample, keys = _lowest(sample, keys, size)
+    with blaming("a sample of the training rows", 0):
+        return fit(_joined(sample, witnesses), target, options, spelling, np.arange(len(keys)))
+
+
+def _lowest(sample: pa.Table, keys: np.ndarray, size: int) -> tuple[pa.Table, np.ndarray]:
+    kept = np.sort(np.argsort(keys, kind="stable")[:size])
+    return sample.take(kept), keys[kept]
+
+
+def _joined(one: pa.Table, other: pa.Table) -> pa.Table:
+    """Files may store a column in different types, which then meet as text."""
+    if not len(other) and set(other.column_names) <= set(one.column_names):
+        return one
+    for name in set(one.column_names) & set(other.column_names):
+        try:
+            pa.unify_schemas([table.select([name]).schema for table in (one, other)], promote_options="permissive")
+        except pa.ArrowException:
+            one, other = (
+                table.set_column(table.column_names.index(name), name, _as_text(table[name], name))
+                for table in (one, other)
+            )
+    try:
+        return pa.concat_tables([one, other], promote_options="permissive")
+    except pa.ArrowException as error:
+        raise InputError(f"Its columns do not fit the earlier files': {error}. Save all with one schema.") from error
+
+
+def _as_text(cells: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowException as error:
+        raise InputError(f"The column {name!r} holds {cells.type}. Store numbers, dates or text in it.") from error
+
+
+def _progress(label: str, done: int, total: int) -> None:
+    if done:
+        report(label, done, total, "file")
