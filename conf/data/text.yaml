@@ -1,6 +1,6 @@
 _target_: runner.plugins.data.text.text
 path: ???  # A text file, or a folder of them.
 context: 64  # Tokens in a row.
-val_fraction: 0.05  # The end of the text is the test split, and the part before it validates.
-test_fraction: 0.05
+val_size: 0.05  # Shares of the text. Its end is the test split, and the part before it validates.
+test_size: 0.05
 charset: null  # UTF-8, unless the file has a byte-order mark.

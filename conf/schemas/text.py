@@ -14,15 +14,15 @@ class PlainText(DataSchema):
     task = "language_model"
     path: Text
     context: Count
-    val_fraction: Fraction
-    test_fraction: Fraction
+    val_size: Fraction
+    test_size: Fraction
     charset: Text | None
 
     @model_validator(mode="after")
     def leaves_training_text(self) -> Self:
-        if self.val_fraction + self.test_fraction >= 1:
+        if self.val_size + self.test_size >= 1:
             raise ValueError(
-                f"data.val_fraction={self.val_fraction} and data.test_fraction={self.test_fraction} leave no text "
+                f"data.val_size={self.val_size} and data.test_size={self.test_size} leave no text "
                 "for training. Keep their sum below 1."
             )
         return self

@@ -13,6 +13,7 @@ from torch import Tensor
 from runner.contracts import IGNORED_TARGET
 from runner.engine import Splits, TensorRows
 from runner.errors import InputError
+from runner.launch.process import Process
 from runner.progress import still_working
 
 MOST_BYTES = 256 * 2**20
@@ -84,8 +85,8 @@ class Windows(TensorRows):
 def text(
     path: str,
     context: int,
-    val_fraction: float,
-    test_fraction: float,
+    val_size: float,
+    test_size: float,
     charset: str | None,
     tokenizer: Any = None,
     encoding: Mapping[str, Any] | None = None,
@@ -107,19 +108,19 @@ def text(
     if new_rows:  # The engine reads the shapes from the train split.
         spans = {"train": (0, total), "test": (0, total)}
     else:
-        val, test = (max(1, round(total * share)) if share else 0 for share in (val_fraction, test_fraction))
+        val, test = (max(1, round(total * share)) if share else 0 for share in (val_size, test_size))
         if (train := total - val - test) < 1:
             raise InputError(
                 f"data.path={path} has {total} {unit}, which leaves none for training.\n"
-                "Bring more text, or lower data.val_fraction and data.test_fraction."
+                "Bring more text, or lower data.val_size and data.test_size."
             )
         spans = {"train": (0, train), "val": (train, train + val), "test": (train + val, total)}
 
     source = files[0].name if len(files) == 1 else f"{len(files):,} files"
     notes = [f"{source}: {total:,} {unit} from a vocabulary of {vocabulary.size:,}, in windows of {context:,}"]
-    if unknown := int((stream == IGNORED_TARGET).sum()):
+    if (unknown := int((stream == IGNORED_TARGET).sum())) and (process := Process.current):
         examples = "".join(sorted(set().union(*documents) - set(vocabulary.saved["characters"]))[:10])
-        notes.append(f"{unknown:,} characters are not in the run's vocabulary and are not scored: {examples!r}")
+        process.note(f"Characters outside the run's vocabulary, {unknown:,} in all, are not scored: {examples!r}")
     datasets = {name: Windows(stream[a : b + 1], context, vocabulary) for name, (a, b) in spans.items() if b > a}
     return Splits(datasets, task="language_model", notes=notes, encoding=vocabulary.saved)
 

@@ -29,7 +29,7 @@ def saved(path, content):
 
 
 def read(path, **settings):
-    return text(str(path), **{"context": 16, "val_fraction": 0.1, "test_fraction": 0.2, "charset": None, **settings})
+    return text(str(path), **{"context": 16, "val_size": 0.1, "test_size": 0.2, "charset": None, **settings})
 
 
 def spelled(splits, part=1):
@@ -117,7 +117,7 @@ def test_a_token_changes_no_earlier_output():
 
 def test_training_and_scores_are_those_of_plain_pytorch(train, verse):
     # One batch holds every window, and the last is short, so the slices differ in their counts of tokens.
-    settings = ["trainer.precision=64", "trainer.max_steps=3", "data.val_fraction=0", "data.test_fraction=0.3"]
+    settings = ["trainer.precision=64", "trainer.max_steps=3", "data.val_size=0", "data.test_size=0.3"]
     run = train(*TINY, f"data.path={verse}", *settings, "batch.eval_rows=3")
 
     torch.manual_seed(0)
@@ -141,7 +141,7 @@ def test_training_and_scores_are_those_of_plain_pytorch(train, verse):
 
 def test_shakespeare_has_one_fingerprint_on_every_layout(train):
     settings = [*TINY, f"data.path={shared_data('text/tinyshakespeare.txt')}", "model.dropout=0.1"]
-    settings += ["trainer.max_steps=20", "data.val_fraction=0.002", "data.test_fraction=0.002"]
+    settings += ["trainer.max_steps=20", "data.val_size=0.002", "data.test_size=0.002"]
     single, *others = (train(*settings, *layout) for layout in ([], ddp(3), parameter_server(2)))
 
     assert single.metrics["test/perplexity"] < 65  # That of a uniform guess.
@@ -167,7 +167,7 @@ def test_evaluate_reads_a_new_file_with_the_saved_vocabulary(train, command, ver
         (["model=mlp"], "set model=gpt"),
         (["model=gpt", "model.width=30"], "model.width=32"),
         (["model=gpt", "data.charset=klingon"], "data.charset=klingon"),
-        (["model=gpt", "data.val_fraction=0.95"], "leave no text"),
+        (["model=gpt", "data.val_size=0.95"], "leave no text"),
     ],
 )
 def test_wrong_settings_are_refused(train, verse, overrides, message):
