@@ -165,6 +165,8 @@ def find_column(key: str, wanted: str | int, names: Sequence[str]) -> str:
         return names[wanted]
     if (name := unicodedata.normalize("NFC", str(wanted).strip())) in names:
         return name
+    if len(alike := [other for other in names if other.casefold() == name.casefold()]) == 1:
+        return alike[0]
     offer = suggest(name, names) if isinstance(wanted, str) else ""
     raise InputError(
         f"{key} names the column {wanted!r}, which the table lacks. {offer[:400]}\n"

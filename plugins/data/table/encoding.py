@@ -168,7 +168,7 @@ def _gain(features: np.ndarray) -> float:
 
     The factor is a power of two, which is exact and hides the last bits of the estimate.
     """
-    direction, strength = np.random.RandomState(0).standard_normal(features.shape[1]).astype(np.float32), 0.0
+    direction = np.asarray(np.random.RandomState(0).standard_normal(features.shape[1]), np.float32)
     for _ in range(20):
         direction = features.T @ (features @ direction) / len(features)
         if not (strength := float(np.linalg.norm(direction))):
@@ -185,7 +185,7 @@ def _reading(spec: Spec) -> str:
         "category": f"{len(spec.get('categories', ()))} categories",
         "text": f"text, its words hashed to {spec['width']} features",
         "tokens": "text, for the model's tokenizer",
-    }.get(spec["kind"], spec["kind"])
+    }.get(spec["kind"], str(spec["kind"]))
     return kind + style + f", {spec['missing']} missing in training" * bool(spec["missing"])
 
 

@@ -40,7 +40,7 @@ def parse_numbers(values: Sequence[str], mark: str) -> Floats:
     plain = pc.match_substring_regex(texts, pattern)
     parsed = pc.cast(pc.if_else(plain, pc.utf8_ltrim(texts, "+"), "nan"), pa.float64()).to_numpy().copy()
     others = pc.and_not(pc.match_substring_regex(texts, r"^[^a-df-z]*[0-9][^a-df-z]*$"), plain)
-    for index in np.flatnonzero(others.to_numpy(zero_copy_only=False)):
+    for index in np.flatnonzero(others.to_numpy(zero_copy_only=False)).tolist():
         parsed[index] = parse_number(values[index], mark)
     return np.where(np.isfinite(parsed), parsed, np.nan)
 

@@ -91,7 +91,7 @@ def usual_width(rows: Sequence[Row]) -> int:
 
 def find_separator(text: str) -> str:
     """The one that cuts most rows into equally many cells. A comma loses ties, since it also stands inside cells."""
-    scores = {}
+    scores: dict[str, float] = {}
     for separator in (*SEPARATORS, " "):
         rows = [row for _, row in islice(records(text[: 2**21], separator), SAMPLE_ROWS)]
         if (width := usual_width(rows)) > 1 and not (separator == " " and scores):
