@@ -35,9 +35,10 @@ class Contract:
         return api.run(self._overrides(["trainer.max_steps=4", f"hydra.run.dir={folder}", *more]))
 
     def _overrides(self, more: Sequence[str]) -> list[str]:
-        # The last value of a key wins.
         usual = ["logger=none", "cluster=local", "trainer.accelerator=cpu"]
-        return [*usual, f"{self.group}={self.choice}", *self.overrides, *more]
+        items = [*usual, f"{self.group}={self.choice}", *self.overrides, *more]
+        # Each key once, with its last value: a resume ignores any override that the first command held.
+        return list({item.partition("=")[0]: item for item in items}.values())
 
 
 class TorchFreeContract(Contract):
