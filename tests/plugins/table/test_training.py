@@ -40,7 +40,6 @@ def test_the_default_is_near_logistic_regression(train, name, target):
     splits = Files(target).for_training(str(shared_data(TABLES[name][0])), {}, {"val": 0.1, "test": 0.2}, 0).splits
     baseline = LogisticRegression(max_iter=1000).fit(*splits["train"][:2]).score(*splits["test"][:2])
     metrics = train(*settings(name)).metrics
-    print(name, baseline, metrics["test/accuracy"])
     assert metrics["test/samples"] == len(splits["test"].targets)
     assert metrics["test/accuracy"] >= baseline - 0.02
 
@@ -50,7 +49,6 @@ def test_the_default_is_near_logistic_regression(train, name, target):
 def test_regression_trains_at_the_default_rate(train, name, least):
     """The bars lie near what a straight line explains."""
     r2 = train(*settings(name), "task=regression").metrics["test/r2"]
-    print(name, r2)
     assert r2 > least
 
 
