@@ -1,5 +1,6 @@
 """The choices that read folders of the user's files."""
 
+from importlib import import_module
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -53,10 +54,11 @@ class Shards(DataSchema):
         path, policy = config["data"]["path"], config["sharding"]["_target_"]
         if path is None or policy not in ("runner.plugins.sharding.Auto", "runner.plugins.sharding.File"):
             return None
-        from runner.plugins.shard_listing import Place, by_split  # Only this choice should pay for importing fsspec.
+        # Only this choice should pay for importing fsspec.
+        listing = import_module("runner.plugins.shard_listing")
 
         try:
-            return len(by_split(Place("data.path", path, config["trainer"]["timeout"]))[0]["train"])
+            return len(listing.by_split(listing.Place("data.path", path, config["trainer"]["timeout"]))[0]["train"])
         except InputError as error:
             raise InputError(f"{error}\nIf only other hosts have the files, set batch.slices.") from error
 

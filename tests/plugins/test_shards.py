@@ -156,3 +156,13 @@ def test_new_rows_take_the_saved_encoding(tmp_path):
     trained = shards(write(tmp_path / "old", [20, 20]), "y")
     new = shards(write(tmp_path / "new", [5], "jsonl"), "y", encoding=trained.encoding, new_rows=True)
     assert new["test"][3][0].tolist() == trained["train"][3][0].tolist()
+
+
+def test_a_number_as_target_is_planned_trained_and_predicted_for_new_files(train, command, tmp_path):
+    data = ["data=shards", f"data.path={write(tmp_path / 'old', [20, 20, 20])}", "data.target=x"]
+    assert "3, parity=exact" in command("plan", *data).output
+    run = train(*data, "trainer.max_steps=2")
+    assert run.summary["choices"]["task"] == "regression"
+    command("evaluate", run.folder, f"data.path={write(tmp_path / 'new', [2, 3])}", "--predictions", "out.jsonl")
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["target"] for line in lines] == [0.5, 1.5, 2.5, 3.5, 4.5]

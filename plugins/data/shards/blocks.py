@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from runner.errors import InputError
-from runner.plugins.shard_listing import PARQUET, Place
 from runner.progress import still_working
+
+from ...shard_listing import PARQUET, Place
 
 BUFFER_BYTES = 1 << 16
 LONGEST_LINE = 1 << 24

@@ -6,9 +6,9 @@ from typing import Any
 from runner.engine import Splits
 from runner.errors import InputError
 from runner.launch.process import Process
-from runner.plugins.data.table import MISSING, Options, Spelling, describe
-from runner.plugins.shard_listing import Place, by_split
 
+from ...shard_listing import Place, by_split
+from ..table import MISSING, Options, Spelling, describe
 from .rows import ShardRows
 from .survey import Encoder, fit_sample, index
 

@@ -12,9 +12,9 @@ import torch
 from runner.engine.digests import DIGITS, digest
 from runner.errors import InputError
 from runner.plan import Rows
-from runner.plugins.data.table import Encoded
-from runner.plugins.shard_listing import Place
 
+from ...shard_listing import Place
+from ..table import Encoded
 from .survey import Encoder, block_hash
 
 

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from runner.engine.digests import digest
 from runner.errors import InputError
-from runner.plugins.data.table import Encoded, Options, Spelling, encode, fit
-from runner.plugins.data.table.columns import find_column
-from runner.plugins.shard_listing import Place
 from runner.progress import report
 
+from ...shard_listing import Place
+from ..table import Encoded, Options, Spelling, encode, fit
+from ..table.columns import find_column
 from .blocks import blaming, blocks
 
 
@@ -70,7 +70,7 @@ def fit_sample(
         for number, table in enumerate(blocks(place, name, rows)):
             with blaming(name, number * rows):
                 target = find_column("data.target", target, table.column_names)
-                cells = _as_text(table[target], target)
+                cells = _as_text(table[target], str(target))
                 # Past the limit the target is a number, or is refused.
                 room = max(0, options.max_categories + len(spelling.missing) + 2 - len(labels))
                 new = [label for label in pc.unique(cells).drop_null().to_pylist() if label not in labels][:room]
