@@ -82,9 +82,9 @@ def load(folder: str | os.PathLike[str], weights: Literal["final", "best"] = "fi
     path = _weights_file(stored, weights)
 
     from runner.engine.digests import fingerprint
-    from runner.engine.origin import _read_weights
+    from runner.engine.origin import read_weights
 
-    state = _read_weights(str(path))
+    state = read_weights(str(path))
     if weights == "final" and fingerprint(state) != stored.summary["fingerprint"]:
         raise InputError(
             f"{path} has the fingerprint {fingerprint(state)}, and the run ended with {stored.summary['fingerprint']}."
@@ -245,15 +245,9 @@ def _rebuilt_arguments(config: dict[str, Any], names: set[str]) -> dict[str, Any
 
 def rebuilt_data(config: dict[str, Any]) -> Data:
     """The data as a training process builds it."""
-    from pytorch_lightning.core.hooks import DataHooks
-
-    from runner.config.build import build, locate
     from runner.engine.data import Data
-    from runner.engine.lightning.datamodule import Loaded
     from runner.engine.randomness import seed_all
+    from runner.engine.sources import datasets
 
     seed_all(config["seed"])
-    offer = getattr(locate("model", config["model"]), "offer_tokenizer", None)
-    tokenizer = offer(config["model"]) if offer else None
-    source = build("data", config["data"], tokenizer=tokenizer, chosen_task=config["task"]["_target_"])
-    return Data(Loaded(source, config["batch"]) if isinstance(source, DataHooks) else source)
+    return Data(datasets(config, task_is_chosen=True))

@@ -40,7 +40,7 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
     stored = StoredRun(folder, f"resume={folder}")
     # A user may repeat the first command with resume= added.
     first = stored.summary["overrides"]
-    overrides = [item for item in overrides if item not in first or is_layout(key_of(item))]
+    overrides = [item for item in overrides if item not in first or is_layout(key_of(item)) or key_of(item) in LENGTH]
     # A key that the first command added is in the stored config by now.
     overrides = [f"++{item.lstrip('+')}" if item in first and item.startswith("+") else item for item in overrides]
     composed, job = stored_job(composer, stored, overrides)

@@ -5,7 +5,6 @@ from typing import Any, cast
 
 import torch
 from pytorch_lightning import LightningModule
-from pytorch_lightning.core.hooks import DataHooks
 
 from runner.config.arithmetic import Arithmetic
 from runner.config.build import build, locate, parameters
@@ -27,6 +26,7 @@ from runner.engine.models import build_model, check_batch_norm, inexact_parts
 from runner.engine.monitor import Monitor
 from runner.engine.precision import SlicedPrecision
 from runner.engine.randomness import seed_all
+from runner.engine.sources import datasets
 from runner.engine.tracing import Tracer
 from runner.errors import InputError, suggest
 from runner.launch.process import Process
@@ -127,14 +127,9 @@ class Experiment:
         seed_all(self.config["seed"], self.device)
 
     def _data(self) -> Data:
-        config, options = self.config, self.process.assignment.options
-        # A model that reads text through a tokenizer of its own offers it by a class method.
-        offer = getattr(locate("model", config["model"]), "offer_tokenizer", None)
-        chosen = None if self.process.assignment.tasks else config["task"]["_target_"]
-        offered = {"tokenizer": offer(config["model"]) if offer else None, "chosen_task": chosen}
-        self._source = build("data", config["data"], **offered, **options.get("data", {}))
-        if isinstance(self._source, DataHooks):
-            self._source = Loaded(self._source, config["batch"])
+        assignment = self.process.assignment
+        self._source = datasets(self.config, not assignment.tasks, **assignment.options.get("data", {}))
+        if isinstance(self._source, Loaded):
             self.warnings += self._source.warnings
         return Data(self._source)
 

@@ -40,10 +40,10 @@ def find(process: Process, init_from: str | None, model: nn.Module) -> Origin:
             return Origin(content, loaded["global_step"])
         except (Damaged, OSError) as error:
             process.note(f"The checkpoint {path} is damaged: {error}. Falling back to the one before it, or to step 0.")
-    return Origin(weights=_fitting(_read_weights(init_from), model, init_from)) if init_from else Origin()
+    return Origin(weights=_fitting(read_weights(init_from), model, init_from)) if init_from else Origin()
 
 
-def _read_weights(init_from: str) -> Mapping[str, Any]:
+def read_weights(init_from: str) -> Mapping[str, Any]:
     path = Path(init_from).expanduser()
     if path.is_dir():
         if not (path / WEIGHTS).exists():

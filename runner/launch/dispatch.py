@@ -111,6 +111,7 @@ class Dispatch:
             self._hang_up()
         if self._copied:
             self.console.say(f"The run folder is on {self.lines[0].name}, with a copy here: {shown_path(self.folder)}")
+        self.console.opened(self.folder)
         return Ended(self.job, code, self.result.get("summary", {}), self.result.get("findings", []))
 
     def _relay(self) -> int:
