@@ -32,8 +32,8 @@ class Table(DataSchema):
 
     @model_validator(mode="after")
     def can_be_read(self) -> Self:
-        if self.path is None or self.target is None:
-            raise ValueError("data=table needs a file and its target column. Set data.path=FILE data.target=COLUMN.")
+        if self.path is not None and self.target is None:
+            raise ValueError("data.target is not set. Give the name of the column to predict, or -1 for the last.")
         for key, size in (("val_size", self.val_size), ("test_size", self.test_size)):
             if size > 1 and size % 1:
                 raise ValueError(f"data.{key}={size} is no size. Give a share below 1, or a whole number of rows.")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.engine import Splits, TensorRows
 from runner.engine.digests import digest
+from runner.errors import InputError
 from runner.plan import Rows
 
 from .columns import Spelling
@@ -38,8 +39,8 @@ class TextRows:
 
 
 def table(
-    path: str,
-    target: str | int,
+    path: str | None,
+    target: str | int | None,
     val_path: str | None,
     test_path: str | None,
     val_size: float,
@@ -63,6 +64,8 @@ def table(
     encoding: Mapping[str, Any] | None = None,
     new_rows: bool = False,
 ) -> Splits:
+    if path is None or target is None:
+        raise InputError("data=table needs a file and its target column. Set data.path=FILE data.target=COLUMN.")
     files = Files(
         target,
         Dialect(separator, charset, header, skip_lines),
