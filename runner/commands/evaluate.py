@@ -18,17 +18,6 @@ from runner.records.files import to_json, write_text
 from runner.records.folder import BEST, CHECKPOINTS, ENCODING, OURS, WEIGHTS, StoredRun, step_checkpoints
 
 
-class Transcript(Console):
-    """Keeps what a run would say, and shows only its warnings."""
-
-    def __init__(self) -> None:
-        super().__init__(quiet=True)
-        self.lines: list[str] = []
-
-    def say(self, text: str = "") -> None:
-        self.lines += map(str.strip, text.splitlines())
-
-
 def main(arguments: Sequence[str]) -> int:
     parser = experiment_parser("evaluate", __doc__, folder="the run's folder")
     parser.add_argument(
@@ -63,8 +52,7 @@ def main(arguments: Sequence[str]) -> int:
         "stored_run": str(stored.path),
         "data": _saved_encoding(stored, job.config, options.overrides, options.split),
     }
-    transcript = Transcript()
-    ended = run_in_scratch(job, transcript)
+    ended = run_in_scratch(job)
     if ended.code:
         return ended.code
     console, summary = Console(), ended.summary
@@ -72,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
     whole = job.options["data"].get("new_rows") and summary["data"].get("test") == summary["data"]["train"]
     if whole:
         console.say(f"All {summary['data']['test']['rows']:,} rows of {job.config['data']['path']} are the test rows.")
-        for line in transcript.lines:
+        for line in summary["data_notes"]:
             if line.startswith(f"{Path(str(job.config['data']['path'])).name}: "):  # How the new file was read.
                 console.warn(line)
         if not _has_targets(summary["metrics"]):

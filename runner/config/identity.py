@@ -20,11 +20,10 @@ LAYOUT_KEYS = (
     "debug.profile",
 )
 # Data is known by its hash, so each host may keep it in a place, and a spelling, of its own.
+PATHS = ("data.root", "data.path", "data.val_path", "data.test_path")
+# The same holds for how its file is spelt.
 LOCATIONS = (
-    "data.root",
-    "data.path",
-    "data.val_path",
-    "data.test_path",
+    *PATHS,
     "data.separator",
     "data.charset",
     "data.header",

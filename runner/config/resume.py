@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.build import escaped
 from runner.config.compose import PRIMARY, Composer
 from runner.config.explain import explained
-from runner.config.identity import LOCATIONS, differences, experiment_settings, is_layout, key_of, shown
+from runner.config.identity import LOCATIONS, PATHS, differences, experiment_settings, is_layout, key_of, shown
 from runner.config.job import Job
 from runner.config.validate import GROUPS
 from runner.contracts import Config
@@ -62,7 +62,7 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
     job.tasks = job.tasks or stored.summary.get("task_candidates", {})
     # The user's modules and relative paths are found from the folder where the run began.
     if not job.placement and os.path.isdir(first := stored.summary["working_folder"]) and first != job.working_folder:
-        for key in set(LOCATIONS) & set(map(key_of, overrides)):
+        for key in set(PATHS) & set(map(key_of, overrides)):
             name = key.removeprefix("data.")
             if isinstance(place := job.config["data"][name], str) and "://" not in place:
                 job.config["data"][name] = os.path.abspath(os.path.expanduser(place))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from runner.config.arithmetic import Arithmetic
 from runner.config.comparable import experiment_hash
-from runner.config.identity import LOCATIONS
+from runner.config.identity import PATHS
 from runner.config.job import Job
 from runner.contracts import Config, Member, RunInfo
 from runner.errors import InputError
@@ -115,7 +115,7 @@ class Run:
         changed = data_difference(self.summary["data"], facts["data"]) if "data" in self.summary else None
         if changed is None:
             return None
-        places = ", ".join(key for key in LOCATIONS if key.removeprefix("data.") in self.job.config["data"]) or "data"
+        places = ", ".join(key for key in PATHS if key.removeprefix("data.") in self.job.config["data"]) or "data"
         return (
             f"The data has changed since this run began: {changed}.\n"
             f"Check {places}, or start a new experiment from the run's weights with init_from."
@@ -145,6 +145,7 @@ class Run:
                 "monitor",
                 "parameters",
                 "data",
+                "data_notes",
                 "versions",
                 "hardware",
             )

@@ -11,7 +11,9 @@ from runner.plugins.tasks import AUROC
 from tests.support.plugin_parts import blobs, choices, lines, own, power_loss
 from tests.support.runs import ddp
 
+# language_model takes rows of tokens, and is tested with the text that it needs.
 TASKS = choices("task")
+del TASKS["language_model"]
 EXAMPLES = {"classification": blobs, "regression": lines}
 # Float64 runs leave only the rounding of sums. Small evaluation slices give every replica some.
 SHORT = ["model=linear", "trainer.precision=64", "trainer.max_steps=6", "batch.eval_rows=8"]
