@@ -34,6 +34,7 @@ trainer:
   precision: 32  # 32, 64, bf16-mixed or 16-mixed
   threads: null  # 1; under parity=fast, the cores are shared out.
   loader_workers: 0
+  compile: false  # torch.compile the model.
   max_epochs: 10
   max_steps: null  # Wins over max_epochs.
   gradient_clip_val: null  # The largest norm of the whole gradient.

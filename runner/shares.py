@@ -1,5 +1,7 @@
 """Cutting rows into slices, and dealing slices to replicas."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 
@@ -9,7 +11,8 @@ def even_sizes(total: int, parts: int) -> list[int]:
     return [size + 1] * larger + [size] * (parts - larger)
 
 
-def even_ranges(total: int, parts: int) -> list[range]:
+@lru_cache(maxsize=256)
+def even_ranges(total: int, parts: int) -> Sequence[range]:
     return [range(*edges) for edges in pairwise(accumulate(even_sizes(total, parts), initial=0))]
 
 

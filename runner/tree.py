@@ -3,7 +3,8 @@
 A span `(start, stop)` is a node when it is an aligned block of 2ⁿ slices, cut off at the step's slice count.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,7 +17,8 @@ def children(node: Span) -> tuple[Span, Span]:
     return (start, middle), (middle, stop)
 
 
-def subtrees(held: range, count: int) -> list[Span]:
+@lru_cache(maxsize=4096)
+def subtrees(held: range, count: int) -> Sequence[Span]:
     """The fewest nodes that cover the consecutive slices `held`, in the tree over `count` slices."""
 
     def cover(node: Span) -> list[Span]:

@@ -60,7 +60,9 @@ class Classification(ConfiguredTask):
         if not self._weighted:
             return self._measure_counted(output, target)
         logits, target = _by_position(logits_of(output), target.long())
-        if logits.is_cpu and (largest := int(target.max())) >= logits.shape[1]:
+        # On a GPU, looking at the targets would stall each slice. Its kernel has a check of its own.
+        smallest, largest = map(int, target.aminmax()) if logits.is_cpu else (-1, -1)
+        if largest >= logits.shape[1]:
             raise InputError(
                 f"The data has the class {largest}, and the model has {logits.shape[1]} outputs.\n"
                 "Give the model an argument num_outputs, and make that many."
@@ -73,19 +75,25 @@ class Classification(ConfiguredTask):
                     f"task.class_weights has {len(weights)} entries, and the model has {logits.shape[1]} outputs.\n"
                     "Give one for each."
                 )
-        if self.loss.ignore_index != IGNORED_TARGET:
-            target = target.masked_fill(target == IGNORED_TARGET, self.loss.ignore_index)
-        counted = target != self.loss.ignore_index
-        if logits.is_cpu and (smallest := int((target * counted).min())) < 0:
-            raise InputError(
-                f"The data has the class {smallest}. Number the classes from 0, and give {IGNORED_TARGET} to a "
-                "target that is not to be counted."
-            )
-        weight = counted.sum() if weights is None else (weights[target * counted] * counted).sum()
+        weight: Tensor | int = len(target)
+        if weights is not None or smallest < 0 or self.loss.ignore_index >= 0:
+            target, weight = self._counted(target, weights)
         settings = {"weight": weights, "ignore_index": self.loss.ignore_index, "reduction": "sum"}
         if isinstance(self.loss, nn.NLLLoss):
             return Measure(F.nll_loss(logits, target, **settings), weight)
         return Measure(F.cross_entropy(logits, target, label_smoothing=self.loss.label_smoothing, **settings), weight)
+
+    def _counted(self, target: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The targets as the loss is to see them, and the weight of those that count."""
+        if self.loss.ignore_index != IGNORED_TARGET:
+            target = target.masked_fill(target == IGNORED_TARGET, self.loss.ignore_index)
+        counted = target != self.loss.ignore_index
+        if target.is_cpu and (smallest := int((target * counted).min())) < 0:
+            raise InputError(
+                f"The data has the class {smallest}. Number the classes from 0, and give {IGNORED_TARGET} to a "
+                "target that is not to be counted."
+            )
+        return target, counted.sum() if weights is None else (weights[target * counted] * counted).sum()
 
     def metric_arguments(self, width: int) -> Config:
         return {"task": "multiclass", "num_classes": width}

@@ -46,6 +46,7 @@ class Trainer(Schema):
     precision: Annotated[Literal[32, 64, "bf16-mixed", "16-mixed"], BeforeValidator(_precision)]
     threads: Count | None
     loader_workers: Natural
+    compile: bool
     max_epochs: Count
     max_steps: Natural | None
     gradient_clip_val: NonNegative | None

@@ -85,6 +85,10 @@ class Split:
         self._collate = getattr(dataset, "collate_fn", default_collate)
         self._fetch_rows = _bulk_reader(dataset)
 
+    @property
+    def is_read_in_bulk(self) -> bool:
+        return self._fetch_rows is not None
+
     def fetch(self, rows: Rows, seed: int) -> Any:
         """The collated rows. Any randomness in reading them follows from `seed`."""
         if self._fetch_rows is not None:

@@ -10,6 +10,7 @@ from runner.config.arithmetic import Arithmetic
 from runner.config.build import build, locate, parameters
 from runner.contracts import Config, Task
 from runner.engine import machine, optimizers, origin
+from runner.engine.compiling import compile_model
 from runner.engine.contribution import Contributor
 from runner.engine.data import Data
 from runner.engine.evaluation import Evaluator
@@ -69,6 +70,7 @@ class Experiment:
         self.origin = origin.find(process, config["init_from"], self.learner.model)
         if self.total_steps:
             self.warnings += check_batch_norm(self.learner, self.data, self.plan, self.recipe, self.precision)
+        self._inexact_kernels = compile_model(self.learner, self.data, self.device) if trainer["compile"] else []
         self.contributor = Contributor(self.learner, self.precision, seed, lambda: process.at("computing a slice"))
         if traced_steps := process.assignment.options.get("verify"):
             self.total_steps = min(self.total_steps, traced_steps)  # The schedule keeps the full run's horizon.
@@ -114,7 +116,12 @@ class Experiment:
 
     def _inexact(self) -> list[str]:
         fast = ["parity=fast sums in an order that depends on the layout"] if self.config["parity"] == "fast" else []
-        return fast + self.arithmetic.strategy.inexact_because(self.recipe) + inexact_parts(self.learner.model)
+        return (
+            fast
+            + self._inexact_kernels
+            + self.arithmetic.strategy.inexact_because(self.recipe)
+            + inexact_parts(self.learner.model)
+        )
 
     def _narrow_evaluation(self, split: str | None, predict: bool) -> None:
         if split is not None and split not in self.data.splits:

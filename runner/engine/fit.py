@@ -7,12 +7,14 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, ModelSummary, ProgressBar
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities import rank_zero_only
+from torch.optim import SGD, Adam, AdamW
 
 from runner.engine import loops
 from runner.engine.checkpoint_files import save
 from runner.engine.checkpoints import Checkpoints
 from runner.engine.consistency import EVERY_N_STEPS, compare_replicas
 from runner.engine.digests import fingerprint
+from runner.engine.learner import TaskModule
 from runner.engine.loader import Epochs
 from runner.engine.profiling import profiled
 from runner.engine.strategy import SlicedStrategy
@@ -22,6 +24,7 @@ from runner.records.tables import write_table
 
 # The strategy evaluates a whole split in one Lightning step.
 WHOLE_SPLIT = range(1)
+CLOSURE_FREE = (SGD, Adam, AdamW)
 
 
 class Interrupted(Exception):
@@ -34,6 +37,8 @@ def fit(strategy: SlicedStrategy) -> None:
 
 
 class Fit:
+    is_unobserved = False
+
     def __init__(self, strategy: SlicedStrategy) -> None:
         self.strategy, self.experiment, self.process = strategy, strategy.experiment, strategy.process
         self.recorder = strategy.recorder
@@ -71,6 +76,16 @@ class Fit:
         self.checkpoints.restore(self.trainer)
         self.trainer.should_stop = self.checkpoints.stopped_early
         compare_replicas(self.strategy, self.first_step)
+        trainer = self.trainer
+        self.is_unobserved = (
+            not self.experiment.has_hooks
+            and isinstance(self.experiment.module, TaskModule)
+            and not trainer.callbacks  # An installed package may add some.
+            and type(trainer.optimizers[0]) in CLOSURE_FREE
+            and all(
+                config.interval == "step" and not config.reduce_on_plateau for config in trainer.lr_scheduler_configs
+            )
+        )
 
     def validates(self) -> bool:
         every = self.experiment.config["trainer"]["validate_every_n_steps"] or self.experiment.plan.steps_per_epoch

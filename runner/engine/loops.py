@@ -13,6 +13,10 @@ class Schedule(Protocol):
     def begin(self) -> None:
         """Called once Lightning has restored a checkpoint, if there is one."""
 
+    @property
+    def is_unobserved(self) -> bool:
+        """Whether no callback and no hook would be called during a step."""
+
     def validates(self) -> bool:
         """Whether validation follows the update that was just made."""
 
@@ -64,6 +68,22 @@ class _Steps(_TrainingEpochLoop):
         super().reset()
         self.batch_progress.current.increment_by(self.offset)
         self.offset = 0
+
+    def advance(self, data_fetcher: Any) -> None:
+        """Lightning's own step makes some twenty hook calls, which cost more than a small model's whole step.
+
+        Where nobody listens to them, the same strategy calls are made directly.
+        """
+        if not self.schedule.is_unobserved:
+            return super().advance(data_fetcher)
+        trainer, progress = self.trainer, self.batch_progress
+        strategy: Any = trainer.strategy
+        work, *_ = next(data_fetcher)
+        progress.increment_by(1, is_last_batch=data_fetcher.done)
+        strategy.update(work, trainer.gradient_clip_val)
+        self.automatic_optimization.optim_progress.optimizer.step.total.increment_by(1)
+        for config in trainer.lr_scheduler_configs:
+            config.scheduler.step()
 
     def _broadcast_sigterm_tensor(self) -> None:
         pass

@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.strategies import Strategy
 from torch import Tensor
+from torch.optim import Optimizer
 
 from runner import tree
 from runner.engine import divergence, reports
@@ -65,6 +66,27 @@ class SlicedStrategy(Strategy):
     def backward(self, closure_loss: Tensor, *_: Any, **__: Any) -> Tensor:
         module, precision = self.experiment.module, self.experiment.precision
         precision.pre_backward(closure_loss, module)
+        self._assign_gradients()
+        return precision.post_backward(closure_loss, module)
+
+    def update(self, work: Work, largest_norm: float | None) -> None:
+        """The whole step, for a loop that has no hooks to call in between."""
+        self.training_step(work)
+        self._assign_gradients()
+        if largest_norm:
+            self.gradients.clip(largest_norm)
+        self.optimizers[0].step()
+        self.after_update(self.optimizers[0])
+
+    def optimizer_step(self, optimizer: Optimizer, *arguments: Any, **more: Any) -> Any:
+        result = super().optimizer_step(optimizer, *arguments, **more)
+        self.after_update(optimizer)
+        return result
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """For a strategy whose other processes have an update of their own to make."""
+
+    def _assign_gradients(self) -> None:
         self.gradients.assign(self._total.gradients)
         self._total.gradients = {}
         weight = reports.total(report.weight for report in self._total.reports)
@@ -72,9 +94,8 @@ class SlicedStrategy(Strategy):
             self.gradients.drop()
         else:
             mean = 1 if self.experiment.learner.summed else self._work.rows / weight
-            self.gradients.multiply(mean / precision.scale)
+            self.gradients.multiply(mean / self.experiment.precision.scale)
             self._check_gradients()
-        return precision.post_backward(closure_loss, module)
 
     def _check_gradients(self) -> None:
         precision = self.experiment.precision

@@ -48,11 +48,9 @@ class Server(SlicedStrategy):
         self.agreed = self.wishes()
         return total
 
-    def optimizer_step(self, optimizer: Optimizer, *arguments: Any, **more: Any) -> Any:
-        result = super().optimizer_step(optimizer, *arguments, **more)
+    def after_update(self, optimizer: Optimizer) -> None:
         self.version += 1
         self.gradients.step(optimizer, self.version)
-        return result
 
     def scores(self, split: str) -> Mapping[tree.Span, Scores]:
         self.snapshots.expire()
