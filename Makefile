@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install run lint test test-slow test-all
+.PHONY: install run lint test test-slow test-all bench
 
 install: $(INSTALLED)
 
@@ -37,3 +37,7 @@ test-slow: install
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+# Us against stock Lightning and bare DDP. It wants an otherwise idle machine.
+bench: install
+	$(BIN)/python -m benchmarks.speed
