@@ -1,6 +1,7 @@
 """The training step across replicas."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Work
 from runner.shares import even_ranges
 
 from .group import Group
+from .mesh import Mesh
 from .ordered_sum import OrderedSum
 from .overlapped import OverlappedContributor
 
-# Up to here, changed buffers ride in the step's message. Beyond, that would make a replica's traffic grow.
+# Up to here, the step's message goes straight to each peer, with the changed buffers in it. Beyond, that would make a
+# replica's traffic and its connections grow.
 FEW_REPLICAS = 8
 
 
@@ -27,6 +30,10 @@ class ReplicaStrategy(SlicedStrategy):
         if experiment.config["parity"] == "fast" and group.size > 1:
             self.contributor = OverlappedContributor(experiment.contributor, group)
         self._sums: dict[str, OrderedSum] = {}
+
+    @cached_property
+    def _mesh(self) -> Mesh:
+        return Mesh(self.process)
 
     def total(self, work: Work) -> tuple[Work, Contribution]:
         if self.world_size == 1:
@@ -48,7 +55,7 @@ class ReplicaStrategy(SlicedStrategy):
             "unused": [name for name in trained if name not in used],
             "wishes": list(self.wishes()),
         }
-        messages = self.group.gather(ours, "step")
+        messages = self.group.gather(ours, "step") if many else self._mesh.gather(ours)
         total = tree.finish(_by_span(spans, [one["parts"] for one in messages], Contribution), count, Contribution.add)
         unused = set.intersection(*(set(message["unused"]) for message in messages))
         total.gradients = {name: value for name, value in gradients.items() if name not in unused}

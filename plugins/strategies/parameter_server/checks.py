@@ -7,7 +7,7 @@ import torch
 from runner.contracts import Member
 from runner.engine import Experiment, Process, probes
 
-from .link import Link, Message, connect, listen
+from ..link import Link, Message, connect, listen
 
 # The values of each round trip. They travel as raw bytes, since a faulty link would spoil a message's header too.
 TRIPS = [1] * probes.ROUND_TRIPS + [probes.BULK_VALUES] * 2
@@ -28,7 +28,7 @@ def examine(experiment: Experiment, servers: int) -> None:
 
 
 def _examine_link(process: Process, server: int) -> None:
-    link, ends = connect(process, server), (str(process.member), f"server {server}")
+    link, ends = connect(process, Member("server", server)), (str(process.member), f"server {server}")
     ours, quickest = _payloads(OUT), dict.fromkeys(TRIPS, float("inf"))
     with process.waiting("timing the links"):
         for count in TRIPS:

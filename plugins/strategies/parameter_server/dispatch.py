@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from runner import tree
 
-from .link import Message
+from ..link import Message
 from .pool import Order, Pool
 from .shares import by_speed, runs
 

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from runner import tree
 from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Work
 
+from ..link import Message
 from .dispatch import Piece, collect
-from .link import Message
 from .pool import Order, Pool
 from .snapshots import Snapshots
 from .spread import SpreadGradients

@@ -11,7 +11,7 @@ from statistics import median
 
 from runner.engine import Process
 
-from .link import Link, Message, listen, packed
+from ..link import Link, Message, listen, packed
 
 # An order is overdue after this many times its expected duration, plus a margin for scheduling noise.
 OVERDUE = 2.0

@@ -10,7 +10,7 @@ from torch import nn
 from runner import tree
 from runner.engine import Experiment, Gradients, add_tensors
 
-from .link import Link, Message, listen, packed
+from ..link import Link, Message, listen, packed
 
 
 class Shard:

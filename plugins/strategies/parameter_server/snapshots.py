@@ -7,7 +7,7 @@ from torch import Tensor
 
 from runner.engine import Experiment
 
-from .link import Message, packed
+from ..link import Message, packed
 from .pool import Hand
 
 

@@ -8,11 +8,12 @@ from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, Mode
 from torch.optim import Optimizer
 
 from runner import tree
+from runner.contracts import Member
 from runner.engine import Experiment, Gradients
 
+from ..link import Link, Message, connect
 from . import snapshots
 from .dispatch import Piece
-from .link import Link, Message, connect
 from .shares import by_size
 
 # These touch neither weights nor gradients, other than through a checkpoint.
@@ -45,7 +46,7 @@ class SpreadGradients(Gradients):
                 for settings, group in zip(_settings(optimizer), groups, strict=True)
             ]
             states = {name: optimizer.state.pop(weight) for name, weight in ours.items() if weight in optimizer.state}
-            self._links[server] = connect(self._process, server)
+            self._links[server] = connect(self._process, Member("server", server))
             self._send(server, [("adopt", ours, type(optimizer).__name__, members, states, version)], answer=False)
         return owners
 

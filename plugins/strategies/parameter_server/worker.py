@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import NoReturn
 
+from runner.contracts import Member
 from runner.engine import Contribution, Experiment, Work
 from runner.shares import even_ranges
 
+from ..link import Link, Message, connect
 from . import snapshots
-from .link import Link, Message, connect
 
 
 class Cancelled(Exception):
@@ -17,7 +18,7 @@ class Cancelled(Exception):
 class Worker:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment, self.process = experiment, experiment.process
-        self.leader = connect(self.process, 0)
+        self.leader = connect(self.process, Member("server", 0))
         self._shards: dict[int, Link] = {}
         self._owners: dict[str, int] = {}
         self._version = -1
@@ -41,7 +42,7 @@ class Worker:
         if "owners" in message:
             self._owners = message["owners"]
             for server in set(self._owners.values()) - self._shards.keys():
-                self._shards[server] = connect(self.process, server)
+                self._shards[server] = connect(self.process, Member("server", server))
 
     def _obey(self, order: Message) -> None:
         self.process.at("taking an order", step=order["step"])

@@ -34,6 +34,12 @@ def test_one_fingerprint_on_every_layout(train, model):
         assert len(run.summary["replica_rows"]) == nodes * devices
 
 
+def test_buffers_too_large_for_a_sockets_own_keep_parity(train):
+    wide = ["model.hidden=[2048]", "model.batch_norm=true", "trainer.max_steps=2"]
+
+    assert train(*wide, *ddp(3)).fingerprint == train(*wide).fingerprint
+
+
 def test_the_seed_decides_the_fingerprint(train):
     first, again, other = (train(*STEPS, f"seed={seed}").fingerprint for seed in (0, 0, 1))
     assert first == again != other

@@ -1,4 +1,4 @@
-"""Connections to a server, which carry tensors and plain data.
+"""Connections between two processes, which carry tensors and plain data.
 
 They are plain TCP sockets: unlike a Gloo pair, one can be opened at any time and abandoned without harm.
 """
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from runner.contracts import Member
 from runner.engine import Process, decode, encode, message_size, probes
 from runner.engine.wire import LENGTHS
 
@@ -106,17 +107,17 @@ def listen(process: Process, serve: Callable[[Link, Message], None]) -> None:
     process.share(str(process.member), [process.network.advertised, listener.getsockname()[1], key.hex()])
 
 
-def connect(process: Process, server: int) -> Link:
-    address, port, key = process.shared(f"server {server}", f"waiting for server {server}")
-    with process.waiting(f"connecting to server {server}"):
+def connect(process: Process, peer: Member) -> Link:
+    address, port, key = process.shared(str(peer), f"waiting for {peer}")
+    with process.waiting(f"connecting to {peer}"):
         connection = socket.create_connection((address or process.network.leader, port), process.timeout)
         connection.settimeout(None)
         link = Link(connection)
         link.send(bytes.fromhex(key))
-        # Raw bytes, since a faulty link would spoil a message's header too. Ours come back, and then the server's own.
+        # Raw bytes, since a faulty link would spoil a message's header too. Ours come back, and then the peer's own.
         link.send(_probe(0).numpy().tobytes())
         echoed, theirs = torch.frombuffer(link.read(8 * probes.PROBE_VALUES), dtype=torch.float32).chunk(2)
-    ends = f"server {server}", str(process.member)
+    ends = str(peer), str(process.member)
     if fault := probes.fault_in(theirs, _probe(1)):
         probes.report_fault(process, *ends, fault, between_gpus=False)
     elif fault := probes.fault_in(echoed, _probe(0)):
