@@ -1,0 +1,150 @@
+"""Step time and bytes sent per replica, with each replica on a host of its own behind a 1 Gbit/s link.
+
+The hosts are network namespaces, so this needs Linux and root.
+Run it from the repository's root: python -m benchmarks.links
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.common import show_heading, show_row, summary, verdict
+from runner import cli
+from runner.launch.spawner import Spawner
+from tests.support.hosts import Host, UnavailableError, hosts
+from tests.support.runs import records, wait_until
+
+BITS_PER_SECOND = 10**9
+FIRST_PORT = 23456
+PARITIES = ("exact", "fast")
+# The counters are read at these steps, clear of the start's and the end's own messages.
+FIRST, LAST, STEPS = 5, 45, 50
+# Packet headers, the step's message, and counters that are read a little after their step's end.
+MOST_OVER_RING = 1.05
+EXPERIMENT = [
+    *("data._target_=benchmarks.growth.synthetic", f"+data.rows={64 * STEPS}", "batch.size=64"),
+    *("model=mlp", "model.hidden=[1024,1024]", "strategy=ddp", "logger=none", "trainer.accelerator=cpu"),
+    *("trainer.threads=1", f"trainer.max_steps={STEPS}", "trainer.log_every_n_steps=1"),
+]
+
+
+class Job(NamedTuple):
+    replicas: int
+    parity: str
+
+    @property
+    def folder(self) -> str:
+        return f"{self.replicas}-{self.parity}"
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    sent: list[float]
+    """Bytes, by replica."""
+    gradient: int
+
+
+def serve(rank: int, jobs: Sequence[Job], slices: int) -> int:
+    """One host's part in every job, from one import of torch."""
+    with Spawner.kept():
+        for port, job in enumerate(jobs, FIRST_PORT):
+            if rank < job.replicas:
+                os.environ.update(
+                    MASTER_ADDR="host0", MASTER_PORT=str(port), WORLD_SIZE=str(job.replicas), RANK=str(rank)
+                )
+                settings = [f"parity={job.parity}", f"batch.slices={slices}", f"hydra.run.dir={job.folder}"]
+                if code := cli.main([*EXPERIMENT, *settings]):
+                    return code
+    return 0
+
+
+def watch(job: Job, made: Sequence[Host], check: Callable[[], None]) -> Step:
+    folder = made[0].folder / job.folder
+
+    def counters(step: int) -> tuple[int, list[int]]:
+        """Once `step` is logged: the latest logged step, and the bytes that each host has sent."""
+
+        def reached() -> int:
+            check()
+            latest = max((record["step"] for record in records(folder)), default=0)
+            return latest if latest >= step else 0
+
+        return wait_until(reached), [host.traffic()[1] for host in made[: job.replicas]]
+
+    (first, before), (last, after) = counters(FIRST), counters(LAST)
+    if last == STEPS:
+        raise SystemExit("The counters were read after the last step. Run this on a quieter machine.")
+    times = [record["seconds"] for record in records(folder) if first <= record["step"] <= last]
+    return Step(
+        statistics.median(later - earlier for earlier, later in pairwise(times)),
+        [(end - start) / (last - first) for start, end in zip(before, after, strict=True)],
+        4 * summary(folder)["parameters"],
+    )
+
+
+def measure(jobs: Sequence[Job]) -> dict[Job, Step]:
+    count = max(job.replicas for job in jobs)
+    with tempfile.TemporaryDirectory(prefix="lockstep-benchmark-") as root, hosts(Path(root), count) as made:
+        tasks = {}
+        for rank, host in enumerate(made):
+            host.shape(f"{BITS_PER_SECOND}bit")
+            command = [sys.executable, "-m", "benchmarks.links", *sys.argv[1:], f"--serve={rank}"]
+            log = Path(root, f"{host.name}.log")
+            with log.open("w") as file:
+                tasks[log] = host.start(command, stdout=file, stderr=file)
+
+        def check() -> None:
+            for log, task in tasks.items():
+                if task.poll():
+                    raise SystemExit(f"{log.stem} exited with {task.returncode}:\n{log.read_text()}")
+
+        steps = {job: watch(job, made, check) for job in jobs}
+        wait_until(lambda: all(task.poll() is not None for task in tasks.values()))
+        check()
+        return steps
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replicas", type=int, nargs="+", default=[2, 4, 8])
+    parser.add_argument("--slices", type=int, default=8)
+    parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not all(2 <= replicas <= options.slices for replicas in options.replicas):
+        parser.error(f"--replicas must each be from 2 to --slices, which is {options.slices}")
+    # The largest first, so that no host starts up or waits while another job is timed.
+    jobs = [Job(replicas, parity) for replicas in sorted(set(options.replicas), reverse=True) for parity in PARITIES]
+    if options.serve is not None:
+        return serve(options.serve, jobs, options.slices)
+    try:
+        steps = measure(jobs)
+    except UnavailableError as error:
+        print(f"Nothing was measured, since this machine cannot make hosts: {error}", file=sys.stderr)
+        return 2
+    show_heading(
+        *("Replicas", "Parity", "Step (ms)", "Ring's time on the link (ms)"),
+        *("Sent, mean (MB)", "Sent, most (MB)", "Ring (MB)", "Most / ring"),
+    )
+    ratios = []
+    for job, step in sorted(steps.items()):
+        ring = 2 * (job.replicas - 1) / job.replicas * step.gradient
+        ratios.append(max(step.sent) / ring)
+        times = (f"{1000 * seconds:.0f}" for seconds in (step.seconds, 8 * ring / BITS_PER_SECOND))
+        sizes = (f"{size / 1e6:.2f}" for size in (statistics.mean(step.sent), max(step.sent), ring))
+        show_row([*job, *times, *sizes, f"{ratios[-1]:.2f}"])
+    return verdict(
+        max(ratios) <= MOST_OVER_RING,
+        f"a replica sends at most {max(ratios):.2f}× the bytes of a ring all-reduce, of {MOST_OVER_RING}× allowed",
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
