@@ -76,7 +76,7 @@ class Fit:
         self.checkpoints.restore(self.trainer)
         self.trainer.should_stop = self.checkpoints.stopped_early
         compare_replicas(self.strategy, self.first_step)
-        trainer = self.trainer
+        trainer: Any = self.trainer
         self.is_unobserved = (
             not self.experiment.has_hooks
             and isinstance(self.experiment.module, TaskModule)

@@ -82,7 +82,7 @@ class _Steps(_TrainingEpochLoop):
         progress.increment_by(1, is_last_batch=data_fetcher.done)
         strategy.update(work, trainer.gradient_clip_val)
         self.automatic_optimization.optim_progress.optimizer.step.total.increment_by(1)
-        for config in trainer.lr_scheduler_configs:
+        for config in strategy.lr_scheduler_configs:
             config.scheduler.step()
 
     def _broadcast_sigterm_tensor(self) -> None:
