@@ -60,7 +60,9 @@ class HuggingFace(Schema):
     @model_validator(mode="after")
     def is_installed(self) -> Self:
         if find_spec("transformers") is None:
-            raise ValueError("model=huggingface needs transformers. Run: pip install 'lockstep[huggingface]'")
+            raise ValueError(
+                "model=huggingface needs transformers. In Lockstep's folder, run: pip install '.[huggingface]'"
+            )
         return self
 
 

@@ -135,7 +135,7 @@ class Wandb:
 
         run, mode = self._info, self.mode
         settings: Config = {"silent": True, "console": "off", "init_timeout": CONNECT_SECONDS, "disable_git": True}
-        if mode == "online" and "finish_timeout" in wandb.Settings.model_fields:  # Older releases lack it.
+        if mode == "online":
             seconds = WEIGHTS_UPLOAD_SECONDS if self.log_weights else UPLOAD_SECONDS
             settings |= {"finish_timeout": seconds, "finish_timeout_raises": True}
         with _STARTING:

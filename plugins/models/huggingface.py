@@ -97,7 +97,9 @@ def _load(kind: str, name: str, **settings: Any) -> Any:
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise InputError(f"model=huggingface needs {error.name}. Run: pip install 'lockstep[huggingface]'") from error
+        raise InputError(
+            f"model=huggingface needs {error.name}. In Lockstep's folder, run: pip install '.[huggingface]'"
+        ) from error
     transformers.logging.disable_progress_bar()  # Each replica would draw its own.
     folder = Path(name).expanduser()
     if not folder.is_dir() and (folder.exists() or name.startswith(("/", ".", "~"))):

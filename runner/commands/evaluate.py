@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--split", choices=("train", "val", "test"), help="score this alone; else val and test")
     parser.add_argument("--json", type=Path, help="write the metrics and the fingerprint to this file")
     options = parser.parse_intermixed_args(arguments)
-    composer = Composer(options.config_dir)
+    composer = Composer(options.config_dir, options.config_name)
     if following := follower(composer, options.overrides):
         return run_in_scratch(following[1]).code
     stored = StoredRun(options.folder, options.folder)

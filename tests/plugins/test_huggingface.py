@@ -95,7 +95,7 @@ def test_a_wrong_name_is_refused(name, tmp_path, monkeypatch):
 def test_without_transformers_the_install_command_is_given(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
 
-    assert "pip install 'lockstep[huggingface]'" in train("model=huggingface", "model.name=any", code=2).output
+    assert "pip install '.[huggingface]'" in train("model=huggingface", "model.name=any", code=2).output
 
 
 @pytest.mark.slow
