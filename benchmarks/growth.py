@@ -27,8 +27,8 @@ MOST_TIME = 11
 # What the allocator and the libraries' lazily touched pages add to one run and not to another.
 NOISE_MIB = 5
 MIB = 2**20
-# An exact AUROC has to keep every evaluated row's probabilities. This is the setting for large splits.
-BINNED_AUROC = "+task.metrics.auroc.thresholds=100"
+# An exact AUROC has to keep every evaluated row's probabilities. The other metrics keep counts.
+NO_AUROC = "task.metrics.auroc=null"
 
 
 def synthetic(rows: int, held_out: int = 0) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def measure(rows: int, *overrides: str) -> Cost:
         over, began = Event(), time.monotonic()
         replica = pool.submit(watch_replica, Path(root), over)
         try:
-            folder = Runs(Path(root))(*data, BINNED_AUROC, *overrides)
+            folder = Runs(Path(root))(*data, NO_AUROC, *overrides)
         finally:
             over.set()
         seconds, size = time.monotonic() - began, (rows + 2 * held_out) * ROW_BYTES / MIB
