@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.contracts import Recipe
+from runner.long_order import LongOrder
 from runner.seeds import Purpose, derive
 from runner.shares import even_ranges, even_sizes, slice_count
 
 Rows = NDArray[np.int64]
+# Beyond this, an epoch's order is computed as it is read. Part of every stored run's meaning: it never changes.
+MOST_LISTED_ROWS = 2**17
 
 
 class Plan(Protocol):
@@ -67,7 +70,10 @@ class RowPlan:
         count = slice_count(len(rows), self.recipe.size, self.recipe.slices)
         return [rows[part.start : part.stop] for part in even_ranges(len(rows), count)]
 
-    def _make_order(self, epoch: int) -> Rows:
+    def _make_order(self, epoch: int) -> Rows | LongOrder:
+        if self.rows > MOST_LISTED_ROWS:
+            seeds = [derive(self.seed, Purpose.ORDER, epoch, order) for order in range(self.orders)]
+            return LongOrder(self.rows, seeds, self.shuffle)
         orders = [
             permutation(self.rows, self.seed, epoch, order) if self.shuffle else np.arange(self.rows)
             for order in range(self.orders)

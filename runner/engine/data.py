@@ -1,6 +1,6 @@
 """Reading rows from a data set, and learning its shapes, classes and hash."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from runner.errors import InputError, suggest
 from runner.plan import Rows
 from runner.progress import still_working
 from runner.seeds import Purpose, derive
+from runner.shares import even_ranges
 
 SPLITS = ("train", "val", "test")
 MOST_HASHED_ROWS = 2048
@@ -118,8 +119,8 @@ class Split:
             return max(self._fetch_rows(rows)[1].max().item() for rows in self._chunks())
         return max(self.row(number)[1].max().item() for number in range(self.rows))
 
-    def _chunks(self) -> list[Rows]:
-        return np.array_split(np.arange(self.rows), -(-self.rows // 1024))
+    def _chunks(self) -> Iterator[Rows]:
+        return (np.arange(part.start, part.stop) for part in even_ranges(self.rows, -(-self.rows // 1024)))
 
 
 def _bulk_reader(dataset: Any) -> Callable[[Rows], Any] | None:

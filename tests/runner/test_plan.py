@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.contracts import Recipe
-from runner.plan import EvaluationPlan, RowPlan
+from runner.plan import MOST_LISTED_ROWS, EvaluationPlan, RowPlan
 from runner.seeds import Purpose, derive
 from runner.shares import busy_share, even_ranges
 
@@ -87,3 +87,14 @@ def test_seeds_are_splitmix64_and_differ_between_places():
 
 def test_a_numpy_integer_names_the_same_place():
     assert derive(np.int64(1), Purpose.FETCH, np.int32(5)) == derive(1, Purpose.FETCH, 5)
+
+
+def test_long_orders_hold_each_row_once_and_are_well_mixed():
+    rows = MOST_LISTED_ROWS + 1001
+    plan = RowPlan(rows, recipe(1000, 4), 0, True)
+    first, second = order(plan, 0), order(plan, 1)
+    assert sorted(first) == sorted(second) == order(RowPlan(rows, recipe(1000, 4), 0, False), 0) == list(range(rows))
+    for one, other in ((first, range(rows)), (first, second), (first[1:], first[:-1])):
+        # Five standard deviations of the correlation of two independent orders.
+        assert abs(np.corrcoef(one, other)[0, 1]) < 5 / rows**0.5
+    assert (np.bincount(order(RowPlan(rows, recipe(999, 3), 0, True, orders=3), 0)) == 3).all()
