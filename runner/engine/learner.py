@@ -1,9 +1,11 @@
 """What the engine trains: a model and a task, inside a LightningModule."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import pytorch_lightning as pl
+import torch
 from torch import Tensor, nn
 
 from runner.contracts import Measure, Task
@@ -100,7 +102,8 @@ class TaskLearner:
         inputs, target = batch
         output = self.model(inputs)
         measure = self.task.measure(output, target)
-        width = self.task.update_metrics(output, target)
+        with _plain_cpu_kernels():
+            width = self.task.update_metrics(output, target)
         if width is None:
             return Judged(measure, {})
         return Judged(measure, {f"{split}/{name}": f"{width}/{name}" for name in self.task.metrics(width)})
@@ -112,3 +115,17 @@ class TaskLearner:
     def metric(self, key: str) -> nn.Module:
         width, _, name = key.partition("/")
         return self.task.metrics(int(width))[name]
+
+
+@contextmanager
+def _plain_cpu_kernels() -> Iterator[None]:
+    """Asked for deterministic kernels, torchmetrics counts through a matrix of rows × bins, which can take gigabytes.
+
+    A task's metrics are on the CPU, where the plain count is deterministic too.
+    """
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(deterministic, warn_only=True)
