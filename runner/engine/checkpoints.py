@@ -12,7 +12,7 @@ import torch
 from runner.engine import loops
 from runner.engine.checkpoint_files import OURS, Checkpoint, parse, unsafe_types
 from runner.engine.strategy import SlicedStrategy
-from runner.errors import RunError
+from runner.errors import RunError, suggest
 from runner.records.files import PARTIAL
 from runner.records.folder import BEST, CHECKPOINTS, FORMAT, METRICS, step_checkpoint, step_checkpoints
 
@@ -54,7 +54,7 @@ class Checkpoints:
         """Our own part, once Lightning has restored the model, the optimizer and the callbacks."""
         if self._restored is None:
             return
-        state, step, self._restored = self._restored[OURS], self._restored["global_step"], None
+        state, step = self._restored[OURS], self._restored["global_step"]
         loops.move_to(trainer, step, self.experiment.plan.steps_per_epoch)
         self.process.at("resuming", step)
         self.best, self.recorder.samples = state["best"], state["samples"]
@@ -63,6 +63,12 @@ class Checkpoints:
         buffers = self.experiment.contributor.buffers.current()
         for name, value in state["unstored_buffers"].items():
             buffers[name].copy_(value)
+
+    def restore_what_hooks_left(self) -> None:
+        """After on_train_start, in which a module often sets such things to their first values."""
+        if self._restored is None:
+            return
+        state, self._restored = self._restored[OURS], None
         if state.get("learner"):
             self.experiment.learner.restore(state["learner"])
         if state["layer_settings"]:
@@ -95,8 +101,9 @@ class Checkpoints:
             return
         self._refuse_non_finite(trainer.global_step)
         checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
-        if "hyper_parameters" in checkpoint:  # Objects among them would not load with weights_only=True.
-            checkpoint["hyper_parameters"] = {k: v for k, v in checkpoint["hyper_parameters"].items() if _is_plain(v)}
+        # Objects among these would not load with weights_only=True.
+        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+            checkpoint[key] = {name: value for name, value in checkpoint[key].items() if _is_plain(value)}
         self._sync_metrics()
         for path in paths:
             self.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
@@ -130,7 +137,11 @@ class Checkpoints:
 
     def _is_best(self, step: int) -> bool:
         monitor = self.experiment.monitor
-        value = self.recorder.results.get("val", {}).get(monitor.name or "")
+        results = self.recorder.results.get("val", {})
+        value = results.get(monitor.name or "")
+        if results and monitor.name and value is None:
+            remedy = suggest(monitor.name, results)
+            self.process.note(f"No best weights are kept: validation gives no task.monitor={monitor.name}. {remedy}")
         if not isinstance(value, int | float) or math.isnan(value):
             return False
         if self.best and not (value > self.best["value"] if monitor.higher_is_better else value < self.best["value"]):

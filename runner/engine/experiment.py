@@ -4,7 +4,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningDataModule, LightningModule
 
 from runner.config.arithmetic import Arithmetic
 from runner.config.build import build, locate, parameters
@@ -17,7 +17,7 @@ from runner.engine.evaluation import Evaluator
 from runner.engine.layer_settings import LayerSettings
 from runner.engine.learner import Learner, TaskLearner
 from runner.engine.lightning.datamodule import Loaded
-from runner.engine.lightning.hooks import overrides
+from runner.engine.lightning.hooks import overrides, refuse_other_package
 from runner.engine.lightning.learner import LightningLearner, is_lightning
 from runner.engine.lightning.optimizers import adopt
 from runner.engine.lightning.plan import WholeBatches
@@ -90,6 +90,11 @@ class Experiment:
         """Whether code other than ours runs between steps, and so may change the model or stop the run."""
         return bool(self.callbacks) or self.learner.has_hooks
 
+    @property
+    def datamodule(self) -> LightningDataModule | None:
+        source = getattr(self._source, "source", None)
+        return source if isinstance(source, LightningDataModule) else None
+
     def facts(self) -> Config:
         """What the supervisor shows, records and compares between processes."""
         return {
@@ -159,11 +164,12 @@ class Experiment:
         self._more_facts["model_arguments"] = {name: offered.get(name) for name in ("input_shape", "num_outputs")}
         self._seed()
         model = build_model(self.config["model"], self.data, **offered)
+        refuse_other_package(model)
         if not is_lightning(model):
             self.monitor = Monitor.of(self.config["task"], self._task)
             return TaskLearner(model, self._task, partial(optimizers.configure, self.config, self.recipe))
         stand_in = StandIn(self.total_steps, self.plan.steps_per_epoch)
-        stand_in.datamodule = getattr(self._source, "source", None)
+        stand_in.datamodule = self.datamodule
         learner = LightningLearner(cast(LightningModule, model), stand_in, self.process)
         self.monitor = learner.monitor(self.config["task"].get("monitor"))
         self._more_facts["unused_settings"] = ["task.loss", "task.metrics", "task.class_weights"]

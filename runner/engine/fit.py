@@ -87,6 +87,9 @@ class Fit:
             )
         )
 
+    def begun(self) -> None:
+        self.checkpoints.restore_what_hooks_left()
+
     def validates(self) -> bool:
         every = self.experiment.config["trainer"]["validate_every_n_steps"] or self.experiment.plan.steps_per_epoch
         return "val" in self.splits and (self._is_last_step() or self.trainer.global_step % every == 0)

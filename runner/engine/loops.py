@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import pytorch_lightning as pl
 from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
 
+from runner.engine.learner import TaskModule
+
 
 class Schedule(Protocol):
     def begin(self) -> None:
@@ -16,6 +18,9 @@ class Schedule(Protocol):
     @property
     def is_unobserved(self) -> bool:
         """Whether no callback and no hook would be called during a step."""
+
+    def begun(self) -> None:
+        """Called after the hooks for the start of training."""
 
     def validates(self) -> bool:
         """Whether validation follows the update that was just made."""
@@ -27,6 +32,14 @@ class Schedule(Protocol):
 def install(trainer: pl.Trainer, module: pl.LightningModule, schedule: Schedule) -> None:
     # Lightning's batch is a step's work. The module's transfer hooks are called for each slice instead.
     vars(module)["_on_before_batch_transfer"] = lambda batch, **_: batch
+    log = module.log
+
+    def log_from_a_hook(*arguments: Any, batch_size: int | None = None, sync_dist: bool = False, **more: Any) -> None:
+        # Lightning cannot count the rows of our batch. A user's module logs the same value on every replica.
+        sync_dist &= isinstance(module, TaskModule)
+        log(*arguments, batch_size=batch_size or 1, sync_dist=sync_dist, **more)
+
+    vars(module)["log"] = log_from_a_hook
     loop = _Epochs(trainer, min_epochs=None, max_epochs=trainer.max_epochs)
     loop.epoch_loop = _Steps(trainer, max_steps=trainer.max_steps)
     loop.schedule = loop.epoch_loop.schedule = schedule
@@ -108,6 +121,10 @@ class _Epochs(_FitLoop):
     @property
     def restarted_mid_epoch(self) -> bool:
         return isinstance(self.epoch_loop, _Steps) and self.epoch_loop.offset > 0
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        self.schedule.begun()
 
     def run(self) -> None:
         self.schedule.begin()

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from runner.engine import reports
 from runner.engine.experiment import Experiment
+from runner.engine.lightning.stand_in import Unlogged
 from runner.engine.reports import Report
 from runner.errors import RunError
 from runner.records.files import to_json
@@ -26,6 +29,8 @@ BAR_SECONDS = 0.1
 
 class Recorder(Logger):
     """Also the Trainer's logger, so what a callback logs joins the step's line. Only the leader writes."""
+
+    experiment = Unlogged()
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._split = experiment, "val"
@@ -101,8 +106,9 @@ class Recorder(Logger):
         self._shown = time.monotonic()
         record = {"step": step, "samples": self.samples, "epoch": (step - 1) // self._steps_per_epoch, **values}
         record |= {name: value for name, value in due.items() if name not in record}
-        for replica in sorted({report.replica for report in self._reports}):
-            loss = reports.mean_loss([report for report in self._reports if report.replica == replica])
+        by_replica = attrgetter("replica")
+        for replica, its_reports in groupby(sorted(self._reports, key=by_replica), by_replica):
+            loss = reports.mean_loss(list(its_reports))
             if loss is not None and math.isfinite(loss):
                 record[f"replica/{replica}/loss"] = loss
         if logged:

@@ -168,6 +168,8 @@ class SlicedStrategy(Strategy):
         # The weights of init_from are in place, and the replicas' check of each other is still to come.
         if (tracer := self.experiment.contributor.tracer) and trainer.state.fn == "fit":
             tracer.begin()
+        # Only now, or Lightning would set it up a second time.
+        trainer.datamodule = self.experiment.datamodule  # type: ignore[attr-defined]
 
     def model_to_device(self) -> None:
         """The experiment put it there."""

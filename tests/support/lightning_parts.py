@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
-from torchmetrics import MetricCollection
+from torchmetrics import MaxMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassPrecision, MulticlassRecall
 
 
@@ -82,6 +82,7 @@ class Full(pl.LightningModule):
 
     def on_validation_epoch_end(self):
         self.log_dict({"val_auroc": self.auroc.compute(), "val_median": torch.cat(self.outputs).median()})
+        assert len(self.trainer.datamodule.rows) == 70
         self.auroc.reset()
         self.outputs.clear()
 
@@ -97,11 +98,13 @@ class Bare(pl.LightningModule):
     def __init__(self, trait=None):
         super().__init__()
         self.layer, self.trait, self.calls = nn.Linear(4, 3), trait, 0
+        self._tally = {"rows": 0}
         self.automatic_optimization = trait != "manual"
 
     def training_step(self, batch, batch_idx):
         if self.trait == "counts":
             self.calls += 1
+            self._tally["rows"] += len(batch["y"])
         if self.trait == "gathers":
             self.all_gather(batch["y"])
         return F.cross_entropy(self.layer(batch["x"]), batch["y"])
@@ -112,3 +115,49 @@ class Bare(pl.LightningModule):
             if self.trait == "two"
             else torch.optim.SGD(self.parameters(), 0.1)
         )
+
+
+class Habits(pl.LightningModule):
+    """Has its own loader, and does in hooks what a worker and a resumed run must follow."""
+
+    def __init__(self, beta=1.0):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer, self.best = nn.Linear(4, 3), MaxMetric()
+
+    def train_dataloader(self):
+        return DataLoader([(torch.ones(4), row % 3) for row in range(32)], 16)
+
+    val_dataloader = train_dataloader
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] * 2, batch[1]
+
+    def on_train_epoch_start(self):
+        self.hparams.beta, self.weights = 1.0 + self.current_epoch, torch.arange(1.0, 4.0) + self.current_epoch
+
+    def training_step(self, batch, batch_idx):
+        self.log("input", batch[0].mean())
+        return (
+            self.hparams.beta
+            * (F.cross_entropy(self.layer(batch[0]), batch[1], reduction="none") * self.weights[batch[1]]).mean()
+        )
+
+    def on_validation_epoch_start(self):
+        self._seen = []
+
+    def validation_step(self, batch, batch_idx):
+        self._seen.append((batch[1].numpy(), "rows"))
+        self.log("val_loss", F.cross_entropy(self.layer(batch[0]), batch[1]), on_step=True, on_epoch=True)
+
+    def on_validation_batch_end(self, *_):
+        self.log("constant", 1.0)
+
+    def on_validation_epoch_end(self):
+        rows = len(self.all_gather(torch.cat([targets for targets, _ in self._seen])))
+        self.best.update(10.0 - self.global_step)
+        self.log_dict({"rows": float(rows), "best": self.best.compute()}, reduce_fx="sum", sync_dist=True)
+        self.logger.experiment.add_image("weights", self.layer.weight)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)

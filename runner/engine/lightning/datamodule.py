@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from pytorch_lightning import LightningModule
 from pytorch_lightning.core.hooks import DataHooks
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, default_collate
 
@@ -50,6 +51,7 @@ class Loaded(Splits):
             for split in wanted:
                 if (loader := getattr(source, f"{split}_dataloader")()) is not None:
                     datasets[split] = self._unwrap(_checked(loader, split), split, batch)
+        vars(source)["teardown"] = lambda *_, **__: None  # Its data sets serve until the process ends.
         super().__init__(datasets)
 
     def _unwrap(self, loader: DataLoader[Any], split: str, batch: Config) -> Any:
@@ -70,6 +72,8 @@ class Loaded(Splits):
         if loader.worker_init_fn is not None:
             self.warnings.append(f"{split}_dataloader's worker_init_fn is not called: each slice is seeded for you.")
         hooks = [getattr(self.source, name) for name in BATCH_HOOKS if overrides(self.source, name, DataHooks)]
+        if isinstance(self.source, LightningModule):
+            hooks = []  # The module that trains calls its own.
         if loader.collate_fn is default_collate and not hooks:
             return loader.dataset
 

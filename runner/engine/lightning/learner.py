@@ -46,6 +46,7 @@ class LightningLearner:
         for name in ("prepare_data", "setup", "configure_model"):
             if hooks.overrides(module, name):
                 setattr(module, name, lambda *_, **__: None)
+        vars(module)["all_gather"] = self._all_gather
         self._takes_index = {
             name: len(inspect.signature(getattr(module, name)).parameters) > 1
             for name in ("training_step", "validation_step", "test_step", "predict_step")
@@ -121,10 +122,14 @@ class LightningLearner:
             raise InputError("training_step must return one loss, a mapping that holds it under 'loss', or None.")
         return Measure(torch.zeros((), device=module.device), 0, traces.logged, traces.extra)
 
+    def _all_gather(self, data: Any, *_: Any, **__: Any) -> Any:
+        """A hook already sees all slices, so gathering would only repeat them. Inside a step the stand-in refuses."""
+        return data if self.module.trainer.strategy else None
+
     def _report_stray(self, name: str) -> None:
         if name not in self._strays:
             self._strays.add(name)
             self.process.inexact(
-                f"a step of {type(self.module).__name__} sets self.{name}, which each process keeps for itself; "
+                f"a step of {type(self.module).__name__} changes self.{name}, which each process keeps for itself; "
                 "use a buffer, a Metric or a list that is appended to"
             )

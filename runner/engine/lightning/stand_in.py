@@ -3,6 +3,22 @@
 from typing import Any
 
 from runner.errors import InputError
+from runner.launch.process import Process
+
+
+class Unlogged:
+    """What code gets that reaches for a logger's own object, as in `self.logger.experiment.add_image(…)`."""
+
+    def __getattr__(self, name: str) -> "Unlogged":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        if Process.current:
+            Process.current.note(
+                "Calls to self.logger.experiment, and to self.logger in a step, are dropped. Use self.log."
+            )
 
 
 class StandIn:
@@ -10,7 +26,8 @@ class StandIn:
     accumulate_grad_batches = world_size = num_devices = num_nodes = 1
     global_rank = local_rank = node_rank = 0
     is_global_zero = True
-    logger = progress_bar_callback = None
+    progress_bar_callback = None
+    logger = Unlogged()
     datamodule: Any = None
     loggers: tuple[Any, ...] = ()
 

@@ -4,10 +4,12 @@ Each slice starts clean and its traces travel with its report. Every process tha
 all slices, in order, so that hooks find what they would after a step on the whole batch.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from pytorch_lightning import LightningModule
@@ -17,6 +19,7 @@ from torchmetrics import Metric, MetricCollection
 from runner.engine import metric_states
 from runner.engine.metric_states import States
 from runner.engine.reports import Report, total
+from runner.engine.wire import decode, encode
 from runner.errors import InputError
 
 RESERVED = ("step", "samples", "epoch", "seconds")
@@ -58,7 +61,7 @@ class Slice:
             raise InputError(f"self.log({name!r}) got a {type(value).__name__}. Log one number, or a Metric.")
         else:
             reduction, self.logged[name] = REDUCTIONS[reduce_fx], value.detach() if isinstance(value, Tensor) else value
-        steps = self._training and on_step is not False
+        steps = on_step is not False if self._training else bool(on_step)
         self.extra["how"][name] = [
             reduction,
             int(batch_size or self._rows),
@@ -71,6 +74,7 @@ class Traces:
     def __init__(self, module: LightningModule, on_stray_state: Callable[[str], None]) -> None:
         self._module, self._on_stray_state = module, on_stray_state
         self._loggers = [part for part in module.modules() if isinstance(part, LightningModule)]
+        self._lightnings_own = {*vars(LightningModule()), "log", "_hparams"}
         self._metrics: dict[str, Metric] = {}
         for path, part in module.named_modules():
             if isinstance(part, MetricCollection):  # Groups share states behind our back.
@@ -89,26 +93,30 @@ class Traces:
     @contextmanager
     def of_slice(self, training: bool, rows: int) -> Iterator[Slice]:
         traces, attributes = Slice(self._paths, training, rows), vars(self._module)
-        before = {name: value for name, value in attributes.items() if not name.startswith("_")}
+        before = {name: value for name, value in attributes.items() if name not in self._lightnings_own}
         lengths = {name: len(value) for name, value in before.items() if type(value) is list}
+        marks = {name: _mark(value) for name, value in before.items() if name not in lengths}
         aside = {path: _set_aside(metric) for path, metric in self._metrics.items()}
+        logs = [part.log for part in self._loggers]
         for part in self._loggers:
             vars(part)["log"] = traces.log
         try:
             yield traces
         finally:
-            for part in self._loggers:
-                del vars(part)["log"]
+            for part, log in zip(self._loggers, logs, strict=True):
+                vars(part)["log"] = log
         for path, metric in self._metrics.items():
             if metric._update_count and metric._defaults:
                 traces.extra["states"][path] = metric_states.capture(metric, deep=False)
             vars(metric).update(aside[path])
         for name, length in lengths.items():
             if added := before[name][length:]:
-                traces.extra["items"][name] = apply_to_collection(added, Tensor, lambda item: item.detach().cpu())
+                traces.extra["items"][name] = _as_sent(name, added)
                 del before[name][length:]
         for name, value in attributes.items():
-            if not name.startswith("_") and name != "training" and value is not before.get(name):
+            if name not in self._lightnings_own and (
+                value is not before.get(name) or _mark(value) != marks.get(name, _mark(value))
+            ):
                 self._on_stray_state(name)
 
     def take_in(
@@ -144,13 +152,21 @@ class Traces:
                 self._spent |= {path for path in self._metrics if f"{path}.".startswith(f"{reduction}.")}
             else:
                 closing[name] = value
+        if not training:  # A value logged both ways has a suffix, and task.monitor may name it without.
+            closing |= {name: closing[f"{name}_epoch"] for name in how if f"{name}_epoch" in closing}
         epoch.clear()
         return stepwise, closing
 
     def state(self) -> dict[str, Any]:
-        held = {path: states for path, states in self._held.items() if not self._is_reset(path)}
+        held = {
+            # A metric that only hooks update, such as the best accuracy so far, has nothing in `_held`.
+            path: self._held.get(path) or metric_states.capture(metric, deep=False)
+            for path, metric in self._metrics.items()
+            if metric._defaults and not self._is_reset(path)
+        }
         return {
             "held": held,
+            "from_slices": list(self._held),
             "epoch": self._epoch,
             "lists": {name: getattr(self._module, name) for name in self._lists},
         }
@@ -160,6 +176,7 @@ class Traces:
         vars(self._module).update(state["lists"])
         for path, states in self._held.items():
             metric_states.restore(self._metrics[path], states, deep=False)
+        self._held = {path: states for path, states in self._held.items() if path in state["from_slices"]}
 
     def _merged_states(self, reports: Sequence[Report]) -> dict[str, States]:
         merged: dict[str, States] = {}
@@ -197,6 +214,24 @@ class Traces:
     def _is_reset(self, path: str) -> bool:
         """By the user, or as Lightning resets a logged metric when its epoch ends."""
         return path in self._spent or not self._metrics[path]._update_count
+
+
+def _mark(value: Any) -> Any:
+    """Changes when a tensor or a container is changed in place."""
+    if isinstance(value, Tensor):
+        return value._version
+    if isinstance(value, dict):
+        return [item if isinstance(item, int | float) else _mark(item) for item in value.values()]
+    return len(value) if isinstance(value, list | set | deque) else None
+
+
+def _as_sent(name: str, items: list[Any]) -> Any:
+    """In the form that they have after crossing to another process, so that it is the same on every layout."""
+    try:
+        items = apply_to_collection(items, np.ndarray, torch.as_tensor)
+        return decode(torch.frombuffer(bytearray().join(encode(items)), dtype=torch.uint8))
+    except TypeError as error:
+        raise InputError(f"A step appends to self.{name}. {error} Append tensors, numbers or text.") from error
 
 
 def _set_aside(metric: Metric) -> dict[str, Any]:

@@ -82,12 +82,27 @@ def test_what_cannot_keep_the_promise_is_refused_by_name(train, setting, named):
     assert "Traceback" not in result.output
 
 
+def test_what_hooks_do_reaches_workers_and_a_resumed_run(train, command):
+    habits = [f"{group}._target_={PARTS}.Habits" for group in ("model", "data")] + SETTINGS
+    single = train(*habits, "trainer.max_steps=5")
+    first = train(*habits, "trainer.max_steps=3", *ddp(2))
+    resumed = command(f"resume={first.folder}", "trainer.max_steps=5", *SERVER, folder=first.folder)
+
+    assert (resumed.fingerprint, resumed.metrics) == (single.fingerprint, single.metrics)
+    assert resumed.summary["exact"]
+    assert {record["input"] for record in resumed.records} == {2}
+    assert [resumed.metrics[name] for name in ("rows", "best", "constant")] == [32, 8, 1]
+    assert resumed.records[1]["rows"] == 32
+    assert resumed.metrics["val_loss_epoch"] == resumed.metrics["val_loss"]
+    assert "self.logger.experiment" in single.stderr
+
+
 def test_nothing_is_ignored_in_silence(train):
     run = train(*project("Bare", "+model.trait=counts", "trainer.max_steps=2"), "batch.size=8", "optimizer.lr=0.5")
 
     assert "takes the place of train_dataloader's batch_size=16" in run.stderr
     assert "optimizer.lr=0.5 has no effect" in run.stderr
-    assert "self.calls" in run.stdout
+    assert "self.calls" in run.stdout and "self._tally" in run.stdout
     assert (run.summary["exact"], run.summary["lr"]) == (False, 0.1)
 
 

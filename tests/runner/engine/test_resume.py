@@ -117,7 +117,9 @@ def test_a_killed_run_is_one_wandb_run_with_each_step_once(train, command):
     first, second = map(entries, offline_runs(run.folder))
     assert of_type(first, "run")[0]["run_id"] == of_type(second, "run")[0]["run_id"]
     assert "step" in {metric.get("name") for metric in of_type(second, "metric")}
-    assert [entry["item"]["step"] for entry in of_type(second, "history")] == list(range(5, 13))
+    # The confusion matrix follows in a row of its own.
+    history = [entry["item"] for entry in of_type(second, "history") if "train/loss" in entry["item"]]
+    assert [row["step"] for row in history] == list(range(5, 13))
 
 
 def test_a_finished_run_is_left_alone_unless_it_is_made_longer(train, command):
