@@ -32,7 +32,7 @@ class Schedule(Protocol):
 def install(trainer: pl.Trainer, module: pl.LightningModule, schedule: Schedule) -> None:
     # Lightning's batch is a step's work. The module's transfer hooks are called for each slice instead.
     vars(module)["_on_before_batch_transfer"] = lambda batch, **_: batch
-    log = module.log
+    log: Any = module.log
 
     def log_from_a_hook(*arguments: Any, batch_size: int | None = None, sync_dist: bool = False, **more: Any) -> None:
         # Lightning cannot count the rows of our batch. A user's module logs the same value on every replica.
