@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from runner.engine.digests import raw_bytes
 from runner.errors import RunError
 from runner.launch.process import Process
 
@@ -20,7 +21,9 @@ def fault_in(received: Tensor, expected: Tensor) -> str | None:
     wrong = int((received.cpu() != expected.cpu()).sum())
     if not wrong:
         return None
-    zeros = bool((received.cpu()[received.cpu() != expected.cpu()] == 0).all())
+    # By bytes, since a link may turn faulty in the middle of a value.
+    got, sent = raw_bytes(received).cpu(), raw_bytes(expected).cpu()
+    zeros = not got[got != sent].any()
     return f"{wrong} of {expected.numel()} values arrived {'as zeros' if zeros else 'wrong'}"
 
 
