@@ -1,6 +1,7 @@
 """The peer without a framework: a DistributedDataParallel loop, for `torchrun -m benchmarks.peers.bare_ddp FILE`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def main(file: str) -> None:
             optimizer.step()
             if rank == 0:
                 clock.after(step)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Tearing down a Gloo group that DDP has used can hang.
 
 
 if __name__ == "__main__":
