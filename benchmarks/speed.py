@@ -191,23 +191,8 @@ def _shown(name: str, value: float) -> str:
     return f"{value * 1000:.2f} ms" if value < 0.2 else f"{value:.2f} s"
 
 
-def main() -> int:
-    parts = ("steps", "launch", "sweep", "memory", "errors")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    options = parser.parse_args()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # For the peers.
-    with tempfile.TemporaryDirectory() as folder:
-        figures: dict[str, list[float]] = {}
-        for part in options.only:
-            # A zygote of our own would share pages with the measured processes, so each part has a new scope.
-            with runs() as train:
-                bench = Bench(Path(folder), train)
-                for _ in range(options.rounds):
-                    getattr(bench, part)()
-            figures |= bench.figures
-    show_heading("Measure", "Ours", "Peer", "Ratio", "Spread", "Target", "")
+def _show(figures: dict[str, list[float]]) -> bool:
+    """The rows that these figures fill. Returns whether all meet their targets."""
     met = True
     for measure, ours, theirs, target in TARGETS:
         if ours in figures:
@@ -216,6 +201,25 @@ def main() -> int:
             medians = (_shown(name, median(figures[name])) for name in (ours, theirs))
             spread = f"{min(ratios):.2f}–{max(ratios):.2f}"
             show_row([measure, *medians, f"{median(ratios):.2f}", spread, f"{target:.2f}", "met" if good else "missed"])
+    return met
+
+
+def main() -> int:
+    parts = ("steps", "launch", "sweep", "memory", "errors")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    options = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # For the peers.
+    show_heading("Measure", "Ours", "Peer", "Ratio", "Spread", "Target", "")
+    met = True
+    for part in options.only:
+        # A zygote of our own would share pages with the measured processes, so each part has a new scope.
+        with tempfile.TemporaryDirectory() as folder, runs() as train:
+            bench = Bench(Path(folder), train)
+            for _ in range(options.rounds):
+                getattr(bench, part)()
+        met &= _show(bench.figures)
     return verdict(met, "every target")
 
 
