@@ -220,7 +220,7 @@ def main() -> int:
             for _ in range(options.rounds):
                 getattr(bench, part)()
         met &= _show(bench.figures)
-    return verdict(met, "every target")
+    return verdict(met, "the targets, taken together")
 
 
 if __name__ == "__main__":
