@@ -8,7 +8,7 @@ import secrets
 import select
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from runner.engine import Process, decode, encode, message_size, probes
 from runner.engine.wire import LENGTHS
 
 Message = dict[str, Any]
+Transfers = dict[socket.socket, memoryview]
 
 GREETING_SECONDS = 10
 KEY_BYTES = 16
@@ -77,10 +78,44 @@ class Link:
 
     def _fill(self, memory: memoryview) -> None:
         while len(memory):
-            count = self._connection.recv_into(memory, 0, socket.MSG_WAITALL)
-            if not count:
-                raise ConnectionError("the other process closed the connection")
-            memory = memory[count:]
+            memory = memory[_receive_into(self._connection, memory, socket.MSG_WAITALL) :]
+
+
+def exchange(outgoing: Mapping[Link, memoryview], incoming: Mapping[Link, memoryview]) -> None:
+    """Send and fill all of these at once, with no framing. It cannot block on a peer that is sending too."""
+    unsent = {link._connection: memory for link, memory in outgoing.items() if len(memory)}
+    unfilled = {link._connection: memory for link, memory in incoming.items() if len(memory)}
+    connections = {*unsent, *unfilled}
+    for connection in connections:
+        connection.setblocking(False)
+    while True:
+        unsent, unfilled = _advance(unsent, socket.socket.send), _advance(unfilled, _receive_into)
+        if not unsent and not unfilled:
+            break
+        ready = select.poll()
+        for connection in {*unsent, *unfilled}:
+            writing, reading = connection in unsent, connection in unfilled
+            ready.register(connection, (select.POLLOUT if writing else 0) | (select.POLLIN if reading else 0))
+        ready.poll()
+    for connection in connections:
+        connection.setblocking(True)
+
+
+def _advance(pending: Transfers, move: Callable[[socket.socket, memoryview], int]) -> Transfers:
+    """Move as many bytes as go without waiting, and return the rest."""
+    rest = {}
+    for connection, memory in pending.items():
+        with suppress(BlockingIOError):
+            memory = memory[move(connection, memory) :]
+        if len(memory):
+            rest[connection] = memory
+    return rest
+
+
+def _receive_into(connection: socket.socket, memory: memoryview, flags: int = 0) -> int:
+    if count := connection.recv_into(memory, 0, flags):
+        return count
+    raise ConnectionError("the other process closed the connection")
 
 
 def listen(process: Process, serve: Callable[[Link, Message], None]) -> None:

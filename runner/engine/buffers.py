@@ -88,4 +88,7 @@ def weighted(buffer: Tensor, rows: int) -> Tensor:
 
 def _same(left: Tensor, right: Tensor) -> bool:
     """Equal values, where a NaN equals itself."""
-    return torch.equal(left, right) or (left.dtype == right.dtype and torch.equal(raw_bytes(left), raw_bytes(right)))
+    if torch.equal(left, right):
+        return True
+    holds_nan = not torch.equal(right, right)
+    return holds_nan and left.dtype == right.dtype and torch.equal(raw_bytes(left), raw_bytes(right))

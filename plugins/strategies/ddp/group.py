@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,10 +12,15 @@ from runner.engine import Process, decode, encode, message_size
 from runner.launch.network import LOOPBACK
 
 from .checks import check_collectives
+from .mesh import Mesh
 
 # The supervisor's watchdog is the deadline. It can tell a long evaluation from a hang, and a collective cannot.
 PATIENCE = timedelta(days=7)
 FIRST_CAPACITY = 512
+# Beyond this, a mesh would make each replica's connections grow, and the traffic of the step's message too.
+MOST_MESHED_REPLICAS = 8
+# The size of DistributedDataParallel's first bucket. It can overlap nothing with the backward pass of a smaller model.
+MOST_MESHED_BYTES = 2**20
 
 
 class Group:
@@ -37,6 +43,15 @@ class Group:
             check_collectives(process, self.tensors, device)
         elif device.type == "cuda":
             process.note("The replicas outnumber the GPUs, so they share them and sum over Gloo rather than NCCL.")
+
+    @cached_property
+    def mesh(self) -> Mesh | None:
+        """All replicas must first ask for it together, since that connects them."""
+        return Mesh(self.process) if self.size <= MOST_MESHED_REPLICAS else None
+
+    def mesh_for(self, size: int) -> Mesh | None:
+        """The mesh, if it is the faster way to sum `size` bytes."""
+        return self.mesh if self.device.type == "cpu" and size <= MOST_MESHED_BYTES else None
 
     def gather(self, value: Any, topic: str = "") -> list[Any]:
         """Each replica's value. Messages of one `topic` have like sizes, so one collective is nearly always enough."""

@@ -45,6 +45,7 @@ class _Bucket:
             self.offsets[name] = length
             length += -(-shape.numel() // ALIGNMENT) * ALIGNMENT
         self.segment = -(-length // group.size)
+        self._mesh = group.mesh_for(length * dtype.itemsize)
         self._outgoing: list[tuple[Tensor, dict[str, Tensor]]] = []
         self._incoming = self._buffer(0)
 
@@ -72,11 +73,23 @@ class _Bucket:
                 outgoing = self._outgoing[turn][0] if turn < len(ours) else result[:0]
                 sizes_in = [segment * (turn < len(held)) for held in spans]
                 sizes_out = [len(outgoing) // group.size] * group.size
-                dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, group=group.tensors)
+                self._all_to_all(incoming, outgoing, sizes_in, sizes_out)
                 parts.update(zip(senders, incoming.view(len(senders), segment), strict=True))
             finished = tree.finish(parts, max(stop for _, stop in parts), Tensor.add_)
-            dist.all_gather(list(result.view(group.size, segment)), finished, group=group.tensors)
+            self._all_gather(list(result.view(group.size, segment)), finished)
         return views
+
+    def _all_to_all(self, incoming: Tensor, outgoing: Tensor, sizes_in: list[int], sizes_out: list[int]) -> None:
+        if self._mesh:
+            self._mesh.all_to_all(incoming.split(sizes_in), outgoing.split(sizes_out))
+        else:
+            dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, group=self.group.tensors)
+
+    def _all_gather(self, segments: list[Tensor], ours: Tensor) -> None:
+        if self._mesh:
+            self._mesh.all_to_all(segments, [ours] * len(segments))
+        else:
+            dist.all_gather(segments, ours, group=self.group.tensors)
 
     def _buffer(self, length: int) -> Tensor:
         return torch.zeros(length, dtype=self.dtype, device=self.group.device)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import GradBucket
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from runner import tree
@@ -14,6 +16,7 @@ from runner.contracts import Measure
 from runner.engine import Contribution, Contributor, Work
 
 from .group import Group
+from .mesh import Mesh
 
 
 class _Touch(torch.autograd.Function):
@@ -73,8 +76,7 @@ class OverlappedContributor(Contributor):
                 measure = self._ddp(compute)
             loss = _Touch.apply(measure.loss, *self.trained.values())
             with self.group.process.waiting("summing with the other replicas") if sync else nullcontext():
-                # DDP divides by the number of replicas.
-                loss.backward(torch.full_like(loss, self.loss_multiplier(work.rows) * self.group.size))
+                loss.backward(torch.full_like(loss, self.loss_multiplier(work.rows) * self._divisor))
         return measure
 
     def _wrap(self) -> None:
@@ -96,10 +98,22 @@ class OverlappedContributor(Contributor):
                 gradient_as_bucket_view=True,
                 init_sync=False,
             )
+        on_cpu = self.precision.device.type == "cpu"
+        mesh = self.group.mesh_for(sum(parameter.nbytes for parameter in trained.values())) if on_cpu else None
+        if mesh:
+            self._ddp.register_comm_hook(mesh, _sum_bucket)
+        self._divisor = 1 if mesh else self.group.size  # DDP's own sum is a mean.
 
     def _note_use(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
             self.used.add(name)
+
+
+def _sum_bucket(mesh: Mesh, bucket: GradBucket) -> Future[Tensor]:
+    mesh.all_reduce(bucket.buffer())
+    done: Future[Tensor] = Future()
+    done.set_result(bucket.buffer())
+    return done
 
 
 def _make_dense(parameter: Tensor) -> None:

@@ -1,7 +1,6 @@
 """The training step across replicas."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,13 +10,8 @@ from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Work
 from runner.shares import even_ranges
 
 from .group import Group
-from .mesh import Mesh
 from .ordered_sum import OrderedSum
 from .overlapped import OverlappedContributor
-
-# Up to here, the step's message goes straight to each peer, with the changed buffers in it. Beyond, that would make a
-# replica's traffic and its connections grow.
-FEW_REPLICAS = 8
 
 
 class ReplicaStrategy(SlicedStrategy):
@@ -30,10 +24,6 @@ class ReplicaStrategy(SlicedStrategy):
         if experiment.config["parity"] == "fast" and group.size > 1:
             self.contributor = OverlappedContributor(experiment.contributor, group)
         self._sums: dict[str, OrderedSum] = {}
-
-    @cached_property
-    def _mesh(self) -> Mesh:
-        return Mesh(self.process)
 
     def total(self, work: Work) -> tuple[Work, Contribution]:
         if self.world_size == 1:
@@ -48,14 +38,15 @@ class ReplicaStrategy(SlicedStrategy):
             used = {name for part in parts for name in part.gradients}
             gradients = self._sum("gradients", trained, [part.gradients for part in parts], spans)
 
-        many = self.world_size > FEW_REPLICAS
-        averaged = [_pop_averaged(part.buffers) if many else {} for part in parts]
+        # Among a few replicas the changed buffers travel in the step's message. Among many they are summed.
+        mesh = self.group.mesh
+        averaged = [{} if mesh else _pop_averaged(part.buffers) for part in parts]
         ours = {
             "parts": [{**vars(part), "gradients": {}} for part in parts],
             "unused": [name for name in trained if name not in used],
             "wishes": list(self.wishes()),
         }
-        messages = self.group.gather(ours, "step") if many else self._mesh.gather(ours)
+        messages = mesh.gather(ours) if mesh else self.group.gather(ours, "step")
         total = tree.finish(_by_span(spans, [one["parts"] for one in messages], Contribution), count, Contribution.add)
         unused = set.intersection(*(set(message["unused"]) for message in messages))
         total.gradients = {name: value for name, value in gradients.items() if name not in unused}

@@ -17,6 +17,7 @@ MODELS = {
         *["trainer.gradient_clip_val=0.1", "scheduler=cosine", "scheduler.warmup_steps=2"],
     ],
 }
+WIDE = [*STEPS, "model.hidden=[512,512]"]  # 1.2 MB of float32.
 GPU = "trainer.accelerator=gpu"
 
 
@@ -38,6 +39,16 @@ def test_buffers_too_large_for_a_sockets_own_keep_parity(train):
     wide = ["model.hidden=[2048]", "model.batch_norm=true", "trainer.max_steps=2"]
 
     assert train(*wide, *ddp(3)).fingerprint == train(*wide).fingerprint
+
+
+def test_a_gradient_too_large_for_the_mesh_keeps_parity(train):
+    assert outcome(train(*WIDE, *ddp(3))) == outcome(train(*WIDE))
+
+
+def test_a_gradient_too_large_for_the_mesh_is_summed_under_fast(train):
+    experiment = [*WIDE, "trainer.precision=64", "parity=fast"]
+    # Only the order of float64 sums differs.
+    torch.testing.assert_close(train(*experiment, *ddp(2)).weights, train(*experiment).weights, rtol=0, atol=1e-12)
 
 
 def test_the_seed_decides_the_fingerprint(train):

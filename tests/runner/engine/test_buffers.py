@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 
+from runner.engine.buffers import Buffers
 from tests.support import parts
 from tests.support.oracle import ROUNDING, batches
 from tests.support.parts import own
@@ -30,6 +31,17 @@ def test_buffers_become_the_row_weighted_mean_of_the_slices(train):
     assert torch.equal(weights["constant"], parts.Buffered().constant)
     assert weights["norm.num_batches_tracked"] == 4
     assert weights["first_class"] == inputs[0, :3].argmax()
+
+
+def test_a_buffer_that_holds_nan_counts_as_changed_only_when_it_is():
+    module = torch.nn.Module()
+    module.register_buffer("table", torch.tensor([float("nan"), 1.0]))
+    buffers = Buffers(module)
+    buffers.begin_step()
+    assert buffers.take() == {}
+    module.table[1] = 2
+    assert buffers.take()["table"][1] == 2
+    assert module.table[1] == 1
 
 
 @pytest.mark.slow
