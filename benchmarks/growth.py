@@ -85,7 +85,7 @@ def measure(rows: int, *overrides: str) -> Cost:
         over, began = Event(), time.monotonic()
         replica = pool.submit(watch_replica, Path(root), over)
         try:
-            folder = Runs(Path(root))(*data, NO_AUROC, *overrides)
+            folder = Runs(Path(root))(*data, *overrides)
         finally:
             over.set()
         seconds, size = time.monotonic() - began, (rows + 2 * held_out) * ROW_BYTES / MIB
@@ -100,7 +100,7 @@ def compare(what: str, small: Cost, large: Cost) -> tuple[bool, str]:
     replica = large.replica - small.replica - (large.data - small.data)
     supervisor = large.supervisor - small.supervisor
     return ratio <= MOST_TIME and max(replica, supervisor) <= NOISE_MIB, (
-        f"ten times the {what.lower()} take {ratio:.1f}× the time, of {MOST_TIME}× allowed, and beyond the data "
+        f"{what} × 10 take {ratio:.1f}× the time, of {MOST_TIME}× allowed, and beyond the data "
         f"{replica:+.1f} MiB in the replica and {supervisor:+.1f} MiB in the supervisor, of {NOISE_MIB} allowed"
     )
 
@@ -119,8 +119,10 @@ def main() -> int:
     show_heading("Run", "Rows", "Steps", "Time (s)", "Data (MiB)", "Replica's peak (MiB)", "Supervisor's peak (MiB)")
     with runs():
         measure(1024, *two_epochs)  # Pays for the imports, which would flatter the first ratio.
-        rows = [measure(factor * options.rows, *two_epochs) for factor in (1, 10)]
-        results = [compare("Rows", *rows)]
+        results = []
+        for name, metrics in (("Rows", []), ("Rows without AUROC", [NO_AUROC])):
+            rows = [measure(factor * options.rows, *two_epochs, *metrics) for factor in (1, 10)]
+            results.append(compare(name, *rows))
         steps = [measure(6400, *cheap, f"trainer.max_steps={factor * options.steps}") for factor in (1, 10)]
         results.append(compare("Steps", *steps))
     return max(verdict(*result) for result in results)

@@ -1,10 +1,12 @@
 """Metrics whose torchmetrics form misleads on some splits."""
 
+import math
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torchmetrics.classification import MulticlassAUROC
-from torchmetrics.utilities.data import dim_zero_cat
 
 
 class AUROC(MulticlassAUROC):
@@ -16,18 +18,48 @@ class AUROC(MulticlassAUROC):
     average: Any
 
     def compute(self) -> Tensor:  # type: ignore[override]
-        average, self.average = self.average, "none"
-        try:
-            areas = MulticlassAUROC.compute(self)
-        finally:
-            self.average = average
-        if self.thresholds is None:
-            rows = dim_zero_cat(self.target).bincount(minlength=self.num_classes)
-        else:
-            rows = self.confmat[0, :, 1].sum(-1)
-        areas = areas.double().where((rows > 0) & (rows < rows.sum()), float("nan"))
+        areas, rows = self._exact_areas() if self.thresholds is None else self._binned_areas()
         if self.average == "macro":
             return areas.nanmean()
         if self.average == "weighted":
             return (areas * rows).nansum() / rows[~areas.isnan()].sum()
         return areas
+
+    def _exact_areas(self) -> tuple[Tensor, Tensor]:
+        """Each class's area and rows. torchmetrics would draw the curves, in several times the memory."""
+        areas, rows = [], []
+        for number in range(self.num_classes):
+            is_member = _joined([target == number for target in _parts(self.target)])
+            areas.append(_area(_joined([part[:, number] for part in _parts(self.preds)]), is_member))
+            rows.append(int(is_member.sum()))
+        return torch.tensor(areas, dtype=torch.float64), torch.tensor(rows)
+
+    def _binned_areas(self) -> tuple[Tensor, Tensor]:
+        average, self.average = self.average, "none"
+        try:
+            areas = MulticlassAUROC.compute(self)
+        finally:
+            self.average = average
+        rows = self.confmat[0, :, 1].sum(-1)
+        return areas.double().where((rows > 0) & (rows < rows.sum()), math.nan), rows
+
+
+def _area(scores: np.ndarray, is_member: np.ndarray) -> float:
+    """The chance that a member outscores a row of another class, where a tie counts half. Sorts `scores` in place."""
+    members = scores[is_member]
+    pairs = len(members) * (len(scores) - len(members))
+    if not pairs:
+        return math.nan
+    scores.sort()
+    # In halves: a lower score counts on both sides, and an equal one on the right alone.
+    wins = sum(int(scores.searchsorted(members, side).sum()) for side in ("left", "right"))
+    return (wins - len(members) ** 2) / (2 * pairs)  # Less the members' wins over each other.
+
+
+def _parts(state: list[Tensor] | Tensor) -> list[Tensor]:
+    """torchmetrics joins a list of states when it syncs them."""
+    return state if isinstance(state, list) else [state]
+
+
+def _joined(parts: list[Tensor]) -> np.ndarray:
+    return torch.cat(parts).cpu().numpy()

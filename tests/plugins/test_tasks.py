@@ -23,10 +23,6 @@ def close(value):
     return pytest.approx(value, abs=1e-10)
 
 
-def close_area(value):
-    return pytest.approx(value, abs=1e-6)  # torchmetrics draws its curves in float32.
-
-
 def task(name, data=None, **settings):
     return build("task", TASKS[name] | settings, data=Data(data or EXAMPLES[name]()))
 
@@ -103,7 +99,7 @@ def test_classification_is_scikit_learns(train, absent):
     assert got["test/accuracy"] == close(sk.accuracy_score(targets, guesses))
     assert got["test/f1"] == close(sk.f1_score(targets, guesses, average="macro"))
     assert got["test/precision"] == close(sk.precision_score(targets, guesses, average="macro", zero_division=0))
-    assert got["test/auroc"] == close_area(np.mean(areas))
+    assert got["test/auroc"] == close(np.mean(areas))
     assert got["test/confusion_matrix"] == sk.confusion_matrix(targets, guesses, labels=range(4)).tolist()
     assert train(*settings, "+task.metrics.precision.average=macro").metrics == got
 
@@ -128,6 +124,20 @@ def test_auroc_needs_two_classes_and_no_more(average, thresholds):
     assert area([2, 2]).isnan()
 
 
+@pytest.mark.parametrize("average", ["macro", "weighted"])
+def test_auroc_with_many_ties_is_scikit_learns(average):
+    random = torch.Generator().manual_seed(0)
+    targets = torch.randint(3, (500,), generator=random)
+    probabilities = (torch.randint(3, (500, 3), generator=random) + torch.eye(3)[targets]).double().softmax(1)
+    metric = AUROC(3, average)
+    for part in zip(probabilities.split(64), targets.split(64), strict=True):
+        metric.update(*part)
+
+    assert float(metric.compute()) == close(
+        sk.roc_auc_score(targets, probabilities, average=average, multi_class="ovr")
+    )
+
+
 @pytest.mark.parametrize("loss", ["BCEWithLogitsLoss", pytest.param("CrossEntropyLoss", marks=pytest.mark.slow)])
 def test_binary_metrics_are_scikit_learns(train, loss):
     metrics = added(recall="classification.BinaryRecall", area="classification.BinaryAUROC")
@@ -136,7 +146,9 @@ def test_binary_metrics_are_scikit_learns(train, loss):
     scores = logits.sigmoid()[:, 0] if loss.startswith("BCE") else logits.softmax(1)[:, 1]
     assert run.metrics["test/loss"] == close(sk.log_loss(targets, scores))
     assert run.metrics["test/recall"] == close(sk.recall_score(targets, scores > 0.5))
-    assert [run.metrics["test/area"], run.metrics["test/auroc"]] == close_area([sk.roc_auc_score(targets, scores)] * 2)
+    area = sk.roc_auc_score(targets, scores)
+    assert run.metrics["test/auroc"] == close(area)
+    assert run.metrics["test/area"] == pytest.approx(area, abs=1e-6)  # torchmetrics draws its curves in float32.
 
 
 @pytest.mark.parametrize("width", [1, 3])
