@@ -14,6 +14,10 @@ from runner.cli import main
 from runner.launch.spawner import Spawner
 
 REPOSITORY = Path(__file__).parents[1]
+WARM_UP_STEPS = 10
+
+# So that a _target_, or a peer, can name a module under benchmarks/.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
 
 
 class Runs:
@@ -38,14 +42,16 @@ class Runs:
 @contextmanager
 def runs() -> Iterator[Runs]:
     """The runs share one import of torch, and their folders are removed at the end."""
-    # So that a _target_ can name a part under benchmarks/.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory(prefix="lockstep-benchmark-") as root, Spawner.kept():
         yield Runs(Path(root))
 
 
 def summary(folder: Path) -> dict[str, Any]:
     return dict(json.loads((folder / "summary.json").read_text()))
+
+
+def records(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def show_row(cells: Sequence[object]) -> None:

@@ -1,226 +1,211 @@
 """Us, stock Lightning and a bare DDP loop in turn, on the same models, rows, batches and cores."""
 
 import argparse
-import json
 import os
 import pydoc_data.topics
-import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import NamedTuple
 
-import psutil
-
-from benchmarks.common import REPOSITORY, Runs, runs, show_heading, show_row, verdict
-from runner.config.compose import Composer
-from runner.launch.network import listen
+from benchmarks.common import REPOSITORY, WARM_UP_STEPS, Runs, records, runs, show_heading, show_row, verdict
+from benchmarks.programs import Peer, Program
 
 DATA = Path(os.environ.get("LOCKSTEP_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
-DEADLINE = 900
-WARM_UP_STEPS = 10  # As in the peers.
 SWEEP_JOBS = 8
 OURS = [sys.executable, "-m", "runner", "logger=none"]
-FAST, EXACT = (
-    ["strategy=ddp", "trainer.nodes=2", "parity=fast", "trainer.threads=1"],
-    ["strategy=ddp", "trainer.nodes=2"],
-)
+EXACT = ["strategy=ddp", "trainer.nodes=2"]
+FAST = [*EXACT, "parity=fast", "trainer.threads=1"]
 LAYOUTS = {
     "fast": FAST,
     "fast, 8 slices": [*FAST, "batch.slices=8"],
     "exact": EXACT,
     "server": ["strategy=parameter_server", "trainer.nodes=2"],
 }
-# (measure, our figure, the peer's, the largest ratio)
+# A machine's speed drifts within seconds, so those that are compared take their turns side by side.
+TURNS = {
+    "MLP": ["fast", "Lightning"],
+    "CNN": ["bare", "fast", "fast, 8 slices", "exact", "Lightning", "server"],
+    "GPT": ["bare", "fast", "fast, 8 slices", "exact", "Lightning"],
+    "Wide GPT": ["bare", "fast", "exact", "Lightning"],
+}
+
+Round = dict[str, float]
+Rounds = Generator[Round, None, None]
+"""Endless: each is measured when it is asked for."""
+
+
+class Target(NamedTuple):
+    measure: str
+    ours: str
+    peer: str
+    largest_ratio: float
+
+
 TARGETS = [
-    ("Launch to first step, 3 nodes, against Lightning", "launch ours", "launch Lightning", 0.6),
-    ("Sweep of 8 short jobs, against Lightning", "sweep ours", "sweep Lightning", 0.3),
-    ("MLP step, `fast`, against Lightning", "MLP fast", "MLP Lightning", 0.7),
-    *((f"{name} step, `fast`, against bare DDP", f"{name} fast", f"{name} bare", 1.1) for name in ("CNN", "GPT")),
-    *(
-        (f"{name} step, `exact` against `fast`, 8 slices", f"{name} exact", f"{name} fast, 8 slices", 1.1)
-        for name in ("CNN", "GPT")
-    ),
-    *(
-        (f"{name} step, `exact`, against Lightning", f"{name} exact", f"{name} Lightning", 1.25)
-        for name in ("CNN", "GPT")
-    ),
-    ("CNN step, parameter server against our DDP", "CNN server", "CNN exact", 1.25),
-    ("Peak memory (PSS), GPT, against Lightning", "memory ours", "memory Lightning", 1.15),
-    ("A config error, against importing Lightning", "error ours", "import Lightning", 0.25),
-    ("`--help`, against importing Lightning", "help ours", "import Lightning", 0.25),
+    Target("Launch to first step, 3 nodes, against Lightning", "launch ours", "launch Lightning", 0.6),
+    Target("Sweep of 8 short jobs, against Lightning", "sweep ours", "sweep Lightning", 0.3),
+    Target("MLP step, `fast`, against Lightning", "MLP fast", "MLP Lightning", 0.7),
+    Target("CNN step, `fast`, against bare DDP", "CNN fast", "CNN bare", 1.1),
+    Target("GPT step, `fast`, against bare DDP", "GPT fast", "GPT bare", 1.1),
+    Target("Wide GPT step, `fast`, against bare DDP", "Wide GPT fast", "Wide GPT bare", 1.1),
+    Target("CNN step, `exact` against `fast`, 8 slices", "CNN exact", "CNN fast, 8 slices", 1.1),
+    Target("GPT step, `exact` against `fast`, 8 slices", "GPT exact", "GPT fast, 8 slices", 1.1),
+    Target("CNN step, `exact`, against Lightning", "CNN exact", "CNN Lightning", 1.25),
+    Target("GPT step, `exact`, against Lightning", "GPT exact", "GPT Lightning", 1.25),
+    Target("Wide GPT step, `exact`, against Lightning", "Wide GPT exact", "Wide GPT Lightning", 1.25),
+    Target("CNN step, parameter server against our DDP", "CNN server", "CNN exact", 1.25),
+    Target("Peak memory (PSS), GPT, against Lightning", "memory ours", "memory Lightning", 1.15),
+    Target("A config error, against importing Lightning", "error ours", "import Lightning", 0.25),
+    Target("`--help`, against importing Lightning", "help ours", "import Lightning", 0.25),
 ]
 
 
 def workloads() -> dict[str, list[str]]:
-    """A step's time does not depend on what the text says, so any long one will do."""
-    mnist = ["data=mnist", *[f"data.root='{DATA / 'mnist'}'"] * (DATA / "mnist").exists()]
+    mnist = ["data=mnist", f"data.root='{DATA / 'mnist'}'"] if (DATA / "mnist").exists() else ["data=mnist"]
+    # A step's time does not depend on what the text says, so any long one will do.
     text = next(path for path in (DATA / "text/tinyshakespeare.txt", Path(pydoc_data.topics.__file__)) if path.exists())
+    gpt = ["data=text", f"data.path='{text}'", "model=gpt"]
     return {
-        "MLP": [*mnist, "trainer.max_steps=800"],
-        "CNN": [*mnist, "model=cnn", "trainer.max_steps=200"],
-        "GPT": ["data=text", f"data.path='{text}'", "model=gpt", "trainer.max_steps=60"],
+        "MLP": [*mnist, "trainer.max_steps=420"],
+        "CNN": [*mnist, "model=cnn", "trainer.max_steps=120"],
+        "GPT": [*gpt, "trainer.max_steps=60"],
+        "Wide GPT": [*gpt, "model.width=128", "trainer.max_steps=40"],
     }
 
 
-class Bench:
-    def __init__(self, folder: Path, train: Runs) -> None:
-        self.folder, self.train = folder, train
-        self.figures: dict[str, list[float]] = defaultdict(list)
-
-    def steps(self) -> None:
-        for name, workload in workloads().items():
-            for layout, overrides in LAYOUTS.items():
-                if any(f"{name} {layout}" in target for target in TARGETS):
-                    folder = self.train(*workload, *overrides, "trainer.accelerator=auto", "debug.eval_slices=1")
-                    times = {line["step"]: line["seconds"] for line in _lines((folder / "metrics.jsonl").read_text())}
-                    last = max(times) - WARM_UP_STEPS  # The last line of all has a validation in its time.
-                    self.figures[f"{name} {layout}"].append(
-                        (times[last] - times[WARM_UP_STEPS]) / (last - WARM_UP_STEPS)
+def steps(folder: Path) -> Rounds:
+    jobs = workloads()
+    with (
+        runs() as train,
+        Peer("Lightning", list(jobs.values()), 2, folder) as lightning,
+        Peer("bare", list(jobs.values()), 2, folder) as bare,
+    ):
+        peers = {"Lightning": lightning, "bare": bare}
+        for peer in peers.values():  # So that neither is still starting during another's turn.
+            peer.step_seconds(0)
+        while True:
+            figures = {}
+            for job, (name, workload) in enumerate(jobs.items()):
+                for who in TURNS[name]:
+                    figures[f"{name} {who}"] = (
+                        peers[who].step_seconds(job) if who in peers else _step_seconds(train, workload + LAYOUTS[who])
                     )
-        for peer, command in (("Lightning", self._lightning(workloads(), 2)), ("bare", self._bare(workloads()))):
-            for line in _lines(self._call(command)):
-                for name in line.keys() & workloads().keys():
-                    self.figures[f"{name} {peer}"].append(line[name])
-
-    def launch(self) -> None:
-        short = ["trainer.max_steps=2", "trainer.log_every_n_steps=1"]
-        with tempfile.TemporaryDirectory() as folder:
-            began, seen = time.time(), []
-
-            def look(_: psutil.Process) -> None:
-                seen.extend([time.time()] * Path(folder, "metrics.jsonl").exists())
-
-            self._call([*OURS, *short, "strategy=ddp", "trainer.nodes=3", f"hydra.run.dir='{folder}'"], look, 0.01)
-        self.figures["launch ours"].append(seen[0] - began)
-        command, began = self._lightning({"default": short}, 3), time.time()
-        self.figures["launch Lightning"].append(_lines(self._call(command))[0]["first_step_at"] - began)
-
-    def sweep(self) -> None:
-        short = ["trainer.max_steps=20"]
-        self._time("sweep ours", [*OURS, "-m", *short, *EXACT, f"seed=range({SWEEP_JOBS})"])
-        if "sweep Lightning" not in self.figures:  # Once, since it is eight launches already.
-            jobs = [self._lightning({"job": [*short, f"seed={seed}"]}, 2) for seed in range(SWEEP_JOBS)]
-            self._time("sweep Lightning", *jobs)
-
-    def memory(self) -> None:
-        gpt = [*workloads()["GPT"], "trainer.max_steps=30"]
-        for name, command in (("ours", [*OURS, *gpt, *EXACT]), ("Lightning", self._lightning({"GPT": gpt}, 2))):
-            samples: list[int] = []
-            self._call(command, lambda process, samples=samples: samples.append(_pss(process)), 0.1)  # type: ignore[misc]
-            self.figures[f"memory {name}"].append(max(samples))
-
-    def errors(self) -> None:
-        self._time("error ours", [*OURS, "optimizer.lrr=1"], code=2)
-        self._time("help ours", [*OURS, "--help"])
-        self._time("import Lightning", [sys.executable, "-c", "import pytorch_lightning"])
-
-    def _lightning(self, jobs: dict[str, list[str]], replicas: int) -> list[str]:
-        script = REPOSITORY / "benchmarks/peers/stock_lightning.py"
-        return [sys.executable, str(script), f"+file='{self._configs(jobs)}'", f"+replicas={replicas}"]
-
-    def _bare(self, jobs: dict[str, list[str]]) -> list[str]:
-        with listen("127.0.0.1", 0) as free:
-            meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}", "--nproc-per-node=2"]
-        return [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            *meeting,
-            "-m",
-            "benchmarks.peers.bare_ddp",
-            self._configs(jobs),
-        ]
-
-    def _configs(self, jobs: dict[str, list[str]]) -> str:
-        composer = Composer()
-        with tempfile.NamedTemporaryFile("w", dir=self.folder, suffix=".json", delete=False) as file:
-            json.dump(
-                {name: composer.job(composer.compose(overrides)).config for name, overrides in jobs.items()}, file
-            )
-        return file.name
-
-    def _time(self, name: str, *commands: Sequence[str], code: int = 0) -> None:
-        began = time.perf_counter()
-        for command in commands:
-            self._call(command, code=code)
-        self.figures[name].append(time.perf_counter() - began)
-
-    def _call(
-        self,
-        command: Sequence[str],
-        look: Callable[[psutil.Process], None] | None = None,
-        every: float = DEADLINE,
-        code: int = 0,
-    ) -> str:
-        """The command's output. `look` is called at intervals while it runs."""
-        pipe, deadline = subprocess.PIPE, time.monotonic() + DEADLINE
-        with subprocess.Popen(command, cwd=self.folder, stdout=pipe, stderr=pipe, text=True) as process:
-            while time.monotonic() < deadline:
-                with suppress(subprocess.TimeoutExpired):
-                    output, errors = process.communicate(timeout=every)
-                    if process.returncode != code:
-                        raise SystemExit(f"{' '.join(command)} exited with {process.returncode}:\n{output}{errors}")
-                    return output
-                if look:
-                    look(psutil.Process(process.pid))
-            process.kill()
-        raise SystemExit(f"{' '.join(command)} did not end within {DEADLINE} s.")
+            yield figures
 
 
-def _lines(text: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+def _step_seconds(train: Runs, overrides: list[str]) -> float:
+    folder = train(*overrides, "trainer.accelerator=auto", "debug.eval_slices=1")
+    times = {record["step"]: record["seconds"] for record in records(folder)}
+    last = sorted(times)[-2]  # The last line of all has a validation in its time.
+    return (times[last] - times[WARM_UP_STEPS]) / (last - WARM_UP_STEPS)
 
 
-def _pss(process: psutil.Process) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        for one in (process, *process.children(recursive=True)):
-            total += one.memory_full_info().pss
-    return total
+def launch(folder: Path) -> Rounds:
+    job = ["trainer.max_steps=2", "trainer.log_every_n_steps=1"]
+    while True:
+        run, began = Path(tempfile.mkdtemp(dir=folder)), time.time()
+        with Program([*OURS, *job, "strategy=ddp", "trainer.nodes=3", f"hydra.run.dir='{run}'"], folder) as ours:
+            ours.until((run / "metrics.jsonl").exists, every=0.01)
+            seconds = time.time() - began
+            ours.wait()
+        with Peer("Lightning", [job], 3, folder) as peer:
+            peer.start(0)
+            peer.wait(every=0.1)
+        yield {"launch ours": seconds, "launch Lightning": peer.reported("first_step_at")[0] - peer.began}
+
+
+def sweep(folder: Path) -> Rounds:
+    job = ["trainer.max_steps=20"]
+    theirs = 0.0  # Measured once, since it is eight launches already.
+    for seed in range(SWEEP_JOBS):
+        with Peer("Lightning", [[*job, f"seed={seed}"]], 2, folder) as peer:
+            peer.start(0)
+            peer.wait()
+            theirs += time.time() - peer.began
+    while True:
+        ours = _seconds([*OURS, "-m", *job, *EXACT, f"seed=range({SWEEP_JOBS})"], folder)
+        yield {"sweep ours": ours, "sweep Lightning": theirs}
+
+
+def memory(folder: Path) -> Rounds:
+    job = [*workloads()["GPT"], "trainer.max_steps=30"]
+    while True:
+        with Program([*OURS, *job, *EXACT], folder) as program:
+            ours = _peak_memory(program)
+        with Peer("Lightning", [job], 2, folder) as peer:
+            peer.start(0)
+            theirs = _peak_memory(peer)
+        yield {"memory ours": ours, "memory Lightning": theirs}
+
+
+def _peak_memory(program: Program) -> int:
+    samples: list[int] = []
+    program.wait(look=lambda: samples.append(program.memory()), every=0.1)
+    return max(samples)
+
+
+def errors(folder: Path) -> Rounds:
+    while True:
+        yield {
+            "error ours": _seconds([*OURS, "optimizer.lrr=1"], folder, code=2),
+            "help ours": _seconds([*OURS, "--help"], folder),
+            "import Lightning": _seconds([sys.executable, "-c", "import pytorch_lightning"], folder),
+        }
+
+
+def _seconds(command: list[str], folder: Path, code: int = 0) -> float:
+    began = time.perf_counter()
+    with Program(command, folder) as program:
+        program.wait(code)
+        return time.perf_counter() - began
+
+
+# Each part with its rounds. Step times vary the most.
+PARTS: dict[str, tuple[Callable[[Path], Rounds], int]] = {
+    "launch": (launch, 3),
+    "sweep": (sweep, 3),
+    "steps": (steps, 9),
+    "memory": (memory, 3),
+    "errors": (errors, 3),
+}
 
 
 def _shown(name: str, value: float) -> str:
     if name.startswith("memory"):
         return f"{value / 2**20:,.0f} MiB"
-    return f"{value * 1000:.2f} ms" if value < 0.2 else f"{value:.2f} s"
+    return f"{value * 1000:.1f} ms" if value < 0.2 else f"{value:.2f} s"
 
 
-def _show(figures: dict[str, list[float]]) -> bool:
-    """The rows that these figures fill. Returns whether all meet their targets."""
-    met = True
-    for measure, ours, theirs, target in TARGETS:
-        if ours in figures:
-            ratios = [value / figures[theirs][turn % len(figures[theirs])] for turn, value in enumerate(figures[ours])]
-            met &= (good := median(ratios) <= target)
-            medians = (_shown(name, median(figures[name])) for name in (ours, theirs))
-            spread = f"{min(ratios):.2f}–{max(ratios):.2f}"
-            show_row([measure, *medians, f"{median(ratios):.2f}", spread, f"{target:.2f}", "met" if good else "missed"])
+def _show(target: Target, rounds: list[Round]) -> bool:
+    """Returns whether the target is met."""
+    ratios = [one[target.ours] / one[target.peer] for one in rounds]
+    met = median(ratios) <= target.largest_ratio
+    medians = (_shown(name, median(one[name] for one in rounds)) for name in (target.ours, target.peer))
+    figures = f"{median(ratios):.2f}", f"{min(ratios):.2f}–{max(ratios):.2f}", f"{target.largest_ratio:.2f}"
+    show_row([target.measure, *medians, *figures, "met" if met else "missed"])
     return met
 
 
 def main() -> int:
-    parts = ("steps", "launch", "sweep", "memory", "errors")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, help="for every part, in place of its own number")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # For the peers.
     show_heading("Measure", "Ours", "Peer", "Ratio", "Spread", "Target", "")
-    met = True
-    for part in options.only:
-        # A zygote of our own would share pages with the measured processes, so each part has a new scope.
-        with tempfile.TemporaryDirectory() as folder, runs() as train:
-            bench = Bench(Path(folder), train)
-            for _ in range(options.rounds):
-                getattr(bench, part)()
-        met &= _show(bench.figures)
-    return verdict(met, "the targets, taken together")
+    results = []
+    for name in options.only:
+        part, count = PARTS[name]
+        with tempfile.TemporaryDirectory() as folder, closing(part(Path(folder))) as measured:
+            rounds = list(islice(measured, options.rounds or count))
+        results += [_show(target, rounds) for target in TARGETS if target.ours in rounds[0]]
+    return verdict(all(results), "the targets, taken together")
 
 
 if __name__ == "__main__":

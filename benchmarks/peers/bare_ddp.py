@@ -1,15 +1,13 @@
 """The peer without a framework: a DistributedDataParallel loop, for `torchrun -m benchmarks.peers.bare_ddp FILE`."""
 
-import json
 import os
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.peers.workloads import Clock, Workload, loss_of
+from benchmarks.peers.workloads import Clock, loss_of, turns
 
 
 def main(file: str) -> None:
@@ -19,10 +17,9 @@ def main(file: str) -> None:
     device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
-    for name, config in json.loads(Path(file).read_text()).items():
-        work = Workload(config)
-        model = DistributedDataParallel(work.model.to(device), gradient_as_bucket_view=True)
-        optimizer, clock = work.optimizer(), Clock(name, work.steps, device)
+    for work in turns(file):
+        model = DistributedDataParallel(work.model().to(device), gradient_as_bucket_view=True)
+        optimizer, clock = work.optimizer(model), Clock(work.steps, device)
         for step, (inputs, target) in zip(range(1, work.steps + 1), work.batches(rank, replicas), strict=False):
             optimizer.zero_grad()
             loss_of(model(inputs.to(device, non_blocking=True)), target.to(device, non_blocking=True)).backward()

@@ -1,7 +1,5 @@
 """The peer that users have today: Lightning's DDP under Hydra, with what a careful user would turn off turned off."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -11,16 +9,16 @@ from omegaconf import DictConfig
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.strategies import DDPStrategy
 
-from benchmarks.peers.workloads import Clock, Workload, loss_of
+from benchmarks.peers.workloads import Clock, Workload, loss_of, turns
 
 
 class Module(pl.LightningModule):
-    def __init__(self, name: str, work: Workload) -> None:
+    def __init__(self, work: Workload) -> None:
         super().__init__()
-        self.name, self.work, self.model = name, work, work.model
+        self.work, self.model = work, work.model()
 
     def train_dataloader(self) -> Any:
-        self.clock = Clock(self.name, self.work.steps, self.device)
+        self.clock = Clock(self.work.steps, self.device)
         return self.work.batches(self.global_rank, self.trainer.world_size)
 
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
@@ -33,26 +31,26 @@ class Module(pl.LightningModule):
             self.clock.after(self.global_step)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.work.optimizer()
+        return self.work.optimizer(self.model)
 
 
 @hydra.main(version_base="1.3")
 def main(settings: DictConfig) -> None:
     torch.set_num_threads(1)
     gpus, replicas = torch.cuda.device_count(), settings.replicas
-    for name, config in json.loads(Path(settings.file).read_text()).items():
+    for work in turns(settings.file):
         pl.Trainer(
             accelerator="cuda" if gpus >= replicas else "cpu",
             devices=replicas,
             strategy=DDPStrategy(gradient_as_bucket_view=True),
-            max_steps=config["trainer"]["max_steps"],
+            max_steps=work.steps,
             logger=CSVLogger("."),
-            log_every_n_steps=config["trainer"]["log_every_n_steps"],
+            log_every_n_steps=work.config["trainer"]["log_every_n_steps"],
             enable_progress_bar=False,
             enable_checkpointing=False,
             enable_model_summary=False,
             benchmark=True,
-        ).fit(Module(name, Workload(config)))
+        ).fit(Module(work))
 
 
 if __name__ == "__main__":

@@ -1,35 +1,36 @@
 """The models, rows and batches that we and the peers are timed on."""
 
 import json
+import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.common import WARM_UP_STEPS
 from runner.config.build import build
 from runner.engine import Data
 from runner.shares import even_ranges
 
-WARM_UP_STEPS = 10
 
-
-@dataclass
 class Workload:
     """From the same resolved config that our own run gets."""
 
-    config: dict[str, Any]
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config, self.steps = config, config["trainer"]["max_steps"]
+        self.data = Data(build("data", config["data"]))
+        self.rows = self.data.train
 
-    def __post_init__(self) -> None:
+    def model(self) -> nn.Module:
         torch.manual_seed(self.config["seed"])
-        data = Data(build("data", self.config["data"]))
-        self.rows, self.steps = data.train, self.config["trainer"]["max_steps"]
-        self.model = build("model", self.config["model"], input_shape=data.input_shape, num_outputs=data.num_classes)
+        shapes = {"input_shape": self.data.input_shape, "num_outputs": self.data.num_classes}
+        return build("model", self.config["model"], **shapes)
 
-    def optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.model.parameters(), self.config["optimizer"]["lr"])
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.SGD(model.parameters(), self.config["optimizer"]["lr"])
 
     def batches(self, rank: int, replicas: int) -> Iterator[list[Tensor]]:
         """This replica's share of each batch, fetched with one index operation, as ours are."""
@@ -41,13 +42,23 @@ class Workload:
                 yield self.rows.fetch(order[start + share.start : start + share.stop], 0)
 
 
+def turns(file: str) -> Iterator[Workload]:
+    """Each byte of standard input names a config in `file`. The replicas share that input, and each takes one byte.
+
+    So between turns none of them uses a core, or waits in a collective that would keep a GPU busy.
+    """
+    workloads = [Workload(config) for config in json.loads(Path(file).read_text())]
+    while turn := os.read(0, 1):
+        yield workloads[turn[0]]
+
+
 def loss_of(logits: Tensor, target: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, -2), target.flatten())
 
 
 class Clock:
-    def __init__(self, name: str, steps: int, device: torch.device) -> None:
-        self.name, self.steps, self.device = name, steps, device
+    def __init__(self, steps: int, device: torch.device) -> None:
+        self.steps, self.device = steps, device
 
     def after(self, step: int) -> None:
         """Prints a line of JSON at the first step, and one with the time per step at the last."""
@@ -60,4 +71,5 @@ class Clock:
         elif step == WARM_UP_STEPS:
             self._began = time.perf_counter()
         elif step > WARM_UP_STEPS:
-            print(json.dumps({self.name: (time.perf_counter() - self._began) / (step - WARM_UP_STEPS)}), flush=True)
+            seconds = (time.perf_counter() - self._began) / (step - WARM_UP_STEPS)
+            print(json.dumps({"step_seconds": seconds}), flush=True)
