@@ -10,9 +10,9 @@ import pytorch_lightning as pl
 import torch
 
 from runner.engine import loops
-from runner.engine.checkpoint_files import OURS, Checkpoint, parse, unsafe_types
+from runner.engine.checkpoint_files import OURS, Checkpoint, Damaged, parse, unsafe_types
 from runner.engine.strategy import SlicedStrategy
-from runner.errors import RunError, suggest
+from runner.errors import InputError, RunError, suggest
 from runner.records.files import PARTIAL
 from runner.records.folder import BEST, CHECKPOINTS, FORMAT, METRICS, step_checkpoint, step_checkpoints
 
@@ -38,7 +38,8 @@ class Checkpoints:
         """Give every replica what the leader starts from, and return its step."""
         origin, model = self.experiment.origin, self.experiment.learner.model
         content = torch.frombuffer(bytearray(origin.checkpoint), dtype=torch.uint8) if origin.checkpoint else None
-        content, weights = self.strategy.broadcast([content, origin.weights])
+        best = self._best_on_disk() if content is not None else None
+        content, weights, self.best = self.strategy.broadcast([content, origin.weights, best])
         origin.checkpoint = origin.weights = None
         if weights is not None:
             model.load_state_dict(weights)
@@ -57,7 +58,7 @@ class Checkpoints:
         state, step = self._restored[OURS], self._restored["global_step"]
         loops.move_to(trainer, step, self.experiment.plan.steps_per_epoch)
         self.process.at("resuming", step)
-        self.best, self.recorder.samples = state["best"], state["samples"]
+        self.best, self.recorder.samples = self.best or state["best"], state["samples"]
         self.recorder.totals.update(state["totals"])
         trainer.callback_metrics.update(state["callback_metrics"])
         buffers = self.experiment.contributor.buffers.current()
@@ -134,6 +135,14 @@ class Checkpoints:
             "unstored_buffers": {name: value for name, value in buffers.current().items() if name not in stored},
             "layer_settings": experiment.layer_settings.capture() if experiment.has_hooks else None,
         }
+
+    def _best_on_disk(self) -> dict[str, Any] | None:
+        """A crashed attempt may have saved best.ckpt after its last checkpoint, and we may never pass there again."""
+        path = self.folder / CHECKPOINTS / BEST
+        try:
+            return parse(path.read_bytes(), path)[OURS]["best"]
+        except (Damaged, InputError, KeyError, OSError):
+            return None
 
     def _is_best(self, step: int) -> bool:
         monitor = self.experiment.monitor

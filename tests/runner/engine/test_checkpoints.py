@@ -27,6 +27,21 @@ def test_the_last_two_and_the_best_are_kept_as_lightning_checkpoints(train):
     assert run.summary["best"] == {"step": step, "metric": "val/loss", "value": value}
 
 
+def test_the_best_weights_of_a_crashed_attempt_stand_until_they_are_beaten(train, command):
+    plant("kill", 7)
+    settings = ["trainer.validate_every_n_steps=1", "task=classification", "task.monitor=val/loss"]
+    run = train(*small(EVERY_4, *settings), code=1)
+    path = run.folder / "checkpoints/best.ckpt"
+    best = torch.load(path, weights_only=True)
+    assert best["global_step"] > 4
+    best["lockstep"]["best"]["value"] = 0.0  # As after a lucky step that an inexact run does not repeat.
+    torch.save(best, path)
+
+    resume(command, run)
+    assert torch.load(path, weights_only=True)["global_step"] == best["global_step"]
+    assert run.summary["best"] == {"step": best["global_step"], "metric": "val/loss", "value": 0.0}
+
+
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, command, tmp_path):
     plant("stop", 6)
     first = train(*small(EVERY_4), code=None)
