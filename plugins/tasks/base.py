@@ -90,6 +90,12 @@ def logits_of(output: Any) -> Tensor:
     return output
 
 
+def rows_where(kept: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """`kept` is a flat mask on the CPU. With one on a GPU, we would have to wait to learn the results' sizes."""
+    rows = kept.nonzero()[:, 0]
+    return [tensor.index_select(0, rows.to(tensor.device, non_blocking=True)) for tensor in tensors]
+
+
 def _build_loss(node: Config) -> Any:
     """A class is built, a function of (output, target) is used as it is, and any other function makes the loss."""
     if "_target_" not in node:

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.contracts import IGNORED_TARGET, Config, Measure
-from runner.engine import Data
+from runner.engine import Data, on_host
 from runner.errors import InputError
 
-from .base import ConfiguredTask, logits_of
+from .base import ConfiguredTask, logits_of, rows_where
 
 WEIGHTED_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-MOST_PROBABILITY_COLUMNS = 100
 BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
+MOST_PROBABILITY_COLUMNS = 100
 
 
 class Classification(ConfiguredTask):
@@ -59,41 +59,55 @@ class Classification(ConfiguredTask):
     def measure(self, output: Any, target: Tensor) -> Measure:
         if not self._weighted:
             return self._measure_counted(output, target)
+        classes = on_host(target)
         logits, target = _by_position(logits_of(output), target.long())
-        # On a GPU, looking at the targets would stall each slice. Its kernel has a check of its own.
-        smallest, largest = map(int, target.aminmax()) if logits.is_cpu else (-1, -1)
-        if largest >= logits.shape[1]:
-            raise InputError(
-                f"The data has the class {largest}, and the model has {logits.shape[1]} outputs.\n"
-                "Give the model an argument num_outputs, and make that many."
-            )
-        weights = self.loss.weight
-        if self._class_weights is not None:
-            weights = self._class_weights.to(torch.promote_types(logits.dtype, torch.float32))
-            if len(weights) != logits.shape[1]:
-                raise InputError(
-                    f"task.class_weights has {len(weights)} entries, and the model has {logits.shape[1]} outputs.\n"
-                    "Give one for each."
-                )
+        all_count = self._check_classes(classes, logits.shape[1])
+        weights = self._weights(logits)
         weight: Tensor | int = len(target)
-        if weights is not None or smallest < 0 or self.loss.ignore_index >= 0:
+        if weights is not None or not all_count:
             target, weight = self._counted(target, weights)
         settings = {"weight": weights, "ignore_index": self.loss.ignore_index, "reduction": "sum"}
         if isinstance(self.loss, nn.NLLLoss):
             return Measure(F.nll_loss(logits, target, **settings), weight)
         return Measure(F.cross_entropy(logits, target, label_smoothing=self.loss.label_smoothing, **settings), weight)
 
-    def _counted(self, target: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The targets as the loss is to see them, and the weight of those that count."""
-        if self.loss.ignore_index != IGNORED_TARGET:
-            target = target.masked_fill(target == IGNORED_TARGET, self.loss.ignore_index)
-        counted = target != self.loss.ignore_index
-        if target.is_cpu and (smallest := int((target * counted).min())) < 0:
+    def _check_classes(self, target: Tensor, width: int) -> bool:
+        """Refuse a class that the model has no output for. Returns whether every target is sure to count."""
+        smallest, largest = map(int, target.aminmax())
+        if smallest >= 0 and largest < width:
+            return not smallest <= self.loss.ignore_index <= largest
+        smallest, largest = map(int, (target * self._counts(target.long())).aminmax())
+        if largest >= width:
+            raise InputError(
+                f"The data has the class {largest}, and the model has {width} outputs.\n"
+                "Give the model an argument num_outputs, and make that many."
+            )
+        if smallest < 0:
             raise InputError(
                 f"The data has the class {smallest}. Number the classes from 0, and give {IGNORED_TARGET} to a "
                 "target that is not to be counted."
             )
-        return target, counted.sum() if weights is None else (weights[target * counted] * counted).sum()
+        return False
+
+    def _weights(self, logits: Tensor) -> Tensor | None:
+        if self._class_weights is None:
+            return self.loss.weight
+        if len(self._class_weights) != logits.shape[1]:
+            raise InputError(
+                f"task.class_weights has {len(self._class_weights)} entries, and the model has {logits.shape[1]} "
+                "outputs.\nGive one for each."
+            )
+        return self._class_weights.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def _counts(self, target: Tensor) -> Tensor:
+        """For each target, whether it is counted."""
+        return (target != IGNORED_TARGET) & (target != getattr(self.loss, "ignore_index", IGNORED_TARGET))
+
+    def _counted(self, target: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The targets as the loss is to see them, and the weight of those that count."""
+        counted = self._counts(target)
+        weight = counted.sum() if weights is None else (weights[target * counted] * counted).sum()
+        return target.masked_fill(~counted, self.loss.ignore_index), weight
 
     def metric_arguments(self, width: int) -> Config:
         return {"task": "multiclass", "num_classes": width}
@@ -102,7 +116,7 @@ class Classification(ConfiguredTask):
         if not self._nodes:
             return None
         logits, target = _by_position(logits_of(output).cpu().double(), target.cpu().long())
-        counted = (target != IGNORED_TARGET) & (target != getattr(self.loss, "ignore_index", IGNORED_TARGET))
+        counted = self._counts(target)
         if not counted.any():
             return None
         # torchmetrics would guess for each slice whether it holds logits or probabilities.
@@ -135,13 +149,12 @@ class Classification(ConfiguredTask):
 
     def _measure_counted(self, output: Any, target: Tensor) -> Measure:
         """Another loss may not know -100, so it is shown the counted targets alone."""
-        counted = target != IGNORED_TARGET
+        counted = on_host(target) != IGNORED_TARGET
         count = int(counted.sum())
         if count == 0:
             return Measure(torch.zeros((), device=target.device), 0)
         if count < target.numel() and isinstance(output, Tensor):
-            output, target = _by_position(output, target)
-            output, target = output[counted.flatten()], target[counted.flatten()]
+            output, target = rows_where(counted.flatten(), *_by_position(output, target))
         if self._binary:
             target = target.view_as(output).to(output.dtype)
         return self.measure_any(output, target, count)

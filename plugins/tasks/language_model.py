@@ -63,7 +63,7 @@ class LanguageModel(Classification):
         return super().measure(output, target)
 
     def update_metrics(self, output: Any, target: Tensor) -> int | None:
-        counted = (target != IGNORED_TARGET) & (target != getattr(self.loss, "ignore_index", IGNORED_TARGET))
+        counted = self._counts(target)
         if not self._nodes or not counted.any():
             return None
         logits, target = logits_of(output).flatten(0, 1), target.flatten()

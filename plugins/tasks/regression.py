@@ -7,10 +7,10 @@ from torch import Tensor
 from torchmetrics import ExplainedVariance, MeanAbsoluteError, MeanSquaredError, R2Score
 
 from runner.contracts import Config, Measure
-from runner.engine import Data
+from runner.engine import Data, on_host
 from runner.errors import InputError
 
-from .base import ConfiguredTask, logits_of
+from .base import ConfiguredTask, logits_of, rows_where
 
 
 class Regression(ConfiguredTask):
@@ -36,13 +36,12 @@ class Regression(ConfiguredTask):
         if isinstance(output, Tensor) and output.numel() == target.numel():
             # Outputs of (n, 1) against targets of (n,) would broadcast to (n, n) without an error.
             output = output.reshape(target.shape)
-            target = (
-                target if target.is_floating_point() else target.to(torch.promote_types(output.dtype, torch.float32))
-            )
-            if self._units and not (known := ~target.isnan()).all():
+            if not target.is_floating_point():
+                target = target.to(torch.promote_types(output.dtype, torch.float32))
+            elif self._units and not (known := ~on_host(target).isnan()).all():
                 if not known.any():
                     return Measure(torch.zeros((), device=target.device), 0)
-                output, target = output[known], target[known]
+                output, target = rows_where(known.flatten(), output.flatten(), target.flatten())
         elif self._torch_loss:
             raise InputError(
                 f"The model's output has the shape {tuple(logits_of(output).shape)}, and the targets have "

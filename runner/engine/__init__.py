@@ -10,6 +10,7 @@ from runner.engine.gradients import Gradients
 from runner.engine.loader import Work
 from runner.engine.reports import Report
 from runner.engine.strategy import SlicedStrategy
+from runner.engine.transfer import on_host
 from runner.engine.wire import decode, encode, message_size
 from runner.launch.process import Process
 
@@ -31,5 +32,6 @@ __all__ = [
     "encode",
     "fit",
     "message_size",
+    "on_host",
     "probes",
 ]

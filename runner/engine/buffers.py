@@ -1,6 +1,6 @@
 """A model's buffers over a step: every slice starts from the same ones, and their mean becomes the next."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -38,20 +38,22 @@ class Buffers:
                     self._refuse_if_stored(key)
                 continue
             # Values are compared, since BatchNorm and .data change a tensor without a trace in its version.
-            # On a GPU that would stall each slice, so it is left to `changed`.
+            # On a GPU that would stall each slice, so it is left to `drop_unchanged`.
             if buffer.is_cpu and _same(buffer, start):
                 continue
             taken[key] = buffer.detach().to(start.dtype, copy=True)
             original.data.copy_(start)
         return taken
 
-    def changed(self, taken: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        unsure = [key for key, value in taken.items() if not value.is_cpu]
+    def drop_unchanged(self, slices: Iterable[dict[str, Tensor]]) -> None:
+        """Finish `take` for the buffers on a GPU, with one wait for all slices."""
+        unsure = [(taken, key) for taken in slices for key, value in taken.items() if not value.is_cpu]
         if not unsure:
-            return dict(taken)
-        same = torch.stack([(raw_bytes(taken[key]) == raw_bytes(self._start[key][1])).all() for key in unsure])
-        unchanged = {key for key, flag in zip(unsure, same.tolist(), strict=True) if flag}
-        return {key: value for key, value in taken.items() if key not in unchanged}
+            return
+        same = torch.stack([(raw_bytes(taken[key]) == raw_bytes(self._start[key][1])).all() for taken, key in unsure])
+        for (taken, key), is_same in zip(unsure, same.tolist(), strict=True):
+            if is_same:
+                del taken[key]
 
     @torch.no_grad()
     def commit(self, sums: Mapping[str, Tensor], changed_rows: Mapping[str, int], rows: int) -> None:

@@ -98,7 +98,7 @@ class Contributor:
 
         def describe(index: int) -> Contribution:
             rows = len(work.slices[index])
-            buffers = {name: weighted(value, rows) for name, value in self.buffers.changed(taken.pop(index)).items()}
+            buffers = {name: weighted(value, rows) for name, value in taken.pop(index).items()}
             return Contribution({}, buffers, dict.fromkeys(buffers, rows), [found[index]] if rows else [])
 
         self.clear_gradients()
@@ -107,6 +107,7 @@ class Contributor:
         sums = {span: tree.fold(span, run_slice, add_tensors) for span in spans}
         # Only now is the device waited for.
         found = {report.slice: report for report in reports.read(measures, replica)}
+        self.buffers.drop_unchanged(taken.values())
         return {span: Contribution(sums[span]).add(tree.fold(span, describe, Contribution.add)) for span in spans}
 
     def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, Tensors]:

@@ -9,6 +9,8 @@ from lightning_utilities import apply_to_collection
 from pytorch_lightning.plugins import Precision
 from torch import Tensor
 
+from runner.engine.transfer import to_device
+
 # The rule and the numbers of torch's GradScaler, whose own state lives on one device and with one optimizer.
 FIRST_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
@@ -34,7 +36,7 @@ class SlicedPrecision(Precision):
 
     def _prepare(self, tensor: Tensor) -> Tensor:
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(self.device, dtype, non_blocking=True)
+        return to_device(tensor, self.device, dtype)
 
     def convert_input(self, data: Any) -> Any:
         """Lightning's batch is a whole step's work. Each slice is converted when its turn comes."""

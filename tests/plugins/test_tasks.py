@@ -88,6 +88,14 @@ def test_class_weights_smoothing_and_ignored_targets_are_torchs():
     assert float(measure.loss / measure.weight) == close(float(expected))
 
 
+@pytest.mark.parametrize("ignored", [1, 255, -1])
+def test_any_ignore_index_is_torchs(ignored):
+    logits, targets = torch.arange(12.0).double().view(4, 3).sin(), torch.tensor([0, ignored, 2, 0])
+    loss = {"_target_": "torch.nn.CrossEntropyLoss", "ignore_index": ignored}
+    measure = task("classification", loss=loss).measure(logits, targets)
+    assert float(measure.loss / measure.weight) == close(float(F.cross_entropy(logits, targets, ignore_index=ignored)))
+
+
 @pytest.mark.parametrize("absent", [None, pytest.param(1, id="a class is absent")])
 def test_classification_is_scikit_learns(train, absent):
     settings = [*SHORT, *own("data", "blobs", classes=4, absent=absent or "null"), *added(precision="Precision")]
