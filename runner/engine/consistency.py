@@ -23,12 +23,11 @@ def compare_replicas(strategy: SlicedStrategy, step: int) -> None:
     name = next(
         name for name in {**tensors[usual], **tensors[odd]} if tensors[odd].get(name) != tensors[usual].get(name)
     )
-    moment, causes = (
-        f"after step {step}",
-        "code that changes weights on one replica, unlike processors, or faulty hardware",
-    )
     if step == 0:
         moment, causes = "at the start", "a model that draws on its rank, the time or an unseeded generator"
+    else:
+        moment = f"after step {step}"
+        causes = "code that changes weights on one replica, unlike processors, or faulty hardware"
     raise RunError(
         f"The weights of replica {odd} differ from those of replica {usual} {moment}, first in the tensor {name}.\n"
         f"Look for {causes}. No checkpoint holds these weights."

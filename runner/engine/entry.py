@@ -12,6 +12,7 @@ from typing import NoReturn
 import pytorch_lightning
 import torch
 
+from runner.contracts import Config
 from runner.engine.experiment import Experiment
 from runner.errors import InputError, RunError
 from runner.launch.channel import Channel
@@ -57,20 +58,24 @@ def _work(process: Process) -> None:
     experiment = Experiment(process)
     facts = experiment.facts()
     process.await_start(facts)
-    if "doctor" not in assignment.options:
-        return experiment.arithmetic.strategy.run(experiment)
-    place = {
-        "device": str(experiment.device),
-        "interface": process.network.interface,
-        "address": process.network.address,
-    }
-    order = assignment.members.index(process.member)
+    if "doctor" in assignment.options:
+        _examine(experiment, facts)
+    else:
+        experiment.arithmetic.strategy.run(experiment)
+
+
+def _examine(experiment: Experiment, facts: Config) -> None:
+    """The doctor's work, in place of training."""
+    process, assignment = experiment.process, experiment.process.assignment
     process.find(
         "process",
         member=str(process.member),
-        order=order,
-        **place,
-        **{key: facts[key] for key in ("versions", "hardware")},
+        order=assignment.members.index(process.member),
+        device=str(experiment.device),
+        interface=process.network.interface,
+        address=process.network.address,
+        versions=facts["versions"],
+        hardware=facts["hardware"],
     )
     experiment.arithmetic.strategy.examine(experiment)
     # Each process's events arrive in order, so this keeps the leader from ending the run ahead of their findings.

@@ -16,7 +16,8 @@ class Monitor(NamedTuple):
         if name is None:
             return cls(None)
         name = name if "/" in name else f"val/{name}"
-        metrics = task.metrics(task.num_outputs if task.num_outputs > 1 or "class_weights" not in node else 2)
+        classifies = "class_weights" in node  # A single logit then stands for two classes.
+        metrics = task.metrics(max(2, task.num_outputs) if classifies else task.num_outputs)
         split, key, *_ = name.split("/")
         if node.get("metrics", {}).get(key, "") is None:  # The user has left that metric out.
             return cls("val/loss")

@@ -78,10 +78,10 @@ def _fitting(saved: Mapping[str, Any], model: nn.Module, source: str) -> dict[st
         if name in saved and isinstance(value, Tensor) and getattr(saved[name], "shape", None) != value.shape
     ]
     if misfits:
-        more = len(misfits) - MOST_MISFITS_SHOWN
-        lines = [*misfits[:MOST_MISFITS_SHOWN], *[f"and {more} more"] * (more > 0)]
+        if (more := len(misfits) - MOST_MISFITS_SHOWN) > 0:
+            misfits[MOST_MISFITS_SHOWN:] = [f"and {more} more"]
         raise InputError(
-            "\n  ".join([f"The weights in {source} do not fit the model:", *lines])
+            "\n  ".join([f"The weights in {source} do not fit the model:", *misfits])
             + "\nUse the model settings that they were trained with."
         )
     return dict(saved)
