@@ -1,0 +1,94 @@
+"""Finding the images of data=image_folder, and dealing them to splits. No file is opened."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.errors import InputError
+from runner.plan import permutation
+from runner.progress import still_working
+
+from ..file_names import SPLIT_FOLDERS
+
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"}
+
+
+class Labelled(NamedTuple):
+    file: Path
+    label: str
+
+
+def find_images(root: Path) -> tuple[dict[str, list[Labelled]], list[Path]]:
+    """Each split's images in the order of their names, and what is not read. Without split folders, all is train."""
+    skipped: list[Path] = []
+    folders = _folders(root, skipped)
+    named = [folder for folder in folders if folder.name.lower() in SPLIT_FOLDERS]
+    # Among vehicles, "train" is a class: it then holds images, where a split holds folders.
+    splits = [folder for folder in named if any(entry.is_dir() for entry in _entries(folder, []))]
+    if splits:
+        skipped += [folder for folder in folders if folder not in splits]
+        groups = [(SPLIT_FOLDERS[split.name.lower()], _folders(split, skipped)) for split in splits]
+    else:
+        groups = [("train", folders)]
+    found: dict[str, list[Labelled]] = {}
+    for split, classes in groups:
+        for folder in classes:
+            for file in _images(folder, skipped):
+                found.setdefault(split, []).append(Labelled(file, folder.name))
+    if not found:
+        raise InputError(
+            f"data.path={root} has no images in class folders. Lay them out as {root / 'cat' / '1.png'}, "
+            f"with one of the endings {' '.join(sorted(SUFFIXES))}."
+        )
+    return found, skipped
+
+
+def draw_splits(images: Sequence[Labelled], shares: Mapping[str, float], seed: int) -> dict[str, list[Labelled]]:
+    """Each class gives its share to each split, and keeps at least one image for training."""
+    classes: dict[str, list[Path]] = {}
+    for file, label in images:
+        classes.setdefault(label, []).append(file)
+    owner = {image.file: "train" for image in images}
+    seen, given = 0, dict.fromkeys(shares, 0)
+    for number, files in enumerate(classes.values()):
+        spare = [files[index] for index in permutation(len(files), seed, number)][1:]
+        seen += len(files)
+        for split, share in shares.items():
+            # Rounding the running total keeps many small classes from all rounding the same way.
+            count = min(round(share * seen) - given[split], int(share * len(files)) + 1, len(spare))
+            owner |= dict.fromkeys(spare[:count], split)
+            spare = spare[count:]
+            given[split] += count
+    return {split: [image for image in images if owner[image.file] == split] for split in ("train", *shares)}
+
+
+def _entries(folder: Path, skipped: list[Path]) -> list[Path]:
+    still_working()
+    try:
+        entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed: {error.strerror}. Check data.path.") from error
+    hidden = {entry for entry in entries if entry.name.startswith(".") or entry.name == "__MACOSX"}
+    skipped += sorted(hidden)
+    return [entry for entry in entries if entry not in hidden]
+
+
+def _folders(folder: Path, skipped: list[Path]) -> list[Path]:
+    entries = _entries(folder, skipped)
+    skipped += [entry for entry in entries if not entry.is_dir()]
+    return [entry for entry in entries if entry.is_dir()]
+
+
+def _images(folder: Path, skipped: list[Path], above: tuple[str, ...] = ()) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    entries = [] if real in above else _entries(folder, skipped)  # A link may lead back up.
+    if not entries:
+        skipped.append(folder)
+    for entry in entries:
+        if entry.is_dir():
+            yield from _images(entry, skipped, (*above, real))
+        elif entry.suffix.lower() in SUFFIXES:
+            yield entry
+        else:
+            skipped.append(entry)
