@@ -11,9 +11,10 @@ from fsspec.core import url_to_fs
 
 from runner.errors import InputError
 
+from .file_names import SPLIT_FOLDERS
+
 PARQUET = (".parquet", ".pq")
 JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
-SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Place:
     timeout: float
 
     def resolve(self) -> tuple[Any, str]:
-        """Anew each time, since a connection does not survive the fork of a loader worker."""
+        """The file system and the path within it. Made anew each time, since a connection does not survive a fork."""
         path, options = os.path.expanduser(self.path), {}
         try:
             if urlsplit(path).scheme in ("http", "https"):
@@ -39,6 +40,7 @@ class Place:
         return system, inner.rstrip("/")
 
     def locate(self, name: str) -> tuple[Any, str]:
+        """The file system, and the path within it of one of `names`."""
         system, inner = self.resolve()
         return system, f"{_root(system, inner)}/{name}"
 
@@ -54,8 +56,7 @@ class Place:
             raise InputError(f"{self.key}={self.path} cannot be listed: {error!r}. Check the path.") from error
         root = _root(system, inner)
         names = sorted({name.removeprefix(f"{root}/") for name in found})
-        # Spark and others mark their own files with a dot or an underscore.
-        shards = [name for name in names if _is_shard(name) and "/." not in f"/{name}" and "/_" not in f"/{name}"]
+        shards = [name for name in names if _is_shard(name) and not _is_hidden(name)]
         if not shards:
             raise InputError(
                 f"{self.key}={self.path} has no file that ends in {', '.join(PARQUET + JSON_LINES)}.\n"
@@ -71,13 +72,20 @@ def by_split(place: Place) -> tuple[dict[str, list[str]], list[str]]:
         return {"train": shards}, skipped
     splits: dict[str, list[str]] = {}
     for name in shards:
-        split = SPLIT_FOLDERS.get(name.partition("/")[0])
-        (splits.setdefault(split, []) if split else skipped).append(name)
+        if split := SPLIT_FOLDERS.get(name.partition("/")[0]):
+            splits.setdefault(split, []).append(name)
+        else:
+            skipped.append(name)
     return splits, skipped
 
 
 def _is_shard(name: str) -> bool:
     return name.lower().endswith(PARQUET + JSON_LINES)
+
+
+def _is_hidden(name: str) -> bool:
+    # Spark and others mark their own files with a dot or an underscore.
+    return any(part.startswith((".", "_")) for part in name.split("/"))
 
 
 def _is_glob(system: Any, inner: str) -> bool:
@@ -86,6 +94,7 @@ def _is_glob(system: Any, inner: str) -> bool:
 
 
 def _root(system: Any, inner: str) -> str:
+    """The folder to which the files' names are relative."""
     if _is_glob(system, inner):
         while has_magic(inner):
             inner = posixpath.dirname(inner)

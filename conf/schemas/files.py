@@ -9,6 +9,8 @@ from runner.config.schema import Count, DataSchema, Fraction, Natural, Schema, T
 from runner.contracts import Config
 from runner.errors import InputError
 
+from .table import Columns
+
 Side = Annotated[int, Field(ge=1, le=4096)]
 
 
@@ -32,21 +34,10 @@ class ImageFolder(DataSchema):
         return self
 
 
-class Shards(DataSchema):
-    path: Text | None
-    target: str | int | None
-    val_path: Text | None
-    test_path: Text | None
+class Shards(Columns):
     block_rows: Count
     sample_rows: Count
-    ignore: list[str | int]
-    categorical: list[str | int]
-    text: list[str | int]
     missing: list[str | int]
-    max_categories: Count
-    text_features: Count
-    decimal: Literal["point", "comma"] | None
-    date_order: Literal["dmy", "mdy"] | None
 
     @staticmethod
     def files_to_deal(config: Config) -> int | None:
@@ -56,11 +47,11 @@ class Shards(DataSchema):
             return None
         # Only this choice should pay for importing fsspec.
         listing = import_module("runner.plugins.shard_listing")
-
         try:
-            return len(listing.by_split(listing.Place("data.path", path, config["trainer"]["timeout"]))[0]["train"])
+            splits, _ = listing.by_split(listing.Place("data.path", path, config["trainer"]["timeout"]))
         except InputError as error:
             raise InputError(f"{error}\nIf only other hosts have the files, set batch.slices.") from error
+        return len(splits["train"])
 
 
 SCHEMAS: dict[str, type[Schema]] = {

@@ -1,3 +1,5 @@
+"""data=table, and the settings that data=shards shares with it."""
+
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -8,27 +10,30 @@ Column = str | int
 SEPARATOR_NAMES = ("comma", "semicolon", "tab", "space", "\\t")
 
 
-class Table(DataSchema):
+class Columns(DataSchema):
     path: Text | None
     target: Column | None
     val_path: Text | None
     test_path: Text | None
-    val_size: NonNegative
-    test_size: NonNegative
-    split_seed: Annotated[int, Field(ge=0, lt=2**32)]
     ignore: list[Column]
     categorical: list[Column]
     text: list[Column]
-    missing: list[Text]
-    missing_target: Literal["error", "drop"]
     max_categories: Count
     text_features: Count
+    decimal: Literal["point", "comma"] | None
+    date_order: Literal["dmy", "mdy"] | None
+
+
+class Table(Columns):
+    val_size: NonNegative
+    test_size: NonNegative
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)]
+    missing: list[Text]
+    missing_target: Literal["error", "drop"]
     separator: str | None
     charset: Text | None
     header: bool | None
     skip_lines: Annotated[Natural, Field(le=100_000)] | None
-    decimal: Literal["point", "comma"] | None
-    date_order: Literal["dmy", "mdy"] | None
 
     @model_validator(mode="after")
     def can_be_read(self) -> Self:
@@ -37,12 +42,16 @@ class Table(DataSchema):
         for key, size in (("val_size", self.val_size), ("test_size", self.test_size)):
             if size > 1 and size % 1:
                 raise ValueError(f"data.{key}={size} is no size. Give a share below 1, or a whole number of rows.")
-        mark = self.separator
-        if mark not in (None, *SEPARATOR_NAMES) and not (
-            mark and len(mark) == 1 and mark.isascii() and mark not in '"\r\n'
-        ):
-            raise ValueError(f"data.separator={mark} is no separator. Give one character, or comma, tab or space.")
+        if self.separator is not None and not _is_separator(self.separator):
+            raise ValueError(
+                f"data.separator={self.separator} is no separator. "
+                "Give one ASCII character, or comma, semicolon, tab or space."
+            )
         return self
+
+
+def _is_separator(text: str) -> bool:
+    return text in SEPARATOR_NAMES or (len(text) == 1 and text.isascii() and text not in '"\r\n')
 
 
 SCHEMAS: dict[str, type[Schema]] = {"runner.plugins.data.table.dataset.table": Table}

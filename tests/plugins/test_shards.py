@@ -12,10 +12,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from runner.errors import InputError
-from runner.plugins.data.shards.dataset import shards
+from runner.plugins.data.shards import dataset
+from tests.support.plugin_parts import choices
 from tests.support.runs import ddp, processes
 
 SERVER = ["strategy=parameter_server", "trainer.nodes=2"]
+
+
+def shards(path, target, **settings):
+    defaults = {key: value for key, value in choices("data")["shards"].items() if key != "_target_"}
+    return dataset.shards(**{**defaults, "path": path, "target": target, **settings})
 
 
 def write(folder, counts, ending="parquet"):
@@ -133,6 +139,7 @@ def test_late_classes_are_found_and_late_categories_are_named(tmp_path):
     [
         ("1.jsonl", '{"x": "broken", "y": "a"}', r"(?s)1\.jsonl.*'broken'"),
         ("1.jsonl", '{"x": 1, "y": "a"}\n{"x": 1', r"1\.jsonl .*line 2"),
+        ("1.jsonl", '{"x": 1, "y": null}', r"(?s)1\.jsonl.*missing in 1 of 1 rows.*Remove those rows"),
         ("1.parquet", "<html>", r"1\.parquet .*cannot be read"),
         ("../test/0.jsonl", '{"x": 1, "y": "c"}', r"test/0\.jsonl.*a class that the training rows lack"),
     ],
@@ -143,6 +150,13 @@ def test_a_bad_file_is_refused_by_name(tmp_path, name, text, message):
     (tmp_path / "train" / name).write_text(text)
     with pytest.raises(InputError, match=message):
         shards(str(tmp_path), "y", sample_rows=20)
+
+
+@pytest.mark.parametrize("target", ["y", " y", -1])
+def test_a_name_with_a_stray_space_is_found_in_every_block(tmp_path, target):
+    pq.write_table(pa.table({"x": np.arange(12.0), " y": ["a", "b"] * 6}), tmp_path / "0.parquet")
+    rows = shards(str(tmp_path), target, block_rows=5)["train"]
+    assert rows.fetch_rows(np.arange(12))[1].tolist() == [0, 1] * 6
 
 
 def test_a_file_that_changes_during_a_run_is_refused(tmp_path):

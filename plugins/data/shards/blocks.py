@@ -1,11 +1,10 @@
 """Reading a file in blocks of a fixed number of rows, whatever its format and its row groups."""
 
-import json
 from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +13,8 @@ from runner.errors import InputError
 from runner.progress import still_working
 
 from ...shard_listing import PARQUET, Place
+from ..table import json_lines
+from ..table.reading import without_index
 
 BUFFER_BYTES = 1 << 16
 LONGEST_LINE = 1 << 24
@@ -42,15 +43,13 @@ def blaming(name: str, start: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        after = f", counting after its first {start:,} rows" * bool(start)
+        after = f", counting after its first {start:,} rows" if start else ""
         raise InputError(f"In {name}{after}: {error}") from error
 
 
 def _parquet(file: IO[bytes], rows: int, skip: int) -> Iterator[pa.Table]:
     # With these settings Arrow holds a page of each column, not a whole row group.
     reader = pq.ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False)
-    # pandas saves its row numbers under such names.
-    columns = [name for name in reader.schema_arrow.names if not name.startswith("__index_level_")]
     held = None
     for group in range(reader.num_row_groups):
         if skip >= (length := reader.metadata.row_group(group).num_rows):
@@ -58,7 +57,7 @@ def _parquet(file: IO[bytes], rows: int, skip: int) -> Iterator[pa.Table]:
             continue
         for batch in reader.iter_batches(rows, [group], use_threads=False):
             still_working()
-            part = pa.Table.from_batches([batch.slice(min(skip, len(batch)))]).select(columns)
+            part = without_index(pa.Table.from_batches([batch.slice(min(skip, len(batch)))]))
             skip = max(0, skip - len(batch))
             held = pa.concat_tables([held, part]) if held else part
             if len(held) >= rows:
@@ -70,16 +69,17 @@ def _parquet(file: IO[bytes], rows: int, skip: int) -> Iterator[pa.Table]:
 
 def _json(file: IO[bytes], rows: int, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
     lines = islice(_lines(file), skip, None)
-    while objects := [_object(number, line) for number, line in islice(lines, rows)]:
+    while objects := [json_lines.parse_line(number, line) for number, line in islice(lines, rows)]:
         names = dict.fromkeys([*(name for one in objects for name in one), *columns])
         if not names:
             raise InputError("its objects are empty. Give each its columns.")
-        table = pa.table({name: _column([one.get(name) for one in objects]) for name in names})
+        table = json_lines.as_table(objects, names)
         del objects  # This generator rests while its block is trained on.
         yield table
 
 
 def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """The lines that hold anything, each with its number from 1."""
     number, rest = 0, file.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)
     while True:
         still_working()
@@ -91,20 +91,3 @@ def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
             raise InputError(f"line {number + 1} is longer than {LONGEST_LINE:,} bytes. Put one object on each line.")
         if not chunk:
             return
-
-
-def _object(number: int, line: bytes) -> dict[str, Any]:
-    try:
-        return {**json.loads(line)}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"line {number} is no JSON object. Put one whole object on each line, in UTF-8.") from error
-
-
-def _column(cells: list[Any]) -> pa.Array:
-    kinds = {type(cell) for cell in cells if cell is not None}
-    if kinds <= {int, float}:
-        with suppress(pa.ArrowInvalid, OverflowError):  # An integer may be too large to keep its digits.
-            return pa.array(cells)
-    if kinds & {list, dict}:
-        return pa.array([None if cell is None else [json.dumps(cell)] for cell in cells])  # The encoder refuses lists.
-    return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells], pa.string())

@@ -7,30 +7,30 @@ from runner.engine import Splits
 from runner.errors import InputError
 from runner.launch.process import Process
 
+from ...file_names import first_few
 from ...shard_listing import Place, by_split
-from ..table import MISSING, Options, Spelling, describe
+from ..table import Options, Spelling, describe
 from .rows import ShardRows
-from .survey import Encoder, fit_sample, index
+from .survey import Encoder, Source, fit_sample, index
 
-MOST_NAMED = 5
 SECONDS_OUTSIDE_A_RUN = 60
 
 
 def shards(
     path: str | None,
     target: str | int | None,
-    val_path: str | None = None,
-    test_path: str | None = None,
-    block_rows: int = 4096,
-    sample_rows: int = 20_000,
-    ignore: Sequence[str | int] = (),
-    categorical: Sequence[str | int] = (),
-    text: Sequence[str | int] = (),
-    missing: Sequence[str | int] = MISSING,
-    max_categories: int = 1000,
-    text_features: int = 2048,
-    decimal: str | None = None,
-    date_order: str | None = None,
+    val_path: str | None,
+    test_path: str | None,
+    block_rows: int,
+    sample_rows: int,
+    ignore: Sequence[str | int],
+    categorical: Sequence[str | int],
+    text: Sequence[str | int],
+    missing: Sequence[str | int],
+    max_categories: int,
+    text_features: int,
+    decimal: str | None,
+    date_order: str | None,
     chosen_task: str | None = None,
     tokenizer: Any = None,
     encoding: Mapping[str, Any] | None = None,
@@ -47,9 +47,9 @@ def shards(
 
     def survey() -> dict[str, Any]:
         sources, notes = _sources(places, new_rows)
-        fitted = encoding or fit_sample(*sources["train"], target, options, spelling, sample_rows, block_rows)
+        fitted = encoding or fit_sample(sources["train"], target, options, spelling, sample_rows, block_rows)
         encoder = Encoder(fitted, spelling, block_rows, new_rows)
-        indexes = {split: index(split, *source, encoder) for split, source in sources.items()}
+        indexes = {split: index(split, source, encoder) for split, source in sources.items()}
         notes += describe(fitted) + [note for one in indexes.values() for note in one.pop("notes")]
         return {"encoding": fitted, "indexes": indexes, "notes": notes}
 
@@ -63,29 +63,29 @@ def shards(
     return Splits(datasets, task=fitted["task"], notes=found["notes"], class_names=classes, encoding=fitted)
 
 
-def _sources(places: Mapping[str, Place], new_rows: bool) -> tuple[dict[str, tuple[Place, list[str]]], list[str]]:
-    """Each split's place and files, and what the user should know of them."""
+def _sources(places: Mapping[str, Place], new_rows: bool) -> tuple[dict[str, Source], list[str]]:
+    """Each split's files, and what the user should know of them."""
     main = places["data.path"]
     splits, skipped = by_split(main)
-    sources = {split: (main, names) for split, names in splits.items()}
     if new_rows:
-        sources = {"test": (main, sorted(name for names in splits.values() for name in names))}
-    for split in () if new_rows else ("val", "test"):
-        if place := places.get(f"data.{split}_path"):
-            names, others = place.names()
-            skipped += others + splits.get(split, [])
-            sources[split] = place, names
-            if both := _paths(*sources["train"]) & _paths(place, names):
-                raise InputError(f"{min(both)} is in both data.path and {place.key}. Narrow data.path with a glob.")
-    notes = ["files: " + ", ".join(f"{len(names):,} {split}" for split, (_, names) in sources.items())]
+        sources = {"test": Source(main, sorted(name for names in splits.values() for name in names))}
+    else:
+        sources = {split: Source(main, names) for split, names in splits.items()}
+        for split in ("val", "test"):
+            if place := places.get(f"data.{split}_path"):
+                names, others = place.names()
+                skipped += others + splits.get(split, [])
+                sources[split] = Source(place, names)
+                if both := _urls(sources["train"]) & _urls(sources[split]):
+                    raise InputError(f"{min(both)} is in both data.path and {place.key}. Narrow data.path with a glob.")
+    notes = ["files: " + ", ".join(f"{len(source.names):,} {split}" for split, source in sources.items())]
     if list(sources) == ["train"]:
         notes[0] += "; nothing is scored without data.val_path or data.test_path"
     if skipped:
-        more = f" and {len(skipped) - MOST_NAMED:,} more" * (len(skipped) > MOST_NAMED)
-        notes.append(f"not read: {', '.join(map(repr, skipped[:MOST_NAMED]))}{more}")
+        notes.append(f"not read: {first_few(skipped)}")
     return sources, notes
 
 
-def _paths(place: Place, names: Sequence[str]) -> set[str]:
-    system, root = place.locate("")
-    return {system.unstrip_protocol(root + name) for name in names}
+def _urls(source: Source) -> set[str]:
+    system, root = source.place.locate("")
+    return {system.unstrip_protocol(root + name) for name in source.names}

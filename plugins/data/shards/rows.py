@@ -28,6 +28,8 @@ class Cursor:
 
 
 class ShardRows:
+    """A `Streamed` data set over the files of one `survey.index`. Each block is checked against its hash there."""
+
     def __init__(self, place: Place, index: Mapping[str, Any], encoder: Encoder) -> None:
         self.place, self.encoder, self._files, self._first_row = place, encoder, index["files"], index["first_row"]
         self.file_rows = [file["rows"] for file in self._files]
@@ -73,8 +75,9 @@ class ShardRows:
         if cursor is None or number not in (cursor.number, cursor.number + 1):
             cursor = Cursor(self.encoder.blocks(self.place, name, number), number - 1)
         if cursor.block is None or cursor.number != number:
+            expected = hashes[number * DIGITS : (number + 1) * DIGITS]
             cursor.block, cursor.number = next(cursor.rest, None), number
-            if cursor.block is None or block_hash(cursor.block) != hashes[number * DIGITS : (number + 1) * DIGITS]:
+            if cursor.block is None or block_hash(cursor.block) != expected:
                 raise InputError(
                     f"{name} of {self.place.key}={self.place.path} has other rows than at the start of the run, "
                     f"from row {number * self.block_rows + 1:,} or later.\n"

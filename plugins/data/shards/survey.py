@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,13 @@ from ...shard_listing import Place
 from ..table import Encoded, Options, Spelling, encode, fit
 from ..table.columns import find_column
 from .blocks import blaming, blocks
+
+
+class Source(NamedTuple):
+    """The files of one split."""
+
+    place: Place
+    names: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,12 @@ def block_hash(block: Encoded) -> str:
     return digest([block.inputs, block.targets])
 
 
-def index(split: str, place: Place, names: Sequence[str], encoder: Encoder) -> dict[str, Any]:
-    """Encodes every row, so that a cell that cannot be read stops the run before it trains."""
+def index(split: str, source: Source, encoder: Encoder) -> dict[str, Any]:
+    """Encodes every row, so that a cell that cannot be read stops the run before it trains.
+
+    Each of the result's "files" has its "name", its count of "rows", and the "hashes" of its blocks in one string.
+    """
+    place, names = source
     files, first_row = [], None
     notes: dict[tuple[str, str], str] = {}
     for done, name in enumerate(names):
@@ -50,25 +61,24 @@ def index(split: str, place: Place, names: Sequence[str], encoder: Encoder) -> d
             hashes.append(block_hash(block))
             first_row = first_row or [np.asarray(part[:1]).tolist() for part in (block.inputs, block.targets)]
             for note in block.notes:
-                column, _, text = note.partition(": ")
-                kind = (column, re.sub(r"\d+|'.*'", "", text)) if text else ("", "")
-                notes.setdefault(kind, f"{note} (in a block of {name}; later blocks are not listed)")
+                notes.setdefault(_subject(note), f"{note} (in a block of {name}; later blocks are not listed)")
         files.append({"name": name, "rows": rows, "hashes": "".join(hashes)})
     return {"key": place.key, "files": files, "first_row": first_row, "notes": list(notes.values())}
 
 
 def fit_sample(
-    place: Place, names: Sequence[str], target: str | int, options: Options, spelling: Spelling, size: int, rows: int
+    source: Source, target: str | int, options: Options, spelling: Spelling, size: int, block_rows: int
 ) -> dict[str, Any]:
     """Fit on up to `size` rows, drawn evenly from all files. One more row stands for each class, however late."""
+    place, names = source
     random = np.random.RandomState(0)
     sample = witnesses = pa.table({})
     keys = np.empty(0)
     labels: set[str] = set()
     for done, name in enumerate(names):
         _progress("Sampling the train files", done, len(names))
-        for number, table in enumerate(blocks(place, name, rows)):
-            with blaming(name, number * rows):
+        for number, table in enumerate(blocks(place, name, block_rows)):
+            with blaming(name, number * block_rows):
                 target = find_column("data.target", target, table.column_names)
                 cells = _as_text(table[target], str(target))
                 # Past the limit the target is a number, or is refused.
@@ -88,6 +98,12 @@ def fit_sample(
     sample, keys = _lowest(sample, keys, size)
     with blaming("a sample of the training rows", 0):
         return fit(_joined(sample, witnesses), target, options, spelling, np.arange(len(keys)))
+
+
+def _subject(note: str) -> tuple[str, str]:
+    """The same for two notes on one column that differ only in their counts and examples."""
+    column, _, text = note.partition(": ")
+    return (column, re.sub(r"\d+|'.*'", "", text)) if text else ("", "")
 
 
 def _lowest(sample: pa.Table, keys: np.ndarray, size: int) -> tuple[pa.Table, np.ndarray]:
@@ -121,5 +137,5 @@ def _as_text(cells: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
 
 
 def _progress(label: str, done: int, total: int) -> None:
-    if done:
+    if done:  # A single file needs no bar.
         report(label, done, total, "file")

@@ -56,11 +56,9 @@ class Column:
                 "Give each value a column of its own, or list the column in data.ignore."
             ) from error
         typed = pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type)
-        if not typed and not pc.all(pc.string_is_ascii(texts)).as_py():
-            texts = pa.array([text and unicodedata.normalize("NFC", text) for text in texts.to_pylist()], texts.type)
-        if not typed:  # A no-break or doubled space looks like any other.
-            texts = pc.replace_substring_regex(texts, r"[\t\p{Zs}]{2,}|[\t\x{a0}\x{2007}\x{2009}\x{202f}]", " ")
-        absent = pc.is_in(texts, pa.array(["", *missing, *["nan"] * typed], texts.type))
+        if not typed:
+            texts = _plain_texts(texts)
+        absent = pc.is_in(texts, pa.array(["", *missing, "nan"] if typed else ["", *missing], texts.type))
         coded = pc.if_else(absent, None, texts).dictionary_encode()
         return cls(name, coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy(), typed)
 
@@ -90,6 +88,7 @@ class Column:
         return bool(share >= 0.9 or (read.sum() >= 5 and read.mean() >= 0.75))
 
     def place(self, value: int) -> str:
+        """For a message: the first row that holds `values[value]`."""
         return f"Row {int(np.argmax(self.codes == value)) + 1} of the column {self.name!r} holds {self.values[value]!r}"
 
 
@@ -124,10 +123,10 @@ class Cells:
             return next(iter(shown))
         value = column.values[differing[0]]
         metadata: Mapping[bytes, bytes] = self.table.schema.metadata or {}
-        # Commas between cells leave the point as the decimal mark.
-        if usual := earlier or (
-            "." if kind == "number" and "." in value and metadata.get(b"separator") == b"," else None
-        ):
+        usual = earlier
+        if usual is None and kind == "number" and "." in value and metadata.get(b"separator") == b",":
+            usual = "."  # Commas between cells leave the point as the decimal mark.
+        if usual:
             meaning = f"{usual!r} as the decimal mark" if kind == "number" else f"the order {usual}"
             self.notes.append(f"{name}: {value!r} is read with {meaning}. If that is wrong: {REMEDIES[kind]}")
             return usual
@@ -154,6 +153,17 @@ class Cells:
         return self._shown[kind]
 
 
+def _plain_texts(texts: pa.Array) -> pa.Array:
+    """Accents are composed, and a no-break or doubled space becomes a plain one, so that what looks equal is equal."""
+    if not pc.all(pc.string_is_ascii(texts)).as_py():
+        texts = pa.array([text and unicodedata.normalize("NFC", text) for text in texts.to_pylist()], texts.type)
+    return pc.replace_substring_regex(texts, r"[\t\p{Zs}]{2,}|[\t\x{a0}\x{2007}\x{2009}\x{202f}]", " ")
+
+
+def plain_name(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.split()))
+
+
 def find_column(key: str, wanted: str | int, names: Sequence[str]) -> str:
     """By name, or by number from 0. A number beyond the last column may be a name, such as a year."""
     if isinstance(wanted, int) and -len(names) <= wanted < len(names):
@@ -163,9 +173,11 @@ def find_column(key: str, wanted: str | int, names: Sequence[str]) -> str:
                 f"Write \"{key}='{wanted}'\" for the first, or name the second."
             )
         return names[wanted]
-    if (name := unicodedata.normalize("NFC", str(wanted).strip())) in names:
-        return name
-    if len(alike := [other for other in names if other.casefold() == name.casefold()]) == 1:
+    name = plain_name(str(wanted))
+    for spelling in (str(wanted), name):
+        if spelling in names:
+            return spelling
+    if len(alike := [other for other in names if plain_name(other).casefold() == name.casefold()]) == 1:
         return alike[0]
     offer = suggest(name, names) if isinstance(wanted, str) else ""
     raise InputError(

@@ -74,10 +74,10 @@ def table(
         drop_missing_targets=missing_target == "drop",
     )
     if encoding and new_rows:
-        prepared = files.for_prediction(str(path), encoding)
+        prepared = files.for_prediction(path, encoding)
     else:
         others, sizes = {"val": val_path, "test": test_path}, {"val": val_size, "test": test_size}
-        prepared = files.for_training(str(path), others, sizes, split_seed, encoding)
+        prepared = files.for_training(path, others, sizes, split_seed, encoding)
     return Splits(
         {name: _rows(encoded) for name, encoded in prepared.splits.items()},
         task=prepared.encoding["task"],

@@ -18,6 +18,8 @@ MOST_COLUMNS = 10_000
 MOST_FEATURES = 100_000
 MOST_VALUES = 2**30
 MOST_LISTED = 16
+GAIN_SAMPLE_ROWS = 4096
+MOST_STRENGTH = 2.9
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,12 @@ def fit(
     if not width:
         raise InputError(
             "\n".join(["No column is left to learn from.", *describe(encoding)])
-            + "\nCheck data.separator and data.ignore, or list a column in data.categorical or data.text."
+            + "\nCheck data.ignore, or list a column in data.categorical or data.text. For a CSV, check data.separator."
         )
     if width > MOST_FEATURES:
         raise InputError(f"The columns give {width} features, and the limit is {MOST_FEATURES}. Use data.ignore.")
     if task == "regression" and not options.as_text:
-        sample = Cells(cells.table.take(rows[:: -(-len(rows) // 4096)]), cells.spelling)
+        sample = Cells(cells.table.take(rows[:: math.ceil(len(rows) / GAIN_SAMPLE_ROWS)]), cells.spelling)
         encoding["gain"] = _gain(_features(sample, encoding))
     return encoding
 
@@ -88,7 +90,7 @@ def encode(
     if lacking := sorted(set(needed) - set(cells.names)):
         raise InputError(
             f"The table lacks the columns {_some(lacking)}, which the training rows had. It has {_some(cells.names)}.\n"
-            "Add them, or check data.header and data.separator."
+            "Add them. For a CSV, check data.header and data.separator."
         )
     inputs = _texts(cells, used) if encoding["as_text"] else _features(cells, encoding)
     targets = encode_target(cells, encoding["target"], new_rows)
@@ -107,14 +109,18 @@ def describe(encoding: Mapping[str, Any]) -> list[str]:
     for kind in dict.fromkeys(spec["kind"] for spec in columns):
         alike = [spec for spec in columns if spec["kind"] == kind]
         gaps = sum(spec["missing"] for spec in alike if spec["width"])
-        reading = f"{kind}{f', {gaps} missing in training' * bool(gaps)}" if alike[0]["width"] else f"left out ({kind})"
+        reading = kind + _missing_in_training(gaps) if alike[0]["width"] else f"left out ({kind})"
         lines.append(f"{_some([spec['name'] for spec in alike])}: {reading}")
     return lines
 
 
+def check_width(columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise InputError(f"The table has {columns} columns, and the limit is {MOST_COLUMNS}. Save it with fewer.")
+
+
 def check_names(names: Sequence[str]) -> None:
-    if len(names) > MOST_COLUMNS:
-        raise InputError(f"The table has {len(names)} columns, and the limit is {MOST_COLUMNS}. Save it with fewer.")
+    check_width(len(names))
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise InputError(f"Two columns are named {twice!r}. Rename one, or set data.header=false if that row is data.")
@@ -168,13 +174,15 @@ def _gain(features: np.ndarray) -> float:
 
     The factor is a power of two, which is exact and hides the last bits of the estimate.
     """
+    # Power iteration for the largest eigenvalue of the features' second moments.
     direction = np.asarray(np.random.RandomState(0).standard_normal(features.shape[1]), np.float32)
     for _ in range(20):
         direction = features.T @ (features @ direction) / len(features)
         if not (strength := float(np.linalg.norm(direction))):
             return 1.0
         direction /= strength
-    return 2.0 ** -max(0, math.ceil(math.log(strength / 2.9, 4)))
+    halvings = math.ceil(math.log(strength / MOST_STRENGTH, 4))  # Halving the features quarters it.
+    return 2.0 ** -max(0, halvings)
 
 
 def _reading(spec: Spec) -> str:
@@ -186,7 +194,11 @@ def _reading(spec: Spec) -> str:
         "text": f"text, its words hashed to {spec['width']} features",
         "tokens": "text, for the model's tokenizer",
     }.get(spec["kind"], str(spec["kind"]))
-    return kind + style + f", {spec['missing']} missing in training" * bool(spec["missing"])
+    return kind + style + _missing_in_training(spec["missing"])
+
+
+def _missing_in_training(gaps: int) -> str:
+    return f", {gaps} missing in training" if gaps else ""
 
 
 def _some(names: Sequence[str]) -> str:

@@ -55,7 +55,10 @@ def moments(name: str, values: Floats) -> Spec:
 
 
 def fit_column(cells: Cells, name: str, kind: str, rows: np.ndarray, max_categories: int, text_features: int) -> Spec:
-    """`width` is the number of features. Columns that are left out have none."""
+    """`width` is the number of features, the last of which marks missing cells if the training rows have any.
+
+    Columns that are left out have none.
+    """
     column = cells[name]
     codes = column.codes[rows]
     gaps = int((codes < 0).sum())
@@ -65,7 +68,7 @@ def fit_column(cells: Cells, name: str, kind: str, rows: np.ndarray, max_categor
         spec |= {"style": cells.style(name, kind), **moments(name, values), "width": 1 + bool(gaps)}
         if kind == "date":
             spec["timed"] = bool(np.nansum(values % DAY))
-            spec["width"] += 9 + 2 * spec["timed"]
+            spec["width"] += _calendar(np.zeros(1), spec["timed"]).shape[1]
     elif kind == "category":
         seen = sorted(column.values[code] for code in np.unique(codes[codes >= 0]))
         if len(seen) > max_categories:
@@ -116,9 +119,8 @@ def numbered(column: Column, names: Sequence[str]) -> np.ndarray:
 def note_lookalikes(cells: Cells, name: str, categories: Sequence[str]) -> None:
     first: dict[str, str] = {}
     for category in categories:
-        if (
-            other := first.setdefault(unicodedata.normalize("NFKC", category).casefold().rstrip("."), category)
-        ) != category:
+        look = unicodedata.normalize("NFKC", category).casefold().rstrip(".")
+        if (other := first.setdefault(look, category)) != category:
             cells.notes.append(f"{name}: {other!r} and {category!r} look alike, and are kept apart")
             return
 
@@ -126,10 +128,13 @@ def note_lookalikes(cells: Cells, name: str, categories: Sequence[str]) -> None:
 def _calendar(seconds: Floats, timed: bool) -> Floats:
     """The weekday, and the times of year and day as points on a circle, so that their ends meet."""
     days = seconds / DAY
-    turns = [days / 365.2425 % 1, *[days % 1] * timed]
-    # Rounded, since the last bit of a sine differs between hosts.
+    turns = [days / 365.2425 % 1]
+    if timed:
+        turns.append(days % 1)
+    # Rounded, since the last bit of a sine differs between hosts. Adding zero turns -0.0 into 0.0.
     circles = [wave(2 * np.pi * turn).round(6) + 0.0 for turn in turns for wave in (np.sin, np.cos)]
-    return np.column_stack([np.eye(7)[(np.floor(days).astype(np.int64) + 3) % 7], *circles])
+    weekdays = (np.floor(days).astype(np.int64) + 3) % 7  # From Monday; 1970 began on a Thursday.
+    return np.column_stack([np.eye(7)[weekdays], *circles])
 
 
 def _write_words(column: Column, out: np.ndarray) -> None:

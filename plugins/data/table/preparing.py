@@ -46,7 +46,8 @@ class Files:
             cells = self._read(path, encoding)
             name = encoding["target"]["name"] if encoding else find_column("data.target", self.target, cells.names)
             cells = self._with_targets(path, cells, name)
-            rows = split(self._strata(cells, name), {k: v for k, v in sizes.items() if not others.get(k)}, seed)
+            drawn = {key: size for key, size in sizes.items() if not others.get(key)}
+            rows = split(self._strata(cells, name), drawn, seed)
             encoding = encoding or fit(cells, self.target, self.options, rows=rows["train"])
             whole = self._encode(path, cells, encoding)
         splits = {key: _take(whole, numbers) for key, numbers in rows.items()}
@@ -66,9 +67,10 @@ class Files:
     def _read(self, path: str, encoding: Mapping[str, Any] | None) -> Cells:
         known = [self.target] if isinstance(self.target, str) else []
         names = [spec["name"] for spec in encoding["columns"]] if encoding else []
-        # Without a header, a file has the numbers as names that the training file had.
-        numbered = bool(names) and all(name.isdecimal() for name in names)
-        table, notes = read_table(path, self.dialect, known + names * (not numbered), self.spelling.missing)
+        # A training file without a header had numbers for names, which no header would hold.
+        if not all(name.isdecimal() for name in names):
+            known += names
+        table, notes = read_table(path, self.dialect, known, self.spelling.missing)
         if (table.schema.metadata or {}).get(b"header") == b"False" and table.num_columns == len(names):
             table = table.rename_columns(names).replace_schema_metadata(table.schema.metadata)
             notes.append("its columns are taken to be the training file's, in order, without the target")
@@ -79,8 +81,10 @@ class Files:
         gaps = cells[find_column("data.target", name, cells.names)].codes < 0
         if not gaps.any():
             return cells
-        if not self.drop_missing_targets or gaps.all():
-            raise missing_targets(name, gaps)
+        if gaps.all():
+            raise missing_targets(name, gaps, "Fill the column, or choose another data.target.")
+        if not self.drop_missing_targets:
+            raise missing_targets(name, gaps, "Set data.missing_target=drop to leave them out.")
         self._note(path, [f"{gaps.sum()} rows without a target left out"])
         return Cells(cells.table.filter(~gaps), self.spelling)
 

@@ -2,15 +2,12 @@
 
 import csv
 import io
-import json
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,9 +17,9 @@ import pyarrow.parquet
 
 from runner.errors import InputError
 
-from . import sniffing
-from .columns import MISSING
-from .encoding import check_names
+from . import json_lines, sniffing
+from .columns import MISSING, plain_name
+from .encoding import check_names, check_width
 from .sniffing import Dialect
 
 WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -50,7 +47,7 @@ def read_table(
         if content.startswith(WORKBOOKS):
             raise InputError("It is a workbook or an archive. Save the table in it as CSV.")
         if content.startswith(b"PAR1"):
-            table = _without_index(pyarrow.parquet.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
+            table = without_index(pyarrow.parquet.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
         else:
             text = sniffing.decode(content, dialect.charset, notes).replace("\r\n", "\n").replace("\r", "\n")
             text = text.removesuffix("\x1a")
@@ -66,14 +63,14 @@ def read_table(
     except (OSError, pa.ArrowException) as error:
         reason = "there is no such file" if isinstance(error, FileNotFoundError) else str(error)[:300]
         raise InputError(f"It cannot be read: {reason}.\nName a CSV, TSV, Parquet or JSON Lines file.") from error
-    table = table.rename_columns([unicodedata.normalize("NFC", " ".join(name.split())) for name in table.column_names])
+    table = table.rename_columns([plain_name(name) for name in table.column_names])
     check_names(table.column_names)
     if not table.num_rows:
         raise InputError("It has no rows. Name a file that has some.")
     return table, notes
 
 
-def _without_index(table: pa.Table) -> pa.Table:
+def without_index(table: pa.Table) -> pa.Table:
     """pandas saves its row numbers in a column that the user never made."""
     return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
 
@@ -84,45 +81,33 @@ def _json_lines(text: str) -> pa.Table:
         return pyarrow.json.read_json(pa.BufferReader(text.encode()), options)
     except pa.ArrowInvalid:
         pass  # Arrow refuses a column that mixes types, as 1.5 and "NA" do.
-    rows: list[dict[str, Any]] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            rows += [{**json.loads(line)}] if line.strip() else []
-        except (ValueError, TypeError) as error:
-            raise InputError(f"Line {number} is no JSON object. Put one whole object on each line.") from error
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    objects = [json_lines.parse_line(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    names = list(dict.fromkeys(name for one in objects for name in one))
     check_names(names)
-    columns = {name: [row.get(name) for row in rows] for name in names}
-    for name, cells in columns.items():
-        if len({type(cell) for cell in cells if cell is not None}) > 1:
-            columns[name] = [cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells]
-    return pa.table(columns)
+    return json_lines.as_table(objects, names)
 
 
 def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Sequence[str], notes: list[str]) -> pa.Table:
-    skipped = dialect.skip_lines or 0
-    text = "\n" * skipped + text.split("\n", skipped)[-1]  # Emptied, so that later lines keep their numbers.
-    separator = sniffing.SEPARATOR_NAMES.get(dialect.separator or "", dialect.separator) or sniffing.find_separator(
-        text
-    )
+    text = _empty_first_lines(text, dialect.skip_lines or 0)
+    separator = dialect.separator or sniffing.find_separator(text)
+    separator = sniffing.SEPARATOR_NAMES.get(separator, separator)
     if separator == " ":
         text = re.sub(r"(?m) +$", "", text)
     sample = list(islice(sniffing.records(text, separator), sniffing.SAMPLE_ROWS))
     if not sample:
         raise InputError("It has no rows. Check the file and data.skip_lines.")
-    rows = [row for _, row in sample]
-    width = sniffing.usual_width(rows)
-    check_names([str(place) for place in range(width)])
-    if dialect.skip_lines is None and (titles := sniffing.first_row(rows, known[0] if known else None)):
+    lines_before, rows = [before for before, _ in sample], [row for _, row in sample]
+    check_width(sniffing.usual_width(rows))
+    if dialect.skip_lines is None and (titles := sniffing.count_titles(rows, known[0] if known else None)):
         notes.append(
-            f"{sample[titles][0]} lines above the table skipped, from {rows[0][0][:40]!r}; see data.skip_lines"
+            f"{lines_before[titles]} lines above the table skipped, from {rows[0][0][:40]!r}; see data.skip_lines"
         )
-        sample, rows = sample[titles:], rows[titles:]
+        lines_before, rows = lines_before[titles:], rows[titles:]
     header = sniffing.has_header(rows, known, missing) if dialect.header is None else dialect.header
     if header and len(rows) == 1:
         raise InputError("It has a header and no rows. Name a file that has some.")
-    start = sample[header][0]
-    table = _cells("\n" * start + text.split("\n", start)[-1], separator, sniffing.usual_width(rows[header:]))
+    first = 1 if header else 0
+    table = _cells(_empty_first_lines(text, lines_before[first]), separator, sniffing.usual_width(rows[first:]))
     filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in table.columns]
     names = _names(rows[0] if header else None, [pc.any(column).as_py() for column in filled])
     if not header:
@@ -131,8 +116,13 @@ def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Seque
     if empty := table.num_rows - kept.num_rows:
         notes.append(f"{empty} rows of empty cells skipped")
     kept = kept.select(list(names)).rename_columns(list(names.values()))
-    _refuse_other_rows(kept, rows[0][0] if header else None)
+    _refuse_other_rows(kept, header)
     return kept.replace_schema_metadata({"separator": separator, "header": str(header)})
+
+
+def _empty_first_lines(text: str, count: int) -> str:
+    """Emptied rather than removed, so that later lines keep their numbers."""
+    return "\n" * count + text.split("\n", count)[-1]
 
 
 def _cells(text: str, separator: str, width: int) -> pa.Table:
@@ -181,12 +171,12 @@ def _names(header: list[str] | None, filled: list[bool]) -> dict[int, str]:
     return {place: name or f"Unnamed: {place}" for place, (name, used) in named if name or used}
 
 
-def _refuse_other_rows(table: pa.Table, heading: str | None) -> None:
+def _refuse_other_rows(table: pa.Table, header: bool) -> None:
     """A sum under the table, or the header of a second file joined to it, would be trained on."""
     first = table.column(0)
     if TOTAL.fullmatch(last := first[-1].as_py().strip()) and pc.index(first, first[-1]).as_py() == len(first) - 1:
         raise InputError(f"Its last row begins with {last!r}, so it seems to be a sum. Delete or rename that row.")
-    if heading:
+    if header:
         same = reduce(pc.and_, (pc.equal(table.column(n), name) for n, name in enumerate(table.column_names)))
         if (row := pc.index(same, True).as_py()) >= 0:
             raise InputError(f"Row {row + 1} repeats the header. Delete it.")

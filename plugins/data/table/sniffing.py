@@ -101,7 +101,7 @@ def find_separator(text: str) -> str:
     return max(scores, key=scores.__getitem__)
 
 
-def first_row(rows: Sequence[Row], target: str | int | None) -> int:
+def count_titles(rows: Sequence[Row], target: str | int | None) -> int:
     """How many of the rows are titles, which fill few of the table's columns."""
     width = usual_width(rows)
     usual = float(np.median([sum(map(bool, row)) for row in rows if len(row) == width]))
@@ -120,12 +120,16 @@ def is_value(cell: str) -> bool:
 
 
 def has_header(rows: Sequence[Row], known: Sequence[str], missing: Sequence[str]) -> bool:
-    """`known` are names that a header would hold."""
+    """By comparing the first row with those below it, or an error if they leave it open.
+
+    `known` are names that a header would hold.
+    """
     first, absent = rows[0], {"", *missing}
     if len(rows) == 1 and not any(map(is_value, first)) and not known:
         return True
     if any(name in first and not is_value(name) for name in known):
         return True
+    # Its cells that look like data: numbers or dates above more of them, and texts that recur below.
     values = recurring = 0
     for place, cell in enumerate(first):
         below = [row[place] for row in rows[1:] if place < len(row) and row[place] not in absent]
@@ -139,6 +143,7 @@ def has_header(rows: Sequence[Row], known: Sequence[str], missing: Sequence[str]
             recurring += cell in below
     if recurring:
         return False
+    # Evenly spaced whole numbers may well be the columns' names.
     numbers = [int(cell) for cell in first if cell.isdecimal()]
     counting = len(numbers) > 1 and len({after - before for before, after in pairwise(numbers)}) == 1
     if counting and 0 < numbers[1] - numbers[0] <= 10 and len(numbers) >= values:

@@ -64,7 +64,7 @@ def encode_target(cells: Cells, spec: Spec, optional: bool) -> np.ndarray:
     column = cells[name]
     if (gaps := column.codes < 0).any():
         if not optional:
-            raise missing_targets(name, gaps)
+            raise missing_targets(name, gaps, "Remove those rows.")
         cells.notes.append(f"{name}: {gaps.sum()} rows have no target, and are predicted but not scored")
     if not classes:
         return (cells.read(name, "number", spec["style"]) - spec["mean"]) / spec["scale"]
@@ -78,8 +78,8 @@ def encode_target(cells: Cells, spec: Spec, optional: bool) -> np.ndarray:
     return found
 
 
-def missing_targets(name: str, gaps: np.ndarray) -> InputError:
+def missing_targets(name: str, gaps: np.ndarray, remedy: str) -> InputError:
     return InputError(
         f"data.target={name} is missing in {gaps.sum()} of {len(gaps)} rows, first in row {gaps.argmax() + 1}.\n"
-        "Set data.missing_target=drop to leave them out. If a text such as NA is a label, take it out of data.missing."
+        f"{remedy} If a text such as NA is a label, take it out of data.missing."
     )

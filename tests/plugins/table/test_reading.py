@@ -100,6 +100,12 @@ def test_a_setting_settles_the_decimal_mark(tmp_path, decimal, mean):
     assert found.encoding["columns"][0]["mean"] == mean
 
 
+def test_json_may_hold_huge_integers_beside_a_column_of_mixed_types(tmp_path):
+    rows = [{"big": 2**64 * n, "x": x, "y": "ab"[n % 2]} for n, x in enumerate([1, "NA", 2.5, 2.5])]
+    found = read(tmp_path, "\n".join(map(json.dumps, rows)))
+    assert [spec["mean"] for spec in found.encoding["columns"]] == [1.5 * 2**64, 2]
+
+
 def test_settings_name_the_dialect(tmp_path):
     content = "a:b\nгород:y\nТверь:a\nОмск:b\n".encode("koi8-r")
     found = read(tmp_path, content, dialect=Dialect(":", "koi8-r", True, 1))
