@@ -31,6 +31,8 @@ class Cosine(Constant):
 
 @dataclass(frozen=True)
 class Step(Constant):
+    """Multiply the rate by `gamma` after every `step_size` updates, counted from the end of the warm-up."""
+
     step_size: int
     gamma: float
 

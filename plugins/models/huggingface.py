@@ -17,6 +17,7 @@ from runner.launch.process import Process
 from ..tasks.language_model import LanguageModel
 from .inputs import Shape
 
+UNLIMITED = 2**31
 NEEDS_TEXT = (
     "model=huggingface reads text, and the data's rows hold none.\n"
     "Set data=text with task=language_model, or data=table with a column of text."
@@ -37,7 +38,8 @@ class HuggingFace(nn.Module):
     ) -> None:
         super().__init__()
         self.causal = isinstance(configured_task, LanguageModel)
-        if self.causal == (input_shape is None):
+        rows_are_tensors = input_shape is not None
+        if rows_are_tensors != self.causal:  # A language model reads token numbers, and a classifier strings.
             raise InputError(NEEDS_TEXT)
         self.tokenizer = self.offer_tokenizer({"name": name})
         # Left alone, the weights would keep the type they were saved in, whatever trainer.precision says.
@@ -51,7 +53,7 @@ class HuggingFace(nn.Module):
                 self.tokenizer.pad_token = self.tokenizer.eos_token
             self.network.config.pad_token_id = self.tokenizer.pad_token_id
 
-        positions = getattr(self.network.config, "max_position_embeddings", None) or 2**31
+        positions = getattr(self.network.config, "max_position_embeddings", None) or UNLIMITED
         limit = min(positions, self.tokenizer.model_max_length)
         key, asked = ("data.context", input_shape[0]) if input_shape else ("model.max_tokens", max_tokens or limit)
         if asked > limit:
@@ -62,6 +64,7 @@ class HuggingFace(nn.Module):
 
     @classmethod
     def offer_tokenizer(cls, node: Config) -> Any:
+        """The engine hands it to the data, which is built before the model."""
         tokenizer = _load("AutoTokenizer", node["name"])
         # For a folder without the tokenizer's files, transformers makes one that knows no word.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
@@ -133,7 +136,8 @@ def _download_shown(name: str) -> Iterator[None]:
     def watch(before: int) -> None:
         while not finished.wait(0.5):
             if (now := size()) != before:
-                progress.report(name, before := now, None)
+                progress.report(name, now, None)
+                before = now
 
     watcher = threading.Thread(target=watch, args=(size(),), daemon=True)
     watcher.start()
