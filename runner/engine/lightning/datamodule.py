@@ -1,8 +1,8 @@
 """The data sets and collate functions behind a LightningDataModule's loaders. Our plan replaces the loaders."""
 
+import os
 import tempfile
 from collections.abc import Callable
-from getpass import getuser
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from pytorch_lightning.core.hooks import DataHooks
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, default_collate
 
 from runner.contracts import Config
-from runner.engine.data import SPLITS, Splits
-from runner.engine.lightning.hooks import overrides
+from runner.engine.data import Splits
+from runner.engine.lightning.hooks import TRANSFER_HOOKS, overrides
 from runner.engine.lightning.stand_in import StandIn
 from runner.errors import InputError
 
-BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
+STAGES = {"fit": ("train", "val"), "test": ("test",)}
 PREPARE_SECONDS = 3600
 
 
@@ -39,39 +39,29 @@ class Collated:
 
 
 class Loaded(Splits):
+    """The splits of `source`, a LightningDataModule or a LightningModule that has loaders of its own."""
+
     def __init__(self, source: Any, batch: Config) -> None:
         self.source, self.drops_last = source, False
         source.trainer = StandIn()
         prepare_once(source)
         self.warnings: list[str] = []
         datasets = {}
-        for stage, splits in (("fit", SPLITS[:2]), ("test", SPLITS[2:])):
+        for stage, splits in STAGES.items():
             if wanted := [split for split in splits if overrides(source, f"{split}_dataloader", DataHooks)]:
                 source.setup(stage)
             for split in wanted:
                 if (loader := getattr(source, f"{split}_dataloader")()) is not None:
-                    datasets[split] = self._unwrap(_checked(loader, split), split, batch)
+                    loader = _checked(loader, split)
+                    self.warnings += _warnings_about(loader, split, batch)
+                    if split == "train":
+                        self.drops_last = loader.drop_last
+                    datasets[split] = self._unwrap(loader, split)
         vars(source)["teardown"] = lambda *_, **__: None  # Its data sets serve until the process ends.
         super().__init__(datasets)
 
-    def _unwrap(self, loader: DataLoader[Any], split: str, batch: Config) -> Any:
-        if split == "train":
-            self.drops_last = loader.drop_last
-            for name, key, theirs in (
-                ("batch_size", "size", loader.batch_size),
-                ("shuffle", "shuffle", isinstance(loader.sampler, RandomSampler)),
-            ):
-                if theirs != batch[key]:
-                    ours, right = (str(value).lower() for value in (batch[key], theirs))
-                    self.warnings.append(
-                        f"batch.{key}={ours} takes the place of train_dataloader's {name}={theirs}. "
-                        f"To train as that loader would, set batch.{key}={right}."
-                    )
-        elif loader.drop_last:
-            self.warnings.append(f"{split}_dataloader has drop_last=True, but evaluation counts every row.")
-        if loader.worker_init_fn is not None:
-            self.warnings.append(f"{split}_dataloader's worker_init_fn is not called: each slice is seeded for you.")
-        hooks = [getattr(self.source, name) for name in BATCH_HOOKS if overrides(self.source, name, DataHooks)]
+    def _unwrap(self, loader: DataLoader[Any], split: str) -> Any:
+        hooks = [getattr(self.source, name) for name in TRANSFER_HOOKS if overrides(self.source, name, DataHooks)]
         if isinstance(self.source, LightningModule):
             hooks = []  # The module that trains calls its own.
         if loader.collate_fn is default_collate and not hooks:
@@ -90,7 +80,8 @@ class Loaded(Splits):
 def prepare_once(source: Any) -> None:
     """One process of a host at a time, so that the first downloads and the others find the files there."""
     if overrides(source, "prepare_data", DataHooks):
-        with FileLock(Path(tempfile.gettempdir(), f"lockstep-prepare-{getuser()}.lock"), timeout=PREPARE_SECONDS):
+        # By number, since in a container the user may have no name.
+        with FileLock(Path(tempfile.gettempdir(), f"lockstep-prepare-{os.getuid()}.lock"), timeout=PREPARE_SECONDS):
             source.prepare_data()
 
 
@@ -102,24 +93,43 @@ def _checked(loader: Any, split: str) -> DataLoader[Any]:
             f"{split}_dataloader returned a {type(loader).__name__}. Return one DataLoader: several, or a "
             "CombinedLoader, have no one order of rows. Join their data sets with ConcatDataset."
         )
-    sampler = loader.sampler
-    reshuffles = type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None
-    if hasattr(loader.dataset, "__len__") and hasattr(loader.dataset, "__getitem__"):
-        if type(loader.batch_sampler) is not BatchSampler or loader.batch_size is None:
-            culprit = (
-                "batch_size=None"
-                if loader.batch_sampler is None
-                else f"the batch_sampler {type(loader.batch_sampler).__name__}"
-            )
-        elif not (reshuffles or type(sampler) is SequentialSampler):
-            culprit = f"the sampler {type(sampler).__name__}"
-        else:
-            return loader
+    if not (hasattr(loader.dataset, "__len__") and hasattr(loader.dataset, "__getitem__")):
+        raise InputError(
+            f"{split}_dataloader reads a {type(loader.dataset).__name__}, an IterableDataset whose rows cannot be read "
+            "by number.\nGive it __len__ and __getitem__, or stream files with data=shards."
+        )
+    if culprit := _own_sampling(loader):
         raise InputError(
             f"{split}_dataloader has {culprit}, and the rows of each step must follow from the experiment alone.\n"
             "Pass only batch_size and shuffle. Choose rows with a Subset, and weigh classes in the loss."
         )
-    raise InputError(
-        f"{split}_dataloader reads a {type(loader.dataset).__name__}, an IterableDataset whose rows cannot be read by "
-        "number.\nGive it __len__ and __getitem__, or stream files with data=shards."
-    )
+    return loader
+
+
+def _own_sampling(loader: DataLoader[Any]) -> str | None:
+    """What, beside batch_size and shuffle, chooses the loader's rows."""
+    if loader.batch_sampler is None:
+        return "batch_size=None"
+    if type(loader.batch_sampler) is not BatchSampler or loader.batch_size is None:
+        return f"the batch_sampler {type(loader.batch_sampler).__name__}"
+    sampler = loader.sampler
+    reshuffles = type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None
+    return None if reshuffles or type(sampler) is SequentialSampler else f"the sampler {type(sampler).__name__}"
+
+
+def _warnings_about(loader: DataLoader[Any], split: str, batch: Config) -> list[str]:
+    """One for each of the loader's settings that has no effect."""
+    warnings = []
+    if split == "train":
+        shuffles = isinstance(loader.sampler, RandomSampler)
+        for argument, key, theirs in (("batch_size", "size", loader.batch_size), ("shuffle", "shuffle", shuffles)):
+            if theirs != batch[key]:
+                warnings.append(
+                    f"batch.{key}={str(batch[key]).lower()} takes the place of train_dataloader's {argument}={theirs}. "
+                    f"To train as that loader would, set batch.{key}={str(theirs).lower()}."
+                )
+    elif loader.drop_last:
+        warnings.append(f"{split}_dataloader has drop_last=True, but evaluation counts every row.")
+    if loader.worker_init_fn is not None:
+        warnings.append(f"{split}_dataloader's worker_init_fn is not called: each slice is seeded for you.")
+    return warnings

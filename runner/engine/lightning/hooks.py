@@ -7,10 +7,10 @@ from pytorch_lightning import LightningModule
 
 from runner.errors import InputError
 
-# These are called inside a slice or before training, and so leave the model alone between steps.
-WITHIN_SLICES = ("on_before_batch_transfer", "on_after_batch_transfer")
+# These are called inside a slice, and so leave the model alone between steps.
+TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 BETWEEN_STEPS = (
-    *(name for name in dir(LightningModule) if name.startswith("on_") and name not in WITHIN_SLICES),
+    *(name for name in dir(LightningModule) if name.startswith("on_") and name not in TRANSFER_HOOKS),
     *("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "configure_callbacks"),
 )
 GIVEN_BATCHES = tuple(

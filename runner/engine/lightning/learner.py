@@ -14,13 +14,14 @@ from runner.contracts import Measure
 from runner.engine.learner import Judged
 from runner.engine.lightning import hooks
 from runner.engine.lightning.datamodule import prepare_once
-from runner.engine.lightning.stand_in import StandIn
+from runner.engine.lightning.stand_in import NOT_INSIDE_A_STEP, StandIn
 from runner.engine.lightning.traces import Traces
 from runner.engine.monitor import Monitor
 from runner.engine.reports import Report
 from runner.errors import InputError
 from runner.launch.process import Process
 
+# The step that evaluates each split.
 STEPS = {"train": "validation_step", "val": "validation_step", "test": "test_step"}
 HIGHER_IS_BETTER = re.compile(r"acc|f1|auc|auroc|precision|recall|r2|iou|dice|bleu|score|corr", re.IGNORECASE)
 
@@ -51,6 +52,8 @@ class LightningLearner:
             name: len(inspect.signature(getattr(module, name)).parameters) > 1
             for name in ("training_step", "validation_step", "test_step", "predict_step")
         }
+        self._transferred: Any = None
+        """The last evaluated slice, as the module's batch transfer hooks left it."""
         self._strays: set[str] = set()
         self.traces = Traces(module, self._report_stray)
 
@@ -58,7 +61,8 @@ class LightningLearner:
     def standing_in(self, split: str = "train") -> Iterator[None]:
         stand_in, step = self.stand_in, self.process.step
         stand_in.split, stand_in.real = split, self.module._trainer
-        stand_in.global_step = max(0, step - (split == "train"))
+        # Lightning counts the updates that are done, and `step` includes the one that is being computed.
+        stand_in.global_step = max(0, step - 1) if split == "train" else step
         stand_in.current_epoch = max(0, step - 1) // stand_in.num_training_batches
         self.module.trainer = stand_in  # type: ignore[assignment]
         try:
@@ -70,7 +74,7 @@ class LightningLearner:
         return hooks.overrides(self.module, STEPS[split])
 
     def monitor(self, name: str | None) -> Monitor:
-        """The task's default names a metric that this module does not have."""
+        """val/accuracy is the default of the task, whose metrics this module lacks, and so counts as unset."""
         name = "val/loss" if name == "val/accuracy" else name
         return Monitor(name, bool(name and "loss" not in name and HIGHER_IS_BETTER.search(name)))
 
@@ -81,16 +85,19 @@ class LightningLearner:
         return Judged(self._run(STEPS[split], "test" if split == "test" else "val", batch, index, rows), {})
 
     def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]:
+        """For the slice that was just judged. Transfer hooks often work in place, so they must not see it twice."""
+        batch = self._transferred
         if not hooks.overrides(self.module, "predict_step") and isinstance(batch, list | tuple):
             batch = batch[0]  # The default step would hand the targets to forward, too.
         with self.standing_in("test"):
-            output = self.module.predict_step(*(batch, 0)[: 1 + self._takes_index["predict_step"]])
+            output = self._call("predict_step", batch, 0)
         columns = output if isinstance(output, Mapping) else {"prediction": output}
         return {name: column.tolist() if isinstance(column, Tensor) else column for name, column in columns.items()}
 
     def take_in(self, split: str | None, reports: Sequence[Report]) -> tuple[dict[str, Any], dict[str, Any]]:
-        ends_epoch = split is not None or self.process.step % self.stand_in.num_training_batches == 0
-        return self.traces.take_in(reports, split is None, ends_epoch or self.process.step == self.stand_in.max_steps)
+        training, step = split is None, self.process.step
+        ends_epoch = not training or step % self.stand_in.num_training_batches == 0 or step == self.stand_in.max_steps
+        return self.traces.take_in(reports, training, ends_epoch)
 
     def metric(self, key: str) -> nn.Module:
         return self.module.get_submodule(key)
@@ -102,34 +109,46 @@ class LightningLearner:
         self.traces.restore(state)
 
     def _run(self, step: str, split: str, batch: Any, index: int, rows: int) -> Measure:
-        module = self.module
-        with self.standing_in(split), self.traces.of_slice(step == "training_step", rows) as traces:
-            batch = module.on_before_batch_transfer(batch, 0)
-            if module.device.type != "cpu" or hooks.overrides(module, "transfer_batch_to_device"):
-                batch = module.transfer_batch_to_device(batch, module.device, 0)
-            batch = module.on_after_batch_transfer(batch, 0)
-            output = getattr(module, step)(*(batch, index)[: 1 + self._takes_index[step]])
-        loss, weight = (
-            (output.get("loss"), output.get("loss_weight", rows)) if isinstance(output, Mapping) else (output, rows)
-        )
-        if step != "training_step":  # It may return anything, and often only logs its loss.
+        training = step == "training_step"
+        with self.standing_in(split), self.traces.of_slice(training, rows) as traces:
+            batch = self._transfer(batch)
+            self._transferred = None if training else batch
+            output = self._call(step, batch, index)
+        loss: Any = output
+        weight: Tensor | float = rows
+        if isinstance(output, Mapping):
+            loss, weight = output.get("loss"), output.get("loss_weight", rows)
+        if not training:  # It may return anything, and often only logs its loss.
             logged = (traces.logged.get(name) for name in (f"{split}/loss", f"{split}_loss"))
             loss = next((torch.as_tensor(value) for value in logged if value is not None), loss)
         if isinstance(loss, Tensor) and loss.numel() == 1:
             weight = weight.detach() if isinstance(weight, Tensor) else weight
             return Measure(loss.reshape(()) * weight, weight, traces.logged, traces.extra)
-        if step == "training_step" and output is not None:
+        if training and output is not None:
             raise InputError("training_step must return one loss, a mapping that holds it under 'loss', or None.")
-        return Measure(torch.zeros((), device=module.device), 0, traces.logged, traces.extra)
+        return Measure(torch.zeros((), device=self.module.device), 0, traces.logged, traces.extra)
+
+    def _transfer(self, batch: Any) -> Any:
+        module = self.module
+        batch = module.on_before_batch_transfer(batch, 0)
+        if module.device.type != "cpu" or hooks.overrides(module, "transfer_batch_to_device"):
+            batch = module.transfer_batch_to_device(batch, module.device, 0)
+        return module.on_after_batch_transfer(batch, 0)
+
+    def _call(self, step: str, batch: Any, index: int) -> Any:
+        method = getattr(self.module, step)
+        return method(batch, index) if self._takes_index[step] else method(batch)
 
     def _all_gather(self, data: Any, *_: Any, **__: Any) -> Any:
-        """A hook already sees all slices, so gathering would only repeat them. Inside a step the stand-in refuses."""
-        return data if self.module.trainer.strategy else None
+        """A hook already sees all slices, so gathering would only repeat them."""
+        if self.module._trainer is self.stand_in:
+            raise InputError(NOT_INSIDE_A_STEP)
+        return data
 
     def _report_stray(self, name: str) -> None:
         if name not in self._strays:
             self._strays.add(name)
             self.process.inexact(
                 f"a step of {type(self.module).__name__} changes self.{name}, which each process keeps for itself; "
-                "use a buffer, a Metric or a list that is appended to"
+                "use a buffer, a Metric or a list that is only appended to"
             )

@@ -24,12 +24,13 @@ def adopt(learner: LightningLearner, arithmetic: Arithmetic) -> float:
             f"{name}.configure_optimizers returned {len(optimizers)} optimizers, and a step has one update.\n"
             "Return one optimizer, with a parameter group for each rate."
         )
-    if recipe.lr != arithmetic.base.lr:
-        if schedulers:
-            raise InputError(
-                f"This scaling rule changes the rate, and {name}'s own scheduler sets it.\n"
-                "Set scaling=batch_only, and give the model the larger rate yourself."
-            )
+    scales = recipe.lr != arithmetic.base.lr
+    if schedulers and (scales or recipe.warmup_steps):
+        raise InputError(
+            f"This scaling rule changes the rate, and {name}'s own scheduler sets it.\n"
+            "Set scaling=batch_only, and give the model the larger rate yourself."
+        )
+    if scales:
         for group in optimizer.param_groups:
             group["lr"] *= recipe.lr / arithmetic.base.lr
     rate = float(optimizer.param_groups[0].get("initial_lr", optimizer.param_groups[0]["lr"]))

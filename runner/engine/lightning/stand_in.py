@@ -1,9 +1,15 @@
 """What `self.trainer` is inside a slice, where the answers must be the same in every process."""
 
+import math
 from typing import Any
 
 from runner.errors import InputError
 from runner.launch.process import Process
+
+NOT_INSIDE_A_STEP = (
+    "self.all_gather, self.optimizers() and trainer.strategy cannot be used inside a step, which sees one slice.\n"
+    "Move that code to a hook such as on_train_batch_end. Logged values are combined for you."
+)
 
 
 class Unlogged:
@@ -22,6 +28,8 @@ class Unlogged:
 
 
 class StandIn:
+    """Answers as a Trainer on one device would. What it does not know, it asks of the real one, if there is one."""
+
     sanity_checking = predicting = fast_dev_run = barebones = False
     accumulate_grad_batches = world_size = num_devices = num_nodes = 1
     global_rank = local_rank = node_rank = 0
@@ -34,7 +42,7 @@ class StandIn:
     def __init__(self, total_steps: int = 0, steps_per_epoch: int = 1) -> None:
         self.max_steps = self.estimated_stepping_batches = total_steps
         self.num_training_batches = steps_per_epoch
-        self.max_epochs = -(-total_steps // steps_per_epoch)
+        self.max_epochs = math.ceil(total_steps / steps_per_epoch)
         self.split, self.global_step, self.current_epoch = "train", 0, 0
         self.real: Any = None
         """The Trainer, in a process that has one."""
@@ -55,10 +63,7 @@ class StandIn:
         if name.startswith("__"):
             raise AttributeError(name)
         if name == "strategy":
-            raise InputError(
-                "self.all_gather, self.optimizers() and trainer.strategy cannot be used inside a step, which sees one "
-                "slice.\nMove that code to a hook such as on_train_batch_end. Logged values are combined for you."
-            )
+            raise InputError(NOT_INSIDE_A_STEP)
         if self.real is None:
             raise InputError(
                 f"trainer.{name} is not there while the model is built, nor on a parameter server's workers.\n"

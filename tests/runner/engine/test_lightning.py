@@ -1,21 +1,59 @@
+import csv
+import pwd
 import re
 import shlex
 import shutil
+import tempfile
+from dataclasses import replace
 
 import pytest
 import pytorch_lightning as pl
 import torch
 
-from tests.support.lightning_parts import Full, Points
+from runner.engine.lightning.attributes import Attributes
+from runner.engine.lightning.datamodule import prepare_once
+from tests.support.lightning_parts import Bare, Full, Points
 from tests.support.runs import REPOSITORY, ddp
 
 PARTS = "tests.support.lightning_parts"
+HERE = "tests.runner.engine.test_lightning"
 SETTINGS = ["batch.size=16", "batch.shuffle=false", "batch.eval_rows=5", "trainer.log_every_n_steps=1"]
 SERVER = ["strategy=parameter_server", "trainer.nodes=2"]
 
 
 def project(model, *more):
     return [f"model._target_={PARTS}.{model}", f"data._target_={PARTS}.Points", *SETTINGS, *more]
+
+
+class Shifting(Bare):
+    """One hook changes the batch in place, and the other returns a new one."""
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        batch["x"] += 1
+        return batch
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {**batch, "x": -batch["x"]}
+
+    def test_step(self, batch):
+        self.log("input", batch["x"].mean())
+
+    def predict_step(self, batch):
+        return batch["x"][:, 0]
+
+
+class OnlyWarmsUp:
+    def __init__(self, factor):
+        pass
+
+    def apply(self, base):
+        return replace(base, warmup_from=0, warmup_steps=2)
+
+
+def from_the_other_package():
+    """The package lightning is no dependency, so this class only bears the name of one of its own."""
+    base = type("LightningModule", (torch.nn.Module,), {"__module__": "lightning.pytorch.core.module"})
+    return type("Foreign", (base,), {})()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -80,6 +118,66 @@ def test_what_cannot_keep_the_promise_is_refused_by_name(train, setting, named):
 
     assert named in result.stderr
     assert "Traceback" not in result.output
+
+
+@pytest.mark.parametrize("group", ["model", "data"])
+def test_a_class_of_the_package_lightning_is_refused_with_the_right_import(train, group):
+    result = train(f"{group}._target_={HERE}.from_the_other_package", code=2)
+
+    assert "Foreign is built on the package lightning" in result.stderr
+    assert "import pytorch_lightning as L" in result.stderr
+
+
+def test_a_warm_up_does_not_replace_the_modules_own_scheduler(train):
+    result = train(*project("Full"), f"scaling._target_={HERE}.OnlyWarmsUp", code=2)
+
+    assert "Full's own scheduler" in result.stderr
+
+
+def test_predictions_see_the_batch_transfer_hooks_once(train, command, tmp_path):
+    run = train(f"model._target_={HERE}.Shifting", f"data._target_={PARTS}.Points", *SETTINGS, "trainer.max_steps=1")
+    command("evaluate", run.folder, "--predictions", "out.csv")
+
+    data = Points()
+    data.setup("test")
+    expected = [-(2 * x[0].item() + 1) for x, _ in data.rows[58:]]  # The data's own hook doubles first.
+    with (tmp_path / "out.csv").open() as file:
+        # The run computes in float32.
+        assert [float(row["prediction"]) for row in csv.DictReader(file)] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("step", "stray"),
+    [
+        (lambda items: items.append(4), False),
+        (lambda items: (items.append(4), items.pop(0)), True),
+        (lambda items: items.__setitem__(0, 4), True),
+        (lambda items: items.clear(), True),
+    ],
+    ids=["appends", "slides", "replaces", "clears"],
+)
+def test_a_step_may_only_append_to_a_list(step, stray):
+    module, named = Bare(), []
+    module.window = [1, 2, 3]
+
+    with Attributes(module, named.append).of_slice():
+        step(module.window)
+
+    assert named == (["window"] if stray else [])
+
+
+def test_data_is_prepared_for_a_user_without_a_name(monkeypatch, tmp_path):
+    class Downloading(pl.LightningDataModule):
+        def prepare_data(self):
+            (tmp_path / "rows").touch()
+
+    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    prepare_once(Downloading())
+
+    assert (tmp_path / "rows").exists()
 
 
 def test_what_hooks_do_reaches_workers_and_a_resumed_run(train, command):

@@ -1,0 +1,117 @@
+"""A module's torchmetrics. Inside a slice each holds that slice alone, and between steps the sum of all slices."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from runner.engine import metric_states
+from runner.engine.metric_states import States
+
+
+class Metrics:
+    """Each is known by its path in the module. A path starts with a dot, so that none is the name of a reduction."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._metrics: dict[str, Metric] = {}
+        for name, part in module.named_modules():
+            if isinstance(part, MetricCollection):  # Groups share states behind our back.
+                part._enable_compute_groups = part._groups_checked = False
+            elif isinstance(part, Metric):
+                part.dist_sync_on_step = part.sync_on_compute = part._to_sync = False
+                self._metrics[f".{name}"] = part
+        self.paths = {id(metric): path for path, metric in self._metrics.items()}
+        self._held: dict[str, States] = {}
+        """What each metric has gathered from slices since its last reset."""
+        self._spent: set[str] = set()
+        """Those whose epoch has ended. They keep their state for hooks to read, until their next update."""
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._metrics
+
+    @contextmanager
+    def of_slice(self) -> Iterator[dict[str, States]]:
+        """Once the block has ended, the mapping holds the states of the metrics that it updated."""
+        updated: dict[str, States] = {}
+        with self._set_aside(self._metrics):
+            yield updated
+            for path, metric in self._metrics.items():
+                if metric._update_count and metric._defaults:
+                    updated[path] = metric_states.capture(metric, deep=False)
+
+    def merge(self, slices: Iterable[Mapping[str, States]]) -> dict[str, States]:
+        merged: dict[str, States] = {}
+        for updated in slices:
+            for path, states in updated.items():
+                merged[path] = metric_states.merge(self._metrics[path], merged.get(path), states, deep=False)
+        return merged
+
+    def of_step(self, name: str, path: str, merged: Mapping[str, States]) -> dict[str, Any]:
+        """A metric's value on the `merged` states alone."""
+        inner = _within(path, merged)
+        if not inner:
+            return {}
+        with self._set_aside({*inner, path}):
+            for other in inner:
+                metric_states.restore(self._metrics[other], merged[other], deep=False)
+            return metric_states.results(name, self._metrics[path])
+
+    def gather(self, merged: Mapping[str, States]) -> None:
+        """Add a step's states to those that the metrics hold."""
+        for path, states in merged.items():
+            earlier = None if self._is_reset(path) else self._held.get(path)
+            self._spent.discard(path)
+            self._held[path] = metric_states.merge(self._metrics[path], earlier, states, deep=False)
+            metric_states.restore(self._metrics[path], self._held[path], deep=False)
+        if merged:
+            for metric in self._metrics.values():
+                metric._computed = None  # A wrapper would answer from its cache.
+
+    def end_epoch(self, name: str, path: str) -> dict[str, Any]:
+        """A metric's value on all that it has gathered. Its next update starts afresh."""
+        self._spent.update(_within(path, self._metrics))
+        return metric_states.results(name, self._metrics[path])
+
+    def state(self) -> dict[str, Any]:
+        held = {
+            # A metric that only hooks update, such as the best accuracy so far, has nothing in `_held`.
+            path: self._held.get(path) or metric_states.capture(metric, deep=False)
+            for path, metric in self._metrics.items()
+            if metric._defaults and not self._is_reset(path)
+        }
+        return {"held": held, "from_slices": list(self._held)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for path, states in state["held"].items():
+            metric_states.restore(self._metrics[path], states, deep=False)
+        self._held = {path: states for path, states in state["held"].items() if path in state["from_slices"]}
+
+    @contextmanager
+    def _set_aside(self, paths: Iterable[str]) -> Iterator[None]:
+        """Give these metrics their initial states within the block."""
+        kept = {path: _clear(self._metrics[path]) for path in paths}
+        try:
+            yield
+        finally:
+            for path, attributes in kept.items():
+                vars(self._metrics[path]).update(attributes)
+
+    def _is_reset(self, path: str) -> bool:
+        """By the user, or as Lightning resets a logged metric when its epoch ends."""
+        return path in self._spent or not self._metrics[path]._update_count
+
+
+def _within(outer: str, paths: Iterable[str]) -> list[str]:
+    """`outer` itself, and the metrics that it wraps."""
+    return [path for path in paths if f"{path}.".startswith(f"{outer}.")]
+
+
+def _clear(metric: Metric) -> dict[str, Any]:
+    """Give the metric its initial state, and return the attributes that it had."""
+    kept = {name: getattr(metric, name) for name in (*metric._defaults, "_update_count", "_computed")}
+    for name, default in metric._defaults.items():
+        setattr(metric, name, default.to(metric.device, copy=True) if isinstance(default, Tensor) else [])
+    metric._update_count, metric._computed = 0, None
+    return kept
