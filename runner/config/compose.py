@@ -88,7 +88,7 @@ class Composer:
         overrides = [typed(override) for override in overrides_of(composed.hydra)]
         self._check_sources(composed)
         with explained(self):
-            placement = place(composed, overrides, typed_only=adaptable)
+            placement = place(composed, overrides, adaptable)
             if folder is None:  # hydra.run.dir may read ${hydra:…}.
                 HydraConfig.instance().set_config(composed)
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]

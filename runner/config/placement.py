@@ -15,16 +15,20 @@ from runner.errors import InputError
 COUNTS = ("trainer.nodes", "trainer.devices", "strategy.servers")
 
 
-def place(composed: DictConfig, overrides: Sequence[str], typed_only: bool) -> Placement | None:
-    """Ask the cluster plugin where this process stands, and write what it says into `composed`."""
+def place(composed: DictConfig, overrides: Sequence[str], adaptable: bool) -> Placement | None:
+    """Ask the cluster plugin where this process stands, and write what it says into `composed`.
+
+    In an `adaptable` config, a count that was not typed gives way to the cluster's rather than conflict with it.
+    """
     typed = set(map(key_of, overrides))
     values = {key: OmegaConf.select(composed, key) for key in COUNTS}
-    wanted = {
-        key: value
-        for key, value in values.items()
-        if type(value) is int and (key in typed or (value != 1 and not typed_only))
-    }
-    placement = _cluster(composed).join(wanted)
+    chosen = {key: value for key, value in values.items() if type(value) is int and (key in typed or value != 1)}
+    wanted = {key: value for key, value in chosen.items() if key in typed or not adaptable}
+    cluster = _cluster(composed)
+    placement = cluster.join(wanted)
+    if placement and (kept := chosen.keys() - wanted.keys() - placement.counts.keys()):
+        # The cluster leaves these counts to the config, so it must make room for their replicas.
+        placement = cluster.join(wanted | {key: chosen[key] for key in kept})
     if placement is None:
         return None
     for key, count in placement.counts.items():

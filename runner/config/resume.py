@@ -14,6 +14,8 @@ from runner.config.compose import PRIMARY, Composer
 from runner.config.explain import explained
 from runner.config.identity import LOCATIONS, PATHS, differences, experiment_settings, is_layout, key_of, shown
 from runner.config.job import Job
+from runner.config.placement import is_first_task
+from runner.config.schema import number_as_text
 from runner.config.validate import GROUPS
 from runner.contracts import Config
 from runner.errors import InputError
@@ -115,14 +117,29 @@ def planned_steps(config: Config, summary: Config) -> int | None:
 def follower(composer: Composer, overrides: Sequence[str]) -> tuple[DictConfig, Job] | None:
     """Under a cluster only the first task has the run folder. The others take the whole config from it."""
     own = [item for item in overrides if key_of(item).startswith(("cluster", "trainer.timeout", "trainer.devices"))]
-    composed = composer.compose(["strategy=parameter_server", "strategy.mode=async", *own])
+    try:
+        # A stand-in for the experiment. This strategy fits any cluster, with or without servers, and any batch.
+        composed = composer.compose(["strategy=parameter_server", "strategy.mode=async", *own])
+    except InputError:
+        if is_first_task(composer.compose([])):
+            return None  # The settings may be those of the stored run's cluster, such as cluster.hosts.
+        raise
     job = composer.job(composed, adaptable=True)
     if not job.placement or job.placement.index == 0:
         return None
-    places = (item.partition("=") for item in overrides if key_of(item) in LOCATIONS)
-    job.config["data"] = {key_of(key).removeprefix("data."): value for key, _, value in places}
-    job.follows = True
+    job.config["data"], job.follows = _own_locations(composer, overrides), True
     return composed, job
+
+
+def _own_locations(composer: Composer, overrides: Sequence[str]) -> Config:
+    """Where and how a follower keeps the data. It does not know which data that is, so no schema can read these."""
+    with explained(composer):
+        typed = OverridesParser.create().parse_overrides([item for item in overrides if key_of(item) in LOCATIONS])
+        values = OmegaConf.create({item.key_or_group: item.value() for item in typed})
+        return {
+            str(key).removeprefix("data."): value if key == "data.skip_lines" else number_as_text(value)
+            for key, value in values.items()
+        }
 
 
 def _with_new_defaults(stored: Config, defaults: Config) -> Config:
