@@ -4,23 +4,25 @@ import queue
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import NamedTuple
 
 from runner.contracts import Member
 from runner.launch.agreement import disagreement, unlike
 from runner.launch.attendance import Attendance
+from runner.launch.board import Board
 from runner.launch.channel import Message
 from runner.launch.hosts import Hosts
 from runner.launch.interruption import Interruption
 from runner.launch.process import Assignment
-from runner.launch.watchdog import Watched, deadlocked
+from runner.launch.watchdog import STACK_SECONDS, Watched, deadlocked
 from runner.records.run import Run
 
 POLL_SECONDS = 0.1
-# How long to wait for the cause of a lost connection, for a stack, and for killed processes.
+# How long to wait for the cause of a lost connection, and for killed processes.
 CAUSE_SECONDS = 3
-STACK_SECONDS = 1
 KILL_SECONDS = 10
+# A longer gap between two checks means that the supervisor itself was suspended.
+SUSPENDED_SECONDS = 1
 
 
 @dataclass
@@ -32,29 +34,39 @@ class Outcome:
     """Whether new processes might get further."""
 
 
+class Suspicion(NamedTuple):
+    """A process has lost a peer. Its failure is shown only if no cause turns up before the deadline."""
+
+    deadline: float
+    message: str
+
+
 class Attempt:
+    """Decides, from the processes' events and from the clock, when training begins and how it ends."""
+
     def __init__(
         self, run: Run, hosts: Hosts, interruption: Interruption, assign: Callable[[Member], Assignment]
     ) -> None:
         self.run, self.hosts, self.interruption, self.assign = run, hosts, interruption, assign
         self.timeout, self.leader = hosts.timeout, hosts.seats[0][0]
-        self.is_expendable = (
-            (lambda _: False)
-            if run.job.options.keys() & {"doctor", "verify"}
-            else run.arithmetic.strategy.is_expendable
-        )
         self.attendance = Attendance(hosts, self.is_expendable, run.console)
+        self.board = Board(hosts)
         self.processes: dict[Member, Watched] = {}
         self.outcome: Outcome | None = None
-        self.training = self.stopping = self.complete = False
-        self._shared: dict[str, Any] = {}
-        self._asked: set[tuple[Member, str]] = set()
-        self._suspicions: dict[Member, tuple[float, str]] = {}
+        self.training = self.stopping = False
+        self.complete = False
+        """Whether the leader's result is that of the whole run, rather than of one that was stopped."""
+        self._suspicions: dict[Member, Suspicion] = {}
         self._checked = time.monotonic()
 
     @property
     def living(self) -> list[Watched]:
         return [process for process in self.processes.values() if not process.ended and not process.dropped]
+
+    def is_expendable(self, member: Member) -> bool:
+        # These commands vouch for every process of a layout.
+        needs_all = self.run.job.options.keys() & {"doctor", "verify"}
+        return not needs_all and self.run.arithmetic.strategy.is_expendable(member)
 
     def watch(self) -> Outcome:
         try:
@@ -66,7 +78,7 @@ class Attempt:
                     self._check()
             return self.outcome
         finally:
-            self._end("failed", 1)
+            self._end("failed", 1)  # After an exception here, so that the last events start nothing.
             for process in self.living:
                 self.hosts.kill(process.member)
             self._take_events_until(lambda: all(process.ended for process in self.processes.values()), KILL_SECONDS)
@@ -74,9 +86,8 @@ class Attempt:
     def _start_task(self, task: int) -> None:
         for member in self.hosts.seats[task]:
             if self.outcome is None and (member not in self.processes or self.processes[member].ended):
-                now = time.monotonic()
                 self._suspicions.pop(member, None)  # It was about the process that this one replaces.
-                self.processes[member] = Watched(member, now, now, host=self.hosts.name(task))
+                self.processes[member] = Watched(member, self.hosts.name(task))
                 self.hosts.start(self.assign(member))
 
     def _take_event(self) -> None:
@@ -84,11 +95,10 @@ class Attempt:
             member, message = self.hosts.events.get(timeout=POLL_SECONDS)
         except queue.Empty:
             return
-        handler = getattr(self, f"_on_{message['kind']}", None)
-        if member is None and handler:
-            handler(message["task"], message)
-        elif member in self.processes and member is not None:
-            handler(self.processes[member], message) if handler else self.run.take(member, message)
+        if member is None:
+            self._on_task_event(message["task"], message)
+        elif member in self.processes:
+            self._on_process_event(self.processes[member], message)
 
     def _take_events_until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -96,7 +106,7 @@ class Attempt:
             self._take_event()
 
     def _end(self, status: str, code: int = 0, message: str = "", explained: bool = False) -> None:
-        """An `explained` failure, such as a loss that is not finite, would only happen again."""
+        """The first outcome stands. An `explained` failure, such as a loss that is not finite, would happen again."""
         self.outcome = self.outcome or Outcome(status, code, message, transient=code == 1 and not explained)
 
     def _lose(self, process: Watched, message: str, code: int = 1) -> None:
@@ -104,11 +114,12 @@ class Attempt:
         if self.outcome or process.dropped:
             return
         if self.interruption.number and not self.training:  # The same signal may have ended a zygote that was starting.
-            return self._end("interrupted", 128 + self.interruption.number)
+            return self._end("interrupted", self.interruption.code)
         if not self.is_expendable(process.member):
             return self._end("failed", code, message)
         process.dropped = True
         self.hosts.kill(process.member)
+        self.board.forget(process.member)
         self.attendance.lose(process.member, message)
         self.run.note(f"{message}\nThe run goes on without {process.member}.")
         self.run.list_processes(self.living)
@@ -119,7 +130,7 @@ class Attempt:
     def _check(self) -> None:
         now = time.monotonic()
         pause, self._checked = now - self._checked, now
-        if pause > 1:  # This process was suspended, which says nothing about the others.
+        if pause > SUSPENDED_SECONDS:  # That says nothing about the others.
             for process in self.living:
                 process.pulsed += pause
                 process.ticked += pause
@@ -128,23 +139,27 @@ class Attempt:
             self.run.console.warn("Stopping after this step. Press Ctrl-C again to stop at once.")
             self.hosts.send(self.leader, "stop")
         if self.interruption.urgent or (self.stopping and not self.training):
-            return self._end("interrupted", 128 + (self.interruption.number or 0))
-        for member, (deadline, text) in list(self._suspicions.items()):
-            if now > deadline:
+            return self._end("interrupted", self.interruption.code)
+        for member, suspicion in list(self._suspicions.items()):
+            if now > suspicion.deadline:
                 del self._suspicions[member]
-                self._lose(self.processes[member], text)
-        if absence := self.attendance.check([process.member for process in self.living], now):
+                self._lose(self.processes[member], suspicion.message)
+        self._check_progress(now)
+
+    def _check_progress(self, now: float) -> None:
+        living = self.living
+        if absence := self.attendance.check(living, now):
             self._end("failed", 1, absence)
-        elif stuck := [process for process in self.living if process.is_stuck(now, self.timeout)]:
+        elif stuck := [process for process in living if process.is_stuck(now, self.timeout)]:
             vital = [process for process in stuck if not self.is_expendable(process.member)]
-            others = [process for process in self.living if self.is_expendable(process.member) and process not in stuck]
+            others = [process for process in living if self.is_expendable(process.member) and process not in stuck]
             if vital or not others:  # The timeout has been waited for already.
                 self._end("failed", 1, self._diagnose(vital or stuck))
             else:
                 self._lose(stuck[0], self._diagnose(stuck[:1]))
-        elif self.attendance.is_sufficient and deadlocked(self.living, now, self.timeout):
+        elif self.attendance.is_sufficient and deadlocked(living, now, self.timeout):
             advice = "Every process waits for another. Check the network, and any collective that your own code calls."
-            self._end("failed", 1, f"{advice}\n{self._diagnose(self.living)}")
+            self._end("failed", 1, f"{advice}\n{self._diagnose(living)}")
 
     def _diagnose(self, stuck: list[Watched]) -> str:
         for process in stuck:
@@ -154,110 +169,113 @@ class Attempt:
 
     def _admit(self) -> None:
         """Training begins once every vital process has loaded, and one expendable one if the strategy has any."""
-        ready = {process.member: process for process in self.living if process.facts}
-        if not self.training and not self.attendance.suffices(ready):
+        if not self._can_train():
             return
         leader = self.processes[self.leader]
-        for process in ready.values():
-            if not process.admitted and (fault := disagreement(leader, process)):
-                # On another host that may be a slip. On this one, the data itself is not repeatable.
-                self._lose(process, fault) if self.hosts.task_of[process.member] else self._end(
-                    "failed", 1, fault, explained=True
-                )
-        admitted = [process for process in ready.values() if not process.admitted and not process.dropped]
-        if self.outcome or not (self.training or self.attendance.suffices([one.member for one in admitted])):
+        for process in self._newcomers():
+            if fault := disagreement(leader, process):
+                if self._is_remote(process):  # There it may be a slip. Here, the data itself is not repeatable.
+                    self._lose(process, fault)
+                else:
+                    self._end("failed", 1, fault, explained=True)
+        if self.outcome or not self._can_train():
             return
         if not self.training:
-            if objection := self.run.objection(leader.facts or {}):
+            assert leader.facts
+            if objection := self.run.objection(leader.facts):
                 return self._end("failed", 2, objection)
             self.training = True
-            self.run.start(leader.facts or {})
-        for process in admitted:
+            self.run.start(leader.facts)
+        for process in self._newcomers():
             process.admitted = True
             for reason in unlike(leader, process):
                 self.run.mark_inexact(reason)
-            for key, value in {**self._shared, "go": asdict(self.hosts.network(process.member))}.items():
-                self.hosts.send(process.member, "share", key=key, value=value)
+            self.board.subscribe(process.member)
+            self.hosts.send(process.member, "share", key="go", value=asdict(self.hosts.network(process.member)))
 
-    def _on_joined(self, task: int, message: Message) -> None:
-        self._start_task(task)
+    def _newcomers(self) -> list[Watched]:
+        """Those that have loaded, and wait to be admitted."""
+        return [process for process in self.living if process.facts and not process.admitted]
 
-    def _on_refused(self, task: int, message: Message) -> None:
+    def _can_train(self) -> bool:
+        return self.training or self.attendance.suffices(self._newcomers())
+
+    def _is_remote(self, process: Watched) -> bool:
+        return self.hosts.task_of[process.member] > 0
+
+    def _on_task_event(self, task: int, message: Message) -> None:
+        match message["kind"]:
+            case "joined":
+                self._start_task(task)
+            case "refused":
+                self._on_refused(task, message["reason"])
+            case "left":
+                self._on_left(task, message["reason"])
+
+    def _on_refused(self, task: int, reason: str) -> None:
         if all(map(self.is_expendable, self.hosts.seats[task])) or self.hosts.is_present(task):
-            self.run.note(message["reason"])
+            self.run.note(reason)
         else:
-            self._end("failed", 2, message["reason"])
+            self._end("failed", 2, reason)
 
-    def _on_left(self, task: int, message: Message) -> None:
+    def _on_left(self, task: int, reason: str) -> None:
         for member in self.hosts.seats[task]:
             if (process := self.processes.get(member)) and not process.ended:
                 process.ended = True
-                self._lose(process, process.obituary_of_host(self.hosts.name(task), message["reason"]))
+                self._lose(process, process.obituary_of_host(self.hosts.name(task), reason))
 
-    def _on_started(self, process: Watched, message: Message) -> None:
-        process.pid, process.host = message["pid"], message["host"]
-        self.run.log(process.member, f"{time.strftime('%F %T %z')} started {process}")
-        self.run.list_processes(self.living)
+    def _on_process_event(self, process: Watched, message: Message) -> None:
+        process.observe(message)
+        match message["kind"]:
+            case "started":
+                self.run.log(process.member, f"{time.strftime('%F %T %z')} started {process}")
+                self.run.list_processes(self.living)
+            case "output":
+                self.run.log(process.member, message["text"])
+                if process.member == self.leader and message["stream"] == "stdout":
+                    self.run.console.say(message["text"])
+            case "share":
+                self.board.post(message["key"], message["value"])
+            case "ask":
+                self.board.ask(process.member, message["key"])
+            case "ready":
+                self._admit()
+            case "result":
+                self.complete = message["complete"]
+                self.run.take(process.member, message)
+            case "done" if process.member == self.leader:
+                if self.complete:
+                    self._end("finished")
+                else:
+                    self._end("interrupted", self.interruption.code)
+            case "signalled":
+                self._on_signalled(process, message["number"])
+            case "failed":
+                self._on_failed(process, message)
+            case "exit":
+                self._lose(process, process.obituary(message["code"]))
+            case _:
+                self.run.take(process.member, message)
 
-    def _on_beat(self, process: Watched, message: Message) -> None:
-        process.observe(message, time.monotonic())
-
-    def _on_output(self, process: Watched, message: Message) -> None:
-        process.log.append(message["text"])
-        self.run.log(process.member, message["text"])
-        if process.member == self.leader and message["stream"] == "stdout":
-            self.run.console.say(message["text"])
-
-    def _on_stack(self, process: Watched, message: Message) -> None:
-        process.stack = message["text"]
-
-    def _on_share(self, process: Watched, message: Message) -> None:
-        self._shared[message["key"]] = message["value"]
-        for other in self.living:
-            if other.admitted or (other.member, message["key"]) in self._asked:
-                self.hosts.send(other.member, "share", key=message["key"], value=message["value"])
-        self._asked = {asked for asked in self._asked if asked[1] != message["key"]}
-
-    def _on_ask(self, process: Watched, message: Message) -> None:
-        if (key := message["key"]) in self._shared:
-            self.hosts.send(process.member, "share", key=key, value=self._shared[key])
-        else:
-            self._asked.add((process.member, key))
-
-    def _on_signalled(self, process: Watched, message: Message) -> None:
+    def _on_signalled(self, process: Watched, number: int) -> None:
         """A worker that is asked to leave does so alone, unless it is the last."""
         others = [other for other in self.living if other is not process and self.is_expendable(other.member)]
         if self.is_expendable(process.member) and others and not self.interruption.number:
-            self._lose(process, f"{process} was interrupted by signal {message['number']}.", 128 + message["number"])
+            self._lose(process, f"{process} was interrupted by signal {number}.", 128 + number)
         elif not process.dropped:
-            self.interruption.number = self.interruption.number or message["number"]
-
-    def _on_ready(self, process: Watched, message: Message) -> None:
-        process.facts = message["facts"]
-        self._admit()
-
-    def _on_result(self, process: Watched, message: Message) -> None:
-        self.complete = message["complete"]
-        self.run.take(process.member, message)
-
-    def _on_done(self, process: Watched, message: Message) -> None:
-        if process.member == self.leader:
-            self._end(*(("finished", 0) if self.complete else ("interrupted", 128 + (self.interruption.number or 0))))
+            self.interruption.number = self.interruption.number or number
 
     def _on_failed(self, process: Watched, message: Message) -> None:
         text = message["text"]
         self.run.log(process.member, text)
-        remote = self.hosts.task_of[process.member] > 0
-        if message["traceback"] or (remote and not process.admitted):
+        # A fault in loading on another host may be that host's own, such as a missing file.
+        is_hosts_fault = self._is_remote(process) and not process.admitted
+        if message["traceback"] or is_hosts_fault:
             process.place = {**process.place, **message["place"]}
             text = f"{process} failed {process.where}:\n{text}"
         if message["lost_peer"]:
-            self._suspicions[process.member] = (time.monotonic() + CAUSE_SECONDS, text)
-        elif remote and not process.admitted:
+            self._suspicions[process.member] = Suspicion(time.monotonic() + CAUSE_SECONDS, text)
+        elif is_hosts_fault:
             self._lose(process, text, message["code"])
         else:  # Any other process would meet the same exception.
             self._end("failed", message["code"], text, explained=not message["traceback"])
-
-    def _on_exit(self, process: Watched, message: Message) -> None:
-        process.ended, process.place = True, message
-        self._lose(process, process.obituary(message["code"]))

@@ -1,13 +1,14 @@
 """Who must be there for a run to go on, and how long it waits for them."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 
 from runner.contracts import Member
 from runner.launch.hosts import Hosts
+from runner.launch.watchdog import Watched, deadlocked
 from runner.records.console import Console
 
-FIRST_NOTICE_SECONDS = 1
+NOTICE_SECONDS = 1
 MOST_NAMED = 16
 
 
@@ -17,41 +18,50 @@ class Attendance:
         self.expendable = {member for member in hosts.task_of if is_expendable(member)}
         self.vital = hosts.task_of.keys() - self.expendable
         self._since: float | None = time.monotonic()
+        """When too few began to be present, or None while there are enough."""
         self._losses: dict[Member, str] = {}
-        self._notice = ("", 0.0)
+        self._announced, self._announced_at = "", 0.0
 
     @property
     def is_sufficient(self) -> bool:
         return self._since is None
 
-    def suffices(self, present: Collection[Member]) -> bool:
-        return self.vital <= set(present) and (not self.expendable or not self.expendable.isdisjoint(present))
+    def suffices(self, processes: Sequence[Watched]) -> bool:
+        """Whether these hold every vital member, and an expendable one if the strategy has any."""
+        present = {process.member for process in processes}
+        return self.vital <= present and (not self.expendable or not self.expendable.isdisjoint(present))
 
     def lose(self, member: Member, cause: str) -> None:
         self._losses[member] = cause.partition("\n")[0]
 
-    def check(self, present: Collection[Member], now: float) -> str | None:
-        """Show who is missing, and return the failure once they have been for the whole timeout."""
-        if self.suffices(present):
+    def check(self, living: Sequence[Watched], now: float) -> str | None:
+        """Show who is missing. Return the failure once they have been for the whole timeout, or cannot come."""
+        if self.suffices(living):
             self._since = None
             return None
         self._since = self._since or now
-        awaited = self._awaited(present)
+        if len(self.hosts.seats) == 1:  # Only another task can come late, or come again.
+            # A server that is saving the final weights needs no worker, so the run fails only once the rest wait.
+            if self.expendable and deadlocked(living, now, timeout=0):
+                return "\n".join(
+                    [f"No {min(self.expendable).role} is left, and none can join.", *self._losses.values()]
+                )
+            return None
+        awaited = self._awaited(living)
         if now - self._since > self.hosts.timeout:
-            remedy = "Check that each has started, and that it can reach this host." * bool(self.hosts.placement)
-            lines = [f"Waited trainer.timeout={self.hosts.timeout:g} s in vain for {awaited}.", *self._losses.values()]
-            return "\n".join(filter(None, [*lines, remedy]))
-        if awaited != self._notice[0] and now - max(self._since, self._notice[1]) > FIRST_NOTICE_SECONDS:
-            self._notice = (awaited, now)
+            opening = f"Waited trainer.timeout={self.hosts.timeout:g} s in vain for {awaited}."
+            remedy = "Check that each has started, and that it can reach this host."
+            return "\n".join([opening, *self._losses.values(), remedy])
+        if awaited != self._announced and now - max(self._since, self._announced_at) > NOTICE_SECONDS:
+            self._announced, self._announced_at = awaited, now
             self.console.say(f"Waiting for {awaited}.")
         return None
 
-    def _awaited(self, present: Collection[Member]) -> str:
-        missing = sorted(self.vital.difference(present))
+    def _awaited(self, living: Sequence[Watched]) -> str:
+        missing = sorted(self.vital - {process.member for process in living})
         members = missing or sorted(self.expendable)
-        if self.hosts.placement:
-            names = list(dict.fromkeys(self.hosts.name(self.hosts.task_of[member]) for member in members))
-        else:
-            names = list(map(str, members))
-        listed = ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+        names = list(dict.fromkeys(self.hosts.name(self.hosts.task_of[member]) for member in members))
+        listed = ", ".join(names[:MOST_NAMED])
+        if len(names) > MOST_NAMED:
+            listed += f" and {len(names) - MOST_NAMED} more"
         return listed if missing else f"any {members[0].role} ({listed})"

@@ -1,6 +1,7 @@
 """Loading an experiment in a process of its own, only to learn its facts."""
 
 import queue
+import socket
 import time
 
 from runner.config.arithmetic import Arithmetic
@@ -8,41 +9,47 @@ from runner.config.job import Job
 from runner.contracts import Config
 from runner.errors import InputError, RunError
 from runner.launch.channel import Message
-from runner.launch.host import Host
+from runner.launch.host import BEAT_SECONDS, Host
 from runner.launch.process import Assignment
 from runner.launch.spawner import Spawner
-from runner.launch.watchdog import Watched
+from runner.launch.watchdog import STACK_SECONDS, Watched
 from runner.records.console import Console
 
 
 def errand(job: Job, spawner: Spawner, console: Console) -> Config:
+    """Starts the leader alone, on this host and with no run folder, and ends it once it has loaded."""
     arithmetic = Arithmetic.of(job.config)
     members = arithmetic.strategy.members(arithmetic.replicas)
+    timeout = job.config["trainer"]["timeout"]
     events: queue.SimpleQueue[Message] = queue.SimpleQueue()
     host = Host(job, members[:1], spawner, lambda _, message: events.put(message))
     host.start(Assignment(members[0], members, job.config, job.tasks, folder=None))
-    watched = Watched(members[0], time.monotonic(), time.monotonic())
-    timeout = job.config["trainer"]["timeout"]
+    process = Watched(members[0], socket.gethostname())
+
+    def take_event() -> None:
+        try:
+            message = events.get(timeout=BEAT_SECONDS)
+        except queue.Empty:
+            return
+        process.observe(message)
+        match message["kind"]:
+            case "progress":
+                console.progress(message["label"], message["done"], message["total"], message["unit"])
+            case "failed":
+                raise (InputError if message["code"] == 2 else RunError)(message["text"])
+            case "exit":
+                raise RunError(process.obituary(message["code"]))
+
     try:
-        while not watched.is_stuck(time.monotonic(), timeout):
-            try:
-                message = events.get(timeout=1)
-            except queue.Empty:
-                continue
-            match message["kind"]:
-                case "ready":
-                    return message["facts"]
-                case "beat":
-                    watched.observe(message, time.monotonic())
-                case "output":
-                    watched.log.append(message["text"])
-                case "progress":
-                    console.progress(message["label"], message["done"], message["total"], message["unit"])
-                case "failed":
-                    raise (InputError if message["code"] == 2 else RunError)(message["text"])
-                case "exit":
-                    raise RunError(watched.obituary(message["code"]))
-        raise RunError(watched.diagnosis(time.monotonic(), timeout))
+        while not process.is_stuck(time.monotonic(), timeout):
+            take_event()
+            if process.facts is not None:
+                return process.facts
+        host.send(process.member, "stack")
+        deadline = time.monotonic() + STACK_SECONDS
+        while process.stack is None and time.monotonic() < deadline:
+            take_event()
+        raise RunError(process.diagnosis(time.monotonic(), timeout))
     finally:
         console.end_progress()
         host.kill_all()

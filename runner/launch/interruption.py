@@ -8,8 +8,15 @@ from typing import Any, Self
 class Interruption:
     def __init__(self) -> None:
         self.number: int | None = None
+        """The first signal that came."""
         self.urgent = False
+        """Whether to stop at once, without finishing the step."""
         self._previous: dict[int, Any] = {}
+
+    @property
+    def code(self) -> int:
+        """The exit status after the signal, as a shell would give it."""
+        return 128 + (self.number or 0)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():

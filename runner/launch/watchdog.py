@@ -1,8 +1,9 @@
 """Telling a stuck process from those that merely wait for it."""
 
 import signal
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from runner.contracts import Config, Member
@@ -13,6 +14,10 @@ from runner.launch.status import LOADING, STARTING
 LOADING_TIMEOUTS = 12
 STARTING_SECONDS = 300
 LOG_LINES = 12
+# How long a stuck process is given to send its stack.
+STACK_SECONDS = 1
+# Lets a waiting process with a clock of its own speak first.
+DEADLOCK_MARGIN_SECONDS = 2
 
 
 @dataclass
@@ -20,13 +25,17 @@ class Watched:
     """What the supervisor knows of one process. Times are on the supervisor's clock."""
 
     member: Member
-    pulsed: float
-    ticked: float
-    host: str = "an unknown host"
+    host: str
+    pulsed: float = field(default_factory=time.monotonic)
+    """When it last showed that it is scheduled."""
+    ticked: float = field(default_factory=time.monotonic)
+    """When its main thread last moved on."""
     pid: int | None = None
     place: Message = field(default_factory=lambda: {"pulses": 0, "ticks": 0, "step": 0, "phase": STARTING})
     facts: Config | None = None
+    """What it found in the experiment, once it has loaded that."""
     admitted: bool = False
+    """It has been told to train."""
     dropped: bool = False
     """The run goes on without it."""
     ended: bool = False
@@ -45,12 +54,25 @@ class Watched:
     def waiting(self) -> bool:
         return bool(self.place.get("waiting"))
 
-    def observe(self, beat: Message, now: float) -> None:
-        if beat["pulses"] != self.place["pulses"]:
-            self.pulsed = now
-        if beat["ticks"] != self.place["ticks"]:
-            self.ticked = now
-        self.place = beat
+    def observe(self, message: Message) -> None:
+        """Keep what one of its events says about the process."""
+        match message["kind"]:
+            case "started":
+                self.pid, self.host = message["pid"], message["host"]
+            case "beat":
+                if message["pulses"] != self.place["pulses"]:
+                    self.pulsed = time.monotonic()
+                if message["ticks"] != self.place["ticks"]:
+                    self.ticked = time.monotonic()
+                self.place = message
+            case "output":
+                self.log.append(message["text"])
+            case "stack":
+                self.stack = message["text"]
+            case "ready":
+                self.facts = message["facts"]
+            case "exit":
+                self.ended, self.place = True, message
 
     def patience(self, timeout: float) -> float:
         if self.place["phase"] == STARTING:
@@ -79,7 +101,7 @@ class Watched:
         return f"{task} is lost: {reason}. It ran {self}, last seen {self.where}.{self._last_lines()}"
 
     def _last_lines(self) -> str:
-        return "\nIts last log lines:" * bool(self.log) + "".join(f"\n  | {line}" for line in self.log)
+        return f"\nIts last log lines:{quoted(self.log)}" if self.log else ""
 
     def diagnosis(self, now: float, timeout: float) -> str:
         if self.stack is None:
@@ -90,6 +112,11 @@ class Watched:
         return f"{self} is stuck {self.where}: {silence}.\n{state}"
 
 
+def quoted(lines: Iterable[str]) -> str:
+    """Another program's output, set off below the line of a message."""
+    return "".join(f"\n  | {line}" for line in lines)
+
+
 def deadlocked(living: Sequence[Watched], now: float, timeout: float) -> bool:
-    """Whether all processes wait for each other. The margin lets a process with a clock of its own speak first."""
-    return bool(living) and all(one.waiting and now - one.ticked > timeout + 2 for one in living)
+    """Whether every process has been waiting for another for longer than `timeout`."""
+    return bool(living) and all(one.waiting and now - one.ticked > timeout + DEADLOCK_MARGIN_SECONDS for one in living)

@@ -46,6 +46,19 @@ def test_a_dead_worker_is_named_although_the_run_goes_on(train):
     assert named(result) == {"worker 1"}
 
 
+def test_plan_names_the_host_of_a_loader_that_exits(command):
+    result = command("plan", "data._target_=os._exit", "+data._args_=[7]", code=1)
+    assert re.search(rf"\(on {re.escape(socket.gethostname())}, pid \d+\) exited with code 7", result.stderr)
+
+
+@slow
+def test_plan_shows_the_stack_of_a_loader_that_is_stuck(command, tmp_path):
+    (tmp_path / "sleeper.py").write_text("import time\n\ndef rows():\n    time.sleep(3600)\n")
+    result = command("plan", "data._target_=sleeper.rows", "trainer.timeout=1", code=1)
+    assert "in rows\n    time.sleep(3600)" in result.stderr
+    assert "does not answer" not in result.stderr
+
+
 @pytest.mark.parametrize("parity", ["exact", pytest.param("fast", marks=slow)])
 def test_a_sleeping_replica_shows_its_stack_and_those_that_wait_are_not_blamed(train, parity):
     fault = faulty("sleeps", who="replica 1", step=2)

@@ -114,10 +114,13 @@ def test_a_checkpoint_holds_every_servers_optimizer_state(train):
     torch.testing.assert_close(spread["state_dict"], alone["state_dict"], rtol=0, atol=0)
 
 
-def test_with_no_worker_left_the_run_names_what_it_waited_for(train):
-    run = train(*faulty("dies", who="all", step=2), *parameter_server(2), "trainer.timeout=4", code=1)
-    assert "Waited trainer.timeout=4 s in vain for any worker (worker 0, worker 1)" in run.output
+def test_a_local_run_with_no_worker_left_names_them_without_waiting_for_the_timeout(train):
+    run = train(*faulty("dies", who="all", step=2), *parameter_server(2), "trainer.timeout=120", code=1)
+    opening, *losses = run.summary["error"].splitlines()
+    assert opening == "No worker is left, and none can join."
+    assert sorted(line.partition(" (")[0] for line in losses if "SIGKILL" in line) == ["worker 0", "worker 1"]
     assert run.summary["status"] == "failed"
+    assert run.summary["seconds"] < 60
 
 
 @pytest.mark.parametrize("server", [0, pytest.param(1, marks=slow)])
