@@ -10,7 +10,7 @@ from runner.contracts import Member
 from runner.errors import InputError, RunError
 from runner.launch import network
 from runner.launch.channel import Channel, Message
-from runner.launch.gate import PROTOCOL, agreed_settings
+from runner.launch.gate import agreed_settings, check_protocol
 from runner.launch.host import Host
 from runner.launch.hosts import PING_SECONDS
 from runner.launch.interruption import Interruption
@@ -30,6 +30,7 @@ class Agent:
         self.placement, self.timeout = job.placement, job.config["trainer"]["timeout"]
         self.first = self.placement.tasks[0]
         self._ending: Message | None = None
+        """The first task's last word, with this task's exit status."""
 
     def serve(self) -> int:
         """Returns the exit status."""
@@ -37,7 +38,7 @@ class Agent:
             self.spawner.warm_up()
         channel = self._meet()
         if channel is None:
-            return 128 + (self.interruption.number or 0)
+            return self.interruption.code
         self._say_hello(channel)
         host = Host(
             self.job, self.seat, self.spawner, lambda member, event: channel.send("event", member=member, message=event)
@@ -57,16 +58,20 @@ class Agent:
         host.kill_all()
         channel.close()
         if self._ending is None and self.interruption.number:
-            return 128 + self.interruption.number
+            return self.interruption.code
         if self._ending is None:
             raise RunError(
                 f"{self.first} is gone, or was silent for trainer.timeout={self.timeout:g} s. See its output."
             )
         code, message = self._ending["code"], self._ending["message"]
-        (self.console.warn if code else self.console.say)(f"Error: {message}" if code in (1, 2) else message)
+        if code == 0:
+            self.console.say(message)
+        else:
+            self.console.warn(f"Error: {message}" if code in (1, 2) else message)  # An interruption is no error.
         return code
 
     def _meet(self) -> Channel | None:
+        """Knock until the first task of this very job answers. None after an interruption."""
         began, fault, noticed = time.monotonic(), "nothing answered", False
         while not self.interruption.number:
             for port in self.placement.ports:
@@ -76,13 +81,10 @@ class Agent:
                     fault = error.strerror or str(error)
                     if isinstance(error, ConnectionRefusedError):
                         continue
-                    break
+                    break  # The host is not reached at all, so its other ports would fare no better.
                 greeting = channel.receive() or {}
                 if greeting.get("token") == self.placement.token:
-                    if greeting.get("protocol") != PROTOCOL:
-                        raise InputError(
-                            f"{self.first} has another release of Lockstep. Install the same on every host."
-                        )
+                    check_protocol(self.first, greeting)
                     return channel
                 fault = "another job or program answers there" if greeting else "what listens there sent no greeting"
                 channel.close()

@@ -32,6 +32,7 @@ def disagreement(leader: Watched, other: Watched) -> str | None:
 
 
 def unlike(leader: Watched, other: Watched) -> list[str]:
+    """Why `other` may not give the leader's bits."""
     assert leader.facts and other.facts
     return [
         f"{other.host} has {name} {theirs}, and {leader.host} has {ours}"

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import signal
 import subprocess
 import threading
 import time
@@ -11,16 +12,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.config.job import Job
-from runner.errors import InputError, RunError
+from runner.contracts import Placement
+from runner.errors import RunError
 from runner.launch import copies, network
 from runner.launch.channel import Message
-from runner.launch.gate import PROTOCOL
+from runner.launch.gate import check_protocol
 from runner.launch.hosts import PING_SECONDS
 from runner.launch.interruption import Interruption
-from runner.launch.watchdog import LOG_LINES
+from runner.launch.watchdog import LOG_LINES, quoted
 from runner.records.console import Console
 from runner.records.folder import SUMMARY, RunFolder
 from runner.records.report import resume_command, shown_path
@@ -30,6 +32,22 @@ LEAVE_SECONDS = 5
 NOTICE_SECONDS = 5
 # A new connection and a new interpreter get this long, however short trainer.timeout is.
 HELLO_SECONDS = 20
+# Exit statuses that are ssh's own, rather than the remote command's.
+SSH_FAILURES = (255, -signal.SIGKILL)
+
+
+class Ends(NamedTuple):
+    """The addresses of an ssh connection, as the host that was reached sees them."""
+
+    terminal: str
+    host: str
+
+    @classmethod
+    def of(cls, ssh_connection: Sequence[str]) -> "Ends":
+        """From the words of SSH_CONNECTION. A command other than ssh sets none, and is taken to stay on this host."""
+        if not ssh_connection:
+            return cls(network.LOOPBACK, network.LOOPBACK)
+        return cls(terminal=ssh_connection[0], host=ssh_connection[2])  # Each is followed by its port.
 
 
 class Line:
@@ -37,8 +55,10 @@ class Line:
 
     def __init__(self, name: str, command: Sequence[str], events: "queue.SimpleQueue[tuple[Line, Message]]") -> None:
         self.name, self.heard = name, time.monotonic()
-        self.connection: list[str] | None = None
+        self.ends: Ends | None = None
+        """Known once the task has said hello."""
         self.started = False
+        """Whether the task has been sent its job."""
         self.errors: deque[str] = deque(maxlen=LOG_LINES)
         self._events = events
         self._outbox: queue.Queue[Message | None] = queue.Queue(maxsize=16)
@@ -53,6 +73,7 @@ class Line:
             threading.Thread(target=target, daemon=True).start()
 
     def send(self, kind: str, wait: float = 0, **content: Any) -> None:
+        """Wait up to `wait` seconds for a slow line. With no wait, a message for which there is no room is dropped."""
         try:
             self._outbox.put({"kind": kind, **content}, timeout=wait)
         except queue.Full as error:
@@ -73,7 +94,8 @@ class Line:
         self._events.put((self, {"kind": "exit", "code": self.process.wait()}))
 
     def _write(self) -> None:
-        with suppress(OSError), self.process.stdin or open(os.devnull, "w") as stream:
+        assert self.process.stdin
+        with suppress(OSError), self.process.stdin as stream:
             for message in iter(self._next_message, None):
                 print(json.dumps(message), file=stream, flush=True)
 
@@ -86,6 +108,8 @@ class Line:
 
 
 class Dispatch:
+    """The terminal's side of the lines. `remote.Terminal` is the other."""
+
     def __init__(self, job: Job, console: Console, interruption: Interruption) -> None:
         assert job.placement and job.placement.commands
         self.job, self.placement, self.console, self.interruption = job, job.placement, console, interruption
@@ -115,28 +139,35 @@ class Dispatch:
         return Ended(self.job, code, self.result.get("summary", {}), self.result.get("findings", []))
 
     def _relay(self) -> int:
-        first, began, told, noticed = self.lines[0], time.monotonic(), False, False
+        """Serve the lines until the first task ends, and return its exit status."""
+        first, began = self.lines[0], time.monotonic()
+        told_to_stop = announced_wait = False
         while True:
             with suppress(queue.Empty):
                 line, message = self.events.get(timeout=PING_SECONDS / 2)
-                if message["kind"] == "exit" and line is first and first.started and message["code"] not in (255, -9):
+                if (
+                    message["kind"] == "exit"
+                    and line is first
+                    and first.started
+                    and message["code"] not in SSH_FAILURES
+                ):
                     return int(message["code"])
                 self._take(line, message)
             now, stop = time.monotonic(), self.interruption
-            silent = [line.name for line in self.lines if line.connection is None]
+            silent = [line.name for line in self.lines if line.ends is None]
             if stop.number and (stop.urgent or not first.started):
                 first.send("interrupt", number=stop.number, urgent=True)
-                return 128 + stop.number
-            if stop.number and not told:
-                told = True
+                return stop.code
+            if stop.number and not told_to_stop:
+                told_to_stop = True
                 first.send("interrupt", wait=self.timeout, number=stop.number, urgent=False)
             if silent and not first.started and now - began > (patience := max(self.timeout, HELLO_SECONDS)):
                 raise RunError(
                     f"No answer over ssh from {', '.join(silent)} within {patience:g} s.\n"
                     "Check that ssh reaches each from here, or raise trainer.timeout."
                 )
-            if silent and not noticed and now - began > NOTICE_SECONDS:
-                noticed = True
+            if silent and not announced_wait and now - began > NOTICE_SECONDS:
+                announced_wait = True
                 self.console.say(f"Waiting for ssh to reach {', '.join(silent)}.")
             if first.started and now - first.heard > self.timeout:
                 raise self._loss(f"it has been silent for trainer.timeout={self.timeout:g} s.")
@@ -145,9 +176,8 @@ class Dispatch:
         first = line is self.lines[0]
         match message["kind"]:
             case "hello":
-                if message["protocol"] != PROTOCOL:
-                    raise InputError(f"{line.name} has another release of Lockstep. Install the same on every host.")
-                line.connection = message["connection"]
+                check_protocol(line.name, message)
+                line.ends = Ends.of(message["connection"])
                 self._start_tasks()
             case "console" if first and message["call"] in ("say", "warn", "progress", "end_progress"):
                 getattr(self.console, message["call"])(*message["arguments"])
@@ -162,10 +192,10 @@ class Dispatch:
                 if message["checkpoint"] is None or message["checkpoint"] < copies.newest_checkpoint(self.folder):
                     copies.send_files(self.folder, lambda kind, **content: line.send(kind, self.timeout, **content))
                 line.send("catch_up", wait=self.timeout)
-            case "ended":
-                self.result = message if first else self.result
+            case "ended" if first:
+                self.result = message
             case "exit" if first or not line.started:  # Once a task has started, the first one answers for it.
-                output = "".join(f"\n  | {text.rstrip()}" for text in line.errors)
+                output = quoted(text.rstrip() for text in line.errors)
                 cause = f"ssh ended with status {message['code']}.{output}"
                 if line.started:
                     raise self._loss(cause)
@@ -175,33 +205,22 @@ class Dispatch:
                 )
 
     def _loss(self, cause: str) -> RunError:
-        remedy = f"\nOnce it is back, resume with: {resume_command(self.folder)}" * (self.folder / SUMMARY).exists()
-        return RunError(f"{self.lines[0].name} was lost: {cause}{remedy}")
+        message = f"{self.lines[0].name} was lost: {cause}"
+        if (self.folder / SUMMARY).exists():
+            message += f"\nOnce it is back, resume with: {resume_command(self.folder)}"
+        return RunError(message)
 
     def _start_tasks(self) -> None:
-        """SSH_CONNECTION holds the client's address and port, and then the server's."""
-        if any(line.connection is None for line in self.lines):
+        """Send each task the job, once all have said hello."""
+        ends = [line.ends for line in self.lines if line.ends]
+        if len(ends) < len(self.lines):
             return
-        ends = [(line.connection or [network.LOOPBACK] * 4)[::2] for line in self.lines]
-        own = [server for _, server in ends]
-        bind = (
-            network.LOOPBACK
-            if all(map(network.is_loopback, [*own, self.placement.host or own[0]]))
-            else network.EVERYWHERE
-        )
         relative = os.path.relpath(self.folder)
         folder = str(self.folder) if relative.startswith("..") else relative
-        for index, (line, (terminal, server)) in enumerate(zip(self.lines, ends, strict=True)):
-            # A first host that we reach on loopback is this one, which the others know as their client.
-            host = bind or self.placement.host or (terminal if network.is_loopback(own[0]) else own[0])
-            devices = self.placement.replicas[index]
-            neighbours: dict[str, Any] = {
-                "first_device": own[:index].count(server) * devices,
-                "replicas_on_host": own.count(server) * devices,
-            }
-            placement = replace(self.placement, index=index, host=host, bind=bind, commands=None, **neighbours)
+        for index, line in enumerate(self.lines):
+            job = replace(self.job, placement=placement_of_task(self.placement, index, ends), folder=folder)
             line.started = True
-            line.send("hello", wait=self.timeout, job=asdict(replace(self.job, placement=placement, folder=folder)))
+            line.send("hello", wait=self.timeout, job=asdict(job))
 
     def _wants_copy(self, offer: Message) -> bool:
         """Not if the first host writes to this very folder, nor if ours holds another run."""
@@ -221,3 +240,24 @@ class Dispatch:
                 line.process.wait(max(0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
                 line.process.kill()
+
+
+def placement_of_task(placement: Placement, index: int, ends: Sequence[Ends]) -> Placement:
+    """The terminal's placement as task `index` sees it, with the addresses that ssh has revealed."""
+    hosts = [end.host for end in ends]
+    if all(map(network.is_loopback, [*hosts, placement.host or hosts[0]])):
+        bind = first = network.LOOPBACK
+    else:
+        bind = network.EVERYWHERE
+        # A first host that we reach on loopback is the terminal's own.
+        first = placement.host or (ends[index].terminal if network.is_loopback(hosts[0]) else hosts[0])
+    devices = placement.replicas[index]
+    return replace(
+        placement,
+        index=index,
+        host=first,
+        bind=bind,
+        commands=None,
+        first_device=hosts[:index].count(hosts[index]) * devices,
+        replicas_on_host=hosts.count(hosts[index]) * devices,
+    )

@@ -28,6 +28,11 @@ HELLO_FIELDS: dict[str, tuple[type, ...]] = {
 RETRY_SECONDS = 0.1
 
 
+def check_protocol(peer: str, message: Message) -> None:
+    if message.get("protocol") != PROTOCOL:
+        raise InputError(f"{peer} has another release of Lockstep. Install the same on every host.")
+
+
 def agreed_settings(job: Job) -> Config | None:
     """What all tasks must have composed alike."""
     if job.follows:
@@ -47,6 +52,7 @@ class Gate:
         self._listener = self._listen()
 
     def open(self, admit: Callable[[int, Channel, Message], None], refused: Callable[[int, str], None]) -> None:
+        """Each task that arrives gets a thread, which calls one of these with the task's index."""
         self._admit, self._refused = admit, refused
         threading.Thread(target=self._accept, daemon=True).start()
 

@@ -18,10 +18,13 @@ from runner.launch.process import Assignment
 from runner.launch.spawner import Spawner
 
 PING_SECONDS = 0.5
+FAREWELL_SECONDS = 2
 
 
 @dataclass
 class Remote:
+    """A task that is connected."""
+
     channel: Channel
     address: str
     """Its own."""
@@ -40,13 +43,14 @@ class Hosts:
         self.events: queue.SimpleQueue[tuple[Member | None, Message]] = queue.SimpleQueue()
         self.task_of = {member: task for task, members in enumerate(seats) for member in members}
         self.met = {0}
+        """The tasks that have arrived, whether or not they were let in."""
         self._local = Host(job, seats[0], spawner, lambda member, message: self.events.put((member, message)))
         self._remotes: dict[int, Remote] = {}
         self._lock = threading.Lock()
         self._farewell: Message | None = None
-        self._gate = self._chosen = None
-        if interface := job.config["cluster"].get("interface"):
-            self._chosen = network.address_of(interface)
+        interface = job.config["cluster"].get("interface")
+        self._chosen = network.address_of(interface) if interface else None
+        self._gate: Gate | None = None
         if job.placement and len(seats) > 1:
             self._gate = Gate(job)
             self._gate.open(self._admit, self._refuse)
@@ -103,7 +107,7 @@ class Hosts:
     def close(self) -> None:
         if self._gate:
             # Closing a socket with unread data resets it, which could destroy the farewell.
-            deadline = time.monotonic() + 2
+            deadline = time.monotonic() + FAREWELL_SECONDS
             while self._remotes and time.monotonic() < deadline:
                 time.sleep(0.01)
             self._gate.close()
@@ -136,6 +140,10 @@ class Hosts:
             self.met.add(task)
             if task not in self._remotes or self._remotes[task].channel is not channel:
                 return channel.close()
+        self._follow(task, channel)
+
+    def _follow(self, task: int, channel: Channel) -> None:
+        """Pass on the task's events, until its connection closes or falls silent."""
         # Just short of the timeout, so that the host is named rather than the processes on it.
         silence = max(self.timeout - 1, 0.8 * self.timeout)
         channel.connection.settimeout(silence)

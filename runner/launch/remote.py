@@ -25,6 +25,7 @@ from runner.records.folder import CONFIG, SUMMARY, StoredRun
 
 # Once the terminal is gone, this long is left for finishing the step and saving.
 GRACE_SECONDS = 10
+# Until the job, and with it trainer.timeout, has arrived.
 FIRST_TIMEOUT = 300
 
 
@@ -34,10 +35,11 @@ class Terminal(Console):
     def __init__(self, interruption: Interruption) -> None:
         super().__init__()
         self.interruption, self.timeout = interruption, float(FIRST_TIMEOUT)
-        self.folder, self.copies = Path(), False
+        self.folder, self.offers_copy = Path(), False
         self._out = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # Nothing else may write into our line.
         self._sending, self._heard = threading.Lock(), time.monotonic()
+        self._gone = False
         self._answers: dict[str, Message] = {}
         self._arrival = threading.Condition()
         for target in (self._listen, self._ping, self._watch):
@@ -48,11 +50,12 @@ class Terminal(Console):
             print("\n" + json.dumps({"kind": kind, **content}), file=self._out, flush=True)
 
     def ask(self, kind: str, **content: Any) -> Message:
+        """Wait for the terminal's message of the same kind."""
         self.send(kind, **content)
         with self._arrival:
             while kind not in self._answers:
-                if self._heard == 0 or self.interruption.urgent:
-                    raise SystemExit(128 + (self.interruption.number or 0))
+                if self._gone or self.interruption.urgent:
+                    raise SystemExit(self.interruption.code)
                 self._arrival.wait(PING_SECONDS)
             return self._answers.pop(kind)
 
@@ -71,10 +74,11 @@ class Terminal(Console):
     def opened(self, folder: Path) -> None:
         """The terminal gets the config at once, so that it can resume a run whose end it did not see."""
         self.folder = folder
-        if self.copies:
+        if self.offers_copy:
             self.offer([CONFIG, SUMMARY])
 
     def offer(self, names: list[str] | None) -> None:
+        """Copy these files of the run folder, or all of them, if the terminal wants a copy."""
         if (self.folder / SUMMARY).exists():
             summary = (self.folder / SUMMARY).read_text(encoding="utf-8")
             if self.ask("offer", name=self.folder.name, summary=summary)["wanted"]:
@@ -83,7 +87,7 @@ class Terminal(Console):
     def _listen(self) -> None:
         with suppress(OSError, ValueError):
             for message in map(json.loads, sys.stdin):
-                self._heard = time.monotonic()
+                self._heard, self._gone = time.monotonic(), False
                 if message["kind"] == "interrupt":
                     self.interruption.number, self.interruption.urgent = message["number"], message["urgent"]
                 elif message["kind"] == "file":
@@ -92,7 +96,7 @@ class Terminal(Console):
                     with self._arrival:
                         self._answers[message["kind"]] = message
                         self._arrival.notify_all()
-        self._heard = 0
+        self._gone = True
 
     def _ping(self) -> None:
         while True:
@@ -101,9 +105,9 @@ class Terminal(Console):
 
     def _watch(self) -> None:
         """Killing an ssh client leaves the remote command alive, so we end ourselves."""
-        while self._heard and time.monotonic() - self._heard < self.timeout:
+        while not self._gone and time.monotonic() - self._heard < self.timeout:
             time.sleep(PING_SECONDS / 5)
-        self._heard = 0
+        self._gone = True
         self.interruption.number = self.interruption.number or signal.SIGHUP
         time.sleep(GRACE_SECONDS)
         self.interruption.urgent = True
@@ -120,7 +124,7 @@ def main() -> int:
         sys.path.insert(0, job.working_folder)
         job.folder, terminal.timeout = os.path.abspath(job.folder), job.config["trainer"]["timeout"]
         first = job.placement is not None and job.placement.index == 0
-        terminal.copies = first and not job.scratch
+        terminal.offers_copy = first and not job.scratch
         try:
             if first and job.earlier is not None:
                 _catch_up(job, terminal)
@@ -128,7 +132,7 @@ def main() -> int:
         except (InputError, RunError) as error:
             terminal.send("error", text=str(error))
             return 2 if isinstance(error, InputError) else 1
-        if terminal.copies:
+        if terminal.offers_copy:
             terminal.offer(None)
         terminal.send("ended", summary=ended.summary, findings=ended.findings)
         return ended.code

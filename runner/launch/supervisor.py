@@ -1,7 +1,6 @@
 """Running one job: its folder, its processes and its outcome."""
 
 import time
-from collections.abc import Sequence
 from contextlib import closing
 from itertools import count
 from pathlib import Path
@@ -40,7 +39,7 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         if job.earlier and is_complete(job):
             console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
             hosts.dismiss_all(0, "The run is finished.")
-            _answer_latecomers(hosts, seated, console, interruption)
+            _answer_latecomers(hosts, console, interruption)
             return Ended(job, 0, job.earlier)
         try:
             run = Run(job, arithmetic, console)
@@ -73,14 +72,14 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
                 ended.code, outcome.message or f"The run is {outcome.status}, and is recorded in {where}."
             )
         if ended.code == 0:
-            _answer_latecomers(hosts, seated, console, interruption)
+            _answer_latecomers(hosts, console, interruption)
     return ended
 
 
-def _answer_latecomers(hosts: Hosts, seated: Sequence[object], console: Console, interruption: Interruption) -> None:
+def _answer_latecomers(hosts: Hosts, console: Console, interruption: Interruption) -> None:
     """A listed task that found nobody here could not tell a finished run from a broken network."""
-    if unmet := [hosts.name(task) for task in range(len(seated)) if task not in hosts.met]:
+    if unmet := [hosts.name(task) for task in range(len(hosts.seats)) if task not in hosts.met]:
         console.say(f"Waiting up to {hosts.timeout:g} s to tell {', '.join(unmet)} that the run is over.")
     deadline = time.monotonic() + hosts.timeout
-    while len(hosts.met) < len(seated) and time.monotonic() < deadline and not interruption.number:
+    while len(hosts.met) < len(hosts.seats) and time.monotonic() < deadline and not interruption.number:
         time.sleep(POLL_SECONDS)
