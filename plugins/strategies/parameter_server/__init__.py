@@ -1,7 +1,9 @@
+"""The parameter-server strategy. This module is built while the config is checked, so it imports no torch."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from runner.contracts import Member, Recipe, Strategy
 from runner.errors import InputError
@@ -16,7 +18,7 @@ class ParameterServer(Strategy):
 
     mode: str
     servers: int
-    max_staleness: int | str | None
+    max_staleness: int | Literal["auto"] | None
     aggregate: int | None
 
     def members(self, replicas: int) -> list[Member]:
@@ -51,7 +53,7 @@ class ParameterServer(Strategy):
         return []
 
     def staleness_bound(self, workers: int) -> int | None:
-        return 2 * workers if isinstance(self.max_staleness, str) else self.max_staleness
+        return 2 * workers if self.max_staleness == "auto" else self.max_staleness
 
     def examine(self, experiment: Experiment) -> None:
         from .checks import examine

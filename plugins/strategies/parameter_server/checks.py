@@ -18,7 +18,7 @@ def examine(experiment: Experiment, servers: int) -> None:
     process, member = experiment.process, experiment.process.member
     if member.role == "server":
         listen(process, _answer)
-        targets = range(1, servers if process.is_leader else 0)
+        targets = range(1, servers) if process.is_leader else range(0)
     else:  # One process at a time, so that they do not share a server's bandwidth.
         before = Member("worker", member.rank - 1) if member.rank else Member("server", 0)
         process.shared(f"{before} examined", f"waiting for {before}")

@@ -18,6 +18,8 @@ from .spread import SpreadGradients
 
 
 class Server(SlicedStrategy):
+    """What both modes share. They differ in `total`: which gradients make a step."""
+
     gradients: SpreadGradients
 
     def __init__(self, experiment: Experiment, servers: int) -> None:
@@ -39,6 +41,7 @@ class Server(SlicedStrategy):
         return {"step": self.process.step, "version": self.version, "scale": self.experiment.precision.scale, **more}
 
     def add_up(self, work: Work, pieces: Mapping[tree.Span, Piece], awaited: Sequence[int]) -> Contribution:
+        """Sum the pieces here and on the other servers, which keep what the `awaited` orders have pushed."""
         count = len(work.slices)
         parts = {(index, index + 1): Contribution() for index in range(count)}  # Those that stay were dropped.
         parts |= {span: Contribution.from_plain(piece.content) for span, piece in pieces.items()}
@@ -84,6 +87,8 @@ class Server(SlicedStrategy):
 
 
 class SyncServer(Server):
+    """Each step waits for all slices of its batch, or for the first `aggregate` of them."""
+
     def __init__(self, experiment: Experiment, servers: int, aggregate: int | None) -> None:
         super().__init__(experiment, servers)
         self.aggregate = aggregate
@@ -107,6 +112,7 @@ class AsyncServer(Server):
         super().__init__(experiment, servers)
         self.bound = bound
         self._arrived: deque[tuple[Order, Message]] = deque()
+        """Gradients that came during an evaluation."""
         self._owed: dict[int, set[int]] = {}
         """This epoch's batches that are not yet applied, each with the workers that were too slow for it."""
         if experiment.config["trainer"]["loader_workers"]:
@@ -122,7 +128,8 @@ class AsyncServer(Server):
         self.snapshots.expire()
         if not self._owed:
             steps = self.experiment.plan.steps_per_epoch
-            self._owed = {number: set() for number in islice(self._upcoming, steps - (self.process.step - 1) % steps)}
+            left_in_epoch = steps - (self.process.step - 1) % steps
+            self._owed = {number: set() for number in islice(self._upcoming, left_in_epoch)}
         order, answer = self._next_gradient()
         work = self.experiment.batches.work(order.details["number"])
         del self._owed[work.number]
@@ -144,14 +151,9 @@ class AsyncServer(Server):
 
     def _next_gradient(self) -> tuple[Order, Message]:
         while True:
-            for hand in self.pool.hands:
-                if (
-                    hand.order
-                    and not hand.order.cancelled
-                    and hand.order.kind == "train"
-                    and self._is_spoilt(hand.order)
-                ):
-                    self._owed.get(hand.order.details["number"], set()).add(hand.rank)
+            for hand, order in self.pool.busy:
+                if order.kind == "train" and self._is_spoilt(order):
+                    self._owed.get(order.details["number"], set()).add(hand.rank)
             self.pool.cancel(lambda order: order.kind == "train" and self._is_spoilt(order))
             self._arrived = deque(pair for pair in self._arrived if not self._is_spoilt(pair[0]))
             self._deal()
@@ -162,6 +164,7 @@ class AsyncServer(Server):
                 return answer
 
     def _is_spoilt(self, order: Order) -> bool:
+        """Whether its gradient can no longer be applied."""
         too_old = self.bound is not None and self.version - order.details["version"] > self.bound
         rescaled = order.details["scale"] != self.experiment.precision.scale
         return too_old or rescaled or order.details["number"] not in self._owed

@@ -40,8 +40,10 @@ class Hand:
     outbox: queue.SimpleQueue[bytes | None] = field(default_factory=queue.SimpleQueue)
     order: Order | None = None
     snapshot: int | None = None
+    """The serial number of the last weights that it was sent."""
     seconds_per_slice: dict[str, float] = field(default_factory=dict)
     answered: float = 0.0
+    """When it last answered."""
 
 
 class Pool:
@@ -51,6 +53,7 @@ class Pool:
         self._events: queue.SimpleQueue[tuple[Hand, Message]] = queue.SimpleQueue()
         self._ids = count()
         self._judged = 0.0
+        """When `punctual` last looked. An order that was overdue by then need not wake us again."""
         listen(process, self._serve)
 
     @property
@@ -58,9 +61,13 @@ class Pool:
         return [hand for hand in self.hands if hand.order is None]
 
     @property
+    def busy(self) -> list[tuple[Hand, Order]]:
+        """The workers whose answers are still wanted, each with its order."""
+        return [(hand, hand.order) for hand in self.hands if hand.order and not hand.order.cancelled]
+
+    @property
     def orders(self) -> list[Order]:
-        """Those whose answers are still wanted."""
-        return [hand.order for hand in self.hands if hand.order and not hand.order.cancelled]
+        return [order for _, order in self.busy]
 
     def give(self, hand: Hand, kind: str, held: range, **details: object) -> None:
         hand.order = order = Order(next(self._ids), kind, held, time.monotonic(), details)
@@ -71,9 +78,9 @@ class Pool:
 
     def cancel(self, unwanted: Callable[[Order], bool]) -> None:
         """The worker gives up between two slices, and then is idle again."""
-        for hand in self.hands:
-            if hand.order and not hand.order.cancelled and unwanted(hand.order):
-                hand.order.cancelled = True
+        for hand, order in self.busy:
+            if unwanted(order):
+                order.cancelled = True
                 hand.outbox.put(packed({"op": "cancel"}))
 
     def pace(self, hand: Hand, kind: str) -> float:
@@ -83,16 +90,17 @@ class Pool:
         known = [other.seconds_per_slice[kind] for other in self.hands if kind in other.seconds_per_slice]
         return median(known) if known else UNKNOWN_SECONDS
 
-    def due(self, hand: Hand) -> float:
-        assert hand.order
-        expected = len(hand.order.held) * self.pace(hand, hand.order.kind)
-        return hand.order.issued + OVERDUE * expected + MARGIN_SECONDS
+    def _due(self, hand: Hand, order: Order) -> float:
+        return order.issued + OVERDUE * len(order.held) * self.pace(hand, order.kind) + MARGIN_SECONDS
 
     def punctual(self) -> list[Order]:
         """The orders that are best left to their workers."""
         now = self._judged = time.monotonic()
-        on_time = [hand for hand in self.hands if hand.order and not hand.order.cancelled and self.due(hand) > now]
-        return [hand.order for hand in on_time if hand.order and not self._is_outpaced(hand, hand.order, now)]
+        return [
+            order
+            for hand, order in self.busy
+            if self._due(hand, order) > now and not self._is_outpaced(hand, order, now)
+        ]
 
     def _is_outpaced(self, hand: Hand, order: Order, now: float) -> bool:
         """Whether an idle worker would finish well before it. A slow worker is given much when it alone is idle."""
@@ -105,7 +113,7 @@ class Pool:
         """Wait for an answer, which is returned, for a worker to come or go, or for an order to become overdue."""
         timeout = None
         if self.idle:
-            dues = [self.due(hand) for hand in self.hands if hand.order and not hand.order.cancelled]
+            dues = [self._due(hand, order) for hand, order in self.busy]
             timeout = min((max(due - time.monotonic(), 0.0) for due in dues if due > self._judged), default=None)
         try:
             with self.process.waiting("waiting for the workers"):

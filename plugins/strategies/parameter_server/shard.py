@@ -13,6 +13,11 @@ from runner.engine import Experiment, Gradients, add_tensors
 from ..link import Link, Message, listen, packed
 
 
+def cloned(state: Message) -> Message:
+    """One parameter's optimizer state, out of the memory of the message that brought it."""
+    return {key: value.clone() if torch.is_tensor(value) else value for key, value in state.items()}
+
+
 class Shard:
     def __init__(self, experiment: Experiment) -> None:
         self.process, self.device = experiment.process, experiment.device
@@ -21,6 +26,7 @@ class Shard:
         self.parameters: dict[str, nn.Parameter] = {}
         self.gradients = Gradients(self.parameters)
         self._pushed: dict[int, dict[tree.Span, Message]] = {}
+        """The gradients that workers have sent, by order and by node of the tree."""
         self._version, self._weights = -1, b""
         self._updated = threading.Condition()
         self._leader: queue.SimpleQueue[Link] = queue.SimpleQueue()
@@ -70,12 +76,7 @@ class Shard:
         self.optimizer = getattr(torch.optim, optimizer)(
             [{**group, "params": [self.parameters[name] for name in group["params"]]} for group in groups]
         )
-        state = {
-            self._names.index(name): {
-                key: value.clone() if torch.is_tensor(value) else value for key, value in entry.items()
-            }
-            for name, entry in states.items()
-        }
+        state = {self._names.index(name): cloned(entry) for name, entry in states.items()}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
         self._publish(version)
 

@@ -14,6 +14,7 @@ from runner.engine import Experiment, Gradients
 from ..link import Link, Message, connect
 from . import snapshots
 from .dispatch import Piece
+from .shard import cloned
 from .shares import by_size
 
 # These touch neither weights nor gradients, other than through a checkpoint.
@@ -78,12 +79,7 @@ class SpreadGradients(Gradients):
     def optimizer_states(self) -> dict[int, Message]:
         """The other servers' entries of the optimizer's state_dict."""
         self._flush(("states",), answer=True)
-        return {
-            self._order.index(name): {
-                key: value.clone() if torch.is_tensor(value) else value for key, value in entry.items()
-            }
-            for name, entry in self._answers().items()
-        }
+        return {self._order.index(name): cloned(entry) for name, entry in self._answers().items()}
 
     def _can_spread(self, optimizer: Optimizer) -> bool:
         kind = type(optimizer)

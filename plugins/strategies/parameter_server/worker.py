@@ -12,7 +12,7 @@ from . import snapshots
 
 
 class Cancelled(Exception):
-    pass
+    """Server 0 no longer wants the order that is being computed."""
 
 
 class Worker:
@@ -23,6 +23,7 @@ class Worker:
         self._owners: dict[str, int] = {}
         self._version = -1
         self._slices = 0
+        """Those begun of the present order, from which server 0 learns this worker's pace."""
         self._ahead: Work | None = None
         self._stream: Iterator[Work] | None = None
         experiment.contributor.tick = lambda: self._next_slice("computing a slice")
