@@ -35,7 +35,8 @@ class Digits(DataSchema):
     task = "classification"
 
 
-class Mnist(Digits):
+class Mnist(DataSchema):
+    task = "classification"
     root: Text | None
     val_rows: Natural
 

@@ -23,9 +23,9 @@ def bind_address(first: str, others: Sequence[str] = ()) -> str:
     return LOOPBACK if first == "localhost" else first
 
 
-def ports_for(token: str) -> list[int]:
+def ports_for(job_token: str) -> list[int]:
     """Where a cluster gives no port. All tasks try them in this order, and the token tells which one is theirs."""
-    first = int(token, 16)
+    first = int(job_token, 16)
     return [PORTS[(first + 1009 * attempt) % len(PORTS)] for attempt in range(PORT_ATTEMPTS)]
 
 

@@ -1,5 +1,6 @@
 """Slurm's variables. srun may start one task per node, or one per device."""
 
+import math
 import os
 import re
 import socket
@@ -23,7 +24,7 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         return None
     job, step = environment["SLURM_JOB_ID"], environment.get("SLURM_STEP_ID", "")
     restarts = environment.get("SLURM_RESTART_COUNT", "0")
-    name = token("slurm", job, step, restarts)
+    job_token = token("slurm", job, step, restarts)
     local = wanted.get("trainer.nodes", 1) * wanted.get("trainer.devices", 1)
     # A batch script has SLURM_PROCID=0 and the job's SLURM_NTASKS, but it is not one of the started tasks.
     alone = Placement(
@@ -33,9 +34,9 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         replicas=[local],
         counts={},
         host=LOOPBACK,
-        ports=ports_for(name),
+        ports=ports_for(job_token),
         bind=LOOPBACK,
-        token=name,
+        token=job_token,
         replicas_on_host=local,
         job_id=f"slurm-{job}",
         restarted=restarts != "0",
@@ -59,7 +60,7 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         host=host,
         bind=bind_address(host),
         first_device=int(environment.get("SLURM_LOCALID", 0)) * replicas,
-        replicas_on_host=replicas * -(-tasks // len(nodes)),
+        replicas_on_host=replicas * math.ceil(tasks / len(nodes)),
     )
 
 

@@ -32,23 +32,21 @@ class Ssh:
 
     def join(self, wanted: Mapping[str, int]) -> Placement:
         hosts, devices = self._hosts(), wanted.get("trainer.devices", 1)
-        if not self.command:
-            raise InputError("cluster.command is empty. Name the program that reaches a host, such as [ssh].")
         if shutil.which(self.command[0]) is None:
             raise InputError(f"cluster=ssh needs the program {self.command[0]}. Install it, or set cluster.command.")
-        name = token("ssh", uuid.uuid4())
+        job_token = token("ssh", uuid.uuid4())
         # One word for whichever login shell the host has. The experiment itself travels on standard input.
         remote = shlex.join(["sh", "-c", self._script()])
         return Placement(
             name="cluster=ssh",
-            tasks=[f"host {host}" + f" (task {n})" * (hosts.count(host) > 1) for n, host in enumerate(hosts)],
+            tasks=[f"host {host}" + (f" (task {n})" if hosts.count(host) > 1 else "") for n, host in enumerate(hosts)],
             index=0,
             replicas=[devices] * len(hosts),
             counts={"trainer.nodes": len(hosts)},
             host=self.address or "",
-            ports=[self.port] if self.port else ports_for(name),
+            ports=[self.port] if self.port else ports_for(job_token),
             bind=EVERYWHERE,
-            token=name,
+            token=job_token,
             replicas_on_host=devices,
             commands=[[*self.command, *OPTIONS, host, remote] for host in hosts],
         )

@@ -62,8 +62,9 @@ def _part(description: Any, name: str) -> dict[str, Any]:
 
 def _tasks(cluster: Mapping[str, Any]) -> dict[tuple[str, int], tuple[str, int]]:
     """The host and port of each (role, index)."""
-    for role in cluster.keys() - {*ROLES, "evaluator"}:
-        raise InputError(f"TF_CONFIG lists the unknown role {role}. {suggest(role, ROLES)}")
+    for role in cluster:
+        if role not in (*ROLES, "evaluator"):
+            raise InputError(f"TF_CONFIG lists the unknown role {role}. {suggest(role, ROLES)}")
     tasks: dict[tuple[str, int], tuple[str, int]] = {}
     owners: dict[tuple[str, int], str] = {}
     for role in ROLES:

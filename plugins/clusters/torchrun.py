@@ -1,5 +1,6 @@
 """torchrun's variables, static or elastic: one task per replica."""
 
+import os
 from collections.abc import Mapping
 
 import psutil
@@ -14,22 +15,25 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
     if "TORCHELASTIC_RUN_ID" not in environment:
         return None
     tasks, nodes, here = (number(environment, name) for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    run_id, host = environment["TORCHELASTIC_RUN_ID"], environment.get("MASTER_ADDR", "") if nodes > 1 else LOOPBACK
+    run_id = environment["TORCHELASTIC_RUN_ID"]
+    host = environment.get("MASTER_ADDR", "") if nodes > 1 else LOOPBACK
     # torchrun itself holds MASTER_PORT, which is why no other job on the first host has that number.
-    name = token("torchrun", run_id, number(environment, "MASTER_PORT"))
+    job_token = token("torchrun", run_id, number(environment, "MASTER_PORT"))
     if run_id == "none":  # The static rendezvous has no id. Its agent, our parent, outlives every restart.
-        run_id = token(psutil.Process().ppid(), psutil.Process(psutil.Process().ppid()).create_time())[:8]
+        agent = psutil.Process(os.getppid())
+        run_id = token(agent.pid, agent.create_time())[:8]
+    nodes_are_known = nodes > 1 and tasks == nodes * here  # With unequal shares, a rank does not tell its node.
     return Placement(
         name="torchrun",
-        tasks=[f"rank {rank}" + f" on node {rank // here}" * (1 < nodes == tasks / here) for rank in range(tasks)],
+        tasks=[f"rank {rank}" + (f" on node {rank // here}" if nodes_are_known else "") for rank in range(tasks)],
         index=number(environment, "RANK", below=tasks),
         replicas=[1] * tasks,
         counts=grid(tasks, nodes),
         host=host,
-        ports=ports_for(name),
+        ports=ports_for(job_token),
         # "localhost" may be the first node's name for itself, while the others use its real one.
         bind=EVERYWHERE if host == "localhost" else bind_address(host),
-        token=name,
+        token=job_token,
         first_device=number(environment, "LOCAL_RANK"),
         replicas_on_host=here,
         job_id=f"torchrun-{run_id}",

@@ -1,5 +1,6 @@
 """The batch arithmetic of a config: replicas, slices and the rate after scaling."""
 
+import math
 from dataclasses import dataclass, replace
 from importlib import import_module
 
@@ -16,7 +17,9 @@ class Arithmetic:
     strategy: Strategy
     replicas: int
     base: Recipe
+    """Before scaling."""
     recipe: Recipe
+    """After scaling."""
 
     @classmethod
     def of(cls, config: Config) -> "Arithmetic":
@@ -43,7 +46,7 @@ def with_defaults(config: Config) -> Config:
     slices = batch["slices"] or min(DEFAULT_SLICES, batch["size"])
     if batch["eval_rows"] is None:
         # With no activations kept, several training slices fit where one did.
-        batch["eval_rows"] = min(MOST_EVALUATION_ROWS, DEFAULT_SLICES * -(-batch["size"] // slices))
+        batch["eval_rows"] = min(MOST_EVALUATION_ROWS, DEFAULT_SLICES * math.ceil(batch["size"] / slices))
     if config["parity"] == "exact":
         batch["slices"] = slices
         trainer["threads"] = trainer["threads"] or 1
@@ -74,7 +77,7 @@ def check(config: Config, allow_idle: bool = False) -> Arithmetic:
     if recipe.slices < replicas and needs_slices and not allow_idle:
         trainer = config["trainer"]
         growth = max(1, recipe.slices // base.slices)
-        needed = -(-replicas // growth)
+        needed = math.ceil(replicas / growth)
         scaled = f" ({recipe.slices} after scaling)" if growth > 1 else ""
         remedy = f"batch.slices={needed}" if needed <= base.size else f"batch.size={needed} batch.slices={needed}"
         raise InputError(

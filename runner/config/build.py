@@ -1,6 +1,7 @@
 """Building the object that a `_target_` node describes."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,8 @@ def escaped(value: Any) -> Any:
     if isinstance(value, list):
         return [escaped(item) for item in value]
     if isinstance(value, str) and "${" in value:
-        *heads, tail = value.split("${")
-        return "".join(head + "\\" * (len(head) - len(head.rstrip("\\"))) + "\\${" for head in heads) + tail
+        # Backslashes are special only just before a ${, so those are doubled, and one more escapes the ${ itself.
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     return value
 
 
@@ -53,9 +54,10 @@ def prepare(key: str, node: Config) -> Callable[..., Any]:
     """The node's target with its settings bound. `key` is the node's place in the config, for messages."""
     accepted = parameters(locate(key, node))
     if accepted and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-        for name in node.keys() - accepted.keys() - HYDRA_KEYS:
-            remedy = suggest(name, accepted, f"{key}.")
-            raise InputError(f"{key}.{name} is not an argument of {node['_target_']}. {remedy}")
+        for name in node:
+            if name not in accepted and name not in HYDRA_KEYS:
+                remedy = suggest(name, accepted, f"{key}.")
+                raise InputError(f"{key}.{name} is not an argument of {node['_target_']}. {remedy}")
     try:
         # Escaped twice, since instantiate resolves the node in place and again as it reads each value.
         return instantiate({"_convert_": "all", **escaped(escaped(node)), "_partial_": True})

@@ -123,6 +123,7 @@ class Composer:
             print(f"Warning: {text}", file=sys.stderr)
 
     def _offer_tasks(self, job: Job) -> None:
+        """For task=auto: take the data's own task, or compose each task, for a choice once the data is read."""
         own = getattr(schema_of(job.config["data"]["_target_"]), "task", None)
         others = [override for override in job.overrides if not override.startswith("task=")]
         for name in [own] if own else TASKS:
@@ -146,6 +147,7 @@ def overrides_of(hydra: Any) -> list[str]:
 
 
 def opened(overrides: Sequence[str]) -> list[str]:
+    """The overrides as Hydra must be given them, so that those into an open mapping may add keys."""
     return [_opened(override) for override in overrides]
 
 

@@ -89,4 +89,6 @@ def shown(value: Any) -> str:
     """A value as it would be typed in an override."""
     if isinstance(value, list):
         return f"[{','.join(map(shown, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)

@@ -33,6 +33,7 @@ class Loader(ConfigLoaderImpl):
         """The config last merged from files. It outlives a failed override, and tells which keys are valid."""
         self.latest_choices: dict[str, str] = {}
         self._typed: dict[str, str] = {}
+        """The overrides being composed. Their keys keep any + or ~."""
         self._tried: dict[tuple[str, ...], DictConfig] = {}
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
@@ -48,7 +49,7 @@ class Loader(ConfigLoaderImpl):
         return self.latest
 
     def _load_configuration_impl(self, config_name: str | None, overrides: list[str], *more: Any, **named: Any) -> Any:
-        self._typed = dict(override.partition("=")[::2] for override in overrides)
+        self._typed = {key: value for key, _, value in (override.partition("=") for override in overrides)}
         return super()._load_configuration_impl(config_name, overrides, *more, **named)
 
     def _is_displaced(self, default: ResultDefault, repo: IConfigRepository) -> bool:
@@ -58,10 +59,9 @@ class Loader(ConfigLoaderImpl):
             return False
         option = repo.load_config(str(default.config_path))
         own = OmegaConf.select(option.config, "_target_") if option and option.provider == "main" else None
-        typed = (self._typed.get(f"{signs}{group}._target_") for signs in ("", "++"))
-        return own is not None and own != (
-            next(filter(None, typed), None) or OmegaConf.select(self.latest, f"{group}._target_")
-        )
+        key = f"{group}._target_"
+        chosen = self._typed.get(key) or self._typed.get(f"++{key}") or OmegaConf.select(self.latest, key)
+        return own is not None and own != chosen
 
     def _make_room(self, group: str, rate: Any) -> None:
         """The displaced choice's keys are gone, so an override of one needs a place to go."""

@@ -26,13 +26,16 @@ LENGTH = ("trainer.max_steps", "trainer.max_epochs")
 
 
 def resumed_folder(composer: Composer, overrides: Sequence[str]) -> str | None:
+    """The folder that resume= names, as it was typed, even if it looks like a number."""
     with explained(composer):
         typed = OverridesParser.create().parse_overrides([item for item in overrides if key_of(item) == "resume"])
-    if typed and typed[-1].is_sweep_override():
+    if not typed:
+        return None
+    if typed[-1].is_sweep_override():
         raise InputError(
             "resume takes one run folder. To continue a sweep, run it again with the same hydra.sweep.dir."
         )
-    return None if not typed or typed[-1].value() is None else str(typed[-1].input_line).partition("=")[2].strip("'\"")
+    return None if typed[-1].value() is None else str(typed[-1].input_line).partition("=")[2].strip("'\"")
 
 
 def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tuple[DictConfig, Job]:
@@ -87,18 +90,23 @@ def carry_on(job: Job, stored: StoredRun) -> None:
             "\n".join([f"{stored.shown} holds another experiment, so it cannot be continued:", *lines])
             + f"\nLeave that as it was, or start a new experiment from its weights with init_from={stored.shown}."
         )
-    old, new = (planned_steps(one, stored.summary) for one in (earlier, config))
-    if changes and old is not None and new is not None and new <= old:
-        key = next(iter(changes))
-        hint = "trainer.max_steps wins when it is set. " * (
-            key != LENGTH[0] and config["trainer"]["max_steps"] is not None
-        )
-        if new < old or hint:
-            raise InputError(
-                f"{key}={shown(changes[key][1])} gives {new} steps, and the run has {old}. {hint}\n"
-                "A run can only be made longer."
-            )
+    if changes:
+        _refuse_shortening(changes, earlier, config, stored.summary)
     job.earlier = stored.summary
+
+
+def _refuse_shortening(changes: dict[str, tuple[Any, Any]], earlier: Config, config: Config, summary: Config) -> None:
+    """Also refuses a new trainer.max_epochs that trainer.max_steps leaves without effect."""
+    old, new = planned_steps(earlier, summary), planned_steps(config, summary)
+    if old is None or new is None or new > old:
+        return
+    key, (_, value) = next(iter(changes.items()))
+    is_overruled = key == "trainer.max_epochs" and config["trainer"]["max_steps"] is not None
+    if new < old or is_overruled:
+        hint = " trainer.max_steps wins when it is set." if is_overruled else ""
+        raise InputError(
+            f"{key}={shown(value)} gives {new} steps, and the run has {old}.{hint}\nA run can only be made longer."
+        )
 
 
 def is_complete(job: Job) -> bool:
