@@ -26,13 +26,13 @@ MOST_KEPT_BYTES = 1 << 29
 
 def image_folder(
     path: str | None,
-    size: int | Sequence[int] | None,
-    channels: int | None,
-    val_size: float,
-    test_size: float,
-    split_seed: int,
-    shift: float,
-    flip: bool,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    val_size: float = 0.1,
+    test_size: float = 0.1,
+    split_seed: int = 0,
+    shift: float = 0.0,
+    flip: bool = False,
     encoding: Mapping[str, Any] | None = None,
     new_rows: bool = False,
 ) -> Splits:

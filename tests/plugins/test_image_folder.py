@@ -6,14 +6,8 @@ import torch
 from PIL import Image
 
 from runner.errors import InputError
-from runner.plugins.data import image_folder as module
-from tests.support.plugin_parts import choices
+from runner.plugins.data.image_folder import image_folder
 from tests.support.runs import ddp, shared_data
-
-
-def image_folder(path, **settings):
-    defaults = {key: value for key, value in choices("data")["image_folder"].items() if key != "_target_"}
-    return module.image_folder(**{**defaults, "path": path, "shift": 0, **settings})
 
 
 def fill(root, **counts):

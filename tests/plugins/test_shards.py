@@ -12,16 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from runner.errors import InputError
-from runner.plugins.data.shards import dataset
-from tests.support.plugin_parts import choices
+from runner.plugins.data.shards.dataset import shards
 from tests.support.runs import ddp, processes
 
 SERVER = ["strategy=parameter_server", "trainer.nodes=2"]
-
-
-def shards(path, target, **settings):
-    defaults = {key: value for key, value in choices("data")["shards"].items() if key != "_target_"}
-    return dataset.shards(**{**defaults, "path": path, "target": target, **settings})
 
 
 def write(folder, counts, ending="parquet"):

@@ -9,7 +9,7 @@ from runner.launch.process import Process
 
 from ...file_names import first_few
 from ...shard_listing import Place, by_split
-from ..table import Options, Spelling, describe
+from ..table import MISSING, Options, Spelling, describe
 from .rows import ShardRows
 from .survey import Encoder, Source, fit_sample, index
 
@@ -19,18 +19,18 @@ SECONDS_OUTSIDE_A_RUN = 60
 def shards(
     path: str | None,
     target: str | int | None,
-    val_path: str | None,
-    test_path: str | None,
-    block_rows: int,
-    sample_rows: int,
-    ignore: Sequence[str | int],
-    categorical: Sequence[str | int],
-    text: Sequence[str | int],
-    missing: Sequence[str | int],
-    max_categories: int,
-    text_features: int,
-    decimal: str | None,
-    date_order: str | None,
+    val_path: str | None = None,
+    test_path: str | None = None,
+    block_rows: int = 4096,
+    sample_rows: int = 20_000,
+    ignore: Sequence[str | int] = (),
+    categorical: Sequence[str | int] = (),
+    text: Sequence[str | int] = (),
+    missing: Sequence[str | int] = MISSING,
+    max_categories: int = 1000,
+    text_features: int = 2048,
+    decimal: str | None = None,
+    date_order: str | None = None,
     chosen_task: str | None = None,
     tokenizer: Any = None,
     encoding: Mapping[str, Any] | None = None,
