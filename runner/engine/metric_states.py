@@ -16,13 +16,14 @@ COUNTS = ("tp", "fp", "tn", "fn")
 States = dict[str, list[Any]]
 
 
-def capture(metric: nn.Module, deep: bool = True) -> States:
-    """`deep` takes in the metrics inside a wrapper or a collection."""
+def capture(metric: nn.Module, deep: bool = True, device: str | None = "cpu") -> States:
+    """`deep` takes in the metrics inside a wrapper or a collection. With no `device`, each copy stays where it is."""
 
     def kept(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.detach().to("cpu", torch.float64 if value.is_floating_point() else value.dtype, copy=True)
+        dtype = torch.float64 if value.is_floating_point() else value.dtype
+        return value.detach().to(device or value.device, dtype, copy=True)
 
     values = {path: getattr(part, name) for path, part, name in _states(metric, deep)}
     return {path: list(map(kept, value if isinstance(value, list) else [value])) for path, value in values.items()}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from runner.contracts import Measure
@@ -22,7 +23,7 @@ class Report(NamedTuple):
 
 
 def read(measures: Sequence[tuple[int, int, Measure]], replica: int) -> list[Report]:
-    """Turn (slice, rows, measure) into plain numbers, with one wait for the device in all."""
+    """Turn (slice, rows, measure) into plain numbers and CPU tensors. This is where a step waits for its device."""
     values: list[Any] = [value for *_, one in measures for value in (one.loss, one.weight, *one.logged.values())]
     remote = [index for index, value in enumerate(values) if isinstance(value, Tensor) and not value.is_cpu]
     if remote:
@@ -38,7 +39,7 @@ def read(measures: Sequence[tuple[int, int, Measure]], replica: int) -> list[Rep
             next(numbers),
             next(numbers),
             {name: next(numbers) for name in measure.logged},
-            dict(measure.extra),
+            apply_to_collection(dict(measure.extra), Tensor, Tensor.cpu) if measure.extra else {},
         )
         for index, rows, measure in measures
     ]

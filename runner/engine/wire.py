@@ -6,6 +6,7 @@ A message is two 64-bit lengths, JSON in which each tensor stands as a reference
 import json
 import math
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,8 @@ def encode(value: Any) -> list[memoryview]:
     pieces: list[memoryview] = []
     size = 0
 
-    def refer(item: Any) -> Any:
+    def refer(item: Tensor) -> Any:
         nonlocal size
-        if isinstance(item, np.generic):
-            return item.item()
-        if not isinstance(item, Tensor):
-            raise TypeError(f"Only tensors and plain data can be sent between processes, not a {type(item).__name__}.")
         reference = {_TENSOR: [str(item.dtype), list(item.shape), size]}
         data = raw_bytes(item).cpu().numpy().data
         padding = -len(data) % ALIGNMENT
@@ -39,7 +36,7 @@ def encode(value: Any) -> list[memoryview]:
         size += len(data) + padding
         return reference
 
-    header = json.dumps(value, default=refer, separators=(",", ":")).encode()
+    header = _as_json(value, refer).encode()
     header += b" " * (-(LENGTHS.size + len(header)) % ALIGNMENT)
     return [memoryview(LENGTHS.pack(len(header), size) + header), *filter(len, pieces)]
 
@@ -62,3 +59,26 @@ def decode(message: Tensor) -> Any:
         return message[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
     return json.loads(memory[LENGTHS.size : body].tobytes(), object_hook=follow)
+
+
+def as_received(value: Any) -> Any:
+    """A copy in the form that `decode` would give, except that tensors stay on their devices."""
+    copies: list[Tensor] = []
+
+    def refer(item: Tensor) -> Any:
+        copies.append(item.detach().to_dense().clone(memory_format=torch.contiguous_format))
+        return {_TENSOR: len(copies) - 1}
+
+    text = _as_json(value, refer)
+    return json.loads(text, object_hook=lambda item: copies[item[_TENSOR]] if _TENSOR in item else item)
+
+
+def _as_json(value: Any, refer: Callable[[Tensor], Any]) -> str:
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.generic):
+            return item.item()
+        if not isinstance(item, Tensor):
+            raise TypeError(f"Only tensors and plain data can be sent between processes, not a {type(item).__name__}.")
+        return refer(item)
+
+    return json.dumps(value, default=plain, separators=(",", ":"))

@@ -12,7 +12,7 @@ from lightning_utilities import apply_to_collection
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
-from runner.engine.wire import decode, encode
+from runner.engine.wire import as_received
 from runner.errors import InputError
 
 # Only a list's last items are checked for changes, so that one that grows all epoch does not slow its steps.
@@ -73,7 +73,6 @@ def _mark(value: Any) -> Any:
 def _as_sent(name: str, items: list[Any]) -> list[Any]:
     """In the form that they have after crossing to another process, so that it is the same on every layout."""
     try:
-        items = apply_to_collection(items, np.ndarray, torch.as_tensor)
-        return decode(torch.frombuffer(bytearray().join(encode(items)), dtype=torch.uint8))
+        return as_received(apply_to_collection(items, np.ndarray, torch.as_tensor))
     except TypeError as error:
         raise InputError(f"A step appends to self.{name}. {error} Append tensors, numbers or text.") from error

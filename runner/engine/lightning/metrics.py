@@ -39,7 +39,7 @@ class Metrics:
             yield updated
             for path, metric in self._metrics.items():
                 if metric._update_count and metric._defaults:
-                    updated[path] = metric_states.capture(metric, deep=False)
+                    updated[path] = metric_states.capture(metric, deep=False, device=None)
 
     def merge(self, slices: Iterable[Mapping[str, States]]) -> dict[str, States]:
         merged: dict[str, States] = {}

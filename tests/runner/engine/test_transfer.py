@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
+from torchmetrics import MeanSquaredError
 
 from runner.config.build import build
 from runner.engine import Contributor, Data, Splits, Work, on_host
 from runner.engine.learner import TaskLearner
+from runner.engine.lightning.traces import Traces
 from runner.engine.precision import SlicedPrecision
 from tests.support.plugin_parts import choices
 
@@ -41,6 +44,20 @@ def test_the_device_is_first_waited_for_after_the_last_slice(name, settings, tar
     with pytest.raises(NotImplementedError, match="meta tensor"):
         Contributor(learner, SlicedPrecision(32, META), 0, lambda: None).contribute(work, range(SLICES))
     assert len(backward_passes) == SLICES
+
+
+def test_what_a_lightning_step_leaves_behind_stays_on_the_device():
+    module = pl.LightningModule()
+    module.error, module.outputs = MeanSquaredError().to(META), []
+    values = torch.ones(3, device=META)
+
+    with Traces(module, on_stray_change=pytest.fail).of_slice(training=True, rows=3) as traces:
+        module.error.update(values, values)
+        module.outputs.append(values)
+        module.log("mean", values.mean())
+
+    states = traces.extra["states"][".error"]
+    assert all(kept.is_meta for kept in (*states[".total"], *traces.extra["items"]["outputs"], traces.logged["mean"]))
 
 
 def test_a_tensor_that_was_changed_on_the_device_is_read_from_there():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from runner.engine.wire import LENGTHS, decode, encode, message_size
+from runner.engine.wire import LENGTHS, as_received, decode, encode, message_size
 
 
 def sent(value):
@@ -24,6 +24,13 @@ def test_plain_data_keeps_its_bits():
     values = [0.1 + 0.2, -0.0, 5e-324, math.inf, math.nan, 2**70, None, True, "naïve\n\0", {"a": []}]
     assert repr(sent(values)) == repr(values)
     assert sent([np.int64(3), np.float32(0.5)]) == [3, 0.5]
+
+
+def test_a_value_as_received_is_a_copy_of_what_would_arrive():
+    weights = torch.arange(6.0, requires_grad=True).view(2, 3).T
+    copy = as_received((weights, {1: np.int64(2)}))
+    assert repr(copy) == repr(sent((weights, {1: np.int64(2)})))
+    assert copy[0].is_contiguous() and copy[0].data_ptr() != weights.data_ptr()
 
 
 def test_another_object_is_refused_by_its_type():
