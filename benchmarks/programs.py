@@ -102,7 +102,8 @@ class Peer(Program):
 
     def reported(self, name: str) -> list[Any]:
         lines = self._log.read_text().splitlines()
-        return [json.loads(line)[name] for line in lines if line.startswith(f'{{"{name}"') and line.endswith("}")]
+        reports = (json.loads(line) for line in lines if line.startswith('{"') and line.endswith("}"))
+        return [report[name] for report in reports if name in report]
 
 
 def _lightning(file: str, replicas: int) -> list[str]:

@@ -7,14 +7,16 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.peers.workloads import Clock, loss_of, turns
+from benchmarks.peers.workloads import Clock, devices_for, loss_of, turns
 
 
 def main(file: str) -> None:
-    gpus = torch.cuda.device_count()
-    dist.init_process_group("nccl" if gpus > 1 else "gloo")
-    rank, replicas = dist.get_rank(), dist.get_world_size()
-    device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
+    rank, replicas = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    devices, backend = devices_for(replicas)
+    device = devices[rank]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend)
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
     for work in turns(file):

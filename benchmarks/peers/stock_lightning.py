@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.strategies import DDPStrategy
 
-from benchmarks.peers.workloads import Clock, Workload, loss_of, turns
+from benchmarks.peers.workloads import Clock, Workload, devices_for, loss_of, turns
 
 
 class Module(pl.LightningModule):
@@ -37,12 +37,11 @@ class Module(pl.LightningModule):
 @hydra.main(version_base="1.3")
 def main(settings: DictConfig) -> None:
     torch.set_num_threads(1)
-    gpus, replicas = torch.cuda.device_count(), settings.replicas
+    devices, backend = devices_for(settings.replicas)
     for work in turns(settings.file):
         pl.Trainer(
-            accelerator="cuda" if gpus >= replicas else "cpu",
-            devices=replicas,
-            strategy=DDPStrategy(gradient_as_bucket_view=True),
+            accelerator=devices[0].type,
+            strategy=DDPStrategy(parallel_devices=devices, process_group_backend=backend, gradient_as_bucket_view=True),
             max_steps=work.steps,
             logger=CSVLogger("."),
             log_every_n_steps=work.config["trainer"]["log_every_n_steps"],

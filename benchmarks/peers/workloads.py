@@ -52,6 +52,13 @@ def turns(file: str) -> Iterator[Workload]:
         yield workloads[turn[0]]
 
 
+def devices_for(replicas: int) -> tuple[list[torch.device], str]:
+    """Each replica's device, and the backend. As with ours, replicas that outnumber the GPUs share them over Gloo."""
+    gpus = torch.cuda.device_count()
+    devices = [torch.device("cuda", rank % gpus) if gpus else torch.device("cpu") for rank in range(replicas)]
+    return devices, "nccl" if gpus >= replicas else "gloo"
+
+
 def loss_of(logits: Tensor, target: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, -2), target.flatten())
 
@@ -67,7 +74,8 @@ class Clock:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         if step == 1:
-            print(json.dumps({"first_step_at": time.time()}), flush=True)
+            replicas = torch.distributed.get_world_size()
+            print(json.dumps({"first_step_at": time.time(), "replicas": replicas}), flush=True)
         elif step == WARM_UP_STEPS:
             self._began = time.perf_counter()
         elif step > WARM_UP_STEPS:
