@@ -12,6 +12,11 @@ class RunError(Exception):
     """A run that cannot go on, for a reason that the message explains in full. Exit status 1."""
 
 
+def error_for(code: int, message: str) -> InputError | RunError:
+    """The error that stands for a run's exit status."""
+    return InputError(message) if code == 2 else RunError(message)
+
+
 def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the valid word nearest to `word`, or all of them when none is near.
 

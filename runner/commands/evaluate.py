@@ -2,85 +2,81 @@
 
 import json
 import math
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 from runner.cli import experiment_parser
 from runner.config.compose import Composer
 from runner.config.identity import key_of
+from runner.config.job import Job
 from runner.config.resume import follower, stored_job
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.launch.scratch import run_in_scratch
 from runner.records import report
 from runner.records.console import Console
-from runner.records.files import to_json, write_text
-from runner.records.folder import BEST, CHECKPOINTS, ENCODING, OURS, WEIGHTS, StoredRun, step_checkpoints
+from runner.records.files import to_json
+from runner.records.folder import ENCODING, StoredRun
+from runner.records.outputs import check_outputs, output_path, write_output
+from runner.records.weights import weights_file
+
+WEIGHTS_CHOICES = ("final", "best", "last")
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = experiment_parser("evaluate", __doc__, folder="the run's folder")
-    parser.add_argument(
-        "--weights", choices=("final", "best", "last"), default="final", help="last: the newest checkpoint"
-    )
-    parser.add_argument(
-        "--predictions", type=Path, help="write one line per row, in order, to this .csv or .jsonl file"
-    )
-    parser.add_argument("--split", choices=("train", "val", "test"), help="score this alone; else val and test")
-    parser.add_argument("--json", type=Path, help="write the metrics and the fingerprint to this file")
-    options = parser.parse_intermixed_args(arguments)
+    options = _parse(arguments)
     composer = Composer(options.config_dir, options.config_name)
     if following := follower(composer, options.overrides):
-        return run_in_scratch(following[1]).code
+        _, job = following
+        return run_in_scratch(job).code
     stored = StoredRun(options.folder, options.folder)
-    for flag, path in (("--predictions", options.predictions), ("--json", options.json)):
-        if path:
-            _check_output(flag, path, stored)
     _, job = stored_job(composer, stored, options.overrides)
-    for flag, path in (("--predictions", options.predictions), ("--json", options.json)):
-        if path and path.resolve() in _data_files(job.config["data"], job.working_folder):
-            raise InputError(f"{flag} {path} would overwrite the data. Name another file.")
-    weights = _weights(stored, options.weights)
-    job.config |= {"init_from": str(weights), "callbacks": {}}
-    job.config["trainer"]["max_steps"] = 0
-    job.config["debug"]["profile"] = False
-    job.options = {
-        "evaluate": {
-            "split": options.split,
-            "predictions": options.predictions and str(options.predictions.absolute()),
-        },
-        "stored_run": str(stored.path),
-        "data": _saved_encoding(stored, job.config, options.overrides, options.split),
-    }
+    check_outputs({"--predictions": options.predictions, "--json": options.json}, [stored.path], _data_files(job))
+    _score_only(job, stored, options)
     ended = run_in_scratch(job)
     if ended.code:
         return ended.code
+
     console, summary = Console(), ended.summary
     # Data that takes a new file whole offers the same rows as both splits.
-    whole = job.options["data"].get("new_rows") and summary["data"].get("test") == summary["data"]["train"]
-    if whole:
-        console.say(f"All {summary['data']['test']['rows']:,} rows of {job.config['data']['path']} are the test rows.")
-        for line in summary["data_notes"]:
-            if line.startswith(f"{Path(str(job.config['data']['path'])).name}: "):  # How the new file was read.
-                console.warn(line)
+    if job.options["data"].get("new_rows") and summary["data"].get("test") == summary["data"]["train"]:
+        _describe_new_rows(str(job.config["data"]["path"]), summary, console)
         if not _has_targets(summary["metrics"]):
             summary["metrics"] = {"test/samples": summary["metrics"]["test/samples"]}
-    for split, found in summary["data"].items():
-        if not whole and split != "train" and found != stored.summary.get("data", {}).get(split, found):
-            console.warn(f"Warning: the {split} rows are not those that the run had.")
+    else:
+        _warn_of_other_rows(stored, summary, console)
     console.say(f"The {options.weights} weights of {stored.shown}:")
     console.say(report.table([*report.metric_rows(summary["metrics"]), ["fingerprint", summary["fingerprint"]]], "  "))
     if options.predictions:
         console.say(f"The predictions are in {options.predictions}.")
     if options.json:
-        try:
-            options.json.parent.mkdir(parents=True, exist_ok=True)
-            write_text(
-                options.json, to_json({key: summary[key] for key in ("fingerprint", "metrics", "data")}, indent=2)
-            )
-        except OSError as error:
-            raise InputError(f"{options.json} cannot be written: {error.strerror}. Name another file.") from error
+        write_output(options.json, to_json({key: summary[key] for key in ("fingerprint", "metrics", "data")}, indent=2))
     return 0
+
+
+def _parse(arguments: Sequence[str]) -> Namespace:
+    parser = experiment_parser("evaluate", __doc__, folder="the run's folder")
+    parser.add_argument("--weights", choices=WEIGHTS_CHOICES, default="final", help="last: the newest checkpoint")
+    parser.add_argument(
+        "--predictions", type=output_path, help="write one line per row, in order, to this .csv, .tsv or .jsonl file"
+    )
+    parser.add_argument("--split", choices=("train", "val", "test"), help="score this alone; else val and test")
+    parser.add_argument("--json", type=output_path, help="write the metrics and the fingerprint to this file")
+    return parser.parse_intermixed_args(arguments)
+
+
+def _score_only(job: Job, stored: StoredRun, options: Namespace) -> None:
+    """Make `job` a run of no steps from the chosen weights, which leaves only its final evaluation."""
+    weights = weights_file(stored, options.weights, WEIGHTS_CHOICES, option="--weights ")
+    predictions = str(options.predictions.absolute()) if options.predictions else None
+    job.config |= {"init_from": str(weights), "callbacks": {}}
+    job.config["trainer"]["max_steps"] = 0
+    job.config["debug"]["profile"] = False
+    job.options = {
+        "evaluate": {"split": options.split, "predictions": predictions},
+        "data": _saved_encoding(stored, job.config, options.overrides, options.split),
+    }
 
 
 def _saved_encoding(stored: StoredRun, config: Config, overrides: Sequence[str], split: str | None) -> Config:
@@ -101,37 +97,26 @@ def _saved_encoding(stored: StoredRun, config: Config, overrides: Sequence[str],
     return {"encoding": encoding, "new_rows": split is None and "data.path" in map(key_of, overrides)}
 
 
-def _data_files(data: Config, folder: str) -> list[Path]:
-    places = (value for key, value in data.items() if key.endswith("path") and isinstance(value, str))
-    return [(folder / Path(place).expanduser()).resolve() for place in places]
+def _data_files(job: Job) -> list[Path]:
+    places = (value for key, value in job.config["data"].items() if key.endswith("path") and isinstance(value, str))
+    return [job.working_folder / Path(place).expanduser() for place in places]
+
+
+def _describe_new_rows(path: str, summary: Config, console: Console) -> None:
+    console.say(f"All {summary['data']['test']['rows']:,} rows of {path} are the test rows.")
+    for line in summary["data_notes"]:
+        if line.startswith(f"{Path(path).name}: "):  # How the new file was read.
+            console.warn(line)
+
+
+def _warn_of_other_rows(stored: StoredRun, summary: Config, console: Console) -> None:
+    earlier = stored.summary.get("data", {})
+    for split, found in summary["data"].items():
+        if split != "train" and split in earlier and found != earlier[split]:
+            console.warn(f"Warning: the {split} rows are not those that the run had.")
 
 
 def _has_targets(metrics: Config) -> bool:
+    """Rows without targets give no metric, and a loss that is no number."""
     loss = metrics.get("test/loss")
     return metrics.keys() != {"test/loss", "test/samples"} or (loss is not None and not math.isnan(loss))
-
-
-def _check_output(flag: str, path: Path, stored: StoredRun) -> None:
-    """Before the scoring, which may take long."""
-    target, folder = path.resolve(), stored.path.resolve()
-    if target.is_dir():
-        raise InputError(f"{flag} {path} is a folder. Name a file.")
-    if target in (folder / name for name in OURS) or target.is_relative_to(folder / CHECKPOINTS):
-        raise InputError(f"{flag} {path} would overwrite a part of the run. Name another file.")
-
-
-def _weights(stored: StoredRun, which: str) -> Path:
-    files = {
-        "final": [stored.path / WEIGHTS] * (stored.summary["status"] == "finished"),
-        "best": [stored.path / CHECKPOINTS / BEST],
-        "last": step_checkpoints(stored.path)[-1:],
-    }
-    present = {name: paths[0] for name, paths in files.items() if paths and paths[0].exists()}
-    if which not in present:
-        status = stored.summary["status"]
-        reason = "their file is missing" if status == "finished" else f"it is {status}"
-        if which == "best" and not stored.summary.get("best"):
-            reason = "it has no validation score to pick them by"
-        remedy = f"Pass --weights {' or '.join(present)}." if present else "Resume it first."
-        raise InputError(f"{stored.shown} has no {which} weights: {reason}. {remedy}")
-    return present[which]

@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, TextIO
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+# Without a bar, a line is shown for each tenth of the work, or after this long.
+PLAIN_PARTS = 10
 PLAIN_SECONDS = 30
-PLAIN_LINES = 10
 
 
 class Console:
     def __init__(self, prefix: str = "", quiet: bool = False) -> None:
         """Jobs that run side by side have a `prefix`, and no bar. A `quiet` console shows only what goes wrong."""
         self.prefix, self.quiet = prefix, quiet
-        self._fancy = sys.stdout.isatty() and not prefix
+        self.run_folder: Path | None = None
+        self._has_bar = sys.stdout.isatty() and not prefix
         self._bar: tqdm | None = None
         self._label: str | None = None
-        self._shown = (0, 0.0)
+        self._parts_shown, self._shown_at = 0, 0.0
 
     def say(self, text: str = "") -> None:
         if not self.quiet:
@@ -35,8 +37,8 @@ class Console:
             return
         if label != self._label:
             self.end_progress()
-            self._label, self._shown = label, (0, time.monotonic())
-            if self._fancy:
+            self._label, self._parts_shown, self._shown_at = label, 0, time.monotonic()
+            if self._has_bar:
                 from tqdm import tqdm
 
                 self._bar = tqdm(
@@ -52,14 +54,15 @@ class Console:
             self._bar.set_postfix_str(detail, refresh=False)
             self._bar.update(done - self._bar.n)
             return
-        part = PLAIN_LINES * done // total if total else 0
-        if part > self._shown[0] or time.monotonic() - self._shown[1] > PLAIN_SECONDS:
-            self._shown = (part, time.monotonic())
+        parts = PLAIN_PARTS * done // total if total else 0
+        if parts > self._parts_shown or time.monotonic() - self._shown_at > PLAIN_SECONDS:
+            self._parts_shown, self._shown_at = parts, time.monotonic()
             amount = f"{done}/{total}" if total else str(done)
             self.say(f"{label}: {amount} B" if unit == "B" else f"{label}: {unit} {amount}  {detail}".rstrip())
 
     def opened(self, folder: Path) -> None:
-        """The run folder exists. A console on another host has use for that."""
+        """The run's folder exists. It is not `job.folder` if that default name was taken, and so got a number."""
+        self.run_folder = folder
 
     def end_progress(self) -> None:
         if self._bar is not None:

@@ -13,6 +13,7 @@ PARTIAL = ".partial"
 
 @contextmanager
 def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block ends well. With `sync` it outlasts a power cut too."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         with partial.open("wb") as file:
@@ -33,7 +34,12 @@ def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
 
 def write_text(path: Path, text: str, sync: bool = True) -> None:
     with replacing(path, sync) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(to_bytes(text))
+
+
+def to_bytes(text: str) -> bytes:
+    """UTF-8. A file's name in the text may hold bytes that are none, and these are escaped."""
+    return text.encode(errors="backslashreplace")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -26,7 +26,8 @@ CHECKPOINTS = "checkpoints"
 BEST = "best.ckpt"
 LOGS = "logs"
 LOCK = ".lock"
-OURS = (CONFIG, SUMMARY, METRICS, WEIGHTS, PROCESSES)
+# A folder with any of these holds a run.
+RECORDS = (CONFIG, SUMMARY, METRICS, WEIGHTS, PROCESSES)
 
 
 def step_checkpoint(folder: Path, step: int) -> Path:
@@ -44,9 +45,9 @@ class StoredRun:
     def __init__(self, path: str | Path, argument: str) -> None:
         self.path, self.shown = Path(os.path.abspath(os.path.expanduser(path))), str(path)
         if not (self.path / SUMMARY).is_file():
-            fault = (
-                f"has no {SUMMARY}" if self.path.is_dir() else "is a file" if self.path.exists() else "does not exist"
-            )
+            fault = "does not exist"
+            if self.path.exists():
+                fault = f"has no {SUMMARY}" if self.path.is_dir() else "is a file"
             raise InputError(f"{argument} is no run folder: it {fault}. Name the folder that a run printed.")
         try:
             self.summary: Config = json.loads((self.path / SUMMARY).read_text(encoding="utf-8"))
@@ -63,12 +64,14 @@ class StoredRun:
 
 
 class RunFolder:
+    """A run folder, locked for writing. It remembers what it changed, so that a refused run can leave no trace."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._lock: int | None = None
         self._made: list[Path] = []
-        self._lengths: dict[Path, int] = {}
-        self._processes: str | None = None
+        self._earlier_log_sizes: dict[Path, int] = {}
+        self._earlier_processes: str | None = None
 
     @classmethod
     def create(cls, path: str, may_rename: bool) -> "RunFolder":
@@ -88,13 +91,14 @@ class RunFolder:
     def reopen(cls, path: str) -> "RunFolder":
         folder = cls(path)
         with folder._opening():
-            folder._lengths = {log: log.stat().st_size for log in (folder.path / LOGS).glob("*.log")}
+            folder._earlier_log_sizes = {log: log.stat().st_size for log in (folder.path / LOGS).glob("*.log")}
             if (folder.path / PROCESSES).is_file():
-                folder._processes = (folder.path / PROCESSES).read_text(encoding="utf-8", errors="replace")
+                folder._earlier_processes = (folder.path / PROCESSES).read_text(encoding="utf-8", errors="replace")
             return folder
 
     @contextmanager
     def _opening(self) -> Iterator[None]:
+        """Make and lock the folder. If it is taken, the InputError has a FileExistsError as its cause."""
         try:
             self.make(self.path)
             self.lock()
@@ -112,9 +116,8 @@ class RunFolder:
             ) from error
 
     def _refuse_a_run(self) -> None:
-        found = [name for name in OURS if (self.path / name).exists()] + [
-            path.name for path in step_checkpoints(self.path)
-        ]
+        found = [name for name in RECORDS if (self.path / name).exists()]
+        found += [path.name for path in step_checkpoints(self.path)]
         if found == [CONFIG] and self.path / LOCK not in self._made:
             return  # An earlier command was killed between its first two writes.
         if found:
@@ -169,13 +172,16 @@ class RunFolder:
     def undo(self) -> None:
         """Remove what this object created, and nothing else. A reopened run gets its logs and processes back."""
         with suppress(OSError):
-            for log, length in self._lengths.items():
-                os.truncate(log, length)
-            if self._processes is not None:
-                write_text(self.path / PROCESSES, self._processes)
+            for log, size in self._earlier_log_sizes.items():
+                os.truncate(log, size)
+            if self._earlier_processes is not None:
+                write_text(self.path / PROCESSES, self._earlier_processes)
         for path in reversed(self._made):
             with suppress(OSError):
-                path.rmdir() if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    path.rmdir()
+                else:
+                    path.unlink()
 
     def _note_new(self, path: Path) -> None:
         if not path.exists():

@@ -6,13 +6,26 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.errors import InputError
-from runner.records.files import replacing, to_json
+from runner.records.files import to_json
+from runner.records.outputs import output_file
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def as_text(value: Any) -> Any:
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """The suffix decides the format: .jsonl, .tsv, and CSV for any other."""
+    with output_file(path) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        if path.suffix == ".jsonl":
+            text.writelines(to_json(dict(zip(header, row, strict=True))) for row in rows)
+        else:
+            writer = csv.writer(text, lineterminator="\n", delimiter="\t" if path.suffix == ".tsv" else ",")
+            writer.writerow(map(_cell, header))
+            writer.writerows(map(_cell, row) for row in rows)
+        text.detach()  # This flushes, and leaves the file open.
+
+
+def _cell(value: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula. A leading apostrophe makes it text."""
     if isinstance(value, list | dict):
         value = to_json(value).strip()
@@ -23,19 +36,3 @@ def as_text(value: Any) -> Any:
     except ValueError:
         return f"'{value}"
     return value
-
-
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-            if path.suffix == ".jsonl":
-                text.writelines(to_json(dict(zip(header, row, strict=True))) for row in rows)
-            else:
-                writer = csv.writer(text, lineterminator="\n", delimiter="\t" if path.suffix == ".tsv" else ",")
-                writer.writerow(map(as_text, header))
-                writer.writerows(map(as_text, row) for row in rows)
-            text.detach()
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Name another file.") from error

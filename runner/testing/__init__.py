@@ -6,8 +6,8 @@ class TestMine(ModelContract):
 
 import pytest
 
-pytest.register_assert_rewrite("runner.testing.base", "runner.testing.layouts", "runner.testing.parts")
-pytest.register_assert_rewrite("runner.testing.rates")
+# Before the imports, so that a failed assert in a suite shows its values.
+pytest.register_assert_rewrite(*(f"runner.testing.{name}" for name in ("base", "layouts", "parts", "rates")))
 
 from runner.testing.layouts import ShardingContract, StrategyContract  # noqa: E402
 from runner.testing.parts import DataContract, ModelContract, TaskContract  # noqa: E402

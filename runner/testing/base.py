@@ -12,6 +12,7 @@ from runner import api
 from runner.config.build import build
 from runner.config.compose import Composer
 from runner.contracts import Config
+from runner.isolation import own_hydra, own_import_path
 from runner.launch.zygote import import_path
 
 DEADLINE = 120
@@ -25,7 +26,7 @@ class Contract:
     """What else its experiment needs, such as data that suits a model."""
 
     def config(self, *more: str) -> Config:
-        with api.own_import_path(), api.own_hydra():
+        with own_import_path(), own_hydra():
             composer = Composer()
             return composer.job(composer.compose(self._overrides(more))).config
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from runner import api
 from runner.config.arithmetic import Arithmetic
-from runner.contracts import Recipe
+from runner.contracts import Config, Recipe
+from runner.rebuild import rebuilt_data
 from runner.testing.base import TorchFreeContract
 
 RECIPE = Recipe(size=50, slices=4, lr=0.1, warmup_from=0.1)
@@ -19,7 +20,7 @@ class ShardingContract(TorchFreeContract):
     group = "sharding"
 
     def training_set(self) -> Any:
-        return api.rebuilt_data(self.config()).train.dataset
+        return rebuilt_data(self.config()).train.dataset
 
     def test_the_plan_describes_its_slices(self) -> None:
         data = self.training_set()
@@ -56,7 +57,7 @@ class StrategyContract(TorchFreeContract):
     # Randomness, buffers, optimizer state, and slices that three replicas cannot share evenly.
     experiment: Sequence[str] = ("model.dropout=0.1", "model.batch_norm=true", "optimizer=adam", "batch.slices=4")
 
-    def single(self, parent: Path) -> dict[str, Any]:
+    def single(self, parent: Path) -> Config:
         reference = StrategyContract()
         reference.choice = "single"
         return reference.train(parent, *self.experiment)

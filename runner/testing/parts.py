@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch import nn
 
-from runner.api import rebuilt_data
 from runner.config.build import build
 from runner.contracts import Config
 from runner.engine.data import Data
 from runner.engine.digests import digest, fingerprint
 from runner.engine.precision import SlicedPrecision
 from runner.engine.randomness import seed_all
+from runner.rebuild import rebuilt_data
 from runner.testing.base import Contract
 
 ROWS = 6
@@ -25,6 +25,7 @@ class PartContract(Contract):
 
     @cached_property
     def nodes(self) -> Config:
+        """The config, composed once, with a node for each part."""
         return self.config()
 
     def data(self) -> Data:

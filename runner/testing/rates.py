@@ -4,6 +4,7 @@ import math
 
 from runner.config.build import build
 from runner.contracts import Recipe, Schedule
+from runner.engine.optimizers import with_horizon
 from runner.testing.base import Contract, TorchFreeContract
 
 BASE = Recipe(size=12, slices=3, lr=0.5, warmup_from=0.5)
@@ -33,8 +34,6 @@ class SchedulerContract(Contract):
     steps = 50
 
     def schedule(self) -> Schedule:
-        from runner.engine.optimizers import with_horizon
-
         return build("scheduler", with_horizon(self.config()["scheduler"], self.steps))
 
     def test_gives_finite_multiples_also_past_its_horizon(self) -> None:

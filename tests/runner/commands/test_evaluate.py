@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import torch.nn.functional as F
 from tests.support import parts
 from tests.support.layouts import parameter_server
 from tests.support.resume_parts import Stoppable, contents, plant, small
-from tests.support.runs import ddp
+from tests.support.runs import REPOSITORY, ddp
 
 
 def logits_and_targets(weights, split):
@@ -53,6 +55,30 @@ def test_the_best_weights_of_an_unfinished_run(train, command):
     for flag, name in (("--json", "summary.json"), ("--predictions", "metrics.jsonl"), ("--json", "logs")):
         assert flag in command("evaluate", run.folder, "--weights", "last", flag, run.folder / name, code=2).stderr
     assert contents(run.folder) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--json", "run/encoding.json"], "would overwrite a part of a run"),
+        (["--json=~/run/summary.json"], "would overwrite a part of a run"),
+        (["--json", "run/checkpoints/step-000000003.ckpt"], "among a run's checkpoints"),
+        (["--predictions", "out", "--json", "out"], "would overwrite the output of --predictions"),
+        (["--json", "pipe"], "no regular file"),
+    ],
+)
+def test_an_output_replaces_nothing_that_is_needed(command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copytree(REPOSITORY / "tests/fixtures/format-1", "run")
+    os.mkfifo("pipe")
+    assert message in command("evaluate", "run", "--weights", "last", *arguments, code=2).stderr
+
+
+def test_a_finished_run_that_lost_its_weights_is_not_told_to_resume(command):
+    shutil.copytree(REPOSITORY / "tests/fixtures/format-1", "run", ignore=shutil.ignore_patterns("*.ckpt"))
+    summary = Path("run/summary.json")
+    summary.write_text(json.dumps(json.loads(summary.read_text()) | {"status": "finished"}))
+    assert "their file is missing. Put it back." in command("evaluate", "run", code=2).stderr
 
 
 def test_a_folder_that_holds_no_run_is_refused(command):

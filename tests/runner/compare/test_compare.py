@@ -151,6 +151,8 @@ def test_names_stay_text_in_the_csv(command, copy):
         (["a", "nowhere"], "does not exist"),
         (["a", "a/logs"], "has no summary.json"),
         (["a", "b", "--json", "a/summary.json"], "would overwrite"),
+        (["a", "b", "--json", "a/encoding.json"], "would overwrite"),
+        (["a", "b", "--csv", "b/checkpoints/best.ckpt"], "among a run's checkpoints"),
         (["a", "b", "--json", "x", "--csv", "x"], "would overwrite"),
         (["a", "b", "--html", "a"], "no regular file"),
     ],

@@ -1,0 +1,34 @@
+"""Finding a stored run's final, best or last weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.errors import InputError, suggest
+from runner.records.folder import BEST, CHECKPOINTS, WEIGHTS, StoredRun, step_checkpoints
+
+
+def weights_file(stored: StoredRun, which: str, choices: Sequence[str], option: str) -> Path:
+    """`which` is one of the caller's `choices`. `option` is what its user types before one, for messages."""
+    if which not in choices:
+        raise InputError(f"{option}{which!r} is not a choice. {suggest(str(which), choices)}")
+    present = _present(stored)
+    if which in present:
+        return present[which]
+    if (status := stored.summary["status"]) != "finished":
+        fault = f"it is {status}. Resume it first"
+    elif which == "best" and not stored.summary.get("best"):
+        fault = "it has no validation score to pick them by. Train with validation rows and a task.monitor"
+    else:
+        fault = "their file is missing. Put it back"
+    others = [name for name in choices if name in present]
+    alternative = f", or pass {option}{' or '.join(others)}" if others else ""
+    raise InputError(f"{stored.shown} has no {which} weights: {fault}{alternative}.")
+
+
+def _present(stored: StoredRun) -> dict[str, Path]:
+    files = {"best": stored.path / CHECKPOINTS / BEST}
+    if stored.summary["status"] == "finished":  # A run that is being made longer still has the file of its earlier end.
+        files["final"] = stored.path / WEIGHTS
+    if checkpoints := step_checkpoints(stored.path):
+        files["last"] = checkpoints[-1]
+    return {name: path for name, path in files.items() if path.is_file()}
