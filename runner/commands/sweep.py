@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
@@ -64,16 +64,16 @@ def _sweep(sweeper: Any, config: DictConfig, sweep: Sweep) -> None:
             raise
     finally:
         if any(entry.ended and entry.ended.summary for entry in sweep.entries):
-            standings.show(sweep.entries, Console())
+            standings.show(sweep.entries, Console(), hurried=lambda: sweep.interruption.urgent)
     if sweep.interruption.number and sweep.entries:
         folder = shown_path(sweep.entries[0].job.sweep or ".")
         Console().warn(f"To continue the sweep, give the same command with hydra.sweep.dir={folder}")
 
 
 def _submitter(config: DictConfig, launcher: Any, sweep: Sweep) -> Submitter:
-    if (name := config.hydra.runtime.choices["hydra/launcher"]) != "submitit_slurm" and "partition" not in getattr(
-        launcher, "params", ()
-    ):
+    name = config.hydra.runtime.choices["hydra/launcher"]
+    # A user's own file may extend submitit_slurm under another name. Only that launcher has a partition.
+    if name != "submitit_slurm" and "partition" not in getattr(launcher, "params", ()):
         raise InputError(f"hydra/launcher={name} cannot start our jobs. Leave it unset, or choose submitit_slurm.")
     if not shutil.which("sbatch"):
         raise InputError(
@@ -91,23 +91,31 @@ def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
             config.hydra.sweep.dir = scratch
             yield
         return
-    folder = Path(config.hydra.sweep.dir).absolute()
-    if "${now:" in cast(Any, OmegaConf.to_container(config.hydra.sweep))["dir"]:
-        # Two sweeps may start within one second.
-        names = (folder if number == 1 else Path(f"{folder}-{number}") for number in count(1))
-        if (free := next(name for name in names if not name.exists())) != folder:
-            folder = free
-            config.hydra.sweep.dir = str(folder)
-            config.hydra.overrides.hydra.append(f"hydra.sweep.dir='{folder}'")
+    folder = _free_folder(config)
     record = folder / "multirun.yaml"
     earlier = record.read_bytes() if record.is_file() else None
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         yield
     except Exception:
-        if not any(entry.ended for entry in sweep.entries):
+        if not any(entry.ended for entry in sweep.entries):  # A refused sweep leaves no trace.
             with suppress(OSError):
-                record.unlink(missing_ok=True) if earlier is None else record.write_bytes(earlier)
+                if earlier is None:
+                    record.unlink(missing_ok=True)
+                else:
+                    record.write_bytes(earlier)
                 for path in new_folders:
                     path.rmdir()
         raise
+
+
+def _free_folder(config: DictConfig) -> Path:
+    """Two sweeps may start within one second, so a folder that is named by the time gets a number if it is taken."""
+    folder = Path(config.hydra.sweep.dir).absolute()
+    unresolved: Any = OmegaConf.to_container(config.hydra.sweep)
+    if "${now:" in unresolved["dir"] and folder.exists():
+        numbered = (Path(f"{folder}-{number}") for number in count(2))
+        folder = next(name for name in numbered if not name.exists())
+        config.hydra.sweep.dir = str(folder)
+        config.hydra.overrides.hydra.append(f"hydra.sweep.dir='{folder}'")
+    return folder

@@ -3,6 +3,7 @@
 import hashlib
 import subprocess
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,25 +17,35 @@ GIT_SECONDS = 5
 class Code:
     """Asks git on a thread of its own, while the run's processes load."""
 
-    def __init__(self, working_folder: str) -> None:
-        self.facts: Config | None = None
+    def __init__(self, working_folder: str, warn: Callable[[str], None]) -> None:
+        self._folder, self._warn = working_folder, warn
+        self._facts: Config | None = None
         """None outside a repository, or if git is missing, fails or is too slow."""
-        self._folder, self._diff = working_folder, b""
+        self._diff, self._recorded = b"", False
         self._thread = threading.Thread(target=self._read, daemon=True)
         self._thread.start()
 
-    def is_read(self, wait: bool) -> bool:
+    def record(self, summary: Config, run_folder: Path, wait: bool) -> bool:
+        """Put git's answer into the summary and the folder, once it has come. Returns whether this call did so."""
         self._thread.join(2 * GIT_SECONDS if wait else 0)
-        return not self._thread.is_alive()
-
-    def store(self, folder: Path, earlier: Config | None) -> None:
-        """Write the diff. That of `earlier`, the code before a resume, moves aside."""
-        path = folder / DIFF
-        if earlier and earlier != self.facts and earlier["diff_hash"] and path.exists():
-            path.replace(folder / f"code-{earlier['diff_hash']}.diff")
-        if self._diff:
-            with replacing(path, sync=False) as file:
-                file.write(self._diff)
+        if self._recorded or self._thread.is_alive():
+            return False
+        earlier, summary["code"], self._recorded = summary["code"], self._facts, True
+        changed = earlier and earlier != self._facts
+        if changed:
+            now = _described(self._facts) if self._facts else "code that git cannot name"
+            self._warn(f"This run is resumed with other code: {now}. Before, it had {_described(earlier)}.")
+            summary["earlier_code"] = [*summary.get("earlier_code", []), earlier]
+        path = run_folder / DIFF
+        try:
+            if changed and earlier["diff_hash"] and path.exists():
+                path.replace(run_folder / f"code-{earlier['diff_hash']}.diff")
+            if self._diff:
+                with replacing(path, sync=False) as file:
+                    file.write(self._diff)
+        except OSError as error:
+            self._warn(f"{DIFF} could not be written: {error.strerror}.")
+        return True
 
     def _read(self) -> None:
         with suppress(OSError, subprocess.SubprocessError):
@@ -42,7 +53,7 @@ class Code:
             # Unlike `git diff`, this never writes the index and ignores the user's display settings.
             self._diff = self._git("diff-index", "--patch", "--full-index", commit, "--")
             digest = hashlib.sha256(self._diff).hexdigest()[:12] if self._diff else None
-            self.facts = {"commit": commit, "diff_hash": digest}
+            self._facts = {"commit": commit, "diff_hash": digest}
 
     def _git(self, *arguments: str) -> bytes:
         return subprocess.run(
@@ -55,6 +66,6 @@ class Code:
         ).stdout
 
 
-def describe(code: Config) -> str:
+def _described(code: Config) -> str:
     changes = f" with uncommitted changes {code['diff_hash']}" if code["diff_hash"] else ""
     return f"commit {code['commit'][:12]}{changes}"

@@ -1,5 +1,6 @@
-"""The text that a run shows at its start and at its end."""
+"""The text that a run shows at its start and at its end, and the formatting that all commands share."""
 
+import itertools
 import os
 import re
 import shlex
@@ -11,12 +12,19 @@ from runner.config.job import Job
 from runner.contracts import Config
 from runner.shares import busy_share, even_ranges, even_sizes
 
+MOST_NAMED = 4
+# Shown at the end if the strategy has recorded them.
 NOTABLE = ("dropped_rows", "mean_staleness", "largest_staleness")
 
 
 def counted(number: int, noun: str) -> str:
     plural = "es" if noun.endswith(("s", "ch")) else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + more
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
@@ -32,41 +40,19 @@ def shown_path(path: str | os.PathLike[str]) -> str:
 def opening(job: Job, arithmetic: Arithmetic, facts: Config, placement: str) -> str:
     """The experiment, the layout and the batch arithmetic."""
     config, recipe, base, replicas = job.config, arithmetic.recipe, arithmetic.base, arithmetic.replicas
-    targets = {group: config[group]["_target_"] for group in ("model", "data", "strategy")}
-    # A _target_ of the user's own may have displaced the built-in choice.
-    choice = {
-        group: job.choices[group] if target.startswith("runner.") else target for group, target in targets.items()
-    }
-    sizes = even_sizes(recipe.size, recipe.slices)
-    per_replica = [sum(sizes[part.start : part.stop]) for part in even_ranges(recipe.slices, replicas)]
+    model, data, strategy = (_choice(job, group) for group in ("model", "data", "strategy"))
     roles = Counter(member.role for member in arithmetic.strategy.members(replicas))
     processes = " and ".join(counted(count, role) for role, count in roles.items())
-    if not arithmetic.strategy.shares_batches:
-        per_replica = [recipe.size]
     splits = ", ".join(f"{split['rows']:,} {name}" for name, split in facts["data"].items())
+    warmup = f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else ""
     rows = [
-        ["Model", f"{choice['model']}, {counted(facts['parameters'], 'parameter')}, seed {config['seed']}"],
-        ["Data", f"{choice['data']}: {splits} rows"],
+        ["Model", f"{model}, {counted(facts['parameters'], 'parameter')}, seed {config['seed']}"],
+        ["Data", f"{data}: {splits} rows"],
         *(["", line] for line in facts["data_notes"]),
-        [
-            "Layout",
-            f"{choice['strategy']}: {processes} on {facts['hardware']['device']}, {placement}",
-        ],
-        ["Batch", f"global {recipe.size:,} rows, {_spread(per_replica)} per replica, {_spread(sizes)} per slice"],
-        [
-            "Slices",
-            _slices(
-                recipe.slices,
-                replicas if arithmetic.strategy.shares_batches else 1,
-                recipe.slices // base.slices,
-                config["parity"],
-            ),
-        ],
-        [
-            "Rate",
-            f"{facts.get('lr', recipe.lr):g}"
-            + (f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else ""),
-        ],
+        ["Layout", f"{strategy}: {processes} on {facts['hardware']['device']}, {placement}"],
+        ["Batch", _batch(arithmetic)],
+        ["Slices", f"{recipe.slices}, parity={config['parity']}{_better_slices(arithmetic)}"],
+        ["Rate", f"{facts.get('lr', recipe.lr):g}{warmup}"],
         ["Steps", f"{facts['total_steps']:,}, with {facts['steps_per_epoch']:,} per epoch"],
     ]
     if (recipe.size, recipe.lr) != (base.size, base.lr):
@@ -78,7 +64,7 @@ def opening(job: Job, arithmetic: Arithmetic, facts: Config, placement: str) -> 
     trainer = config["trainer"]
     if replicas != trainer["nodes"] * trainer["devices"]:
         ignored = f"trainer.nodes={trainer['nodes']} and trainer.devices={trainer['devices']}"
-        rows.append(["Note", f"strategy={choice['strategy']} ignores {ignored}"])
+        rows.append(["Note", f"strategy={strategy} ignores {ignored}"])
     return table(rows)
 
 
@@ -89,8 +75,7 @@ def assignment(arithmetic: Arithmetic) -> str:
     sizes = even_sizes(arithmetic.recipe.size, arithmetic.recipe.slices)
     rows = []
     for rank, held in enumerate(even_ranges(len(sizes), arithmetic.replicas)):
-        slices = "no slice" if not held else f"slice {held[0]}" if len(held) == 1 else f"slices {held[0]}-{held[-1]}"
-        rows.append([f"replica {rank}", slices, counted(sum(sizes[held.start : held.stop]), "row")])
+        rows.append([f"replica {rank}", _held(held), counted(sum(sizes[held.start : held.stop]), "row")])
     return table(rows)
 
 
@@ -116,24 +101,45 @@ def resume_command(folder: os.PathLike[str]) -> str:
 
 
 def number(value: float | None) -> str:
-    return "nan" if value is None else str(value) if isinstance(value, int) else f"{value:.6g}"
+    if value is None:  # As JSON stores a number that is not finite.
+        return "nan"
+    return str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
+def _choice(job: Job, group: str) -> str:
+    """The option's name, unless a _target_ of the user's own has displaced it."""
+    target = job.config[group]["_target_"]
+    return job.choices[group] if target.startswith("runner.") else target
+
+
+def _held(slices: range) -> str:
+    if not slices:
+        return "no slice"
+    return f"slice {slices[0]}" if len(slices) == 1 else f"slices {slices[0]}-{slices[-1]}"
+
+
+def _sharers(arithmetic: Arithmetic) -> int:
+    """How many replicas divide one batch among them."""
+    return arithmetic.replicas if arithmetic.strategy.shares_batches else 1
+
+
+def _batch(arithmetic: Arithmetic) -> str:
+    recipe = arithmetic.recipe
+    sizes = even_sizes(recipe.size, recipe.slices)
+    per_replica = [sum(sizes[held.start : held.stop]) for held in even_ranges(recipe.slices, _sharers(arithmetic))]
+    return f"global {recipe.size:,} rows, {_spread(per_replica)} per replica, {_spread(sizes)} per slice"
 
 
 def _spread(sizes: Sequence[int]) -> str:
     return f"{min(sizes):,}" if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,}"
 
 
-def _slices(slices: int, replicas: int, growth: int, parity: str) -> str:
+def _better_slices(arithmetic: Arithmetic) -> str:
+    """Where the slices do not go evenly round the replicas, the next batch.slices that does."""
+    slices, replicas = arithmetic.recipe.slices, _sharers(arithmetic)
     share = busy_share(slices, replicas)
-    if slices < replicas:
-        return f"{slices}, parity={parity}"
-    if share == 1:
-        return f"{slices}, parity={parity}"
-    growth = max(1, growth)
-    better = next(
-        count for count in range(max(1, slices // growth), slices * replicas + 1) if count * growth % replicas == 0
-    )
-    return (
-        f"{slices}, parity={parity}; the replicas are {share:.0%} busy. "
-        f"batch.slices={better} fills them, and is another experiment"
-    )
+    if slices < replicas or share == 1:
+        return ""
+    growth = max(1, slices // arithmetic.base.slices)  # batch.slices is the count before scaling.
+    better = next(unscaled for unscaled in itertools.count(slices // growth) if unscaled * growth % replicas == 0)
+    return f"; the replicas are {share:.0%} busy. batch.slices={better} fills them, and is another experiment"

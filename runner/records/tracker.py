@@ -3,55 +3,70 @@
 import queue
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.config.build import build
+from runner.config.job import Job
 from runner.contracts import Config, Logger, RunInfo
 
 CLOSE_SECONDS = 120
 
 
-def sweep_group(folder: str | Path) -> str:
-    """What a logger calls the sweep in this folder. Two parts, since the default folder is a date and then a time."""
-    path = Path(folder)
-    return "/".join(path.relative_to(path.anchor).parts[-2:])
+def run_info(job: Job, summary: Config, folder: Path) -> RunInfo:
+    name = job.name or " ".join(summary["overrides"]) or "default"
+    sweep = _sweep_name(Path(job.sweep)) if job.sweep else None
+    extra = {"experiment_hash": summary["experiment_hash"]} if "experiment_hash" in summary else {}
+    return RunInfo(summary["id"], folder, job.config, name, job.choices["strategy"], sweep, extra)
+
+
+def _sweep_name(folder: Path) -> str:
+    """The folder's last two parts, since the default folder is a date and then a time."""
+    return "/".join(folder.relative_to(folder.anchor).parts[-2:])
+
+
+class Call(NamedTuple):
+    method: str
+    arguments: Sequence[object]
 
 
 class Tracker:
-    """Serves one run, or one sweep's table."""
+    """Serves one run, or one sweep's table.
+
+    `close` and `publish_table` return the logger's line for the user. They stop waiting for it once `hurried` is true.
+    """
 
     def __init__(self, node: Config, warn: Callable[[str], None]) -> None:
         self._logger: Logger | None = build("logger", node) if node else None
         self._warn = warn
-        self._calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._farewell: str | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
 
     def open(self, run: RunInfo) -> None:
+        """Only the first call counts."""
         if self._logger is not None and self._thread.ident is None:
-            self._calls.put(("open", run))
+            self._calls.put(Call("open", [run]))
             self._thread.start()
 
     def log(self, record: Config) -> None:
         if self._thread.is_alive():
-            self._calls.put(("log", record))
+            self._calls.put(Call("log", [record]))
 
     def close(self, summary: Config, hurried: Callable[[], bool]) -> str | None:
-        self._calls.put(("close", summary))
+        self._calls.put(Call("close", [summary]))
         return self._await_farewell(hurried)
 
     def publish_table(
-        self, sweep_folder: Path, group: str, header: list[str], rows: list[list[Any]], run: RunInfo
+        self, run: RunInfo, header: list[str], rows: list[list[Any]], hurried: Callable[[], bool]
     ) -> str | None:
-        """Add a sweep's table to `run`, one of its jobs that has ended. Returns a line for the user."""
+        """Add a sweep's table to `run`, one of its jobs that has ended."""
         if not hasattr(self._logger, "publish_table"):
             return None
-        self._calls.put(("publish_table", replace(run, sweep=group or sweep_group(sweep_folder)), header, rows))
+        self._calls.put(Call("publish_table", [run, header, rows]))
         self._thread.start()
-        return self._await_farewell(lambda: False)
+        return self._await_farewell(hurried)
 
     def _await_farewell(self, hurried: Callable[[], bool]) -> str | None:
         deadline = time.monotonic() + CLOSE_SECONDS
@@ -62,9 +77,9 @@ class Tracker:
         return self._farewell
 
     def _work(self) -> None:
-        method, warned = "open", False
-        while method in ("open", "log"):
-            method, *arguments = self._calls.get()
+        warned = False
+        while True:
+            method, arguments = self._calls.get()
             try:
                 self._farewell = getattr(self._logger, method)(*arguments)
             except Exception as error:
@@ -73,3 +88,5 @@ class Tracker:
                 warned = True
                 if method == "open":
                     return
+            if method in ("close", "publish_table"):
+                return

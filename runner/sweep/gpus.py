@@ -15,9 +15,8 @@ class Gpus:
     def found(cls) -> "Gpus":
         """Without torch, which the supervising process never imports."""
         if "CUDA_VISIBLE_DEVICES" in os.environ:
-            return cls(
-                [name for name in re.split(r"[,\s]+", os.environ["CUDA_VISIBLE_DEVICES"]) if name not in ("", "-1")]
-            )
+            names = re.split(r"[,\s]+", os.environ["CUDA_VISIBLE_DEVICES"])
+            return cls([name for name in names if name not in ("", "-1")])
         try:
             listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=LIST_SECONDS).stdout
         except (OSError, subprocess.TimeoutExpired):

@@ -13,6 +13,7 @@ from runner.config.compose import Composer, overrides_of
 from runner.config.identity import key_of
 from runner.config.job import Job
 from runner.config.resume import carry_on
+from runner.contracts import Config
 from runner.errors import InputError
 from runner.launch.interruption import Interruption
 from runner.launch.spawner import Spawner
@@ -23,10 +24,16 @@ from runner.sweep.objective import check_objective
 
 @dataclass
 class Entry:
+    """One job of a sweep."""
+
     number: int
     composed: DictConfig
     job: Job
     ended: Ended | None = None
+
+    @property
+    def summary(self) -> Config:
+        return self.ended.summary if self.ended else {"status": "not started"}
 
 
 class Sweep:
@@ -38,6 +45,7 @@ class Sweep:
         self.entries: list[Entry] = []
 
     def check(self, config: DictConfig, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[Entry]:
+        """Compose and check a batch of jobs that the sweeper proposes, and add them to the sweep."""
         typed = OverridesParser.create().parse_overrides(overrides_of(config.hydra))
         fixed = {key_of(str(override.input_line)) for override in typed if not override.is_sweep_override()}
         entries: list[Entry] = []
@@ -72,6 +80,11 @@ def take_up(job: Job) -> None:
             carry_on(job, StoredRun(job.folder, job.folder))
         except InputError as error:
             raise InputError(f"{error}\nFor another sweep, set hydra.sweep.dir to a new folder.") from error
+
+
+def failure(job: Job, message: str) -> Ended:
+    """For a job that could not record its own end."""
+    return Ended(job, 1, {"status": "failed", "error": message})
 
 
 def job_return(composed: DictConfig, ended: Ended) -> JobReturn:

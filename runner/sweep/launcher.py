@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
@@ -15,9 +16,16 @@ from runner.launch.supervisor import supervise
 from runner.records.console import Console
 from runner.records.run import Ended
 from runner.sweep.gpus import Gpus
-from runner.sweep.jobs import Entry, Sweep, job_return
+from runner.sweep.jobs import Entry, Sweep, failure, job_return
 
 POLL_SECONDS = 0.1
+
+
+class Running(NamedTuple):
+    entry: Entry
+    stop: Interruption
+    """The job's own, so that a signal to one of its replicas stops no other job."""
+    gpus: list[str]
 
 
 class SweepLauncher(Launcher):
@@ -35,11 +43,8 @@ class SweepLauncher(Launcher):
         sweep = Sweep.current
         entries = sweep.check(self.config, job_overrides, initial_job_idx)
         for entry in entries:
-            if (
-                self.n_jobs > 1
-                and (placement := entry.job.placement)
-                and (len(placement.tasks) > 1 or placement.commands)
-            ):
+            placement = entry.job.placement
+            if self.n_jobs > 1 and placement and (len(placement.tasks) > 1 or placement.commands):
                 raise InputError(
                     f"hydra.launcher.n_jobs={self.n_jobs} would put several jobs on the hosts of {placement.name}.\n"
                     "Leave it at 1, or submit the sweep with hydra/launcher=submitit_slurm."
@@ -51,7 +56,7 @@ class SweepLauncher(Launcher):
 
     def _run_all(self, sweep: Sweep, waiting: list[Entry]) -> None:
         gpus = Gpus.found() if self.n_jobs > 1 else Gpus([])
-        running: dict[Future[Ended], tuple[Entry, Interruption, list[str]]] = {}
+        running: dict[Future[Ended], Running] = {}
         with ThreadPoolExecutor(self.n_jobs) as threads:
             while running or (waiting and not sweep.interruption.number):
                 while waiting and len(running) < self.n_jobs and not sweep.interruption.number:
@@ -61,23 +66,25 @@ class SweepLauncher(Launcher):
                         break
                     if taken:
                         job.environment["CUDA_VISIBLE_DEVICES"] = ",".join(taken)
-                    # A job has an interruption of its own, so that a signal to one of its replicas stops no other job.
                     entry, stop = waiting.pop(0), Interruption()
                     self.callbacks.on_job_start(config=entry.composed, task_function=supervise)  # type: ignore[arg-type]
-                    running[threads.submit(self._run, sweep, entry, stop)] = entry, stop, taken
+                    running[threads.submit(self._run, sweep, entry, stop)] = Running(entry, stop, taken)
                 for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
                     entry, _, taken = running.pop(future)
                     entry.ended = future.result()
                     gpus.give_back(taken)
                     self.callbacks.on_job_end(config=entry.composed, job_return=job_return(entry.composed, entry.ended))
-                for _, stop, _ in running.values():
-                    stop.number, stop.urgent = stop.number or sweep.interruption.number, sweep.interruption.urgent
+                for one in running.values():
+                    one.stop.number = one.stop.number or sweep.interruption.number
+                    one.stop.urgent = sweep.interruption.urgent
 
     def _run(self, sweep: Sweep, entry: Entry, stop: Interruption) -> Ended:
-        console = Console(prefix=f"[{entry.number}] " * (self.n_jobs > 1))
-        console.say("\n" * (self.n_jobs == 1) + f"Job {entry.number}: {entry.job.name}")
+        console = Console(prefix=f"[{entry.number}] " if self.n_jobs > 1 else "")
+        if self.n_jobs == 1:
+            console.say()
+        console.say(f"Job {entry.number}: {entry.job.name}")
         try:
             return supervise(entry.job, sweep.spawner, console, stop)
         except (InputError, RunError, OSError) as error:
             console.warn(f"Error: {error}")
-            return Ended(entry.job, 1, {"status": "failed", "error": str(error)})
+            return failure(entry.job, str(error))

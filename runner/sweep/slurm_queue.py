@@ -30,7 +30,8 @@ class QueueWatcher(slurm.SlurmInfoWatcher):
             listed = subprocess.run(
                 SQUEUE, env=unfiltered, capture_output=True, text=True, check=True, timeout=POLL_SECONDS
             )
-            states = dict(line.partition(" ")[::2] for line in listed.stdout.splitlines())
+            lines = (line.partition(" ") for line in listed.stdout.splitlines())
+            states = {job: state for job, _, state in lines}
             for job in submitted:
                 state = states.get(job, GONE)
                 # submitit takes any state that it does not know, such as SUSPENDED, for an end.

@@ -1,57 +1,60 @@
 """The table with which a sweep ends: its jobs, best first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.contracts import Config
 from runner.records import report
 from runner.records.console import Console
-from runner.records.run import run_info
 from runner.records.tables import write_table
-from runner.records.tracker import Tracker, sweep_group
+from runner.records.tracker import Tracker, run_info
 from runner.sweep.jobs import Entry
 
 TABLE = "sweep.csv"
 
 
-def show(entries: Sequence[Entry], console: Console) -> None:
-    unstarted: Config = {"status": "not started"}
-    summaries = {entry.number: entry.ended.summary if entry.ended else unstarted for entry in entries}
-    metric, higher_is_better = _criterion(list(summaries.values()))
-    columns = list(dict.fromkeys([metric, metric.replace("val/", "test/")]))
-    columns = [name for name in columns if any(name in summary.get("metrics", {}) for summary in summaries.values())]
-
-    def place(entry: Entry) -> tuple[bool, float]:
-        summary = summaries[entry.number]
-        value = summary.get("metrics", {}).get(metric)
-        known = isinstance(value, int | float) and not math.isnan(value)
-        return summary.get("status") != "finished", (-value if higher_is_better else value) if known else math.inf
-
-    ranked = sorted(entries, key=place)
-    header = ["job", "name", "status", *columns, "fingerprint"]
-    rows = []
-    for entry in ranked:
-        summary = summaries[entry.number]
-        values = [summary.get("metrics", {}).get(name) for name in columns]
-        rows.append(
-            [entry.number, entry.job.name, summary.get("status", "failed"), *values, summary.get("fingerprint")]
-        )
+def show(entries: Sequence[Entry], console: Console, hurried: Callable[[], bool]) -> None:
+    """Print the table, write it to the sweep's folder and give it to the logger."""
+    metric, higher_is_better = _criterion([entry.summary for entry in entries])
+    ranked = sorted(entries, key=lambda entry: _place(entry.summary, metric, higher_is_better))
+    header, rows = _table(ranked, metric)
     folder = Path(entries[0].job.sweep or ".").absolute()
-    console.say(f"\n{report.table([header, *([_cell(value) for value in row] for row in rows)])}")
+    cells = [[_cell(value) for value in row] for row in rows]
+    console.say(f"\n{report.table([header, *cells])}")
     for entry in entries:
-        if error := summaries[entry.number].get("error"):
+        if error := entry.summary.get("error"):
             lines = error.splitlines()
             console.say(f"Job {entry.number} failed: {lines[-1] if 'Traceback' in error else lines[0]}")
     console.say(f"The sweep is in {report.shown_path(folder)}. For more, give that folder to: python -m runner compare")
     write_table(folder / TABLE, header, rows)
-    recorded = (entry for entry in ranked if "id" in summaries[entry.number] and Path(entry.job.folder).is_dir())
-    if first := next(recorded, None):
-        best = run_info(first.job, summaries[first.number], Path(first.job.folder))
-        tracker = Tracker(best.config["logger"], console.warn)
-        if line := tracker.publish_table(folder, sweep_group(folder), header, rows, run=best):
+    recorded = (entry for entry in ranked if "id" in entry.summary and Path(entry.job.folder).is_dir())
+    if best := next(recorded, None):
+        run = run_info(best.job, best.summary, Path(best.job.folder))
+        if line := Tracker(run.config["logger"], console.warn).publish_table(run, header, rows, hurried):
             console.say(line)
+
+
+def _place(summary: Config, metric: str, higher_is_better: bool) -> tuple[bool, float]:
+    """A key that sorts finished jobs first, and then by the metric. Those without a value come last."""
+    unfinished, value = summary.get("status") != "finished", summary.get("metrics", {}).get(metric)
+    if not isinstance(value, int | float) or math.isnan(value):
+        return unfinished, math.inf
+    return unfinished, -value if higher_is_better else value
+
+
+def _table(entries: Sequence[Entry], metric: str) -> tuple[list[str], list[list[Any]]]:
+    """A header and rows, with the metric and its counterpart on the test rows if any job has them."""
+    recorded = {name for entry in entries for name in entry.summary.get("metrics", {})}
+    columns = [name for name in dict.fromkeys([metric, metric.replace("val/", "test/")]) if name in recorded]
+    rows = []
+    for entry in entries:
+        summary = entry.summary
+        values = [summary.get("metrics", {}).get(name) for name in columns]
+        status = summary.get("status", "failed")
+        rows.append([entry.number, entry.job.name, status, *values, summary.get("fingerprint")])
+    return ["job", "name", "status", *columns, "fingerprint"], rows
 
 
 def _criterion(summaries: Sequence[Config]) -> tuple[str, bool]:
@@ -63,4 +66,6 @@ def _criterion(summaries: Sequence[Config]) -> tuple[str, bool]:
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else report.number(value) if isinstance(value, float) else str(value)
+    if value is None:
+        return ""
+    return report.number(value) if isinstance(value, float) else str(value)

@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from itertools import groupby
 from typing import Any
 
@@ -22,7 +21,7 @@ from runner.launch.spawner import Spawner
 from runner.launch.supervisor import supervise
 from runner.records.console import Console
 from runner.records.run import Ended
-from runner.sweep.jobs import Entry, Sweep, job_return, take_up
+from runner.sweep.jobs import Entry, Sweep, failure, job_return, take_up
 from runner.sweep.time_limit import saving_first
 
 
@@ -65,9 +64,11 @@ class Submitter:
     """Stands between the sweeper and submitit's launcher, to check the jobs and ask for the nodes that each needs."""
 
     def __init__(self, launcher: Any, sweep: Sweep) -> None:
+        from runner.sweep import slurm_queue  # It imports submitit, which is optional.
+
         self.launcher, self.sweep, self.console = launcher, sweep, Console()
         self.task: SubmittedJob = launcher.task_function
-        import_module("runner.sweep.slurm_queue").install()
+        slurm_queue.install()
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         entries = self.sweep.check(self.launcher.config, job_overrides, initial_job_idx)
@@ -78,8 +79,8 @@ class Submitter:
                 f"{'Skipping finished' if entry.ended else 'Submitting'} job {entry.number}: {entry.job.name}"
             )
         # Hydra numbers an array's jobs consecutively, so a skipped job ends an array.
-        groups = groupby(entries, lambda entry: 0 if entry.ended else self._nodes(entry))
-        arrays = [(nodes, list(group)) for nodes, group in groups if nodes]
+        groups = groupby(entries, lambda entry: None if entry.ended else self._nodes(entry))
+        arrays = [(nodes, list(group)) for nodes, group in groups if nodes is not None]
         self.task.names = {entry.number: entry.job.name for entry in entries}
         self.sweep.composer.loader.forget()  # It is pickled for each job.
         threads = [
@@ -112,9 +113,10 @@ class Submitter:
         except Exception as error:  # Such as a refusal from sbatch.
             returns = [error] * len(entries)
         for entry, returned in zip(entries, returns, strict=True):
-            result = getattr(returned, "_return_value", returned)
-            if not isinstance(result, dict):
-                result = {"code": 1, "summary": {"status": "failed", "error": str(result or "Slurm gave no result.")}}
-            entry.ended = Ended(entry.job, result["code"], result["summary"])
-            if cause := result["summary"].get("error"):
+            result = getattr(returned, "_return_value", returned)  # The public property raises for a failed job.
+            if isinstance(result, dict):
+                entry.ended = Ended(entry.job, result["code"], result["summary"])
+            else:
+                entry.ended = failure(entry.job, str(result or "Slurm gave no result."))
+            if cause := entry.summary.get("error"):
                 self.console.warn(f"Error in job {entry.number}: {cause}")

@@ -66,7 +66,7 @@ def test_jobs_log_at_once_and_a_table_joins_one_of_them(tmp_path):
     with ThreadPoolExecutor() as pool:
         list(pool.map(job, infos, ["finished", "failed"]))
     rows = [["=1+1", 0.5, 1], ["b", None, "auto"]]
-    line = Tracker(node, warnings.append).publish_table(tmp_path, "g", ["job", "loss", "mixed"], rows, infos[1])
+    line = Tracker(node, warnings.append).publish_table(infos[1], ["job", "loss", "mixed"], rows, lambda: False)
     assert not warnings and "wandb sync" in line
     (finished,), (failed, added) = (offline_runs(info.folder) for info in infos)
     facts = [overview(folder) for folder in (finished, failed, added)]
@@ -97,12 +97,13 @@ def test_a_sweep_makes_one_run_per_job_in_one_group(command, tmp_path):
     jobs = [offline_runs(tmp_path / "sweep" / job) for job in "01"]
     ((best, added),) = (job for job in jobs if len(job) > 1)  # The table's folder belongs to a job's run.
     assert of_type(entries(added), "run")[0]["run_id"] == of_type(entries(best), "run")[0]["run_id"]
+    assert of_type(entries(added), "run")[0]["run_group"] == "sweep"  # Adding the table must not move that run.
     assert len(table(added, "sweep")["data"]) == 2
     folders = [job[0] for job in jobs]
     assert [overview(folder)["config"]["seed"] for folder in folders] == [0, 1]
     first, second = (of_type(entries(folder), "run")[0] for folder in folders)
     assert first["run_id"] != second["run_id"] and first["display_name"] != second["display_name"]
-    assert first["run_group"] == second["run_group"]
+    assert first["run_group"] == second["run_group"] == "sweep"
 
 
 def test_without_a_login_it_logs_offline_and_says_how_to_sync(launch, tmp_path):

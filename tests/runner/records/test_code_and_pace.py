@@ -1,3 +1,4 @@
+import json
 import subprocess
 from itertools import pairwise
 
@@ -32,6 +33,15 @@ def test_a_resume_names_its_other_code_and_its_clock_goes_on(train, command, tmp
     for before, line in pairwise([{"seconds": 0, "samples": 0}, *run.records]):
         rate = (line["samples"] - before["samples"]) / (line["seconds"] - before["seconds"])
         assert line["samples_per_second"] == pytest.approx(rate, rel=1e-4)  # The clock's large values round.
+
+
+def test_the_time_before_a_kill_counts(train, command):
+    run = train("trainer.max_steps=2")
+    # As a kill after 1,000 s leaves the folder: the summary is still the one that was written at the start.
+    (run.folder / "summary.json").write_text(json.dumps(run.summary | {"status": "running", "seconds": 0.0}))
+    (run.folder / "metrics.jsonl").write_text(json.dumps(run.records[-1] | {"seconds": 1000.0}) + "\n")
+    command(f"resume={run.folder}", "trainer.max_steps=4")
+    assert 1000 < run.records[-1]["seconds"] <= run.summary["seconds"] < 1000 + DEADLINE
 
 
 def test_replicas_wait_and_a_plain_folder_has_no_code(train, tmp_path, monkeypatch):

@@ -15,6 +15,15 @@ from tests.support.runs import DEADLINE, ddp, processes
 OUR_LINES = re.compile(
     r"(Model|Data|Layout|Batch|Slices|Rate|Steps) |Training: |Finished |  (val/|test/|rows read|fingerprint|run folder)"
 )
+OBSTACLE = """
+import pathlib, torch
+
+def net():
+    config = pathlib.Path("run-0/config.yaml")
+    config.unlink()
+    config.mkdir()
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+"""
 
 
 def test_plain_output_is_ours_alone(launch):
@@ -87,3 +96,11 @@ def test_the_run_folder(train):
     assert len(list((run.folder / "logs").iterdir())) == 2
     assert (run.folder / "checkpoints").is_dir()
     assert yaml.safe_load((run.folder / ".hydra/config.yaml").read_text())["scaling"]["factor"] == "${replicas:}"
+
+
+def test_a_folder_that_fails_while_the_model_loads_gives_a_message(train, tmp_path):
+    (tmp_path / "obstacle.py").write_text(OBSTACLE)
+    run = train("model._target_=obstacle.net", "debug=smoke", code=1)
+
+    assert f"Error: {run.folder} can no longer be written: Is a directory." in run.stderr
+    assert run.summary["status"] == "failed"

@@ -1,0 +1,73 @@
+"""What the console says while a run goes on."""
+
+from pathlib import Path
+
+from runner.config.arithmetic import Arithmetic
+from runner.config.job import Job
+from runner.contracts import Config
+from runner.records import report
+from runner.records.console import Console
+from runner.records.folder import LOGS, step_checkpoints
+
+MOST_REPLICAS_SHOWN = 8
+
+
+class Commentary:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._said: set[str] = set()
+        self._last_validation = ""
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._console.warn(f"Warning: {text}")
+
+    def not_exact(self, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            self._console.say(f"Not exact: {reason}.")
+
+    def opening(self, job: Job, arithmetic: Arithmetic, facts: Config) -> None:
+        self._console.say(report.opening(job, arithmetic, facts, _placement(job, arithmetic)))
+        if job.earlier is not None:
+            self._console.say(f"Resuming from step {facts['first_step']:,}.")
+        idle = arithmetic.replicas - arithmetic.recipe.slices
+        if idle > 0 and arithmetic.strategy.shares_batches and not job.scratch:
+            self.warn_once(
+                f"The experiment has {arithmetic.recipe.slices} slices, so {idle} of the replicas will idle."
+            )
+        for override in job.overrides:
+            if override.lstrip("+").startswith(tuple(facts.get("unused_settings", ()))):
+                self.warn_once(
+                    f"{override} has no effect: the LightningModule has its own. Set the model's arguments instead."
+                )
+        for text in facts["warnings"]:
+            self.warn_once(text)
+
+    def step(self, record: Config, summary: Config) -> None:
+        """`record` has the form of a line of metrics.jsonl."""
+        if (monitor := summary["monitor"]["name"]) in record:
+            self._last_validation = f"  {monitor} {report.number(record[monitor])}"
+        detail = f"loss {record['train/loss']:.4f}" if record.get("train/loss") is not None else ""
+        losses = [value for key, value in record.items() if key.startswith("replica/") and key.endswith("/loss")]
+        if 1 < len(losses) <= MOST_REPLICAS_SHOWN:
+            detail += f" (replicas {' '.join(f'{loss:.3f}' for loss in losses)})"
+        detail += self._last_validation
+        self._console.progress("Training", record["step"], summary["total_steps"], "step", detail)
+
+    def closing(self, summary: Config, folder: Path) -> None:
+        status = summary["status"]
+        if status == "finished":
+            self._console.say(report.closing(summary, folder))
+            return
+        self._console.warn(f"The run is marked {status}. Its logs are in {report.shown_path(folder / LOGS)}.")
+        if status == "interrupted" or step_checkpoints(folder):
+            self._console.warn(f"Resume it with: {report.resume_command(folder)}")
+
+
+def _placement(job: Job, arithmetic: Arithmetic) -> str:
+    if job.placement:
+        return f"{report.counted(len(job.placement.tasks), 'task')} of {job.placement.name}"
+    processes = len(arithmetic.strategy.members(arithmetic.replicas))
+    return "1 local process" if processes == 1 else f"{processes} local processes (no cluster)"

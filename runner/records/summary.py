@@ -1,0 +1,83 @@
+"""What goes into summary.json before a run's first step, and what a resumed run must find unchanged."""
+
+import uuid
+from datetime import UTC, datetime
+
+from runner.config.arithmetic import Arithmetic
+from runner.config.identity import PATHS
+from runner.config.job import Job
+from runner.contracts import Config
+from runner.launch.agreement import data_difference
+from runner.records.folder import FORMAT
+
+# These would be untrue of a resumed run, which may have another layout.
+OF_ONE_START = ("error", "worker_shares")
+RECORDED_FACTS = (
+    "total_steps",
+    "steps_per_epoch",
+    "plan",
+    "monitor",
+    "parameters",
+    "data",
+    "data_notes",
+    "versions",
+    "hardware",
+    "lr",
+    "model_arguments",
+)
+RECORDED_IF_ANY = ("init_fingerprint", "class_names")
+
+
+def first_summary(job: Job, arithmetic: Arithmetic) -> Config:
+    """Before any process has loaded the experiment. A resumed run keeps what its folder holds."""
+    summary: Config = {
+        "format": FORMAT,
+        "status": "running",
+        "id": uuid.uuid4().hex[:12],
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "steps": 0,
+        "samples": 0,
+        "seconds": 0.0,
+        "exact": True,
+        "inexact_because": [],
+        "overrides": job.overrides,
+        "code": None,
+    }
+    if job.earlier is not None:
+        summary |= {key: value for key, value in job.earlier.items() if key not in OF_ONE_START}
+        summary |= {"status": "running", "resumes": [*job.earlier.get("resumes", []), job.overrides]}
+    return summary | {
+        "replicas": arithmetic.replicas,
+        "global_batch": arithmetic.recipe.size,
+        "slices": arithmetic.recipe.slices,
+        "lr": arithmetic.recipe.lr,
+        "fingerprint": None,
+        "metrics": {},
+        "choices": job.choices,
+        "working_folder": job.working_folder,
+        "cluster_job": job.placement.job_id if job.placement else None,
+        "task_candidates": job.tasks,
+    }
+
+
+def recorded_facts(facts: Config) -> Config:
+    """The summary's part of the leader's facts. These have an `lr` only if a LightningModule has set its own."""
+    recorded = {key: facts[key] for key in RECORDED_FACTS if key in facts}
+    return recorded | {key: facts[key] for key in RECORDED_IF_ANY if facts[key]}
+
+
+def changed_inputs(summary: Config, facts: Config, config: Config) -> str | None:
+    """A message, if the first weights or the data in `facts` are not those that the run began with."""
+    first, now = summary.get("init_fingerprint"), facts["init_fingerprint"]
+    if first and now and first != now:
+        return (
+            f"The weights of init_from={config['init_from']} have changed since this run began: "
+            f"their fingerprint was {first}, and is {now}.\nPut them back, or start a new run."
+        )
+    if "data" in summary and (difference := data_difference(summary["data"], facts["data"])):
+        places = ", ".join(key for key in PATHS if key.removeprefix("data.") in config["data"]) or "data"
+        return (
+            f"The data has changed since this run began: {difference}.\n"
+            f"Check {places}, or start a new experiment from the run's weights with init_from."
+        )
+    return None
