@@ -1,4 +1,7 @@
-"""One Weights & Biases run per job, written by the job's supervisor."""
+"""One Weights & Biases run per job, written by the job's supervisor.
+
+This module loads while the config is checked, so the slow import of wandb waits for the logger's own thread.
+"""
 
 import json
 import netrc
@@ -47,7 +50,7 @@ class Wandb:
         self.project, self.entity, self.name, self.group, self.tags = project, entity, name, group, tags
         self.mode = mode or os.environ.get("WANDB_MODE") or "online"
         self.log_weights = log_weights
-        self._reason = ""
+        self._why_offline = ""
 
     def open(self, run: RunInfo) -> None:
         self._info = run
@@ -63,21 +66,21 @@ class Wandb:
     def close(self, summary: Config) -> str | None:
         import wandb
 
-        left_out = None
+        why_left_out = None
         try:
             self._summarise(summary)
             # Online, a chart or an artifact cannot be queued: wandb waits for the server.
             if self.mode == "online" and not _answers(self._run.settings.base_url):
-                left_out = "the server did not answer"
+                why_left_out = "the server did not answer"
             else:
                 self._log_charts(summary)
                 self._log_weights(summary)
         except wandb.Error as error:
-            left_out = str(error).partition("\n")[0]
+            why_left_out = str(error).partition("\n")[0]
         finally:
             farewell = self._finish(summary, "the run")
-        if left_out:
-            return f"wandb may lack the confusion matrix and any weights ({left_out}).\n{farewell or ''}".strip()
+        if why_left_out:
+            return f"wandb may lack the confusion matrix and any weights ({why_left_out}).\n{farewell or ''}".strip()
         return farewell
 
     def publish_table(self, run: RunInfo, header: list[str], rows: list[list[Any]]) -> str | None:
@@ -128,7 +131,7 @@ class Wandb:
         return self._init()
 
     def _go_offline(self, reason: str) -> None:
-        self.mode, self._reason = "offline", f" ({reason})"
+        self.mode, self._why_offline = "offline", f" ({reason})"
 
     def _init(self) -> Any:
         import wandb
@@ -186,7 +189,7 @@ class Wandb:
         except TimeoutError:
             return f"wandb did not take all of {what} in time. To upload the rest: {command}"
         if self.mode == "offline":
-            return f"wandb logged offline{self._reason}. To upload {what}: {command}"
+            return f"wandb logged offline{self._why_offline}. To upload {what}: {command}"
         return f"wandb has {what}: {url}" if url else None
 
 
@@ -211,13 +214,13 @@ def _confusion_chart(title: str, matrix: list[list[float]], class_names: Sequenc
 
 def _uniform(rows: list[list[Any]]) -> list[list[Any]]:
     """wandb refuses a column of mixed types, so such a column becomes text."""
-    plain = [
-        any({type(cell) for cell in column} - {type(None)} <= kinds for kinds in ({int, float}, {bool}))
-        for column in zip(*rows, strict=True)
-    ]
-    return [
-        [cell if keep or cell is None else str(cell) for cell, keep in zip(row, plain, strict=True)] for row in rows
-    ]
+    kept = [_is_numbers_or_flags(column) for column in zip(*rows, strict=True)]
+    return [[cell if keep or cell is None else str(cell) for cell, keep in zip(row, kept, strict=True)] for row in rows]
+
+
+def _is_numbers_or_flags(column: Sequence[Any]) -> bool:
+    types = {type(cell) for cell in column if cell is not None}
+    return types <= {int, float} or types == {bool}
 
 
 def _logged_in(server: str) -> bool:

@@ -23,18 +23,16 @@ def main(arguments: Sequence[str]) -> int:
         job = _job(composer, options.overrides, spawner)
         job.options = {"doctor": True}
         ended = run_in_scratch(job)
-    by_topic = {
-        topic: [one for one in ended.findings if one["topic"] == topic] for topic in ("process", "link", "fault")
-    }
-    faults = {(fault["source"], fault["target"]): fault["message"] for fault in by_topic["fault"]}
-    if by_topic["process"]:
-        console.say(_processes(by_topic["process"]))
-    if by_topic["link"]:
-        console.say("\n" + _links(by_topic["link"], faults))
+    processes, links = ended.found("process"), ended.found("link")
+    faults = {(fault["source"], fault["target"]): fault["message"] for fault in ended.found("fault")}
+    if processes:
+        console.say(_processes(processes))
+    if links:
+        console.say("\n" + _links(links, faults))
     for message in faults.values():
         console.warn(f"Error: {message}")
     if ended.summary and not ended.code and not faults:
-        if by_topic["link"]:
+        if links:
             console.say("\nEvery value arrived as it was sent, and all processes have the same experiment and data.")
         else:
             console.say("\nOne process has no links to check. For two, set strategy=ddp trainer.devices=2.")
@@ -74,16 +72,10 @@ def _processes(found: Sequence[Config]) -> str:
 
 
 def _links(found: Sequence[Config], faults: dict[tuple[str, str], str]) -> str:
-    rows = [
-        [
-            f"{link['source']} <-> {link['target']}",
-            link["transport"],
-            "WRONG"
-            if {(link["source"], link["target"]), (link["target"], link["source"])} & faults.keys()
-            else "correct",
-            f"{link['latency'] * 1e6:,.0f} µs",
-            f"{link['bandwidth'] / 1e6:,.0f} MB/s",
-        ]
-        for link in sorted(found, key=lambda link: (link["source"], link["target"]))
-    ]
-    return report.table([["Link", "Over", "Values", "Latency", "Bandwidth"], *rows])
+    rows = [["Link", "Over", "Values", "Latency", "Bandwidth"]]
+    for link in sorted(found, key=lambda link: (link["source"], link["target"])):
+        source, target = link["source"], link["target"]
+        values = "WRONG" if (source, target) in faults or (target, source) in faults else "correct"
+        latency, bandwidth = f"{link['latency'] * 1e6:,.0f} µs", f"{link['bandwidth'] / 1e6:,.0f} MB/s"
+        rows.append([f"{source} <-> {target}", link["transport"], values, latency, bandwidth])
+    return report.table(rows)

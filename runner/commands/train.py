@@ -1,4 +1,4 @@
-"""The main job, and Hydra's own flags."""
+"""Training, which is the command when none is named, and Hydra's own flags."""
 
 import os
 import sys
@@ -40,10 +40,9 @@ def main(arguments: Sequence[str]) -> int:
         composed, job = prepare(composer, options.overrides)
     except InputError as error:
         # A recipe may set hydra.mode. Looking costs another composition, so look only where a sweep was refused.
-        sweeps = "--multirun" in str(error)
-        if not sweeps or composer.hydra.get_mode(composer.config_name, opened(options.overrides)) != RunMode.MULTIRUN:
-            raise
-        return sweep.run(composer, options.overrides)
+        if "--multirun" in str(error) and _asks_for_a_sweep(composer, options.overrides):
+            return sweep.run(composer, options.overrides)
+        raise
     if composed.hydra.mode == RunMode.MULTIRUN:
         return sweep.run(composer, options.overrides)
     return train(composer, composed, job, Console()).code
@@ -61,6 +60,7 @@ def prepare(composer: Composer, overrides: Sequence[str]) -> tuple[DictConfig, J
 
 
 def train(composer: Composer, composed: DictConfig, job: Job, console: Console) -> Ended:
+    """Run the job, with Hydra's callbacks around it."""
     callbacks = Callbacks(composed)
     callbacks.on_run_start(config=composed, config_name=composer.config_name)
     with Interruption() as interruption, Spawner.kept() as spawner:
@@ -72,8 +72,12 @@ def train(composer: Composer, composed: DictConfig, job: Job, console: Console) 
     return ended
 
 
+def _asks_for_a_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
+    return composer.hydra.get_mode(composer.config_name, opened(overrides)) == RunMode.MULTIRUN
+
+
 def _inform(composer: Composer, parser: ArgumentParser, options: Namespace) -> bool:
-    """Serve the flags that show something in place of running."""
+    """Serve the flags that show something in place of running. Returns whether one was given."""
     hydra, name = composer.hydra, composer.config_name
     overrides = opened(options.overrides)
     options = Namespace(**{**vars(options), "overrides": overrides})

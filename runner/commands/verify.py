@@ -8,7 +8,7 @@ from runner.commands.train import prepare
 from runner.config.arithmetic import Arithmetic
 from runner.config.compose import Composer
 from runner.config.job import Job
-from runner.errors import InputError, RunError
+from runner.errors import InputError, error_for
 from runner.launch.scratch import run_in_scratch
 from runner.launch.spawner import Spawner
 from runner.records.console import Console
@@ -66,6 +66,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _verify(composer: Composer, job: Job, console: Console) -> dict[str, Verdict]:
+    """Each layout's verdict against one device, by its label."""
     recipe, warnings, single = Arithmetic.of(job.config).recipe, Warnings(), layouts.one_device(composer)
     console.say(
         f"Verifying up to {counted(job.options['verify'], 'step')} on local processes: "
@@ -75,7 +76,7 @@ def _verify(composer: Composer, job: Job, console: Console) -> dict[str, Verdict
         console.say("One slice occupies one replica. To verify several, set batch.slices=2 or more.")
     reference = _run(single.place(job), warnings)
     if reference.code:
-        raise (InputError if reference.code == 2 else RunError)(reference.summary["error"])
+        raise error_for(reference.code, reference.summary["error"])
     summary = reference.summary
     console.say(
         f"\n{single.label:<{LABEL_WIDTH}} trained  {summary['fingerprint']}, {counted(summary['steps'], 'step')}"

@@ -8,13 +8,13 @@ from runner.compare.explain import difference, unfinished
 from runner.compare.runs import ComparedRun
 from runner.config.identity import shown
 from runner.contracts import Config
-from runner.records.report import counted
+from runner.records.report import counted, first_few
 
-MOST_KEYS_NAMED = 4
 LAYOUT_SHOWN = ("trainer.nodes", "trainer.devices", "trainer.loader_workers", "parity")
 
 
 def compare(runs: Sequence[ComparedRun]) -> Config:
+    """Of two runs or more. The result is what --json writes."""
     fill_gaps(runs)
     groups = grouped(runs)
     experiments = [_experiment(f"E{number}", group) for number, group in enumerate(groups, 1)]
@@ -37,12 +37,14 @@ def _experiment(name: str, group: Group) -> Config:
     reference = min(group, key=lambda run: (not run.finished, not run.summary.get("exact")))
     by_result: dict[object, Group] = {}
     for run in sorted(group, key=lambda run: run is not reference):
-        by_result.setdefault(run.summary["fingerprint"] if run.finished else run, []).append(run)
+        result = run.summary["fingerprint"] if run.finished else run  # An unfinished run equals no other.
+        by_result.setdefault(result, []).append(run)
     results = list(by_result.values())
+    verdict = "identical" if len(results) == 1 else "other_result"
     return {
         "id": name,
         "runs": [run.name for run in group],
-        "verdict": None if len(group) == 1 else "identical" if len(results) == 1 else "other_result",
+        "verdict": verdict if len(group) > 1 else None,
         "identical": [[run.name for run in same] for same in results if len(same) > 1],
         "differences": [difference(reference, same[0]) for same in results[1:]],
         "unfinished": [unfinished(run) for run in group if not run.finished],
@@ -51,9 +53,8 @@ def _experiment(name: str, group: Group) -> Config:
 
 def _headline(verdict: str, runs: Sequence[ComparedRun], experiments: list[Config], keys: list[str]) -> str:
     if verdict == "different_experiments":
-        more = f" and {len(keys) - MOST_KEYS_NAMED} more" if len(keys) > MOST_KEYS_NAMED else ""
         subject = f"{len(runs)} runs of {len(experiments)} experiments" if len(runs) > len(experiments) else "the runs"
-        return f"Different experiments: {subject} differ in {', '.join(keys[:MOST_KEYS_NAMED])}{more}."
+        return f"Different experiments: {subject} differ in {first_few(keys)}."
     if verdict == "identical":
         return f"Identical: {len(runs)} runs of one experiment have the same weights, {runs[0].summary['fingerprint']}."
     parts = []
@@ -61,7 +62,7 @@ def _headline(verdict: str, runs: Sequence[ComparedRun], experiments: list[Confi
         parts.append(f"{results} different sets of weights")
     if pending := sum(not run.finished for run in runs):
         parts.append(f"{counted(pending, 'run')} of {len(runs)} did not finish")
-    return f"Same experiment, other result: {', and '.join(parts) or 'there is only one run'}."
+    return f"Same experiment, other result: {', and '.join(parts)}."
 
 
 def _strategy(run: ComparedRun) -> str:
@@ -89,7 +90,7 @@ def _row(run: ComparedRun, experiment: str) -> Config:
         "rows_seen": samples,
         "metrics": run.metrics,
         "seconds": seconds,
-        "rows_per_second": seconds and samples / seconds,
+        "rows_per_second": samples / seconds if seconds else None,
         "fingerprint": summary.get("fingerprint"),
     }
 

@@ -15,7 +15,9 @@ class Resolved(NamedTuple):
     """Settings that a run records only once it has loaded its experiment."""
 
     prefix: str
+    """How their keys begin."""
     follows_from: tuple[str, ...]
+    """How the written keys that decide them begin."""
     recorded: Callable[[ComparedRun], bool]
 
 
@@ -51,6 +53,7 @@ def _under(settings: Config, prefixes: tuple[str, ...]) -> Config:
 
 
 def grouped(runs: Sequence[ComparedRun], apart_from: tuple[str, ...] = ()) -> list[Group]:
+    """Runs with the same settings, but for the keys in `apart_from`."""
     groups: list[Group] = []
     for run in runs:
         alike = (group for group in groups if set(_differences(group[0].settings, run.settings)) <= set(apart_from))
@@ -76,28 +79,38 @@ def differing(settings: Sequence[Config]) -> dict[str, list[object]]:
 
 def over_seeds(runs: Sequence[ComparedRun]) -> list[Config]:
     """The mean and the sample standard deviation of each metric, for finished runs that differ only by seed."""
-    found = []
-    # Where a run is not exact its layout shapes the result, so it differs from the others by more than its seed.
-    kinds: dict[str, Group] = {}
+    by_layout: dict[str | None, Group] = {}
     for run in runs:
         if run.finished:
-            layout = [run.summary.get("replicas"), run.summary.get("inexact_because"), run.written.get("parity")]
-            layout += sorted(item for item in run.written.items() if item[0].startswith("strategy."))
-            kinds.setdefault("" if run.summary.get("exact") else str(layout), []).append(run)
-    for family in (family for kind in kinds.values() for family in grouped(kind, apart_from=("seed",))):
-        by_seed = grouped(family)
-        if len(by_seed) < 2:
-            continue
-        metrics: Config = {}
-        for key in family[0].metrics:
-            if key.endswith("/samples") or any(key not in run.metrics for run in family):
-                continue
-            if any(run.metrics[key] is None for run in family):
-                metrics[key] = {"mean": None, "std": None}  # Leaving out a seed that diverged would flatter the rest.
-                continue
-            # A seed counts once, on however many layouts it ran.
-            values = [fmean(run.metrics[key] for run in group) for group in by_seed]
-            metrics[key] = {"mean": fmean(values), "std": stdev(values)}
-        seeds = [group[0].settings["seed"] for group in by_seed]
-        found.append({"runs": [run.name for run in family], "seeds": seeds, "metrics": metrics})
+            by_layout.setdefault(_layout_if_inexact(run), []).append(run)
+    found = []
+    for alike in by_layout.values():
+        for family in grouped(alike, apart_from=("seed",)):
+            if len(by_seed := grouped(family)) > 1:
+                seeds = [group[0].settings["seed"] for group in by_seed]
+                found.append({"runs": [run.name for run in family], "seeds": seeds, "metrics": _statistics(by_seed)})
     return found
+
+
+def _layout_if_inexact(run: ComparedRun) -> str | None:
+    """Where a run is not exact its layout shapes the result, so it differs from the others by more than its seed."""
+    if run.summary.get("exact"):
+        return None
+    strategy = sorted((key, value) for key, value in run.written.items() if key.startswith("strategy."))
+    return str([run.summary.get("replicas"), run.summary.get("inexact_because"), run.written.get("parity"), strategy])
+
+
+def _statistics(by_seed: Sequence[Group]) -> Config:
+    """For each metric that all of the runs have."""
+    runs = [run for group in by_seed for run in group]
+    metrics: Config = {}
+    for key in runs[0].metrics:
+        if key.endswith("/samples") or any(key not in run.metrics for run in runs):
+            continue
+        if any(run.metrics[key] is None for run in runs):
+            metrics[key] = {"mean": None, "std": None}  # Leaving out a seed that diverged would flatter the rest.
+            continue
+        # A seed counts once, on however many layouts it ran.
+        values = [fmean(run.metrics[key] for run in group) for group in by_seed]
+        metrics[key] = {"mean": fmean(values), "std": stdev(values)}
+    return metrics

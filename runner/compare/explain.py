@@ -1,6 +1,7 @@
 """Where two runs of one experiment part, and what their records offer as the cause."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from runner.compare.runs import ComparedRun
 from runner.config.identity import shown
@@ -14,12 +15,19 @@ UNEXPLAINED = (
 LOG_MORE = "Logging is too sparse to pin the step: rerun with trainer.log_every_n_steps=1."
 
 
+class Cause(NamedTuple):
+    kind: str
+    text: str
+
+
 def difference(reference: ComparedRun, run: ComparedRun) -> Config:
+    """One entry of an experiment's `differences`. It is `pinned` if the step before the first that differs agrees."""
     step, key, agreed = _parting(reference, run)
     both_finished = reference.finished and run.finished
     pinned = step is not None and step == (agreed or 0) + 1
     if step is not None:
-        values = " against ".join(repr(one.records[step][key]).replace("None", "nan") for one in (run, reference))
+        logged = (one.records[step][key] for one in (run, reference))
+        values = " against ".join("nan" if value is None else repr(value) for value in logged)
         if pinned:
             where = f"The first step that differs is {step}: {key} is {values}."
         else:
@@ -31,10 +39,9 @@ def difference(reference: ComparedRun, run: ComparedRun) -> Config:
         where = f"Every step that both logged agrees, up to step {agreed}."
         if both_finished:
             where += " The weights differ by less than the loss shows, or only after that."
-    causes = [{"kind": "unfinished", "text": unfinished(one)} for one in (reference, run) if not one.finished]
+    causes = [Cause("unfinished", unfinished(one)) for one in (reference, run) if not one.finished]
     if both_finished or step is not None:
-        found = list(_causes(reference, run)) or [("unexplained", UNEXPLAINED)]
-        causes += [{"kind": kind, "text": text} for kind, text in found]
+        causes += list(_causes(reference, run)) or [Cause("unexplained", UNEXPLAINED)]
     return {
         "run": run.name,
         "against": reference.name,
@@ -42,7 +49,7 @@ def difference(reference: ComparedRun, run: ComparedRun) -> Config:
         "last_equal_step": agreed,
         "pinned": pinned,
         "text": where,
-        "causes": causes,
+        "causes": [cause._asdict() for cause in causes],
     }
 
 
@@ -67,40 +74,44 @@ def _parting(ours: ComparedRun, theirs: ComparedRun) -> tuple[int | None, str, i
     return None, "", agreed
 
 
-def _causes(reference: ComparedRun, run: ComparedRun) -> Iterator[tuple[str, str]]:
+def _causes(reference: ComparedRun, run: ComparedRun) -> Iterator[Cause]:
     pair = (run, reference)
-
-    def contrast(values: list[object]) -> str:
-        return " and ".join(f"{shown(value)} in {one.name}" for value, one in zip(values, pair, strict=True))
-
-    if fast := [one.name for one in pair if one.written.get("parity") == "fast"]:
-        yield (
-            "parity",
-            f"parity=fast in {' and '.join(fast)} lets the order of sums follow the layout. Use parity=exact.",
-        )
+    if fast := " and ".join(one.name for one in pair if one.written.get("parity") == "fast"):
+        yield Cause("parity", f"parity=fast in {fast} lets the order of sums follow the layout. Use parity=exact.")
     for one in pair:
-        if one.summary.get("largest_staleness"):
-            mean, largest = number(one.summary.get("mean_staleness")), one.summary["largest_staleness"]
-            yield "staleness", f"{one.name} applied stale gradients: {mean} updates old on average, {largest} at most."
+        if largest := one.summary.get("largest_staleness"):
+            age = f"{number(one.summary.get('mean_staleness'))} updates old on average, {largest} at most"
+            yield Cause("staleness", f"{one.name} applied stale gradients: {age}.")
         if rows := one.summary.get("dropped_rows"):
-            yield "dropped_slices", f"{one.name} dropped slices that came late, {rows:,} rows in all."
-    for kind, section, key in (
-        ("threads", "hardware", "threads"),
-        ("processor", "hardware", "device"),
-        ("processor", "hardware", "processor"),
-        *(("versions", "versions", library) for library in run.summary.get("versions", {})),
-        ("code", "code", "commit"),
-    ):
-        values = [(one.summary.get(section) or {}).get(key) for one in pair]
-        if None not in values and values[0] != values[1]:
-            values = [str(value)[:12] for value in values] if key == "commit" else values
-            yield kind, f"Other {key}{' version' if kind == 'versions' else ''}: {contrast(values)}."
-    codes = [one.summary.get("code") or {} for one in pair]
-    if all(codes) and codes[0].get("diff_hash") != codes[1].get("diff_hash"):
-        yield "code", "Their uncommitted changes differ: see code.diff in the run folders."
+            yield Cause("dropped_slices", f"{one.name} dropped slices that came late, {rows:,} rows in all.")
+    yield from _other_surroundings(pair)
     if len(set(compiled := [one.written.get("trainer.compile") or False for one in pair])) > 1:
-        yield "compile", f"trainer.compile is {contrast(compiled)}."
+        yield Cause("compile", f"trainer.compile is {_contrast(compiled, pair)}.")
     for one in pair:
         for reason in one.summary.get("inexact_because", []):
             if not (fast and "parity=fast" in reason):
-                yield "inexact", f"{one.name} is not exact: {reason}."
+                yield Cause("inexact", f"{one.name} is not exact: {reason}.")
+
+
+def _other_surroundings(pair: Sequence[ComparedRun]) -> Iterator[Cause]:
+    """Differences in hardware, libraries and code, where both runs recorded them."""
+
+    def differing(section: str, key: str) -> list[object] | None:
+        values = [(one.summary.get(section) or {}).get(key) for one in pair]
+        return values if None not in values and values[0] != values[1] else None
+
+    for kind, key in (("threads", "threads"), ("processor", "device"), ("processor", "processor")):
+        if values := differing("hardware", key):
+            yield Cause(kind, f"Other {key}: {_contrast(values, pair)}.")
+    for library in pair[0].summary.get("versions", {}):
+        if values := differing("versions", library):
+            yield Cause("versions", f"Other {library} version: {_contrast(values, pair)}.")
+    if commits := differing("code", "commit"):
+        yield Cause("code", f"Other commit: {_contrast([str(commit)[:12] for commit in commits], pair)}.")
+    ours, theirs = (one.summary.get("code") for one in pair)
+    if ours and theirs and ours.get("diff_hash") != theirs.get("diff_hash"):
+        yield Cause("code", "Their uncommitted changes differ: see code.diff in the run folders.")
+
+
+def _contrast(values: Sequence[object], runs: Sequence[ComparedRun]) -> str:
+    return " and ".join(f"{shown(value)} in {run.name}" for value, run in zip(values, runs, strict=True))

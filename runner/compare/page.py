@@ -37,6 +37,7 @@ def as_page(comparison: Config, runs: Sequence[ComparedRun]) -> str:
 
 
 def _columns(run: ComparedRun) -> dict[str, list[float | None]]:
+    """Each logged number as a list with one entry for each record, which is None where the record lacks it."""
     records = run.records.values()
     keys = dict.fromkeys(key for record in records for key, value in record.items() if isinstance(value, int | float))
     return {key: [one.get(key) if isinstance(one.get(key), int | float) else None for one in records] for key in keys}

@@ -36,7 +36,7 @@ class ComparedRun:
         return {key: value for key, value in self.summary.get("metrics", {}).items() if not isinstance(value, list)}
 
     def reached(self, key: str) -> int:
-        """The summary of a run that is going on, or was killed, lags behind its log."""
+        """The last "step" or "samples". The summary of a run that is going on, or was killed, lags behind its log."""
         logged = self.records[max(self.records)].get(key, 0) if self.records else 0
         return max(logged, self.summary.get("steps" if key == "step" else key, 0))
 

@@ -29,8 +29,10 @@ def as_text(comparison: Config) -> str:
 
 def findings(comparison: Config) -> list[tuple[int, str]]:
     """What there is to say within each experiment, as lines with their depth."""
+    if comparison["verdict"] == "identical":
+        return []  # The headline says it all.
     lines = []
-    for experiment in comparison["experiments"] if comparison["verdict"] != "identical" else []:
+    for experiment in comparison["experiments"]:
         label = f"{experiment['id']}: " if len(comparison["experiments"]) > 1 else ""
         lines += [(0, f"{label}{_listed(names)} are identical.") for names in experiment["identical"]]
         lines += [(0, label + text) for text in experiment["unfinished"]]
@@ -64,9 +66,11 @@ def heading(key: str) -> str:
 
 
 def cell(value: Any) -> str:
+    if value is None:
+        return "-"
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def _matrix(corner: str, names: list[str], values: Config) -> Table:

@@ -69,19 +69,19 @@ def distributed(composer: Composer, job: Job) -> list[Layout]:
     arithmetic, trainer = Arithmetic.of(job.config), job.config["trainer"]
     wanted = arithmetic.replicas if arithmetic.replicas > 1 else USUAL_REPLICAS
     replicas = min(wanted, arithmetic.recipe.slices)
-    shape = (trainer["nodes"], trainer["devices"]) if replicas == arithmetic.replicas > 1 else (replicas, 1)
-    nodes = {name: _option(composer, "strategy", name) for name in ("ddp", "parameter_server")}
+    # The user's own nodes and devices are kept where they give that many.
+    nodes, devices = (trainer["nodes"], trainer["devices"]) if replicas == arithmetic.replicas > 1 else (replicas, 1)
+    strategies = {name: _option(composer, "strategy", name) for name in ("ddp", "parameter_server")}
     if job.choices["strategy"] != "single":
-        nodes[job.choices["strategy"]] = job.config["strategy"]
-    nodes["parameter_server"] = {**nodes["parameter_server"], **SYNCHRONOUS}
-    labels = {
-        "ddp": f"DDP, {counted(replicas, 'replica')}",
-        "parameter_server": f"parameter server, {counted(replicas, 'worker')}",
-    }
-    return [
-        Layout(labels.get(name, f"{name}, {counted(replicas, 'replica')}"), name, node, *shape)
-        for name, node in nodes.items()
-    ]
+        strategies[job.choices["strategy"]] = job.config["strategy"]
+    strategies["parameter_server"] = {**strategies["parameter_server"], **SYNCHRONOUS}
+    return [Layout(_label(name, replicas), name, strategy, nodes, devices) for name, strategy in strategies.items()]
+
+
+def _label(strategy: str, replicas: int) -> str:
+    if strategy == "parameter_server":
+        return f"parameter server, {counted(replicas, 'worker')}"
+    return f"{'DDP' if strategy == 'ddp' else strategy}, {counted(replicas, 'replica')}"
 
 
 def _option(composer: Composer, group: str, name: str) -> Config:

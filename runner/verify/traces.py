@@ -33,15 +33,14 @@ def differences(reference: Ended, other: Ended) -> Iterator[Difference]:
 
 def changed_attributes(*runs: Ended) -> list[str]:
     """The model's plain attributes that a slice changed."""
-    found = (one["names"] for run in runs for one in run.findings if one["topic"] == "attributes")
-    return list(dict.fromkeys(name for names in found for name in names))
+    return list(dict.fromkeys(name for run in runs for one in run.found("attributes") for name in one["names"]))
 
 
 def _trace(run: Ended) -> list[Config]:
-    records = [one for one in run.findings if one["topic"] == "trace"]
-    return sorted(records, key=lambda record: (_moment(record), record["member"]))
+    return sorted(run.found("trace"), key=lambda record: (_moment(record), record["member"]))
 
 
 def _moment(record: Config) -> tuple[float, ...]:
+    """What is recorded of a whole step comes after all of its slices."""
     index = float("inf") if record["slice"] is None else record["slice"]
     return record["step"], index, STAGES.index(record["stage"])

@@ -1,34 +1,40 @@
 """What a run's first difference from the reference means, and what to do about it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from runner.records.report import counted
+from runner.records.report import counted, first_few
 from runner.records.run import Ended
 from runner.verify.traces import Difference, changed_attributes, differences
 
-MOST_NAMED = 4
 DATA, START, PASS, UPDATE = "the data", "the starting weights", "the forward pass or gradients", "the update"
 UNSEEDED = "the process id, the time or a generator without a seed"
 GLOBAL_GENERATORS = "the global generators of torch, NumPy or random, which are seeded for you"
 
-# For each kind: the cause between two runs of one layout, the cause between layouts, and the remedy.
+
+class Advice(NamedTuple):
+    cause_on_one_layout: str
+    cause_between_layouts: str
+    remedy: str
+
+
 ADVICE = {
-    DATA: (
+    DATA: Advice(
         f"The data set draws on {UNSEEDED}, or lists its files in no fixed order.",
         "The data set reads its rank or the number of replicas, or a row depends on the rows read before it.",
         f"Build the same whole data set in every process. Seed it from a constant, or use {GLOBAL_GENERATORS}.",
     ),
-    START: (
+    START: Advice(
         f"The model's constructor draws on {UNSEEDED}.",
         "The model's constructor reads its rank or the number of replicas.",
         f"Make the starting weights from {GLOBAL_GENERATORS}.",
     ),
-    PASS: (
+    PASS: Advice(
         f"The model or the loss draws on {UNSEEDED}, or uses a kernel that is not deterministic.",
         "The model or the loss reads its rank or the number of replicas, or keeps state outside its buffers.",
         f"Compute only from the batch, the parameters and the buffers. For noise, use {GLOBAL_GENERATORS}.",
     ),
-    UPDATE: (
+    UPDATE: Advice(
         f"A callback, the optimizer or the schedule draws on {UNSEEDED}.",
         "A callback, the optimizer or the schedule reads its rank, or the forward pass writes to a parameter.",
         "Change weights in the same way in every process. If no code of yours changes them, run the doctor command.",
@@ -44,7 +50,10 @@ class Verdict:
 
 
 def judge(reference: Ended, other: Ended, repeated: bool) -> Verdict:
-    """`reference` has finished. `other` may have been ended by a difference, which then is the better report."""
+    """`reference` has finished. `other` may have been ended by a difference, which then is the better report.
+
+    `repeated` says that both ran on the same layout.
+    """
     found = list(differences(reference, other))
     if not found and other.code:
         return Verdict(other.code, "failed", f"The run failed, though one device finished:\n{other.summary['error']}")
@@ -62,11 +71,12 @@ def judge(reference: Ended, other: Ended, repeated: bool) -> Verdict:
     else:
         return Verdict(0, f"agrees   {other.summary['fingerprint']}")
 
-    within, between, remedy = ADVICE[kind]
-    cause = within if repeated else between
+    advice = ADVICE[kind]
+    cause = advice.cause_on_one_layout if repeated else advice.cause_between_layouts
+    remedy = advice.remedy
     if kind == PASS and not repeated and (attributes := changed_attributes(reference, other)):
         cause = (
-            f"The model keeps state outside its buffers: a forward pass changes {_listed(attributes)}, "
+            f"The model keeps state outside its buffers: a forward pass changes {first_few(attributes)}, "
             "and each replica sees only its own slices."
         )
         remedy = "Keep that state in a tensor made with register_buffer, which is shared after every step."
@@ -96,7 +106,3 @@ def _place(difference: Difference) -> str:
     else:
         when = f"after step {difference.step}" if difference.step else "before step 1"
     return f"{when}, on {difference.member}: {what}" + (f" and {counted(len(others), 'other')}." if others else ".")
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
