@@ -1,6 +1,7 @@
 """Copying a run folder as messages, between the terminal's host and the first host of an ssh run."""
 
 import base64
+import socket
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -32,12 +33,18 @@ def take_file(folder: Path, message: Message) -> None:
     path = folder / message["name"]
     if not path.resolve().is_relative_to(folder.resolve()):
         raise RunError(f"The other host sent {message['name']}, which is outside the run folder.")
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL)
-    with partial.open("ab" if message["offset"] else "wb") as file:
-        file.write(base64.b64decode(message["data"]))
-    if message["last"]:
-        partial.replace(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("ab" if message["offset"] else "wb") as file:
+            file.write(base64.b64decode(message["data"]))
+        if message["last"]:
+            partial.replace(path)
+    except OSError as error:
+        raise RunError(
+            f"{path} could not be written on {socket.gethostname()}: {error.strerror}. The other host's copy of the "
+            "run folder is whole.\nMake room here or mend the folder's rights, then resume the run."
+        ) from error
 
 
 def newest_checkpoint(folder: Path) -> str:

@@ -36,6 +36,7 @@ class Terminal(Console):
         super().__init__()
         self.interruption, self.timeout = interruption, float(FIRST_TIMEOUT)
         self.folder, self.offers_copy = Path(), False
+        self.failed_copy: RunError | None = None
         self._out = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # Nothing else may write into our line.
         self._sending, self._heard = threading.Lock(), time.monotonic()
@@ -91,12 +92,20 @@ class Terminal(Console):
                 if message["kind"] == "interrupt":
                     self.interruption.number, self.interruption.urgent = message["number"], message["urgent"]
                 elif message["kind"] == "file":
-                    copies.take_file(self.folder, message)
+                    self._take_file(message)
                 else:
                     with self._arrival:
                         self._answers[message["kind"]] = message
                         self._arrival.notify_all()
         self._gone = True
+
+    def _take_file(self, message: Message) -> None:
+        """After a failure the rest is read and dropped, so that the terminal is not left waiting to send it."""
+        if self.failed_copy is None:
+            try:
+                copies.take_file(self.folder, message)
+            except RunError as error:
+                self.failed_copy = error
 
     def _ping(self) -> None:
         while True:
@@ -146,6 +155,8 @@ def _catch_up(job: Job, terminal: Terminal) -> None:
         raise InputError(f"{job.folder} on the first host holds another run. Move it away, or set cluster.workdir.")
     held = copies.newest_checkpoint(terminal.folder) if (terminal.folder / SUMMARY).exists() else None
     terminal.ask("catch_up", checkpoint=held)
+    if terminal.failed_copy:
+        raise terminal.failed_copy
     job.earlier = StoredRun(job.folder, job.folder).summary
 
 
