@@ -3,8 +3,10 @@
 import os
 import random
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import numpy as np
@@ -85,7 +87,19 @@ def _where_it_began(stored: StoredRun) -> Iterator[None]:
         if home not in sys.path:
             sys.path.insert(0, home)
         sys.path.append(here)
+        _warn_of_a_namesake(stored.config["model"]["_target_"].partition(".")[0], home)
         yield
+
+
+def _warn_of_a_namesake(module: str, home: str) -> None:
+    """Python keeps one module of each name, and two projects may both have a model.py."""
+    imported, own = getattr(sys.modules.get(module), "__file__", None), PathFinder.find_spec(module, [home])
+    if imported and own and own.origin and Path(imported).resolve() != Path(own.origin).resolve():
+        warnings.warn(
+            f"The model is built from {imported}, which is already imported, and the run used {own.origin}. "
+            "If they differ, load this run in another process.",
+            stacklevel=1,
+        )
 
 
 @contextmanager

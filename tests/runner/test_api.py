@@ -138,6 +138,19 @@ def test_loads_a_lazy_model_from_another_folder(tmp_path, monkeypatch):
     assert Path.cwd() == tmp_path / "outputs"
 
 
+def test_loading_says_when_another_projects_module_of_that_name_is_imported(tmp_path, monkeypatch):
+    folders = []
+    for project in (tmp_path / "first", tmp_path / "second"):
+        project.mkdir()
+        (project / "namesake.py").write_text(WITNESS)
+        monkeypatch.chdir(project)
+        folders.append(runner.run([*SHORT, "model._target_=namesake.net"])["folder"])
+
+    runner.load(folders[0])
+    with pytest.warns(UserWarning, match=r"built from .*first/namesake\.py.*the run used .*second/namesake\.py"):
+        runner.load(folders[1])
+
+
 def test_loads_a_run_of_the_first_format(tmp_path):
     folder = shutil.copytree(REPOSITORY / "tests/fixtures/format-1", tmp_path / "old")
     with pytest.raises(runner.InputError, match="Resume it first"):
