@@ -242,7 +242,7 @@ class Attempt:
                 self._admit()
             case "result":
                 self.complete = message["complete"]
-                self.run.take(process.member, message)
+                self.run.take(message)
             case "done" if process.member == self.leader:
                 if self.complete:
                     self._end("finished")
@@ -255,7 +255,7 @@ class Attempt:
             case "exit":
                 self._lose(process, process.obituary(message["code"]))
             case _:
-                self.run.take(process.member, message)
+                self.run.take(message)
 
     def _on_signalled(self, process: Watched, number: int) -> None:
         """A worker that is asked to leave does so alone, unless it is the last."""

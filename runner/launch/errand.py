@@ -7,7 +7,7 @@ import time
 from runner.config.arithmetic import Arithmetic
 from runner.config.job import Job
 from runner.contracts import Config
-from runner.errors import InputError, RunError
+from runner.errors import RunError, error_for
 from runner.launch.channel import Message
 from runner.launch.host import BEAT_SECONDS, Host
 from runner.launch.process import Assignment
@@ -36,7 +36,7 @@ def errand(job: Job, spawner: Spawner, console: Console) -> Config:
             case "progress":
                 console.progress(message["label"], message["done"], message["total"], message["unit"])
             case "failed":
-                raise (InputError if message["code"] == 2 else RunError)(message["text"])
+                raise error_for(message["code"], message["text"])
             case "exit":
                 raise RunError(process.obituary(message["code"]))
 

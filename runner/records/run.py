@@ -83,7 +83,7 @@ class Run:
             ) from error
         self._open_tracker()
 
-    def take(self, member: Member, message: Message) -> None:
+    def take(self, message: Message) -> None:
         match message["kind"]:
             case "note":
                 self.note(message["text"])
