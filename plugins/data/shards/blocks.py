@@ -1,10 +1,11 @@
 """Reading a file in blocks of a fixed number of rows, whatever its format and its row groups."""
 
+import json
 from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,8 +14,7 @@ from runner.errors import InputError
 from runner.progress import still_working
 
 from ...shard_listing import PARQUET, Place
-from ..table import json_lines
-from ..table.reading import without_index
+from ..table.reading import as_json_text, json_object, without_index
 
 BUFFER_BYTES = 1 << 16
 LONGEST_LINE = 1 << 24
@@ -69,13 +69,25 @@ def _parquet(file: IO[bytes], rows: int, skip: int) -> Iterator[pa.Table]:
 
 def _json(file: IO[bytes], rows: int, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
     lines = islice(_lines(file), skip, None)
-    while objects := [json_lines.parse_line(number, line) for number, line in islice(lines, rows)]:
+    while objects := [json_object(number, line) for number, line in islice(lines, rows)]:
         names = dict.fromkeys([*(name for one in objects for name in one), *columns])
         if not names:
             raise InputError("its objects are empty. Give each its columns.")
-        table = json_lines.as_table(objects, names)
+        table = pa.table({name: _json_column([one.get(name) for one in objects]) for name in names})
         del objects  # This generator rests while its block is trained on.
         yield table
+
+
+def _json_column(cells: list[Any]) -> pa.Array:
+    """Unlike a table's, integers and floats may mix, or a column's type would depend on where a block ends."""
+    kinds = {type(cell) for cell in cells if cell is not None}
+    if kinds <= {int, float}:
+        with suppress(pa.ArrowInvalid, OverflowError):  # An integer may be too large to keep its digits.
+            return pa.array(cells)
+    if kinds & {list, dict}:
+        # As lists, which the encoder refuses unless the column is ignored.
+        return pa.array([None if cell is None else [json.dumps(cell)] for cell in cells])
+    return as_json_text(cells)
 
 
 def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:

@@ -2,12 +2,14 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,7 +19,7 @@ import pyarrow.parquet
 
 from runner.errors import InputError
 
-from . import json_lines, sniffing
+from . import sniffing
 from .columns import MISSING, plain_name
 from .encoding import check_names, check_width
 from .sniffing import Dialect
@@ -81,10 +83,31 @@ def _json_lines(text: str) -> pa.Table:
         return pyarrow.json.read_json(pa.BufferReader(text.encode()), options)
     except pa.ArrowInvalid:
         pass  # Arrow refuses a column that mixes types, as 1.5 and "NA" do.
-    objects = [json_lines.parse_line(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    objects = [json_object(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     names = list(dict.fromkeys(name for one in objects for name in one))
     check_names(names)
-    return json_lines.as_table(objects, names)
+    return pa.table({name: _json_column([one.get(name) for one in objects]) for name in names})
+
+
+def _json_column(cells: list[Any]) -> pa.Array:
+    """Cells of several types become text as JSON writes them, so 2.0 stays "2.0". Stored categories depend on that."""
+    if len({type(cell) for cell in cells if cell is not None}) <= 1:
+        with suppress(pa.ArrowInvalid, OverflowError):  # An integer may be too large.
+            return pa.array(cells)
+    return as_json_text(cells)
+
+
+def as_json_text(cells: list[Any]) -> pa.Array:
+    return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells], pa.string())
+
+
+def json_object(line_number: int, line: str | bytes) -> dict[str, Any]:
+    try:
+        return {**json.loads(line)}
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"line {line_number} is no JSON object. Put one whole object on each line, in UTF-8."
+        ) from error
 
 
 def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Sequence[str], notes: list[str]) -> pa.Table:

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from runner.errors import InputError
-from runner.plugins.data.table import Dialect, Spelling
+from runner.plugins.data.table import Dialect, Spelling, read_table
 from runner.plugins.data.table.preparing import Files
 
 NAMES = ["größe", "town", "day", "label"]
@@ -104,6 +104,12 @@ def test_json_may_hold_huge_integers_beside_a_column_of_mixed_types(tmp_path):
     rows = [{"big": 2**64 * n, "x": x, "y": "ab"[n % 2]} for n, x in enumerate([1, "NA", 2.5, 2.5])]
     found = read(tmp_path, "\n".join(map(json.dumps, rows)))
     assert [spec["mean"] for spec in found.encoding["columns"]] == [1.5 * 2**64, 2]
+
+
+def test_json_cells_of_several_types_are_read_as_they_are_written(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"code": 1, "tags": ["a"]}\n{"code": 2.0, "tags": "a"}')
+    assert read_table(str(path))[0].to_pydict() == {"code": ["1", "2.0"], "tags": ['["a"]', "a"]}
 
 
 def test_settings_name_the_dialect(tmp_path):
