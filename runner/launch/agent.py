@@ -15,6 +15,7 @@ from runner.launch.host import Host
 from runner.launch.hosts import PING_SECONDS
 from runner.launch.interruption import Interruption
 from runner.launch.process import Assignment
+from runner.launch.seating import with_replicas
 from runner.launch.spawner import Spawner
 from runner.records.console import Console
 
@@ -125,6 +126,7 @@ class Agent:
                 case "welcome":
                     self.timeout = message["timeout"]
                     self.seat[:] = [Member(*member) for member in message["seat"]]
+                    self.job.placement = with_replicas(self.placement, message["replicas"])
                     channel.connection.settimeout(self.timeout)
                     self.console.say(f"Joined {self.first}, which shows and records the run.")
                 case "start":

@@ -7,6 +7,7 @@ from runner.contracts import Member
 from runner.launch.hosts import Hosts
 from runner.launch.watchdog import Watched, deadlocked
 from runner.records.console import Console
+from runner.records.report import first_few
 
 NOTICE_SECONDS = 1
 MOST_NAMED = 16
@@ -61,7 +62,5 @@ class Attendance:
         missing = sorted(self.vital - {process.member for process in living})
         members = missing or sorted(self.expendable)
         names = list(dict.fromkeys(self.hosts.name(self.hosts.task_of[member]) for member in members))
-        listed = ", ".join(names[:MOST_NAMED])
-        if len(names) > MOST_NAMED:
-            listed += f" and {len(names) - MOST_NAMED} more"
+        listed = first_few(names, MOST_NAMED)
         return listed if missing else f"any {members[0].role} ({listed})"

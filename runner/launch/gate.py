@@ -15,7 +15,8 @@ from runner.errors import InputError
 from runner.launch import network
 from runner.launch.channel import Channel, Message
 
-PROTOCOL = 1
+# Raise it whenever what tasks or replicas send each other changes.
+PROTOCOL = 2
 HELLO_SECONDS = 10
 HELLO_FIELDS: dict[str, tuple[type, ...]] = {
     "task": (int,),

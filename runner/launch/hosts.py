@@ -147,7 +147,8 @@ class Hosts:
         # Just short of the timeout, so that the host is named rather than the processes on it.
         silence = max(self.timeout - 1, 0.8 * self.timeout)
         channel.connection.settimeout(silence)
-        channel.send("welcome", timeout=self.timeout, seat=self.seats[task])
+        assert self.placement
+        channel.send("welcome", timeout=self.timeout, seat=self.seats[task], replicas=self.placement.replicas)
         self._tell("joined", task)
         heard = time.monotonic()
         for message in channel:

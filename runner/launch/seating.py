@@ -1,5 +1,7 @@
 """Which of a cluster's tasks starts which of a run's processes."""
 
+from dataclasses import replace
+
 from runner.config.arithmetic import Arithmetic
 from runner.contracts import Member, Placement
 
@@ -17,3 +19,16 @@ def seats(arithmetic: Arithmetic, placement: Placement | None) -> list[list[Memb
         task += replicas[:count]
         del replicas[:count]
     return seated
+
+
+def with_replicas(placement: Placement, replicas: list[int]) -> Placement:
+    """A later task's place, given the first task's counts. On a resume, only the first has read trainer.devices."""
+    assumed, actual = max(placement.replicas), max(replicas)
+    if assumed == actual:
+        return placement
+    return replace(
+        placement,
+        replicas=replicas,
+        first_device=placement.first_device // assumed * actual,
+        replicas_on_host=placement.replicas_on_host // assumed * actual,
+    )

@@ -9,7 +9,7 @@ from runner.config.arithmetic import Arithmetic
 from runner.config.compose import Composer
 from runner.config.resume import resumed_job
 from runner.errors import InputError
-from runner.launch.seating import seats
+from runner.launch.seating import seats, with_replicas
 from tests.support.clusters import tf_config
 from tests.support.runs import REPOSITORY
 
@@ -56,6 +56,16 @@ def test_some_task_starts_each_replica_of_a_resumed_run(monkeypatch, layout, env
         monkeypatch.setenv(name, value)
 
     assert ranks_by_task(resumed()) == ranks
+
+
+def test_a_later_task_on_the_same_host_takes_the_gpus_after_the_firsts(monkeypatch):
+    store("trainer.nodes=2", "trainer.devices=2")
+    monkeypatch.setenv("TF_CONFIG", tf_config(WORKERS, "worker", 0))
+    first = resumed().placement
+    monkeypatch.setenv("TF_CONFIG", tf_config(WORKERS, "worker", 1))
+
+    later = with_replicas(resumed().placement, first.replicas)
+    assert (first.first_device, later.first_device, later.replicas_on_host) == (0, 2, 4)
 
 
 def test_a_run_over_ssh_is_resumed_on_other_hosts():
