@@ -14,10 +14,12 @@ def weights_file(stored: StoredRun, which: str, choices: Sequence[str], option: 
     present = _present(stored)
     if which in present:
         return present[which]
-    if (status := stored.summary["status"]) != "finished":
-        fault = f"it is {status}. Resume it first"
-    elif which == "best" and not stored.summary.get("best"):
+    status = stored.summary["status"]
+    may_yet_validate = status != "finished" and "val" in stored.summary.get("data", ["val"])
+    if which == "best" and not stored.summary.get("best") and not may_yet_validate:
         fault = "it has no validation score to pick them by. Train with validation rows and a task.monitor"
+    elif status != "finished":
+        fault = f"it is {status}. Resume it first"
     else:
         fault = "their file is missing. Put it back"
     others = [name for name in choices if name in present]

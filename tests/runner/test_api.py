@@ -155,6 +155,8 @@ def test_loads_a_run_of_the_first_format(tmp_path):
     folder = shutil.copytree(REPOSITORY / "tests/fixtures/format-1", tmp_path / "old")
     with pytest.raises(runner.InputError, match="Resume it first"):
         runner.load(folder)
+    with pytest.raises(runner.InputError, match="no validation score"):
+        runner.load(folder, "best")
     summary = runner.run(f"resume={folder}")
     summary.pop("model_arguments", None)
     (folder / "summary.json").write_text(json.dumps(summary))
