@@ -36,6 +36,7 @@ class Group:
         self._capacities: dict[str, int] = {}
         # By identity, since Slurm may show each task its own GPU as number 0.
         gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
+        self._all_on_cpus = not any(gpus)
         self.device, self.tensors = torch.device("cpu"), dist.group.WORLD
         if None not in gpus and len(set(gpus)) == self.size:
             with process.waiting("connecting the GPUs"):
@@ -50,8 +51,8 @@ class Group:
         return Mesh(self.process) if self.size <= MOST_MESHED_REPLICAS else None
 
     def mesh_for(self, size: int) -> Mesh | None:
-        """The mesh, if it is the faster way to sum `size` bytes."""
-        return self.mesh if self.device.type == "cpu" and size <= MOST_MESHED_BYTES else None
+        """The mesh, if it is the faster way to sum `size` bytes. Every replica gets the same answer."""
+        return self.mesh if self._all_on_cpus and size <= MOST_MESHED_BYTES else None
 
     def gather(self, value: Any, topic: str = "") -> list[Any]:
         """Each replica's value. Messages of one `topic` have like sizes, so one collective is nearly always enough."""

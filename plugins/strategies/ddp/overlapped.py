@@ -53,6 +53,10 @@ class OverlappedContributor(Contributor):
         self.trained: dict[str, nn.Parameter] = {}
         self.used: set[str] = set()
         self._hooks: list[Any] = []
+        self._last: int | None = None
+        """The slice of this step whose backward pass sums with the other replicas."""
+        self._divisor = 1
+        """What the sum is divided by. DDP's own is a mean over the replicas."""
 
     def contribute(self, work: Work, held: range, replica: int = 0) -> dict[tree.Span, Contribution]:
         self._wrap()
@@ -98,11 +102,10 @@ class OverlappedContributor(Contributor):
                 gradient_as_bucket_view=True,
                 init_sync=False,
             )
-        on_cpu = self.precision.device.type == "cpu"
-        mesh = self.group.mesh_for(sum(parameter.nbytes for parameter in trained.values())) if on_cpu else None
+        mesh = self.group.mesh_for(sum(parameter.nbytes for parameter in trained.values()))
         if mesh:
             self._ddp.register_comm_hook(mesh, _sum_bucket)
-        self._divisor = 1 if mesh else self.group.size  # DDP's own sum is a mean.
+        self._divisor = 1 if mesh else self.group.size
 
     def _note_use(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:

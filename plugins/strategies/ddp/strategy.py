@@ -7,6 +7,8 @@ import torch
 
 from runner import tree
 from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Work
+from runner.engine.digests import digest
+from runner.errors import RunError
 from runner.shares import even_ranges
 
 from .group import Group
@@ -28,20 +30,24 @@ class ReplicaStrategy(SlicedStrategy):
         if experiment.config["parity"] == "fast" and group.size > 1:
             self.contributor = OverlappedContributor(experiment.contributor, group)
         self._sums: dict[str, OrderedSum] = {}
+        self._has_stepped = False
 
     def total(self, work: Work) -> tuple[Work, Contribution]:
         if self.world_size == 1:
             return super().total(work)
+        # Only hooks freeze or thaw parameters once training has begun.
+        if self.experiment.has_hooks or not self._has_stepped:
+            self._compare_frozen()
+        self._has_stepped = True
         count = len(work.slices)
         spans = self._spans(count)
         parts = list(self.contributor.contribute(work, self.held(count), self.global_rank).values())
         gradients, unused = self._sum_gradients(parts, spans)
 
         # Among a few replicas the changed buffers travel in the step's message. Among many they are summed apart.
-        mesh = self.group.mesh
-        averaged = [{} if mesh else _pop_averaged(part.buffers) for part in parts]
+        averaged = [{} if self.group.mesh else _pop_averaged(part.buffers) for part in parts]
         ours = {"parts": [vars(part) for part in parts], "unused": unused, "wishes": list(self.wishes())}
-        messages = mesh.gather(ours) if mesh else self.group.gather(ours, "step")
+        messages = self._gather_each_step(ours, "step")
 
         total = tree.finish(_by_span(spans, [one["parts"] for one in messages], Contribution), count, Contribution.add)
         unused_by_all = set.intersection(*(set(message["unused"]) for message in messages))
@@ -61,6 +67,22 @@ class ReplicaStrategy(SlicedStrategy):
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return self.group.broadcast(obj, src)
+
+    def _gather_each_step(self, value: Any, topic: str) -> list[Any]:
+        return self.group.mesh.gather(value) if self.group.mesh else self.group.gather(value, topic)
+
+    def _compare_frozen(self) -> None:
+        """Gradients travel as bare bytes, which replicas that train other parameters would misread."""
+        ours = sorted(name for name, weight in self.contributor.parameters.items() if not weight.requires_grad)
+        if len(set(self._gather_each_step(digest(ours), "frozen"))) == 1:
+            return
+        frozen = self.gather(ours)
+        name = min(set().union(*frozen) - set(ours).intersection(*frozen))
+        is_frozen = [name in names for names in frozen]
+        raise RunError(
+            f"At step {self.process.step}, {name.removeprefix('model.')} is frozen on replica {is_frozen.index(True)} "
+            f"and not on replica {is_frozen.index(False)}.\nSet requires_grad in the same way on every replica."
+        )
 
     def _spans(self, count: int) -> Spans:
         return [tree.subtrees(held, count) for held in even_ranges(count, self.world_size)]

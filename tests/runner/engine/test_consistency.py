@@ -1,7 +1,23 @@
+import pytest
+import pytorch_lightning as pl
+
 from tests.support import diagnosis_parts
 from tests.support.diagnosis_parts import SMALL, Line, part, rows
 from tests.support.faults import faulty
 from tests.support.runs import ddp
+
+
+class FreezesOnTheLeader(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.is_global_zero:
+            module.model.bias.requires_grad_(False)
+
+
+@pytest.mark.parametrize("parity", ["exact", "fast"])
+def test_a_parameter_that_is_frozen_on_one_replica_is_named(train, parity):
+    freezes = "callbacks.freezes._target_=tests.runner.engine.test_consistency.FreezesOnTheLeader"
+    result = train(*ddp(2), *SMALL, *part("data", rows), *part("model", Line), freezes, f"parity={parity}", code=1)
+    assert "At step 2, bias is frozen on replica 0 and not on replica 1." in result.stderr
 
 
 def test_the_replica_in_the_minority_is_named_at_the_start(train):
