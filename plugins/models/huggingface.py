@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from runner import progress
 from runner.contracts import Config, Task
+from runner.engine import to_device
 from runner.errors import InputError, suggest
 from runner.launch.process import Process
 
@@ -83,7 +84,7 @@ class HuggingFace(nn.Module):
         if not self._told_of_cut and Process.current and any(row.overflowing for row in tokens.encodings or ()):
             self._told_of_cut = True
             Process.current.note(f"Some texts are cut to their first {self.max_tokens} tokens (model.max_tokens).")
-        return self.network(**tokens.to(self.network.device)).logits
+        return self.network(**{name: to_device(part, self.network.device) for name, part in tokens.items()}).logits
 
     def _freeze(self, names: Sequence[str]) -> None:
         parts = dict(self.network.named_modules())

@@ -11,6 +11,7 @@ from torchmetrics.aggregation import BaseAggregator
 
 from runner.config.build import build, locate, prepare
 from runner.contracts import Config, Measure
+from runner.engine import to_device
 from runner.errors import InputError
 
 
@@ -93,7 +94,7 @@ def logits_of(output: Any) -> Tensor:
 def rows_where(kept: Tensor, *tensors: Tensor) -> list[Tensor]:
     """`kept` is a flat mask on the CPU. With one on a GPU, we would have to wait to learn the results' sizes."""
     rows = kept.nonzero()[:, 0]
-    return [tensor.index_select(0, rows.to(tensor.device, non_blocking=True)) for tensor in tensors]
+    return [tensor.index_select(0, to_device(rows, tensor.device)) for tensor in tensors]
 
 
 def _build_loss(node: Config) -> Any:

@@ -59,7 +59,7 @@ class Classification(ConfiguredTask):
     def measure(self, output: Any, target: Tensor) -> Measure:
         if not self._weighted:
             return self._measure_counted(output, target)
-        classes = on_host(target)
+        classes = on_host(target).long()
         logits, target = _by_position(logits_of(output), target.long())
         all_count = self._check_classes(classes, logits.shape[1])
         weights = self._weights(logits)
@@ -76,7 +76,7 @@ class Classification(ConfiguredTask):
         smallest, largest = map(int, target.aminmax())
         if smallest >= 0 and largest < width:
             return not smallest <= self.loss.ignore_index <= largest
-        smallest, largest = map(int, (target * self._counts(target.long())).aminmax())
+        smallest, largest = map(int, (target * self._counts(target)).aminmax())
         if largest >= width:
             raise InputError(
                 f"The data has the class {largest}, and the model has {width} outputs.\n"

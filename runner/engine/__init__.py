@@ -10,7 +10,7 @@ from runner.engine.gradients import Gradients
 from runner.engine.loader import Work
 from runner.engine.reports import Report
 from runner.engine.strategy import SlicedStrategy
-from runner.engine.transfer import on_host
+from runner.engine.transfer import on_host, to_device
 from runner.engine.wire import decode, encode, message_size
 from runner.launch.process import Process
 
@@ -34,4 +34,5 @@ __all__ = [
     "message_size",
     "on_host",
     "probes",
+    "to_device",
 ]

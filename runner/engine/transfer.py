@@ -8,8 +8,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 _originals = WeakIdKeyDictionary()
 
 
-def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    moved = tensor.to(device, dtype, non_blocking=True)
+def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """As `tensor.to`, without waiting for a GPU."""
+    # CUDA may finish its earlier work before it copies from pageable memory.
+    pins = device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
+    moved = (tensor.pin_memory() if pins else tensor).to(device, dtype, non_blocking=True)
     if tensor.is_cpu and not moved.is_cpu:
         _originals[moved] = moved._version, tensor
     return moved

@@ -88,6 +88,13 @@ def test_class_weights_smoothing_and_ignored_targets_are_torchs():
     assert float(measure.loss / measure.weight) == close(float(expected))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.int32])
+def test_classes_may_have_any_integer_type(dtype):
+    logits, targets = torch.arange(12.0).double().view(4, 3).sin(), torch.tensor([0, 1, 2, 0])
+    measure = task("classification").measure(logits, targets.to(dtype))
+    assert float(measure.loss / measure.weight) == close(float(F.cross_entropy(logits, targets)))
+
+
 @pytest.mark.parametrize("ignored", [1, 255, -1])
 def test_any_ignore_index_is_torchs(ignored):
     logits, targets = torch.arange(12.0).double().view(4, 3).sin(), torch.tensor([0, ignored, 2, 0])
