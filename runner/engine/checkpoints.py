@@ -38,7 +38,7 @@ class Checkpoints:
         """Give every replica what the leader starts from, and return its step."""
         origin, model = self.experiment.origin, self.experiment.learner.model
         content = torch.frombuffer(bytearray(origin.checkpoint), dtype=torch.uint8) if origin.checkpoint else None
-        best = self._best_on_disk() if content is not None else None
+        best = self._best_on_disk() if self.process.assignment.folder else None
         content, weights, self.best = self.strategy.broadcast([content, origin.weights, best])
         origin.checkpoint = origin.weights = None
         if weights is not None:
@@ -182,6 +182,8 @@ class Checkpoints:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    if type(value) is dict:
+        return _is_plain([*value.keys(), *value.values()])
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
     return value is None or type(value) in (bool, int, float, str, torch.Tensor)

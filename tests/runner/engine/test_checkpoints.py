@@ -27,13 +27,14 @@ def test_the_last_two_and_the_best_are_kept_as_lightning_checkpoints(train):
     assert run.summary["best"] == {"step": step, "metric": "val/loss", "value": value}
 
 
-def test_the_best_weights_of_a_crashed_attempt_stand_until_they_are_beaten(train, command):
-    plant("kill", 7)
+@pytest.mark.parametrize(("checkpoint", "crash"), [(4, 7), pytest.param(0, 3, id="before any checkpoint")])
+def test_the_best_weights_of_a_crashed_attempt_stand_until_they_are_beaten(train, command, checkpoint, crash):
+    plant("kill", crash)
     settings = ["trainer.validate_every_n_steps=1", "task=classification", "task.monitor=val/loss"]
     run = train(*small(EVERY_4, *settings), code=1)
     path = run.folder / "checkpoints/best.ckpt"
     best = torch.load(path, weights_only=True)
-    assert best["global_step"] > 4
+    assert best["global_step"] > checkpoint
     best["lockstep"]["best"]["value"] = 0.0  # As after a lucky step that an inexact run does not repeat.
     torch.save(best, path)
 
