@@ -1,6 +1,8 @@
 """Programs that a benchmark starts, watches and ends: our own command, and the peers."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,7 +29,9 @@ class Program:
         self.command = command
         self._log = Path(tempfile.mkdtemp(dir=folder), "output.txt")
         with self._log.open("w") as log:
-            self._process = psutil.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0)
+            self._process = psutil.Popen(
+                command, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0, process_group=0
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -36,7 +40,10 @@ class Program:
         for process in self._family():
             with suppress(psutil.Error):
                 process.kill()
-        self._process.communicate()
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # Children that have outlived it.
+        self._process.stdin.close()
+        self._process.wait()
 
     def until(self, done: Callable[[], object], every: float = POLL_SECONDS) -> None:
         deadline = time.monotonic() + DEADLINE
@@ -58,7 +65,6 @@ class Program:
             return self._process.poll() is not None
 
         self._process.stdin.close()
-        self._process.stdin = None
         self.until(has_ended, every)
         if self._process.returncode != code:
             raise self._failure(f"exited with {self._process.returncode}")
