@@ -143,7 +143,8 @@ class Data:
                 f"data._target_ returned {found}. Return a mapping from 'train', and optionally 'val' and 'test', "
                 "to data sets of (input, target) rows."
             )
-        if name := next((name for name in datasets if name not in SPLITS), None):
+        if unknown := [str(name) for name in datasets if name not in SPLITS]:
+            name = unknown[0]
             raise InputError(f"The data has a split named {name}, which nothing would read. {suggest(name, SPLITS)}")
         splits = [Split(name, datasets[name]) for name in SPLITS if datasets.get(name) is not None]
         self.splits = {split.name: split for split in splits if split.rows}

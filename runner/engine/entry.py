@@ -91,9 +91,6 @@ def _from_the_users_code(error: BaseException) -> str:
     packages = (Path(__file__).parents[1], *(Path(str(part.__file__)).parent for part in (pytorch_lightning, torch)))
     strategies = Path(__file__).parents[2] / "plugins" / "strategies"  # In a checkout, it lies outside runner.
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = (
-        n
-        for n, frame in enumerate(frames)
-        if not any(map(Path(frame.filename).is_relative_to, (*packages, strategies)))
-    )
-    return "".join(traceback.format_exception(error, limit=next(theirs, 0) - len(frames))).rstrip()
+    is_ours = [any(map(Path(frame.filename).is_relative_to, (*packages, strategies))) for frame in frames]
+    kept = len(frames) - (0 if all(is_ours) else is_ours.index(False))
+    return "".join(traceback.format_exception(error, limit=-kept)).rstrip()  # A negative limit keeps the last frames.

@@ -72,7 +72,7 @@ class Fit:
             metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
             self._report(complete=True, fingerprint=self._save_weights(), metrics=metrics)
 
-    def begin(self) -> None:
+    def after_restore(self) -> None:
         self.checkpoints.restore(self.trainer)
         self.trainer.should_stop = self.checkpoints.stopped_early
         compare_replicas(self.strategy, self.first_step)
@@ -87,7 +87,7 @@ class Fit:
             )
         )
 
-    def begun(self) -> None:
+    def after_start_hooks(self) -> None:
         self.checkpoints.restore_what_hooks_left()
 
     def validates(self) -> bool:

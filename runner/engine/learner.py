@@ -47,7 +47,8 @@ class Learner(Protocol):
     def judge(self, batch: Any, index: int, rows: int, split: str) -> Judged:
         """Evaluate one slice, leaving in each metric the state of that slice alone."""
 
-    def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]: ...
+    def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]:
+        """Columns with an entry for each row of `batch`, which `judge` has just been given."""
 
     def metric(self, key: str) -> nn.Module: ...
 

@@ -1,6 +1,6 @@
 """Lightning's loops, with validation and the end of a step placed by the plan.
 
-All use of Lightning's private names is here, which is why its version range is narrow.
+This leans on Lightning's private names, as lightning/ does in a few places, which is why its version range is narrow.
 """
 
 from typing import Any, Protocol
@@ -12,14 +12,14 @@ from runner.engine.learner import TaskModule
 
 
 class Schedule(Protocol):
-    def begin(self) -> None:
+    def after_restore(self) -> None:
         """Called once Lightning has restored a checkpoint, if there is one."""
 
     @property
     def is_unobserved(self) -> bool:
         """Whether no callback and no hook would be called during a step."""
 
-    def begun(self) -> None:
+    def after_start_hooks(self) -> None:
         """Called after the hooks for the start of training."""
 
     def validates(self) -> bool:
@@ -124,10 +124,10 @@ class _Epochs(_FitLoop):
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        self.schedule.begun()
+        self.schedule.after_start_hooks()
 
     def run(self) -> None:
-        self.schedule.begin()
+        self.schedule.after_restore()
         super().run()
 
     def on_advance_end(self) -> None:

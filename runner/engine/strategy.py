@@ -53,7 +53,8 @@ class SlicedStrategy(Strategy):
     def training_step(self, work: Work, *_: Any) -> Tensor:
         trainer = self.experiment.module.trainer
         self.process.at("starting a step", step=trainer.global_step + 1)
-        self._work, self._total = work, total = self.total(work)
+        work, total = self.total(work)
+        self._work, self._total = work, total
         self.process.at("updating the weights")
         divergence.check_losses(self.process.step, work, total.reports)
         self.batches_done.add(work.number)
