@@ -26,11 +26,12 @@ class AUROC(MulticlassAUROC):
         return areas
 
     def _exact_areas(self) -> tuple[Tensor, Tensor]:
-        """Each class's area and rows. torchmetrics would draw the curves, in several times the memory."""
+        """Each class's area and rows. By ranks, since torchmetrics draws whole curves, and in float32."""
+        probabilities, targets = _arrays(self.preds), _arrays(self.target)
         areas, rows = [], []
         for number in range(self.num_classes):
-            is_member = _joined([target == number for target in _parts(self.target)])
-            areas.append(_area(_joined([part[:, number] for part in _parts(self.preds)]), is_member))
+            is_member = np.concatenate([target == number for target in targets])
+            areas.append(_area(np.concatenate([part[:, number] for part in probabilities]), is_member))
             rows.append(int(is_member.sum()))
         return torch.tensor(areas, dtype=torch.float64), torch.tensor(rows)
 
@@ -56,10 +57,6 @@ def _area(scores: np.ndarray, is_member: np.ndarray) -> float:
     return (wins - len(members) ** 2) / (2 * pairs)  # Less the members' wins over each other.
 
 
-def _parts(state: list[Tensor] | Tensor) -> list[Tensor]:
-    """torchmetrics joins a list of states when it syncs them."""
-    return state if isinstance(state, list) else [state]
-
-
-def _joined(parts: list[Tensor]) -> np.ndarray:
-    return torch.cat(parts).cpu().numpy()
+def _arrays(state: list[Tensor] | Tensor) -> list[np.ndarray]:
+    """A state's parts. torchmetrics joins them when it syncs."""
+    return [part.cpu().numpy() for part in (state if isinstance(state, list) else [state])]
