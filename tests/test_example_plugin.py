@@ -8,8 +8,7 @@ import sysconfig
 
 import pytest
 
-from tests.support.runs import REPOSITORY
-from tests.test_packaging import call
+from tests.support.runs import REPOSITORY, call
 
 LINEAR = "_target_: runner.plugins.models.MLP\nhidden: [{}]\ndropout: 0.0\nbatch_norm: false\n"
 

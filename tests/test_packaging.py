@@ -1,24 +1,15 @@
 """Each way of installing runs the main job. The new environments borrow this one's dependencies."""
 
 import json
-import os
-import subprocess
 import sys
 import sysconfig
 import zipfile
 
 import pytest
 
-from tests.support.runs import REPOSITORY
+from tests.support.runs import REPOSITORY, call
 
 pytestmark = pytest.mark.slow
-
-
-def call(*arguments, cwd=None):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from runner.errors import InputError
 from runner.plugins.data.download import download
-from tests.support.plugin_parts import own
+from tests.support.plugin_parts import pointing
 from tests.support.runs import ddp
 
 CONTENT = bytes(range(256)) * 4096
@@ -40,7 +40,7 @@ def server(monkeypatch):
 
 def test_three_replicas_download_once_and_show_it(train, server, tmp_path):
     path = tmp_path / "cache" / "rows.gz"
-    data = own("data", "downloaded", path=path, mirror=f"'{server.url}/good/'", md5=f"'{MD5}'")
+    data = pointing("data", "downloaded", path=path, mirror=f"'{server.url}/good/'", md5=f"'{MD5}'")
     run = train(*data, *ddp(3), "debug=smoke", "+hydra.job.env_set.no_proxy=127.0.0.1")
     assert server.asked == ["/good/rows.gz"]
     assert path.read_bytes() == CONTENT

@@ -7,6 +7,7 @@ from PIL import Image
 
 from runner.errors import InputError
 from runner.plugins.data.image_folder import image_folder
+from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, shared_data
 
 
@@ -27,7 +28,7 @@ def brightness(splits, name):
 
 def test_omniglot_has_one_fingerprint_on_every_strategy(train):
     data = ["data=image_folder", f"data.path={shared_data('images/omniglot-greek')}", "trainer.max_steps=8"]
-    layouts = [[], ddp(3), ["strategy=parameter_server", "trainer.nodes=2"]]
+    layouts = [[], ddp(3), parameter_server(2)]
     runs = [train(*data, *layout) for layout in layouts]
     assert len({run.fingerprint for run in runs}) == 1
     assert runs[0].metrics["test/samples"] == 48

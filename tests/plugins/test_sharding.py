@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from runner.config.build import build
 from runner.contracts import Recipe
-from tests.support.plugin_parts import choices, own
+from tests.support.plugin_parts import choices, pointing
 
 POLICIES = {name: node | {"orders": 3} if "orders" in node else node for name, node in choices("sharding").items()}
 BUILT = {name: build("sharding", node) for name, node in POLICIES.items()}
@@ -34,7 +34,7 @@ def test_off_gives_each_slice_its_own_order_of_all_rows():
 
 
 def test_off_multiplies_an_epoch_and_says_so(train):
-    run = train(*own("data", "blobs"), "sharding=off", "scaling.factor=3", "trainer.max_epochs=1")
+    run = train(*pointing("data", "blobs"), "sharding=off", "scaling.factor=3", "trainer.max_epochs=1")
     assert (run.summary["samples"], run.summary["steps"], run.metrics["test/samples"]) == (300, 5, 101)
     assert "each row 3 times" in run.output
 

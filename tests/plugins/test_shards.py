@@ -13,9 +13,10 @@ import pytest
 
 from runner.errors import InputError
 from runner.plugins.data.shards.dataset import shards
+from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, processes
 
-SERVER = ["strategy=parameter_server", "trainer.nodes=2"]
+SERVER = parameter_server(2)
 
 
 def write(folder, counts, ending="parquet"):

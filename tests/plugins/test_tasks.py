@@ -8,7 +8,7 @@ from runner.config.build import build
 from runner.engine import Data
 from runner.errors import InputError
 from runner.plugins.tasks import AUROC
-from tests.support.plugin_parts import blobs, choices, lines, own, power_loss
+from tests.support.plugin_parts import blobs, choices, lines, pointing, power_loss
 from tests.support.runs import ddp
 
 # language_model takes rows of tokens, and is tested with the text that it needs.
@@ -105,7 +105,7 @@ def test_any_ignore_index_is_torchs(ignored):
 
 @pytest.mark.parametrize("absent", [None, pytest.param(1, id="a class is absent")])
 def test_classification_is_scikit_learns(train, absent):
-    settings = [*SHORT, *own("data", "blobs", classes=4, absent=absent or "null"), *added(precision="Precision")]
+    settings = [*SHORT, *pointing("data", "blobs", classes=4, absent=absent or "null"), *added(precision="Precision")]
     run = train(*settings, "+task.metrics.precision.average=macro", *ddp(3))
     logits, targets = outputs(run, blobs(4, absent))
     scores, guesses, got = logits.softmax(1).numpy(), logits.argmax(1), run.metrics
@@ -156,7 +156,7 @@ def test_auroc_with_many_ties_is_scikit_learns(average):
 @pytest.mark.parametrize("loss", ["BCEWithLogitsLoss", pytest.param("CrossEntropyLoss", marks=pytest.mark.slow)])
 def test_binary_metrics_are_scikit_learns(train, loss):
     metrics = added(recall="classification.BinaryRecall", area="classification.BinaryAUROC")
-    run = train(*SHORT, *own("data", "blobs", classes=2), f"task.loss._target_=torch.nn.{loss}", *metrics, *ddp(3))
+    run = train(*SHORT, *pointing("data", "blobs", classes=2), f"task.loss._target_=torch.nn.{loss}", *metrics, *ddp(3))
     logits, targets = outputs(run, blobs(2))
     scores = logits.sigmoid()[:, 0] if loss.startswith("BCE") else logits.softmax(1)[:, 1]
     assert run.metrics["test/loss"] == close(sk.log_loss(targets, scores))
@@ -168,7 +168,7 @@ def test_binary_metrics_are_scikit_learns(train, loss):
 
 @pytest.mark.parametrize("width", [1, 3])
 def test_regression_is_scikit_learns(train, width):
-    settings = [*SHORT, *own("data", "lines", outputs=width), "task=regression", *added(pearson="PearsonCorrCoef")]
+    settings = [*SHORT, *pointing("data", "lines", outputs=width), "task=regression", *added(pearson="PearsonCorrCoef")]
     run = train(*settings, *ddp(3))
     guesses, targets = (part.double().view(-1, width).numpy() for part in outputs(run, lines(width)))
     got = run.metrics
@@ -183,7 +183,7 @@ def test_regression_is_scikit_learns(train, width):
 @pytest.mark.parametrize("loss", ["PowerLoss", "power_loss"])
 def test_a_users_loss_trains_as_in_plain_pytorch(train, loss):
     start = ["model.weight=0.0", "model.bias=0.0", "batch.size=100"]
-    run = train(*SHORT, *start, *own("data", "lines"), "task=regression", *own("task.loss", loss, power=1.5))
+    run = train(*SHORT, *start, *pointing("data", "lines"), "task=regression", *pointing("task.loss", loss, power=1.5))
     inputs, targets = (part.double() for part in lines()["train"].tensors)
     weight, bias = (torch.zeros(shape, dtype=torch.float64, requires_grad=True) for shape in ((1, 4), 1))
     optimizer = torch.optim.SGD([weight, bias], lr=0.1)

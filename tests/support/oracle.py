@@ -39,3 +39,8 @@ def assert_same_training(run, model, losses):
 
 def history(run, name):
     return [record[name] for record in run.records if name in record]
+
+
+def outcome(run):
+    """All that must be equal across layouts."""
+    return run.fingerprint, run.metrics, *(history(run, name) for name in ("train/loss", "val/loss", "lr"))

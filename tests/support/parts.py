@@ -21,7 +21,7 @@ def choice(group, content):
 
 
 def own(group, target, **arguments):
-    return choice(group, {"_target_": f"{__name__}.{target.__name__}", **arguments})
+    return choice(group, {"_target_": f"{target.__module__}.{target.__name__}", **arguments})
 
 
 def callbacks(**settings):

@@ -19,7 +19,7 @@ def choices(group):
     return {name: node for name, node in nodes.items() if "_target_" in node}
 
 
-def own(group, name, **settings):
+def pointing(group, name, **settings):
     """Overrides that point a group at a part of this module."""
     return [f"{group}._target_={__name__}.{name}", *(f"+{group}.{key}={value}" for key, value in settings.items())]
 

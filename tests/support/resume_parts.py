@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from runner.launch.process import Process
 from tests.support import parts, server_parts
 from tests.support.faults import Faulty
-from tests.support.server_parts import own
+from tests.support.parts import own
 
 EVERY_STEP = "trainer.log_every_n_steps=1"
 

@@ -25,6 +25,13 @@ def shared_data(name):
     return SHARED_DATA / name
 
 
+def call(*arguments, cwd=None):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def ddp(nodes, devices=1):
     return ["strategy=ddp", f"trainer.nodes={nodes}", f"trainer.devices={devices}"]
 

@@ -13,12 +13,7 @@ from torch.utils.data import TensorDataset
 
 from runner.launch.process import Process
 from tests.support.faults import Faulty
-from tests.support.parts import choice
 from tests.support.runs import wait_until
-
-
-def own(group, target, **arguments):
-    return choice(group, {"_target_": f"{target.__module__}.{target.__name__}", **arguments})
 
 
 def is_first(name):

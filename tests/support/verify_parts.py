@@ -8,9 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
-
-def rank():
-    return int(os.environ["RANK"])
+from tests.support.diagnosis_parts import rank
 
 
 def seeded(seed):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import parts
-from tests.support.oracle import history
+from tests.support.oracle import outcome
 from tests.support.runs import ddp
 
 # The digits' 1,257 rows end an epoch with 107, in 3 slices, and step 7 is in the second epoch.
@@ -19,10 +19,6 @@ MODELS = {
 }
 WIDE = [*STEPS, "model.hidden=[512,512]"]  # 1.2 MB of float32.
 GPU = "trainer.accelerator=gpu"
-
-
-def outcome(run):
-    return run.fingerprint, run.metrics, history(run, "train/loss"), history(run, "lr"), history(run, "val/loss")
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -6,6 +6,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from runner.plugins.data.table.preparing import Files
+from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, shared_data
 
 slow = pytest.mark.slow
@@ -31,7 +32,7 @@ def rows_of(path):
 
 @pytest.mark.parametrize("name", [name if name == "penguins" else pytest.param(name, marks=slow) for name in TABLES])
 def test_one_fingerprint_on_every_layout(train, name):
-    layouts = [[], ddp(3), ["strategy=parameter_server", "trainer.nodes=2"]]
+    layouts = [[], ddp(3), parameter_server(2)]
     assert len({train(*settings(name), "trainer.max_steps=6", *layout).fingerprint for layout in layouts}) == 1
 
 
@@ -41,6 +42,7 @@ def test_the_default_is_near_logistic_regression(train, name, target):
     baseline = LogisticRegression(max_iter=1000).fit(*splits["train"][:2]).score(*splits["test"][:2])
     metrics = train(*settings(name)).metrics
     assert metrics["test/samples"] == len(splits["test"].targets)
+    # Two points are one of the 69 penguins, or four standard errors on the adults.
     assert metrics["test/accuracy"] >= baseline - 0.02
 
 
@@ -73,7 +75,7 @@ def test_regression_is_reported_in_the_targets_units(train, command, tmp_path):
     (tmp_path / "old.csv").write_text("x,y\n" + "".join(f"{n},{10**12 + 100 * n}\n" for n in range(400)))
     (tmp_path / "new.csv").write_text(f"x,y\n10,{10**12 + 1000}\n200,\n300,{10**12 + 30000}\n")
     run = train("data=table", "data.path=old.csv", "data.target=y", "model=linear")
-    assert run.metrics["test/r2"] > 0.999
+    assert run.metrics["test/r2"] > 0.999  # The target is exactly linear.
 
     command("evaluate", run.folder, "data.path=new.csv", "--predictions", "out.csv", "--json", "out.json")
     found = rows_of(tmp_path / "out.csv")

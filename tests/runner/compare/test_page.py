@@ -53,7 +53,7 @@ def test_page(browser, command, made, tmp_path):
     records = made["ddp"].records
     assert drawn("curves", "y")[1] == [record["train/loss"] for record in records]
     assert drawn("replicas", "y")[1] == [record["replica/1/loss"] for record in records]
-    for axis in {"samples", "seconds"} & records[0].keys():
+    for axis in ("samples", "seconds"):
         Select(browser.find_element(By.ID, "axis")).select_by_value(axis)
         assert drawn("curves", "x")[1] == [record[axis] for record in records]
 

@@ -12,13 +12,14 @@ import torch
 
 from runner.engine.lightning.attributes import Attributes
 from runner.engine.lightning.datamodule import prepare_once
+from tests.support.layouts import parameter_server
 from tests.support.lightning_parts import Bare, Full, Points
 from tests.support.runs import REPOSITORY, ddp
 
 PARTS = "tests.support.lightning_parts"
 HERE = "tests.runner.engine.test_lightning"
 SETTINGS = ["batch.size=16", "batch.shuffle=false", "batch.eval_rows=5", "trainer.log_every_n_steps=1"]
-SERVER = ["strategy=parameter_server", "trainer.nodes=2"]
+SERVER = parameter_server(2)
 
 
 def project(model, *more):

@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from tests.support.faults import faulty
+from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, is_alive, processes, records, wait_until
 
 STEPS = 12
@@ -12,7 +13,7 @@ EXPERIMENT = [
     *("optimizer=adam", "batch.slices=2", f"trainer.max_steps={STEPS}"),
     *("trainer.log_every_n_steps=1", "trainer.checkpoint_every_n_steps=4"),
 ]
-SERVERS = ["strategy=parameter_server", "trainer.nodes=2", "strategy.servers=2"]
+SERVERS = parameter_server(2, servers=2)
 
 
 def assert_unbroken(run, train, restarts):

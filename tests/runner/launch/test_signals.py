@@ -7,11 +7,12 @@ import psutil
 import pytest
 
 from tests.support.faults import faulty
+from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, is_alive, processes, wait_until
 
 STEPS = 30
 EXPERIMENT = ["optimizer=adam", "batch.slices=2", f"trainer.max_steps={STEPS}", "trainer.log_every_n_steps=1"]
-SERVERS = ["strategy=parameter_server", "trainer.nodes=2", "strategy.servers=2"]
+SERVERS = parameter_server(2, servers=2)
 SLOW = faulty(pause=0.06)
 
 

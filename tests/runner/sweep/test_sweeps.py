@@ -7,6 +7,7 @@ import yaml
 from runner.sweep.gpus import Gpus
 from tests.support import wandb_files
 from tests.support.faults import faulty
+from tests.support.resume_parts import contents
 from tests.support.runs import records
 
 SHORT = ["trainer.max_steps=4", "trainer.log_every_n_steps=1"]
@@ -80,12 +81,12 @@ def test_a_sweep_run_again_skips_and_resumes(sweep, tmp_path):
     grid = [*SHORT, "seed=0,1", *faulty("is_terminated", step=2, marker=tmp_path / "once")]
     first = sweep(*grid, code=1)
     assert [summary["status"] for summary in summaries(first)] == ["interrupted", "finished"]
-    finished = {path: path.read_bytes() for path in (first.folder / "1").rglob("*") if path.is_file()}
+    finished = contents(first.folder / "1")
 
     again = sweep(*grid)
 
     assert "Resuming from step" in again.stdout
-    assert finished == {path: path.read_bytes() for path in (first.folder / "1").rglob("*") if path.is_file()}
+    assert finished == contents(first.folder / "1")
     assert fingerprints(again) == fingerprints(sweep(*grid, folder="unbroken"))
     assert [record["step"] for record in records(again.folder / "0")] == [1, 2, 3, 4]
     assert "optimizer.lr was 0.1, and would be 0.2" in sweep(*grid, "optimizer.lr=0.2", code=2).stderr
