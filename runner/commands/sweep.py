@@ -48,7 +48,7 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
             _sweep(sweeper, config, sweep)
         callbacks.on_multirun_end(config=config, config_name=name)
     if interruption.number:
-        return 128 + interruption.number
+        return interruption.code
     return int(any(entry.ended is None or entry.ended.code for entry in sweep.entries))
 
 

@@ -56,7 +56,7 @@ class SubmittedJob:
                 interruption.number = None  # A finished run needs no requeue.
         if interruption.number and os.environ.get("SLURM_PROCID") == "0":
             # A result from the first task would tell the sweep that the job is over, and Slurm may yet requeue it.
-            raise SystemExit(128 + interruption.number)
+            raise SystemExit(interruption.code)
         return result
 
 

@@ -7,6 +7,7 @@ import torch
 
 from runner import tree
 from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Work
+from runner.engine.contribution import Tensors
 from runner.engine.digests import digest
 from runner.errors import RunError
 from runner.shares import even_ranges
@@ -15,7 +16,6 @@ from .group import Group
 from .ordered_sum import OrderedSum
 from .overlapped import OverlappedContributor
 
-Tensors = dict[str, torch.Tensor]
 Spans = Sequence[Sequence[tree.Span]]
 """For each replica, the nodes of the tree that it computes."""
 

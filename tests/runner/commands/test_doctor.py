@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from tests.support.diagnosis_parts import SERVER, GpuFault, Line, part, rows, zeroing_link
-from tests.support.layouts import parameter_server
 from tests.support.runs import ddp
 
 CPU = "trainer.accelerator=cpu"
@@ -60,7 +59,7 @@ def test_other_data_fails_the_examination(command):
     ("layout", "pair"),
     [
         pytest.param(ddp(2), ("replica 0", "replica 1"), id="ddp"),
-        pytest.param(parameter_server(2), ("server 0", "worker 1"), id="server"),
+        pytest.param(SERVER, ("server 0", "worker 1"), id="server"),
     ],
 )
 @pytest.mark.slow
