@@ -2,6 +2,7 @@
 
 from runner.comm.wire import decode, encode, message_size
 from runner.engine import probes
+from runner.engine.build.blocks import repeated_blocks
 from runner.engine.build.experiment import Experiment
 from runner.engine.data.loader import Work
 from runner.engine.data.splits import Data, Splits, TensorRows
@@ -38,5 +39,6 @@ __all__ = [
     "message_size",
     "on_host",
     "probes",
+    "repeated_blocks",
     "to_device",
 ]
