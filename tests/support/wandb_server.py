@@ -1,4 +1,4 @@
-"""A stand-in for wandb's server on loopback. It keeps what the client sends, and answers what a resume asks."""
+"""A stand-in for wandb's server on loopback. It keeps what the client sends, and answers a resume and an agent."""
 
 import gzip
 import json
@@ -8,6 +8,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import yaml
+
+SWEEP = "search"
 ENTITY = "default-team"
 KEY = "0" * 40
 
@@ -39,6 +42,10 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         self.runs = {}
         """By entity/project/id."""
+        self.sweep = None
+        """The YAML that `wandb sweep` has sent."""
+        self.trials = {}
+        """The parameters that an agent is still to be given, by run id."""
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *arguments):
@@ -61,11 +68,27 @@ class Server(ThreadingHTTPServer):
             case "CreateRunFiles":
                 files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in variables["files"]]
                 return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
+            case "UpsertSweep":
+                self.sweep = variables["config"]
+                owner["name"] = variables["projectName"]
+                return {"upsertSweep": {"sweep": {"name": SWEEP, "project": owner}, "configValidationWarnings": []}}
+            case "SweepWithRuns":
+                return {"project": {"sweep": {"config": self.sweep, "runs": {"edges": []}}}}
+            case "CreateAgent":
+                return {"createAgent": {"agent": {"id": "agent"}}}
+            case "Heartbeat":
+                is_busy = json.loads(variables["runState"]) or not self.trials
+                return {"agentHeartbeat": {"commands": json.dumps([] if is_busy else [self._next_trial()])}}
             case "ArtifactType":
                 return {"project": None}
             case "CreateArtifact":  # As if it had these bytes already.
                 return {"createArtifact": {"artifact": {"id": "a", "state": "COMMITTED", "artifactSequence": {}}}}
         return {}
+
+    def _next_trial(self):
+        name = next(iter(self.trials))
+        arguments = {key: {"value": value} for key, value in self.trials.pop(name).items()}
+        return {"type": "run", "run_id": name, "program": yaml.safe_load(self.sweep)["program"], "args": arguments}
 
     def _described(self, path):
         run = self.runs[path]

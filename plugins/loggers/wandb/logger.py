@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 from runner.contracts import ClientInfo, Config, RunInfo
 from runner.text import shown_path
 
-from . import charts, naming, session, values
+from . import charts, naming, privacy, session, values
 
 CONNECT_SECONDS = 20
 RELEASE_SECONDS = 5
@@ -47,14 +47,14 @@ class Wandb:
         self._configured: Config = {"project": project, "entity": entity}
         self._configured |= {"run_name": name, "run_group": group, "run_tags": tuple(tags)}
         self.mode, self.log_weights = mode, log_weights
-        self._why_offline = ""
+        self._why_private = ""
         self._steps = range(0)
         """From the first to the last step that this start has logged."""
         self._received: IO[str] | None = None
         """The user's calls to an offline run, in case its folder must be written again."""
 
     def for_another_host(self) -> Config:
-        mode = self.mode or session.private_mode()
+        mode = self.mode or privacy.asked()
         return {"mode": mode} if mode else {}
 
     def client(self, run: RunInfo) -> ClientInfo:
@@ -91,7 +91,9 @@ class Wandb:
         with ExitStack() as stack:
             if self._received:
                 stack.enter_context(self._received)
-            return None if self.mode == "disabled" else self._surviving(lambda: self._close(summary))
+            if self.mode == "disabled":
+                return f"wandb was disabled{self._why_private}." if self._why_private else None
+            return self._surviving(lambda: self._close(summary))
 
     def publish_table(self, run: RunInfo, header: list[str], rows: list[list[Any]]) -> str | None:
         self._info = replace(run, resumed=True)
@@ -111,23 +113,29 @@ class Wandb:
 
     def _choose_mode(self, may_overtake: bool) -> str:
         """`may_overtake`: whether to go online before an earlier part, whose upload would then undo this one's end."""
-        self.mode = self.mode or session.private_mode()
-        if self.mode == "disabled":
-            return self.mode
-        users = session.current().settings
-        self.mode = self.mode or session.private_mode(users) or users.mode
+        self.mode = self.mode or self._users_mode()
+        privacy.store(self._info.folder, self.mode)
         if self._is_online and not may_overtake and self._unsynced():
             self._go_offline("an earlier part of the run has not been uploaded")
-        elif self._is_online and (reason := session.obstacle(users.base_url)):
+        elif self._is_online and (reason := session.obstacle(session.current().settings.base_url)):
             self._go_offline(reason)
         return self.mode
 
+    def _users_mode(self) -> str:
+        if mode := privacy.asked(self._info.folder):
+            return mode
+        if mode := privacy.stored(self._info.folder):
+            self._why_private = " (as when the run last started; logger.mode=online changes that)"
+            return mode
+        users = session.current().settings
+        return privacy.mode_of(users) or str(users.mode)
+
     @property
     def _is_online(self) -> bool:
-        return self.mode not in ("offline", "disabled")
+        return self.mode not in privacy.MODES
 
     def _go_offline(self, reason: str) -> None:
-        self.mode, self._why_offline = "offline", f" ({reason})"
+        self.mode, self._why_private = "offline", f" ({reason})"
 
     def _unsynced(self) -> list[Path]:
         """The run's offline folders that `wandb sync` has not marked, oldest first."""
@@ -139,6 +147,10 @@ class Wandb:
         for axis in ("step", "samples", "seconds"):
             self._run.define_metric(axis)
         self._run.define_metric("*", step_metric="step")
+        # An agent's parameter, such as model=cnn, takes the place of the group's settings.
+        for group, node in self._info.config.items():
+            if isinstance(node, dict) and isinstance(self._run.config.get(group), str):
+                self._run.config.update({f"{group}.{key}": value for key, value in node.items()}, allow_val_change=True)
         if self._info.resumed:  # It has the summary of its last end.
             self._run.summary.update({"status": "running", "fingerprint": None})
             del self._run.summary["error"]
@@ -260,7 +272,7 @@ class Wandb:
             command = _sync_command([folder], "--no-skip-online")
             return f"wandb did not take all of {what} in time. To upload the rest: {command}"
         if not self._is_online:
-            return f"wandb logged offline{self._why_offline}. To upload {what}: {_sync_command(self._unsynced())}"
+            return f"wandb logged offline{self._why_private}. To upload {what}: {_sync_command(self._unsynced())}"
         return f"wandb has {what}: {url}" if url else None
 
 

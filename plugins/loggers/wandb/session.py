@@ -1,6 +1,5 @@
 """What all of a process's runs share in wandb: the user's settings and login, and the service that writes the runs."""
 
-import os
 import ssl
 import threading
 from collections.abc import Iterator, Sequence
@@ -23,26 +22,6 @@ def current() -> Any:
         import wandb
 
         return wandb.setup()
-
-
-def private_mode(*others: Any) -> str | None:
-    """The mode that uploads nothing, if the user has asked for one. `others` are settings that may do so too.
-
-    A session reads the files and the environment only once, and misses what `wandb offline` writes under WANDB_DIR.
-    """
-    with LOCK:
-        import wandb
-
-        modes = {settings.mode for settings in others}
-        users = os.path.join(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings")
-        for folder in {os.getcwd(), os.environ.get("WANDB_DIR") or os.getcwd()}:
-            now = wandb.Settings(root_dir=folder, settings_system=users, quiet=True)
-            now.update_from_system_settings()
-            now.update_from_env_vars(dict(os.environ))
-            modes.add(now.mode)
-    if "disabled" in modes:
-        return "disabled"
-    return "offline" if modes & {"offline", "dryrun"} else None
 
 
 def obstacle(server: str) -> str | None:

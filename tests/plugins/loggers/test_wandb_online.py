@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import sys
 from dataclasses import replace
@@ -19,9 +20,9 @@ from runner.plugins.loggers.wandb import session
 from runner.plugins.loggers.wandb.client import WandbClient
 from runner.records.tracker import Tracker
 from tests.support.clusters import LOCAL_SSH
-from tests.support.runs import REPOSITORY, call, is_alive, wait_until
+from tests.support.runs import REPOSITORY, Result, call, is_alive, wait_until
 from tests.support.wandb_files import offline_runs, overview
-from tests.support.wandb_server import ENTITY, KEY, Server
+from tests.support.wandb_server import ENTITY, KEY, SWEEP, Server
 
 NODE = yaml.safe_load((REPOSITORY / "conf/logger/wandb.yaml").read_text())
 FAILED = {"status": "failed", "error": "No space left.", "fingerprint": None, "metrics": {}}
@@ -105,6 +106,44 @@ def test_turning_it_off_between_two_runs_of_one_process_holds(server, info, tmp_
     write_mode(tmp_path / "wandb", "offline")
     logged(replace(info, id="second", folder=tmp_path / "second"))
     assert list(server.runs) == [f"{ENTITY}/lockstep/ours"]
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+@pytest.mark.parametrize("how", ["command", "variable", "key"])
+def test_a_run_that_was_kept_private_stays_so_in_another_folder(server, info, tmp_path, monkeypatch, mode, how):
+    import wandb
+
+    with monkeypatch.context() as shell:
+        if how == "command":
+            write_mode(tmp_path / "wandb", mode)
+        export(shell, **({"MODE": mode} if how == "variable" else {}))
+        logged(info, summary=FAILED, mode=mode if how == "key" else None)
+        wandb.teardown()
+    for folder in offline_runs(info.folder):  # Or else those that await `wandb sync` would hold it back.
+        shutil.rmtree(folder)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    resumed = replace(info, resumed=True)
+
+    assert "logger.mode=online" in logged(resumed)
+    if mode == "disabled":
+        Tracker(NODE, pytest.fail).publish_table(info, ["job"], [[0]], lambda: False)
+    assert server.requests == []
+    assert len(offline_runs(info.folder)) == (mode == "offline")
+
+
+def test_the_key_lifts_a_stored_mode_for_good(server, info):
+    logged(info, mode="disabled")
+    logged(replace(info, resumed=True), steps=[3], mode="online")
+    logged(replace(info, resumed=True), steps=[4])
+    assert [row["step"] for row in server.runs[f"{ENTITY}/lockstep/ours"].history] == [3, 4]
+
+
+@pytest.mark.parametrize("resumed", [True, False], ids=["a resume of a run that stored no mode", "a rerun"])
+def test_the_mode_of_the_folder_where_a_run_began_holds(server, info, tmp_path, resumed):
+    write_mode(tmp_path / "project/wandb", "disabled")
+    logged(replace(info, resumed=resumed), summary=FINISHED | {"working_folder": str(tmp_path / "project")})
+    assert server.requests == []
 
 
 def test_a_mode_given_to_wandb_setup_holds(server, info):
@@ -286,3 +325,31 @@ def test_a_training_run_and_its_resume_are_one_run_on_the_server(server, train, 
     losses = [row["train/loss"] for row in uploaded.history if "train/loss" in row]
     assert losses == [record["train/loss"] for record in run.records]
     assert uploaded.summary["fingerprint"] == run.fingerprint
+
+
+@pytest.mark.slow
+def test_an_agent_makes_one_run_of_each_trial_of_the_example_sweep(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
+    example = REPOSITORY / "examples/wandb_sweep/sweep.yaml"
+    keys = yaml.safe_load(example.read_text())["parameters"]
+    trials = {"a": ("mlp", 0.25, 0.0), "b": ("cnn", 5e-05, 0.9)}
+    trials = {name: dict(zip(keys, values, strict=True)) for name, values in trials.items()}
+    trials["b"] |= {"strategy": "ddp", "trainer.nodes": 2, "logger.project": "not-the-sweeps"}
+    server.trials = dict(trials)
+
+    call(sys.executable, "-m", "wandb", "sweep", example)
+    printed = call(sys.executable, "-m", "wandb", "agent", "--count", 2, f"{ENTITY}/lockstep/{SWEEP}")
+
+    assert list(server.runs) == [f"{ENTITY}/lockstep/{name}" for name in trials], printed
+    folders = sorted(tmp_path.glob("outputs/*/*"), key=lambda folder: (folder / "summary.json").stat().st_mtime)
+    for trial, uploaded, folder in zip(trials.values(), server.runs.values(), folders, strict=True):
+        run = Result(0, "", "", folder)
+        assert (run.summary["choices"]["model"], run.config["optimizer"]["lr"]) == (
+            trial["model"],
+            trial["optimizer.lr"],
+        )
+        assert (uploaded.fields["sweep"], uploaded.exit_code) == (SWEEP, 0)
+        assert uploaded.config.items() >= trial.items()
+        assert uploaded.config["model._target_"] == run.config["model"]["_target_"]
+        assert uploaded.summary["fingerprint"] == run.fingerprint
+        assert uploaded.summary[yaml.safe_load(server.sweep)["metric"]["name"]] == run.metrics["val/accuracy"]

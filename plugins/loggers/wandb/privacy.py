@@ -1,0 +1,65 @@
+"""Whether the user has asked that a run not be uploaded."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner.files import write_text
+
+from . import session
+
+STORED = "wandb/mode"
+MODES = ("offline", "disabled")
+
+
+def asked(run_folder: Path | None = None) -> str | None:
+    """What wandb's settings say now, here or in the folder from which the run's modules and data are read.
+
+    A session reads the files and the environment only once, and misses what `wandb offline` writes under WANDB_DIR.
+    """
+    folders = {os.getcwd(), os.environ.get("WANDB_DIR"), _working_folder(run_folder) if run_folder else None}
+    users = os.path.join(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings")
+    found = []
+    with session.LOCK:
+        import wandb
+
+        for folder in filter(None, folders):
+            now = wandb.Settings(root_dir=folder, settings_system=users, quiet=True)
+            now.update_from_system_settings()
+            now.update_from_env_vars(dict(os.environ))
+            found.append(now)
+    return mode_of(*found)
+
+
+def mode_of(*settings: Any) -> str | None:
+    """The strictest mode among wandb's `settings`, if any of them uploads nothing."""
+    modes = {one.mode for one in settings}
+    if "disabled" in modes:
+        return "disabled"
+    return "offline" if modes & {"offline", "dryrun"} else None
+
+
+def stored(run_folder: Path) -> str | None:
+    """The mode that the user chose when the run last started."""
+    if not (file := run_folder / STORED).exists():
+        return None
+    return "disabled" if file.read_bytes().strip() == b"disabled" else "offline"
+
+
+def store(run_folder: Path, mode: str) -> None:
+    file = run_folder / STORED
+    with suppress(OSError):  # A full disk is reported by the checkpoint that it fails.
+        if mode in MODES:
+            file.parent.mkdir(exist_ok=True)
+            write_text(file, f"{mode}\n")
+        else:
+            file.unlink(missing_ok=True)
+
+
+def _working_folder(run_folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError):
+        folder: str = json.loads((run_folder / "summary.json").read_bytes())["working_folder"]
+        return folder if os.path.isdir(folder) else None
+    return None
