@@ -1,6 +1,7 @@
 """The replicas' process groups: Gloo for messages, and NCCL for tensors where each replica has a GPU of its own."""
 
 import os
+import socket
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from runner.engine import Process, decode, encode, message_size
 from runner.errors import InputError
 
 from .checks import check_collectives
-from .interfaces import socket_variables
+from .interfaces import peer_variables, socket_variables
 from .mesh import Mesh
 
 # The supervisor's watchdog is the deadline. It can tell a long evaluation from a hang, and a collective cannot.
@@ -29,7 +30,7 @@ class Group:
     def __init__(self, process: Process, device: torch.device, backend: str = "auto") -> None:
         self.process = process
         self.rank, self.size = process.member.rank, len(process.assignment.members)
-        os.environ.update(socket_variables(os.environ, process.network.interface))
+        os.environ.update(socket_variables(os.environ, process, device.type == "cuda"))
         store = self._store()
         with process.waiting("connecting to the other replicas"):
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
@@ -47,6 +48,9 @@ class Group:
         if backend == "nccl" or (backend == "auto" and None not in gpus and not shares_gpus):
             if shares_gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
                 os.environ.update(NCCL_HOSTID=f"replica-{self.rank}", NCCL_IB_DISABLE="1")
+            else:
+                views = self.gather([socket.gethostname(), torch.cuda.device_count()])
+                os.environ.update(peer_variables(os.environ, views, process.note))
             with process.waiting("connecting the GPUs"):
                 self.device, self.tensors = device, dist.new_group(backend="nccl", timeout=PATIENCE)
             check_collectives(process, self.tensors, device)

@@ -1,20 +1,67 @@
-"""Which network interface Gloo and NCCL use."""
+"""The variables that tell Gloo and NCCL which way to the other replicas."""
 
 import socket
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
+from runner.comm import is_loopback
+from runner.engine import Process
 from runner.errors import InputError
 
+GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+HIDDEN_GPUS = (
+    "Slurm shows each task only its own GPU, so NCCL's copies between a node's GPUs go through main memory.\n"
+    "For direct copies, ask for --gpus-per-node in place of --gpus-per-task, and set no --gpu-bind."
+)
 
-def socket_variables(environment: Mapping[str, str], interface: str) -> dict[str, str]:
-    """The user's choice stands, since a site may keep a faster network for tensors. Otherwise both take `interface`."""
-    gloo, present = environment.get("GLOO_SOCKET_IFNAME") or interface, psutil.net_if_addrs()
-    if any(name not in present for name in gloo.split(",") if name):
-        raise InputError(
-            f"GLOO_SOCKET_IFNAME={gloo} names an interface that {socket.gethostname()} lacks. "
-            f"It has {', '.join(sorted(present))}.\nName one of them, or unset the variable."
-        )
-    # Without the "=", NCCL takes the name for a prefix.
-    return {"GLOO_SOCKET_IFNAME": gloo, "NCCL_SOCKET_IFNAME": environment.get("NCCL_SOCKET_IFNAME") or f"={interface}"}
+
+def socket_variables(environment: Mapping[str, str], process: Process, on_gpu: bool) -> dict[str, str]:
+    """The user's choice stands, since a site may keep a faster network for tensors. Otherwise both take the run's."""
+    interface = process.network.interface
+    variables = {GLOO: interface, NCCL: f"={interface}"}  # Without the "=", NCCL takes the name for a prefix.
+    usable = [
+        name
+        for name, entries in psutil.net_if_addrs().items()
+        if any(entry.family in (socket.AF_INET, socket.AF_INET6) for entry in entries)
+    ]
+    for name, accepts in ((GLOO, _gloo_accepts), (NCCL, _nccl_accepts)):
+        if not (chosen := environment.get(name)):
+            continue
+        if accepts(chosen, usable) or (name == NCCL and not on_gpu):
+            variables[name] = chosen
+            continue
+        fault = f"{name}={chosen} names an interface that {socket.gethostname()} lacks, or that has no address."
+        if not is_loopback(process.network.address):
+            raise InputError(f"{fault}\nName one of {', '.join(sorted(usable))}, or unset the variable.")
+        process.note(f"{fault} The run stays on this host, so it uses {interface}.")
+    return variables
+
+
+def peer_variables(
+    environment: Mapping[str, str], views: Sequence[tuple[str, int]], note: Callable[[str], None]
+) -> dict[str, str]:
+    """For replicas with a GPU each. `views` has the host of each, and the number of GPUs that it sees.
+
+    Slurm hides a task's other GPUs from the driver too, unlike CUDA_VISIBLE_DEVICES. NCCL tries to reach them anyway,
+    and fails with "invalid device ordinal".
+    """
+    replicas = Counter(host for host, _ in views)
+    is_hidden = "SLURM_STEP_ID" in environment and any(seen < replicas[host] for host, seen in views)
+    if not is_hidden or environment.keys() & {"NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL"}:
+        return {}
+    note(HIDDEN_GPUS)
+    return {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": environment.get("NCCL_NVLS_ENABLE", "0")}
+
+
+def _gloo_accepts(chosen: str, usable: Sequence[str]) -> bool:
+    return all(name in usable for name in chosen.split(",") if name)
+
+
+def _nccl_accepts(chosen: str, usable: Sequence[str]) -> bool:
+    """NCCL takes any interface that matches a list of prefixes. "=" asks for whole names, and "^" for the others."""
+    names = [name.partition(":")[0] for name in chosen.lstrip("^=").split(",") if name]
+    is_exact = chosen.removeprefix("^").startswith("=")
+    matches = (one in names if is_exact else one.startswith(tuple(names)) for one in usable)
+    return any(match != chosen.startswith("^") for match in matches)
