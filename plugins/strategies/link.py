@@ -3,19 +3,16 @@
 It is a plain TCP socket: unlike a Gloo pair, one can be opened at any time and abandoned without harm.
 """
 
-import hmac
 import secrets
 import socket
 from collections.abc import Callable
 
 import torch
 
-from runner.comm import Channel, Message, serve
+from runner.comm import Channel, Message, challenge, respond, serve
 from runner.contracts import Member
 from runner.engine import Process, encode, probes
 
-GREETING_SECONDS = 10
-KEY_BYTES = 16
 # The two directions of a link: from the process that connects, and back to it.
 OUT, BACK = 0, 1
 
@@ -26,21 +23,21 @@ def packed(message: Message) -> bytes:
 
 
 def listen(process: Process, handle: Callable[[Channel, Member], None]) -> None:
-    """Accept the run's other processes, and call `handle` on a thread for each."""
-    listener, key = process.network.listen(), secrets.token_bytes(KEY_BYTES)
+    """Accept the run's other processes, and call `handle` on a thread for each.
+
+    They prove a key that they get through the supervisor, joined to the run's given secret, which never travels.
+    """
+    listener, key = process.network.listen(), secrets.token_hex()
 
     def admit(connection: socket.socket) -> None:
-        connection.settimeout(GREETING_SECONDS)
         link = Channel(connection)
-        # Nothing is parsed before the key, so stray bytes cannot even make us allocate memory.
-        if not hmac.compare_digest(link.read(KEY_BYTES), key):
-            raise ConnectionRefusedError
+        challenge(connection, key + process.assignment.secret)
         connection.settimeout(None)
         link.write(link.read(4 * probes.PROBE_VALUES), known_bytes(BACK))
         handle(link, Member(*link.receive()["member"]))
 
     serve(listener, admit)
-    process.share(str(process.member), [process.network.advertised, listener.getsockname()[1], key.hex()])
+    process.share(str(process.member), [process.network.advertised, listener.getsockname()[1], key])
 
 
 def connect(process: Process, peer: Member) -> Channel:
@@ -49,7 +46,8 @@ def connect(process: Process, peer: Member) -> Channel:
         connection = socket.create_connection((address or process.network.leader, port), process.timeout)
         connection.settimeout(None)
         link = Channel(connection)
-        link.write(bytes.fromhex(key), known_bytes(OUT))
+        respond(connection, key + process.assignment.secret)
+        link.write(known_bytes(OUT))
         echoed, theirs = link.read(4 * probes.PROBE_VALUES), link.read(4 * probes.PROBE_VALUES)
     ends = str(peer), str(process.member)
     if fault := fault_in(theirs, BACK):

@@ -84,6 +84,12 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_remote(connection: socket.socket) -> bool:
+    """Whether its other end is on another host."""
+    ours, theirs = plain(connection.getsockname()[0]), plain(connection.getpeername()[0])
+    return theirs != ours and not is_loopback(theirs)
+
+
 def address_of(interface: str) -> str:
     interfaces = psutil.net_if_addrs()
     for family in (socket.AF_INET, socket.AF_INET6):

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from runner.comm import LOOPBACK, Channel, Message
+from runner.comm import LOOPBACK, Channel, Message, handshake
 from runner.comm.pipes import Pipes
 from runner.config.job import Job
 from runner.contracts import Placement
@@ -101,8 +101,10 @@ def main() -> int:
     with Interruption() as interruption, Spawner.kept() as spawner:
         spawner.warm_up()
         channel = _connect()
-        if (plain := next(iter(channel), {}).get("job")) is None:
+        order = next(iter(channel), {})
+        if (plain := order.get("job")) is None:
             return 128 + signal.SIGHUP
+        os.environ[handshake.VARIABLE] = order["secret"]
         parts = {"placement": Placement(**plain["placement"]), "mode": Mode(**plain["mode"])}
         places = {"working_folder": os.getcwd(), "folder": os.path.abspath(plain["folder"])}
         job = Job(**{**plain, **parts, **places})

@@ -53,6 +53,8 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
             raise
 
         console.opened(run.folder.path)
+        if len(assigned) > 1:
+            hosts.gate.prepare(run.folder, run.note)
 
         def assign(member: Member) -> Assignment:
             folder = str(run.folder.path) if member == members[0] else None

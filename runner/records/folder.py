@@ -29,6 +29,7 @@ BEST = "best.ckpt"
 LOGS = "logs"
 LOCK = ".lock"
 LEASE = ".lease"
+SECRET = ".secret-"
 # What flock answers on Lustre that is mounted without it, on NFS without its lock service, and on some FUSE mounts.
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 # A folder with any of these holds a run.
@@ -168,6 +169,17 @@ class RunFolder:
         self.make(path.parent)
         self._note_new(path)
         write_text(path, text, sync)
+
+    def write_private(self, name: str, text: str) -> Path:
+        """A new file that only its owner reads. Raises an OSError where the file system would let others, too."""
+        path = self.path / name
+        self._note_new(path)
+        with open(path, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            if os.fstat(file.fileno()).st_mode & 0o077:
+                path.unlink()
+                raise PermissionError(f"{self.path} keeps no file private")
+            file.write(text)
+        return path
 
     def append(self, name: str, text: str) -> None:
         self._note_new(self.path / name)

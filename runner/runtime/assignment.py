@@ -47,6 +47,8 @@ class Assignment:
     # The process's own host fills in the rest.
     working_folder: str = "."
     environment: dict[str, str] = field(default_factory=dict)
+    secret: str = field(default="", repr=False)
+    """The one that every task was given, if any."""
     local_rank: int = 0
     local_count: int = 1
     """The replicas on this host."""

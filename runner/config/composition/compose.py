@@ -120,7 +120,8 @@ class Composer:
             with read_write(composed.hydra):
                 composed.hydra.runtime.output_dir = folder
             HydraConfig.instance().set_config(composed)
-            environment = dict(composed.hydra.job.env_set)
+            environment = dict(composed.hydra.job.env_set)  # It holds those of env_copy too.
+            template.refuse_secret(environment)
             follows_loader = OmegaConf.select(composed, "batch.size") == "loader"
         job = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=environment)
 

@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from omegaconf.resolvers import oc
 
+from runner.comm import handshake
 from runner.contracts import Config
+from runner.errors import InputError
 
 ROOT_VARIABLE, ROOT_MARKER = "PROJECT_ROOT", ".project-root"
 # These groups set up the stock Trainer there, and have other settings here.
@@ -41,11 +44,20 @@ def without_stock_trainer(config: Config) -> Config:
 
 def environment_variable(name: str, *default: Any) -> str | None:
     """The ${oc.env:…} resolver. The template's train.py sets PROJECT_ROOT to the folder that holds its marker."""
+    refuse_secret([name])
     if name == ROOT_VARIABLE and name not in os.environ and not default:
         for folder in (Path.cwd(), *Path.cwd().parents):
             if (folder / ROOT_MARKER).exists():
                 return str(folder)
     return oc.env(name, *default)
+
+
+def refuse_secret(variables: Container[str]) -> None:
+    if handshake.VARIABLE in variables:
+        raise InputError(
+            f"A config may neither read nor set {handshake.VARIABLE}, since configs are stored and logged.\n"
+            "Set it in each task's environment only."
+        )
 
 
 def _has(file: Path, pattern: str) -> bool:

@@ -51,7 +51,7 @@ class Agent:
         began, noticed, place = time.monotonic(), False, f"{self.placement.host}:{self.placement.ports[0]}"
         while not self.interruption.number:
             try:
-                return rendezvous.connect(self.placement)
+                return rendezvous.connect(self.job, self.placement)
             except OSError as error:
                 fault = error.strerror or str(error)
             if time.monotonic() - began > self.timeout:

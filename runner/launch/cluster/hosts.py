@@ -13,6 +13,7 @@ from runner.comm.network import Network
 from runner.config.job import Job
 from runner.contracts import Member
 from runner.launch.cluster import rendezvous
+from runner.launch.cluster.secret import Gate
 from runner.launch.local.host import Host
 from runner.launch.local.spawner import Spawner
 
@@ -31,6 +32,7 @@ class Hosts:
         self.task_of = {member: task for task, members in enumerate(task_members) for member in members}
         self.awaited = set(range(1, len(task_members)))
         """The tasks that have never arrived."""
+        self.gate = Gate(job)
         self._local = Host(job, task_members[0], spawner, self._report)
         self._agents: dict[int, Channel] = {}
         self._hellos: dict[int, rendezvous.Hello] = {}
@@ -75,6 +77,7 @@ class Hosts:
         """From now on, a task that arrives is told the same."""
         with self._lock:
             self._ending = code, f"{message} It ended before this task arrived, so there is nothing left to do."
+        self.gate.ready.set()
         for task in list(self._agents):
             self.dismiss(task, code, message)
 
@@ -83,6 +86,7 @@ class Hosts:
         deadline = time.monotonic() + CLOSE_SECONDS
         while self._agents and time.monotonic() < deadline:
             time.sleep(0.01)
+        self.gate.close()
         if self._listener:
             with self._listener, suppress(OSError):
                 self._listener.shutdown(socket.SHUT_RDWR)
@@ -98,7 +102,7 @@ class Hosts:
         """Runs for as long as the task is connected."""
         assert self.placement
         channel = Channel(connection)
-        hello = rendezvous.await_hello(channel, self.placement)
+        hello = rendezvous.await_hello(channel, self.placement, self.gate)
         task, name, members = hello.task, self.name(hello.task), self.task_members[hello.task]
         with self._lock:
             if reason := rendezvous.objection(hello, self._settings, self.placement.tasks):

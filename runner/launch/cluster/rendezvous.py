@@ -1,11 +1,12 @@
 """How the other tasks find the first, and which of them it lets in.
 
 The first task speaks first, with the job's token, so that a task never tells another job or another service anything.
+Then both prove the run's secret, and only after that does the first task read a message.
 """
 
 import errno
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,10 +15,11 @@ from runner.config.identity import differences, experiment_settings
 from runner.config.job import Job
 from runner.contracts import Config, Placement
 from runner.errors import InputError
+from runner.launch.cluster.secret import Gate, prove
 from runner.text import shown
 
 # Raise it whenever what tasks or replicas send each other changes.
-PROTOCOL = 3
+PROTOCOL = 4
 CONNECT_SECONDS = 2
 HELLO_SECONDS = 10
 
@@ -64,7 +66,7 @@ def listen(placement: Placement) -> socket.socket:
     ) from fault
 
 
-def connect(placement: Placement) -> Channel:
+def connect(job: Job, placement: Placement) -> Channel:
     """Try each port once, for the first task of this very job. The OSError says why none was found."""
     fault: OSError
     for port in placement.ports:
@@ -75,7 +77,12 @@ def connect(placement: Placement) -> Channel:
             continue
         greeting = next(iter(channel), {})
         if greeting.get("token") == placement.token:
-            check_protocol(placement.tasks[0], greeting)
+            with ExitStack() as on_failure:
+                on_failure.callback(channel.close)
+                check_protocol(placement.tasks[0], greeting)
+                channel.connection.settimeout(HELLO_SECONDS)
+                prove(channel.connection, greeting, job, placement.tasks[0])
+                on_failure.pop_all()
             return channel
         fault = OSError("another job or program answers there" if greeting else "what listens there sent no greeting")
         channel.close()
@@ -94,13 +101,15 @@ def say_hello(channel: Channel, job: Job, placement: Placement) -> None:
     channel.emit("hello", **identity, **addresses, chosen=bool(interface), fault=fault)
 
 
-def await_hello(channel: Channel, placement: Placement) -> Hello:
+def await_hello(channel: Channel, placement: Placement, gate: Gate) -> Hello:
     """Raises an OSError unless the peer is a task of this job."""
     channel.connection.settimeout(HELLO_SECONDS)
-    channel.emit("greeting", token=placement.token, protocol=PROTOCOL)
+    channel.emit("greeting", token=placement.token, protocol=PROTOCOL, **gate.terms())
+    knows_secret = gate.challenge(channel.connection)
     with suppress(ValidationError):
         hello = Hello.model_validate(channel.receive())
         if hello.token == placement.token and 0 < hello.task < len(placement.tasks):
+            gate.enter(placement, hello.task, knows_secret, network.is_remote(channel.connection))
             return hello
     raise ConnectionRefusedError
 

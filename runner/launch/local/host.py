@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from runner.comm import Channel, Message
+from runner.comm import Channel, Message, handshake
 from runner.config.identity import with_own_places
 from runner.config.job import Job
 from runner.contracts import Member
@@ -130,6 +130,7 @@ class Host:
             config=with_own_places(assignment.config, job.config),
             working_folder=job.working_folder,
             environment=job.environment,
+            secret=handshake.given_secret(),
             local_rank=peers.index(member) + (job.placement.first_device if job.placement else 0),
             local_count=max(len(peers), job.placement.replicas_on_host if job.placement else 1),
         )

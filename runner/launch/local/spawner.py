@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import ClassVar
 
-from runner.comm import Channel
+from runner.comm import Channel, handshake
 from runner.launch.local.zygote import bootstrap, import_path
 
 # Each of these would otherwise let bits depend on the host.
@@ -139,4 +139,6 @@ class Spawner:
 
 
 def _environment() -> dict[str, str]:
-    return {**DEFAULT_ENVIRONMENT, **os.environ, "PYTHONUNBUFFERED": "1"}
+    """Without the secret, since the user's code may print or log its environment."""
+    inherited = {name: value for name, value in os.environ.items() if name != handshake.VARIABLE}
+    return {**DEFAULT_ENVIRONMENT, **inherited, "PYTHONUNBUFFERED": "1"}

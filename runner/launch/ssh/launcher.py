@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import secrets
 import subprocess
 import time
 from collections.abc import Sequence
@@ -99,10 +100,11 @@ class Launcher:
     def _start(self, hellos: Sequence[Message]) -> None:
         relative = os.path.relpath(self.folder)
         folder = str(self.folder) if relative.startswith("..") else relative
+        secret = secrets.token_hex()
         for index, task in enumerate(self.tasks):
             placement = placement_of_task(self.placement, index, hellos)
             job = replace(self.job, config=self._config, placement=placement, folder=folder)
-            task.channel.emit("job", job=asdict(job))
+            task.channel.emit("job", job=asdict(job), secret=secret)
         self._started = True
 
     def _poll(self) -> tuple[Task, Message] | None:

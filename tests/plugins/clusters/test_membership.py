@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 
+from runner.comm import respond
 from tests.support.clusters import LOOPBACK, Braked, Cluster, family, frozen, wait_for
 from tests.support.runs import is_alive, wait_until
 
@@ -30,6 +31,7 @@ def send_stray_bytes(port):
     ]:
         with socket.create_connection((LOOPBACK, port), 60) as connection, connection.makefile("rb") as reader:
             token = json.loads(reader.readline())["token"]
+            respond(connection, "")  # This run has no secret.
             with suppress(ConnectionError):
                 connection.sendall(stray(token) if callable(stray) else stray)
                 assert reader.read() == b""
@@ -61,6 +63,7 @@ def test_a_run_has_the_bits_of_one_device_whatever_its_workers_do(train, launch,
     assert not any(map(is_alive, killed))
     assert f"{cluster.name('chief')} is lost" in run.output
     assert f"{cluster.name('worker', 1)} was turned away" in run.output
+    assert "This run has no secret" in run.stderr
     assert "Traceback" not in run.output
     assert cluster.writers() == {"ps-0"}
     assert on_disk["fingerprint"] == train(*CNN).fingerprint

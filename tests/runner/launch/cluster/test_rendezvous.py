@@ -7,10 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from runner.comm import Channel
+from runner.config.job import Job
 from runner.contracts import Placement
 from runner.errors import InputError
 from runner.launch.cluster import rendezvous
+from runner.launch.cluster.secret import Gate
 from tests.support.clusters import LOOPBACK
+
+JOB = Job({}, {}, [], "run", False, ".")
 
 
 def placement(port):
@@ -27,17 +31,19 @@ def placement(port):
 )
 def test_a_task_names_what_answers_in_place_of_its_first_task(greeting, error, named):
     with socket.create_server((LOOPBACK, 0)) as listener, ThreadPoolExecutor(1) as pool:
-        connecting = pool.submit(rendezvous.connect, placement(listener.getsockname()[1]))
+        connecting = pool.submit(rendezvous.connect, JOB, placement(listener.getsockname()[1]))
         with listener.accept()[0] as connection, pytest.raises(error, match=named):
             connection.sendall(greeting)
             connecting.result()
 
 
 def test_a_task_of_the_first_release_can_read_our_greeting():
-    ours, theirs = socket.socketpair()
+    (gate := Gate(JOB)).ready.set()
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        theirs, ours = socket.create_connection(listener.getsockname()), listener.accept()[0]
     with ours, theirs, theirs.makefile("rb") as reader:
         theirs.shutdown(socket.SHUT_WR)
         with pytest.raises(ConnectionError):
-            rendezvous.await_hello(Channel(ours), placement(1))
+            rendezvous.await_hello(Channel(ours), placement(1), gate)
         greeting = json.loads(reader.readline())
     assert (greeting["kind"], greeting["token"]) == ("greeting", "ours") and greeting["protocol"] > 2
