@@ -184,7 +184,10 @@ class Placement:
     replicas_on_host: int = 1
     job_id: str | None = None
     """Stays the same when the cluster restarts the job. It names the run folder, so that the restart finds it."""
-    restarted: bool = False
+    restarted: bool | None = False
+    """None where the cluster does not say, but gives no other job this id. Under False, a finished run is done anew."""
+    began: float = 0.0
+    """Where an earlier job may have had this id: a run that finished before this time, in Unix seconds, was its."""
     requeue: list[str] | None = None
     """A command that has the cluster start the job again, for a run that has saved before its time limit."""
     commands: list[list[str]] | None = None

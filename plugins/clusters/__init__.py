@@ -32,6 +32,8 @@ class Auto:
         # The innermost first: torchrun may run inside a Slurm job or a pod, and sets variables that a pod has too.
         for system in (tf_config, torchrun, mpi, kubeflow, slurm, pet):
             if placement := system.read(os.environ, wanted):
+                if name := os.environ.get("LOCKSTEP_JOB_ID"):
+                    placement = replace(placement, job_id=f"job-{name}", restarted=placement.restarted or None, began=0)
                 return replace(placement, ports=[self.port]) if self.port else placement
         if text := unjoined.warning(os.environ):
             _warn(text)

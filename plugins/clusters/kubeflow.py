@@ -15,6 +15,8 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         return None
     if slurm.has_started(environment, number(environment, "RANK"), number(environment, "WORLD_SIZE")):
         return None  # enroot's hook for PyTorch images copies these from Slurm's.
+    if ":" in environment.get("PET_NNODES", ""):
+        return None  # An elastic job, which the PET_* variables describe better.
     # Newer operators multiply WORLD_SIZE by nprocPerNode, while RANK still counts pods.
     per_pod = environment.get("PET_NPROC_PER_NODE", "")
     devices = int(per_pod) if per_pod.isdecimal() and int(per_pod) else None
@@ -40,5 +42,4 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         first_device=number(environment, "LOCAL_RANK") if "LOCAL_RANK" in environment and replicas == 1 else 0,
         replicas_on_host=replicas,
         job_id=f"pytorchjob-{environment.get('HOSTNAME', host) if host == 'localhost' else host}",
-        restarted="KUBERNETES_SERVICE_HOST" in environment,  # A pod is not told whether it is the first of its name.
     )

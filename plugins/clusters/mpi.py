@@ -1,32 +1,32 @@
-"""The variables of mpirun: Open MPI's own, or PMI's, which MPICH and Intel MPI set. No MPI library is used."""
+"""The variables of mpirun: Open MPI's own, or PMI's, as of MPICH, Intel MPI and Cray. No MPI library is used."""
 
 from collections.abc import Mapping
-
-import psutil
 
 from runner.comm import LOOPBACK
 from runner.contracts import Placement
 from runner.errors import InputError
 
 from . import slurm
-from .rendezvous import bind_address, number, ports_for, token
+from .rendezvous import bind_address, launcher, number, ports_for, token
 
 # A task's rank and the number of tasks: in the job, and then on its host.
 OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")
 PMI = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+CRAY = ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE")
 
 
 def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
-    rank, size, local_rank, local_size = OPEN_MPI if OPEN_MPI[0] in environment else PMI
+    rank, size, local_rank, local_size = _names(environment)
     knows_host = local_size in environment
-    if size not in environment or (not knows_host and "SLURM_STEP_ID" in environment):  # srun --mpi=pmi2 sets PMI's.
+    is_sruns = "SLURM_STEP_ID" in environment and (not knows_host or local_size in CRAY)  # As under srun --mpi=pmi2.
+    if size not in environment or is_sruns:
         return None
     if (tasks := number(environment, size)) == 1:
         return None
     index = number(environment, rank, below=tasks)
     here = number(environment, local_size) if knows_host else 1
     if here == tasks:
-        job_token = token("mpi", environment.get("PMIX_NAMESPACE") or _launcher(rank))
+        job_token = token("mpi", environment.get("PMIX_NAMESPACE") or launcher(rank).pid)  # PMI gives a job no name.
         host, ports = LOOPBACK, ports_for(job_token)
     elif environment.keys() >= {"MASTER_ADDR", "MASTER_PORT"}:
         host, ports = environment["MASTER_ADDR"], [number(environment, "MASTER_PORT", below=65536)]
@@ -55,15 +55,11 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         token=job_token,
         first_device=number(environment, local_rank) if knows_host else 0,
         replicas_on_host=here * replicas,
+        **slurm.restart_fields(environment),
     )
 
 
-def _launcher(rank: str) -> int:
-    """PMI gives a job no name. The tasks of one host share the nearest ancestor that has no `rank` variable."""
-    for ancestor in psutil.Process().parents():
-        try:
-            if rank not in ancestor.environ():
-                return ancestor.pid
-        except psutil.AccessDenied:
-            return ancestor.pid
-    return 0
+def _names(environment: Mapping[str, str]) -> tuple[str, str, str, str]:
+    if OPEN_MPI[0] in environment:
+        return OPEN_MPI
+    return CRAY if CRAY[3] in environment else PMI

@@ -41,7 +41,6 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         token=token("pet", host, port),
         replicas_on_host=replicas,
         job_id=f"kubeflow-{host}" if "KUBERNETES_SERVICE_HOST" in environment else None,
-        restarted=True,  # A pod is not told whether it is the first of its name.
     )
 
 

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 
+import psutil
+
 from runner.comm import EVERYWHERE, LOOPBACK, is_loopback
 from runner.errors import InputError
 
@@ -33,6 +35,17 @@ def grid(tasks: int, nodes: int) -> dict[str, int]:
     """The counts for one task per replica. Where nodes have unequal shares, each task counts as a node."""
     even = nodes and tasks % nodes == 0
     return {"trainer.nodes": nodes if even else tasks, "trainer.devices": tasks // nodes if even else 1}
+
+
+def launcher(variable: str) -> psutil.Process:
+    """The program that set `variable` for this task: its nearest ancestor without it, since a script may be between."""
+    for ancestor in psutil.Process().parents():
+        try:
+            if variable not in ancestor.environ():
+                return ancestor
+        except psutil.AccessDenied:
+            return ancestor
+    return psutil.Process(1)
 
 
 def number(environment: Mapping[str, str], name: str, below: int | None = None) -> int:

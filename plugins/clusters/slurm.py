@@ -7,6 +7,7 @@ import socket
 import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from runner.comm import LOOPBACK
 from runner.contracts import Placement
@@ -38,9 +39,7 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         bind=LOOPBACK,
         token=job_token,
         replicas_on_host=local,
-        job_id=f"slurm-{job}",
-        restarted=restarts != "0",
-        requeue=["scontrol", "requeue", _own_id(environment)],
+        **restart_fields(environment),
     )
     if not _is_step(environment):
         return alone
@@ -63,6 +62,17 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         first_device=int(environment.get("SLURM_LOCALID", 0)) * replicas,
         replicas_on_host=replicas * math.ceil(tasks / len(nodes)),
     )
+
+
+def restart_fields(environment: Mapping[str, str]) -> dict[str, Any]:
+    """What lets a placement outlast a requeue, whichever launcher has started the tasks. Empty outside Slurm."""
+    if "SLURM_JOB_ID" not in environment:
+        return {}
+    return {
+        "job_id": f"slurm-{environment['SLURM_JOB_ID']}",
+        "restarted": environment.get("SLURM_RESTART_COUNT", "0") != "0",
+        "requeue": ["scontrol", "requeue", _own_id(environment)],
+    }
 
 
 def has_started(environment: Mapping[str, str], rank: int, size: int) -> bool:

@@ -1,14 +1,16 @@
 """torchrun's variables, static or elastic: one task per replica."""
 
-import os
+import re
 from collections.abc import Mapping
-
-import psutil
+from typing import Any
 
 from runner.comm import EVERYWHERE, LOOPBACK
 from runner.contracts import Placement
 
-from .rendezvous import bind_address, grid, number, ports_for, token
+from . import slurm
+from .rendezvous import bind_address, grid, launcher, number, ports_for, token
+
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
@@ -19,9 +21,6 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
     host = environment.get("MASTER_ADDR", "") if nodes > 1 else LOOPBACK
     # torchrun itself holds MASTER_PORT, which is why no other job on the first host has that number.
     job_token = token("torchrun", run_id, number(environment, "MASTER_PORT"))
-    if run_id == "none":  # The static rendezvous has no id. Its agent, our parent, outlives every restart.
-        agent = psutil.Process(os.getppid())
-        run_id = token(agent.pid, agent.create_time())[:8]
     nodes_are_known = nodes > 1 and tasks == nodes * here  # With unequal shares, a rank does not tell its node.
     return Placement(
         name="torchrun",
@@ -36,6 +35,34 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         token=job_token,
         first_device=number(environment, "LOCAL_RANK"),
         replicas_on_host=here,
-        job_id=f"torchrun-{run_id}",
-        restarted=environment.get("TORCHELASTIC_RESTART_COUNT", "0") != "0",
+        **_restart_fields(environment),
     )
+
+
+def _restart_fields(environment: Mapping[str, str]) -> dict[str, Any]:
+    """Name the job by what lasts longest: --rdzv-id, the scheduler's job, the rendezvous, or else this host's agent."""
+    run_id, agent = environment["TORCHELASTIC_RUN_ID"], launcher("TORCHELASTIC_RUN_ID")
+    command = " ".join(agent.cmdline())
+
+    def option(name: str) -> str:
+        """torchrun passes on none of these."""
+        typed = re.search(rf"--rdzv[-_]{name}[= ](\S+)", command)
+        return typed[1] if typed else environment.get(f"PET_RDZV_{name.upper()}", "")
+
+    # Without --rdzv-id the id is "none", or on one node a UUID that torchrun draws at each start.
+    is_named = run_id != "none" and (run_id == option("id") or not UUID.fullmatch(run_id))
+    fields = slurm.restart_fields(environment) if not is_named or run_id == environment.get("SLURM_JOB_ID") else {}
+    if is_named:
+        fields["job_id"] = f"torchrun-{run_id}"
+    elif not fields:
+        if "KUBERNETES_SERVICE_HOST" in environment and "PET_MASTER_ADDR" in environment:
+            run_id = environment["PET_MASTER_ADDR"]
+        elif option("backend") not in ("", "static") and not (option("endpoint") or ":0").endswith(":0"):
+            run_id = option("endpoint").replace(":", "-")  # Any agent may get rank 0, and this is all that they share.
+        elif run_id == "none":
+            run_id = token(agent.pid, agent.create_time())[:8]
+        fields["job_id"] = f"torchrun-{run_id}"
+    if fields.get("restarted"):  # By Slurm, so this agent is younger than the job.
+        return fields
+    restarted = environment.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    return fields | {"restarted": restarted, "began": agent.create_time()}

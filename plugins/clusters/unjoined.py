@@ -6,19 +6,25 @@ from contextlib import suppress
 from pathlib import Path
 
 MPIRUN = "start the command with mpirun or torchrun, or give it cluster=ssh and cluster.hosts"
+TORCHRUN = "have each host start the command with torchrun"
 
 
 def warning(environment: Mapping[str, str]) -> str | None:
     """What to tell a task that has joined no cluster."""
-    for name, hosts, remedy in (
-        ("LSF", environment.get("LSB_MCPU_HOSTS", "").split()[::2], MPIRUN),  # Each host is followed by its slots.
-        ("PBS", _pbs_hosts(environment), MPIRUN),
-        ("SageMaker", _sagemaker_hosts(environment), "have each host start the command with torchrun"),
+    for name, count, remedy in (
+        ("LSF", len(set(environment.get("LSB_MCPU_HOSTS", "").split()[::2])), MPIRUN),  # Each host, then its slots.
+        ("PBS", len(set(_pbs_hosts(environment))), MPIRUN),
+        ("Grid Engine", _count(environment, "NHOSTS"), MPIRUN),
+        ("SageMaker", len(_sagemaker_hosts(environment)), TORCHRUN),
+        ("AWS Batch", _count(environment, "AWS_BATCH_JOB_NUM_NODES"), TORCHRUN),
     ):
-        if (count := len(set(hosts))) > 1:
+        if count > 1:
             return _alone(f"{name} gave this job {count} hosts", remedy)
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in environment:  # Only Ray's own client could count the hosts.
-        return _alone("This is a Ray job", "start the command with torchrun on each")
+        return _alone("This is a Ray job", TORCHRUN)
+    missing = " and ".join(name for name in ("MASTER_ADDR", "RANK") if name not in environment)
+    if missing and (size := _count(environment, "WORLD_SIZE")) > 1:  # Lightning's own launchers set NODE_RANK alone.
+        return _alone(f"WORLD_SIZE={size} is set without {missing}", f"set {missing} too, or {TORCHRUN}")
     return None
 
 
@@ -29,8 +35,12 @@ def _alone(finding: str, remedy: str) -> str:
     )
 
 
+def _count(environment: Mapping[str, str], name: str) -> int:
+    return int(environment[name]) if environment.get(name, "").isdecimal() else 0
+
+
 def _pbs_hosts(environment: Mapping[str, str]) -> list[str]:
-    with suppress(KeyError, OSError, ValueError):  # Only the job's first host need have the file.
+    with suppress(KeyError, OSError, ValueError):  # A host on each line. Only the job's first host has the file.
         return Path(environment["PBS_NODEFILE"]).read_text(encoding="utf-8").split()
     return []
 

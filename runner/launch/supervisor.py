@@ -33,7 +33,7 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
     if job.placement and job.placement.commands:
         return Launcher(job, console, interruption).run()
     if job.placement and job.placement.index == 0 and job.earlier is None:
-        resume_if_restarted(job)
+        resume_if_restarted(job, console)
     batching = Batching.of(job.config)
     assigned = task_members(batching, job.placement)
     check_capacity(assigned[job.placement.index if job.placement else 0], job.config["trainer"]["loader_workers"])

@@ -154,7 +154,9 @@ def test_pods_with_pet_variables_alone_meet(describe, variables, first, place, d
     assert (joined().index, joined().token, joined().job_id) == (0, last.token, f"kubeflow-{place[0]}")
 
 
-@pytest.mark.parametrize("change", [{"PET_NNODES": "2:4"}, {"PET_NNODES": "2"}, {"HOSTNAME": "a-node"}])
+@pytest.mark.parametrize(
+    "change", [{"PET_NNODES": "2:4"}, {**POD, "PET_NNODES": "2:4"}, {"PET_NNODES": "2"}, {"HOSTNAME": "a-node"}]
+)
 def test_pods_that_cannot_be_numbered_are_sent_to_torchrun(describe, change):
     describe(ELASTIC | change)
     with pytest.raises(InputError, match="torchrun -m runner"):
@@ -184,6 +186,11 @@ def test_the_pods_of_a_trainjob_train_one_run(launch, train):
         ({"SM_HOSTS": '["algo-1","algo-2","algo-3"]'}, "SageMaker gave this job 3 hosts"),
         ({"SM_HOSTS": '["algo-1"]'}, None),
         ({"SM_HOSTS": "algo-1"}, None),
+        ({"NHOSTS": "2"}, "Grid Engine gave this job 2 hosts"),
+        ({"NHOSTS": "1"}, None),
+        ({"AWS_BATCH_JOB_NUM_NODES": "4"}, "AWS Batch gave this job 4 hosts"),
+        ({"MASTER_ADDR": "a", "WORLD_SIZE": "2", "NODE_RANK": "1"}, "WORLD_SIZE=2 is set without RANK"),
+        ({"WORLD_SIZE": "1"}, None),
         ({"RAY_JOB_CONFIG_JSON_ENV_VAR": "{}"}, "This is a Ray job"),
     ],
 )

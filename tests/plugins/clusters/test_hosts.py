@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import hosts as network
 from tests.support.clusters import Braked, tf_config, wait_for
-from tests.support.runs import records, wait_until
+from tests.support.runs import Command, processes, records, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -199,6 +199,18 @@ def test_elastic_torchrun_resumes_by_itself_after_a_killed_replica(hosts, brake,
     assert "Resuming from step" in outputs[0]
     assert (summary(folder)["id"], summary(folder)["fingerprint"]) == (first, fingerprint())
     assert list(hosts[0].folder.glob("outputs/*")) == [folder]
+    assert writers(hosts) == ["host0"]
+
+
+@pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
+def test_open_mpi_starts_one_run_on_hosts_with_unequal_shares(ssh, hosts, fingerprint):
+    first, short = hosts[0], "trainer.max_steps=5"
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3", "-host", "host0:1,host1:2"]
+    mpirun += ["--mca", "plm_rsh_args", f"-F {first.root}/ssh_config", "-x", "MASTER_ADDR=host0"]
+    prefix = [*first.prefix, *mpirun, "-x", "MASTER_PORT=29500"]
+    run = Command([*DDP, HERE, short], first.root, first.folder / "run", prefix=prefix).wait(0)
+    assert (run.summary["replicas"], run.fingerprint) == (3, fingerprint(short))
+    assert [one["host"] for one in processes(run.folder)] == ["host0", "host1", "host1"]
     assert writers(hosts) == ["host0"]
 
 

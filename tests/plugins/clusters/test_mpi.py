@@ -21,8 +21,13 @@ def mpich(rank, size, local_rank, local_size):
     return {name: str(value) for name, value in values.items()}
 
 
-@pytest.mark.parametrize("task", [open_mpi, mpich])
-class TestEither:
+def cray(rank, size, local_rank, local_size):
+    values = {"RANK": rank, "SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_SIZE": local_size}
+    return {f"PMI_{name}": str(value) for name, value in values.items()}
+
+
+@pytest.mark.parametrize("task", [open_mpi, mpich, cray])
+class TestEach:
     def test_tasks_on_one_host_meet_on_loopback(self, task):
         found = mpi.read(task(2, 3, 2, 3) | MEETING, {})
         assert (found.index, found.first_device, found.host, found.bind) == (2, 2, "127.0.0.1", "127.0.0.1")
@@ -51,16 +56,18 @@ def test_two_jobs_on_one_host_do_not_mix():
     ("variables", "name"),
     [
         ({"PMI_RANK": "1", "PMI_SIZE": "2"}, "Slurm job 7"),
+        (cray(1, 2, 1, 2), "Slurm job 7"),
         (mpich(1, 2, 0, 1), "Slurm job 7"),
         (mpich(3, 4, 1, 2) | MEETING, "mpirun"),
         (open_mpi(1, 2, 1, 2), "mpirun"),
     ],
-    ids=["srun --mpi=pmi2", "as srun numbers them", "more than srun started", "one host"],
+    ids=["srun --mpi=pmi2", "srun on a Cray", "as srun numbers them", "more than srun started", "one host"],
 )
 def test_inside_slurm_whoever_started_the_tasks_numbers_them(monkeypatch, variables, name):
     for key, value in (SRUN | variables).items():
         monkeypatch.setenv(key, value)
-    assert Auto(interface=None, port=None).join({}).name == name
+    found = Auto(interface=None, port=None).join({})
+    assert (found.name, found.job_id, found.requeue) == (name, "slurm-7", ["scontrol", "requeue", "7"])
 
 
 @pytest.mark.slow
