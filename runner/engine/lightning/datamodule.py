@@ -1,14 +1,10 @@
 """The splits behind a LightningDataModule's loaders. Our plan takes the loaders' place."""
 
-import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from pytorch_lightning import LightningModule
 from pytorch_lightning.core.hooks import DataHooks
 from pytorch_lightning.utilities import CombinedLoader
@@ -22,12 +18,12 @@ from runner.engine.device.randomness import host_state, own_randomness, seed_all
 from runner.engine.lightning import loaders
 from runner.engine.lightning.hooks import TRANSFER_HOOKS, overrides
 from runner.engine.lightning.loaders import Collated, Combined, Loader
+from runner.engine.lightning.preparing import prepare_once
 from runner.engine.lightning.replacements import replace
 from runner.engine.lightning.trainer_proxy import TrainerProxy
 from runner.errors import InputError, suggest
 
 STAGES = {"fit": ("train", "val"), "test": ("test",)}
-PREPARE_SECONDS = 3600
 
 
 Streaming = Callable[[str, Any, Callable[[Any], Any], int | None], Any]
@@ -155,14 +151,6 @@ class Loaded(Splits):
             set_host_state(first_state)
             self.source.setup("test")
             self.was_split_again = True
-
-
-def prepare_once(source: Any) -> None:
-    """One process of a host at a time, so that the first downloads and the others find the files there."""
-    if overrides(source, "prepare_data", DataHooks):
-        # By number, since in a container the user may have no name.
-        with FileLock(Path(tempfile.gettempdir(), f"lockstep-prepare-{os.getuid()}.lock"), timeout=PREPARE_SECONDS):
-            source.prepare_data()
 
 
 def _warnings_about(loader: Loader, split: str, batch: Config) -> list[str]:

@@ -14,9 +14,9 @@ from runner.contracts import Config, Measure
 from runner.engine.data.splits import kind_of, number_of
 from runner.engine.evaluation.monitor import Monitor
 from runner.engine.lightning import hooks
-from runner.engine.lightning.datamodule import prepare_once
 from runner.engine.lightning.effects.attributes import engine_attributes
 from runner.engine.lightning.effects.side_effects import SideEffects
+from runner.engine.lightning.preparing import prepare_once
 from runner.engine.lightning.replacements import replace
 from runner.engine.lightning.trainer_proxy import TrainerProxy
 from runner.engine.step.learner import Evaluated

@@ -1,16 +1,13 @@
 import csv
-import pwd
 import re
 import shlex
 import shutil
-import tempfile
 from dataclasses import replace
 
 import pytest
 import pytorch_lightning as pl
 import torch
 
-from runner.engine.lightning.datamodule import prepare_once
 from runner.engine.lightning.effects.attributes import Attributes
 from tests.support.layouts import parameter_server
 from tests.support.lightning_parts import Bare, Full, Points
@@ -139,20 +136,6 @@ def test_a_list_that_steps_append_to_may_not_be_changed_otherwise(step, stray):
         step(module.window)
 
     assert named == (["window"] if stray else [])
-
-
-def test_data_is_prepared_for_a_user_without_a_name(monkeypatch, tmp_path):
-    class Downloading(pl.LightningDataModule):
-        def prepare_data(self):
-            (tmp_path / "rows").touch()
-
-    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    prepare_once(Downloading())
-
-    assert (tmp_path / "rows").exists()
 
 
 @pytest.mark.slow
