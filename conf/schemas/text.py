@@ -1,13 +1,15 @@
 """The choices that train on text."""
 
 from importlib.util import find_spec
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from runner.config.schema import Count, DataSchema, Fraction, Layers, Schema, Text, Width
+from runner.config.schema import Count, DataSchema, Fraction, Layers, Natural, Positive, Schema, Text, Width
 
 from .core import Task
+
+MOST_RANK = 2**14
 
 
 class PlainText(DataSchema):
@@ -54,10 +56,23 @@ class GPT(Schema):
         return self
 
 
+class Lora(Schema):
+    r: Annotated[Natural, Field(le=MOST_RANK)]
+    alpha: Positive
+    dropout: Fraction
+    target_modules: Annotated[
+        Annotated[list[Text], Field(min_length=1)] | str | None,
+        Field(description="a list of layers' names, such as [q_proj,v_proj], a regular expression, all-linear or null"),
+    ]
+
+
 class HuggingFace(Schema):
+    layout = ("revision",)  # With one, the run knows the model by its hash.
     name: Text
+    revision: Text | None = None
     max_tokens: Count | None
     freeze: list[Text]
+    lora: Lora | None = None
 
     @model_validator(mode="after")
     def is_installed(self) -> Self:
@@ -65,6 +80,8 @@ class HuggingFace(Schema):
             raise ValueError(
                 "model=huggingface needs transformers. In Lockstep's folder, run: pip install '.[huggingface]'"
             )
+        if self.lora and self.lora.r and find_spec("peft") is None:
+            raise ValueError("model.lora needs peft. In Lockstep's folder, run: pip install '.[huggingface]'")
         return self
 
 

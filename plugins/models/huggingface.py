@@ -1,8 +1,9 @@
 """A pretrained model from the Hugging Face Hub or a folder, as a text classifier or a causal language model."""
 
+import json
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,13 @@ from torch import Tensor, nn
 
 from runner import progress
 from runner.contracts import Config, Task
-from runner.engine import to_device
+from runner.engine import digest, to_device
 from runner.errors import InputError, suggest
 
 from ..tasks.language_model import LanguageModel
+from .frozen_base import FrozenBase
 from .inputs import Shape
+from .lora import with_adapter
 
 UNLIMITED = 2**31
 PADDED_TO = 16
@@ -39,20 +42,23 @@ class HuggingFace(nn.Module):
         name: str,
         max_tokens: int | None,
         freeze: Sequence[str],
+        revision: str | None = None,
+        lora: Config | None = None,
     ) -> None:
         super().__init__()
         self.causal = isinstance(configured_task, LanguageModel)
         rows_are_tensors = input_shape is not None
         if rows_are_tensors != self.causal:  # A language model reads token numbers, and a classifier strings.
             raise InputError(NEEDS_TEXT)
-        self.tokenizer = self.offer_tokenizer({"name": name})
+        self.tokenizer = self.offer_tokenizer({"name": name, "revision": revision})
+        kind = "AutoModelForCausalLM" if self.causal else "AutoModelForSequenceClassification"
+        head = {} if self.causal else {"num_labels": num_outputs, "ignore_mismatched_sizes": True}
         # Left alone, the weights would keep the type they were saved in, whatever trainer.precision says.
+        self.network, loading = _load(kind, name, revision, dtype=torch.float32, output_loading_info=True, **head)
+        new_weights = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
         if self.causal:
-            self.network = _load("AutoModelForCausalLM", name, dtype=torch.float32)
             _check_causal(self.network, name)
         else:
-            head = {"num_labels": num_outputs, "ignore_mismatched_sizes": True}
-            self.network = _load("AutoModelForSequenceClassification", name, dtype=torch.float32, **head)
             if self.tokenizer.pad_token is None:
                 self.tokenizer.pad_token = self.tokenizer.eos_token
             self.network.config.pad_token_id = self.tokenizer.pad_token_id
@@ -63,17 +69,27 @@ class HuggingFace(nn.Module):
         if asked > limit:
             raise InputError(f"{key}={asked} is more than model.name={name} can read. Set {key}={limit} or less.")
         self.max_tokens = asked
+        self.adapted = bool(lora and lora["r"])
+        self._base = self._described(name, revision, new_weights) if self.adapted or revision else None
+        if lora and self.adapted:
+            self.network = with_adapter(self.network, lora, new_weights, self.causal)
         self._freeze(freeze)
+        if self._base and self.adapted:
+            FrozenBase(self, self._base)
         self.train()  # from_pretrained leaves dropout off.
 
     @classmethod
     def offer_tokenizer(cls, node: Config) -> Any:
         """The engine hands it to the data, which is built before the model."""
-        tokenizer = _load("AutoTokenizer", node["name"])
+        tokenizer = _load("AutoTokenizer", node["name"], node.get("revision"))
         # For a folder without the tokenizer's files, transformers makes one that knows no word.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"model.name={node['name']} has no tokenizer. Save it there with save_pretrained.")
         return tokenizer
+
+    def describe_base(self) -> Config | None:
+        """The run records this, and goes on only with a base of the same hash."""
+        return self._base
 
     def forward(self, inputs: Tensor | Sequence[str] | Mapping[str, Tensor]) -> Tensor:
         if self.causal:
@@ -122,8 +138,19 @@ class HuggingFace(nn.Module):
             for part, training in modes.items():
                 part.training = training
 
+    def _described(self, name: str, revision: str | None, new_weights: Collection[str]) -> Config:
+        """The hash covers the pretrained weights, the config and the vocabulary, wherever they lie."""
+        from transformers.utils import CONFIG_NAME, cached_file
+
+        file = Path(str(cached_file(_source(name), CONFIG_NAME, revision=revision)))
+        config = {**json.loads(file.read_bytes()), "transformers_version": None}
+        weights = {key: weight for key, weight in self.network.named_parameters() if key not in new_weights}
+        parts = [sorted(weights.items()), json.dumps([config, self.tokenizer.get_vocab()], sort_keys=True)]
+        # Hugging Face's cache names a model's folder by its commit.
+        return {"name": name, "revision": None if _is_folder(name) else file.parent.name, "hash": digest(parts)}
+
     def _freeze(self, names: Sequence[str]) -> None:
-        parts = dict(self.network.named_modules())
+        parts = dict((self.network.get_base_model() if self.adapted else self.network).named_modules())
         for name in names:
             if name not in parts:
                 outer = [part for part in parts if part and part.count(".") <= max(1, name.count("."))]
@@ -133,7 +160,15 @@ class HuggingFace(nn.Module):
             raise InputError(f"model.freeze=[{','.join(names)}] leaves nothing to train. Freeze fewer parts.")
 
 
-def _load(kind: str, name: str, **settings: Any) -> Any:
+def _is_folder(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
+def _source(name: str) -> str:
+    return str(Path(name).expanduser()) if _is_folder(name) else name
+
+
+def _load(kind: str, name: str, revision: str | None, **settings: Any) -> Any:
     try:
         import transformers
     except ModuleNotFoundError as error:
@@ -144,16 +179,19 @@ def _load(kind: str, name: str, **settings: Any) -> Any:
     folder = Path(name).expanduser()
     if not folder.is_dir() and (folder.exists() or name.startswith(("/", ".", "~"))):
         raise InputError(f"model.name={name} is no folder. Name one that save_pretrained wrote, or a model on the Hub.")
-    source = str(folder) if folder.is_dir() else name
+    if folder.is_dir() and revision:
+        raise InputError(f"model.name={name} is a folder, which has no model.revision={revision}. Set that to null.")
+    settings |= {"revision": revision, "trust_remote_code": False}
     try:
         with _download_shown(name):
-            return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **settings)
+            return getattr(transformers, kind).from_pretrained(_source(name), **settings)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         remedy = "Check the name and the connection, or name a folder that save_pretrained wrote."
         if "Unrecognized configuration class" in cause:
             remedy = "Choose a model for this task, such as distilbert/distilgpt2."
-        raise InputError(f"model.name={name} cannot be loaded: {cause}\n{remedy}") from error
+        at = f" at model.revision={revision}" if revision else ""
+        raise InputError(f"model.name={name} cannot be loaded{at}: {cause}\n{remedy}") from error
 
 
 @contextmanager

@@ -54,6 +54,10 @@ ADDED: Config = {
     "trainer.val_check_interval": None,
     "task.monitor_mode": None,
     "optimizer.fused": None,
+    "model.lora.r": 0,
+    "model.lora.alpha": 8,
+    "model.lora.dropout": 0.0,
+    "model.lora.target_modules": None,
 }
 
 
@@ -65,7 +69,14 @@ def flattened(config: Config) -> Config:
             else:
                 yield f"{prefix}{key}", value
 
-    return {key: value for key, value in leaves(config, "") if key not in ADDED or value != ADDED[key]}
+    settings = dict(leaves(config, ""))
+
+    def is_absent(key: str) -> bool:
+        # A user's own model may always have had a setting of the same name.
+        is_users = key.startswith("model.") and not str(settings.get("model._target_")).startswith("runner.")
+        return key in ADDED and settings[key] == ADDED[key] and not is_users
+
+    return {key: value for key, value in settings.items() if not is_absent(key)}
 
 
 def as_released(prefix: str, defaults: Config) -> Config:

@@ -1,0 +1,62 @@
+"""Leaving a frozen, pretrained base model out of a `state_dict`, which holds the base's hash instead."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.contracts import Config
+from runner.engine import digest
+from runner.errors import InputError
+
+HASH = "base_model_hash"
+
+
+class FrozenBase:
+    """Stands for the parameters that `model` has frozen by now. `described` has the base's name, revision and hash.
+
+    One that a callback unfreezes or writes to is stored like any other.
+    """
+
+    def __init__(self, model: nn.Module, described: Config) -> None:
+        self.described = described
+        # trainer.precision may yet convert the model.
+        self._digests = {
+            name: (digest(weight), digest(weight.bfloat16()))
+            for name, weight in model.named_parameters(remove_duplicate=False)
+            if not weight.requires_grad
+        }
+        # torch marks the hook with an attribute, which a method cannot take.
+        model.register_state_dict_post_hook(partial(self._leave_out))
+        model.register_load_state_dict_pre_hook(self._fill_in)
+
+    def _leave_out(self, model: nn.Module, state: dict[str, Any], prefix: str, metadata: Config) -> None:
+        for name, weight in self._unchanged(model).items():
+            if not weight.requires_grad:
+                del state[prefix + name]
+        state[prefix + HASH] = torch.tensor(list(bytes.fromhex(self.described["hash"])), dtype=torch.uint8)
+        # The name and the revision stay out of the fingerprint, since a copy of the base gives the same weights.
+        metadata["base_model"] = dict(self.described)
+
+    def _fill_in(self, model: nn.Module, state: dict[str, Any], prefix: str, metadata: Config, *_: Any) -> None:
+        if (stored := state.pop(prefix + HASH, None)) is None:
+            return
+        if (theirs := bytes(stored.tolist()).hex()) != self.described["hash"]:
+            revision = metadata.get("base_model", {}).get("revision")
+            raise InputError(
+                f"These weights adapt a base model with the hash {theirs}, and model.name={self.described['name']} "
+                f"has {self.described['hash']}.\nUse the base model that they were trained on"
+                + (f", at model.revision={revision}." if revision else ".")
+            )
+        for name, weight in self._unchanged(model).items():
+            state.setdefault(prefix + name, weight)
+
+    def _unchanged(self, model: nn.Module) -> dict[str, Tensor]:
+        weights = model.named_parameters(remove_duplicate=False)
+        return {name: weight for name, weight in weights if name in self._digests and self._is_as_loaded(name, weight)}
+
+    def _is_as_loaded(self, name: str, weight: Tensor) -> bool:
+        if type(weight) is not nn.Parameter:  # A shard, which cannot be hashed without the other replicas.
+            return True
+        return digest(weight if weight.dtype == torch.bfloat16 else weight.float()) in self._digests[name]

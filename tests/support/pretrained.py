@@ -1,0 +1,41 @@
+"""Tiny transformers models in folders, with texts for them."""
+
+import random
+
+import torch
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "my", "card", "is", "lost", "late"]
+
+
+def save_tokenizer(folder):
+    from transformers import BertTokenizer
+
+    BertTokenizer(vocab={word: number for number, word in enumerate(WORDS)}).save_pretrained(folder)
+
+
+def tiny_gpt2(folder, seed=0, dropout=0.0):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16, "initializer_range": 0.2}
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    torch.manual_seed(seed)
+    config = GPT2Config(vocab_size=len(WORDS), bos_token_id=2, eos_token_id=3, **sizes, **rates)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def tiny_bert(folder):
+    """Saved without a pooler, so that a classifier draws that anew as well as its head."""
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = BertConfig(vocab_size=len(WORDS), max_position_embeddings=16, initializer_range=0.5, **sizes)
+    BertForMaskedLM(config).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def words(count, seed=0):
+    return " ".join(random.Random(seed).choices(WORDS[5:], k=count))
