@@ -5,7 +5,18 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from runner.config.schema import Count, DataSchema, Fraction, Layers, Natural, Positive, Schema, Text, Width
+from runner.config.schema import (
+    Count,
+    DataSchema,
+    Fraction,
+    Layers,
+    Natural,
+    NonNegative,
+    Positive,
+    Schema,
+    Text,
+    Width,
+)
 
 from .core import Task
 
@@ -37,6 +48,26 @@ class PlainText(DataSchema):
             "a".encode(self.charset or "utf-8")
         except LookupError as error:
             raise ValueError(f"data.charset={self.charset} is no text encoding. Try utf-8 or cp1252.") from error
+        return self
+
+
+class Conversations(DataSchema):
+    task = "language_model"
+    layout = paths = ("path", "val_path", "test_path")
+    path: Text
+    val_path: Text | None
+    test_path: Text | None
+    val_size: NonNegative
+    test_size: NonNegative
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)]
+    context: Annotated[int, Field(ge=2)] | None
+    chat_template: Text | None
+
+    @model_validator(mode="after")
+    def sizes_are_shares_or_counts(self) -> Self:
+        for key, size in (("val_size", self.val_size), ("test_size", self.test_size)):
+            if size > 1 and size % 1:
+                raise ValueError(f"data.{key}={size} is no size. Give a share below 1, or a whole number of rows.")
         return self
 
 
@@ -86,6 +117,7 @@ class HuggingFace(Schema):
 
 
 SCHEMAS: dict[str, type[Schema]] = {
+    "runner.plugins.data.conversations.dataset.conversations": Conversations,
     "runner.plugins.data.text.text": PlainText,
     "runner.plugins.models.gpt.GPT": GPT,
     "runner.plugins.models.huggingface.HuggingFace": HuggingFace,

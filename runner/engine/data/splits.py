@@ -76,12 +76,14 @@ class Splits(dict[str, Any]):
         notes: Sequence[str] = (),
         class_names: Sequence[str] | None = None,
         encoding: Mapping[str, Any] | None = None,
+        input_shape: tuple[int, ...] | None = None,
     ) -> None:
         """`notes` are shown at the start. `encoding` is plain data that is saved with the run, and that `evaluate`
-        hands back to a `_target_` whose signature names it.
+        hands back to a `_target_` whose signature names it. Where rows differ in shape, `input_shape` is the largest.
         """
         super().__init__(datasets)
         self.task, self.notes, self.class_names, self.encoding = task, notes, class_names, encoding
+        self.input_shape = input_shape
 
 
 class Split:
@@ -204,6 +206,7 @@ class Data:
         described = datasets if isinstance(datasets, Splits) else Splits({})
         self.notes, self.encoding, self._task = list(described.notes), described.encoding, described.task
         self.class_names = None if described.class_names is None else list(described.class_names)
+        self._input_shape = described.input_shape
 
     def rewind(self) -> None:
         for split in self.splits.values():
@@ -220,7 +223,7 @@ class Data:
 
     @property
     def input_shape(self) -> tuple[int, ...] | None:
-        return _row_shape(self.example[0])
+        return self._input_shape or _row_shape(self.example[0])
 
     @property
     def target_shape(self) -> tuple[int, ...] | None:

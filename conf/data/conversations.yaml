@@ -1,0 +1,10 @@
+# A JSON Lines or Parquet file, whose rows have prompt and completion, or messages.
+_target_: runner.plugins.data.conversations.dataset.conversations
+path: ???
+val_path: null  # A split with a file of its own takes no rows from path.
+test_path: null
+val_size: 0.05  # A share of the rows, or a number of rows.
+test_size: 0.05
+split_seed: 0
+context: null  # Longer rows are cut. Unset: 1024 tokens, or fewer if the model reads no more.
+chat_template: null  # plain, or a Jinja file. Unset: the tokenizer's own.

@@ -1,0 +1,1 @@
+"""Prompts with their answers, of which only the answers are learnt."""

@@ -1,0 +1,175 @@
+"""data=conversations: the splits, and slices that are padded by their own longest row."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from runner import text
+from runner.contracts import IGNORED_TARGET
+from runner.engine import Splits, digest
+from runner.errors import InputError
+from runner.progress import still_working, warn
+
+from .encoding import NO_ANSWER, Encoded, Encoder, read_template
+from .reading import example_of, rows_of
+from .vocabularies import Bytes, Pieces
+
+USUAL_CONTEXT = 1024
+SHORTEST_PADDING = 32
+
+
+def padded_length(length: int) -> int:
+    """32, 64, 96, 128, 192, 256, 384 and so on. Each shape costs a CUDA graph, or a compilation."""
+    unit = max(SHORTEST_PADDING, 2 ** (length - 1).bit_length() // 4)
+    return max(1, -(-length // unit)) * unit
+
+
+class Conversations(Dataset[tuple[Tensor, Tensor]]):
+    """Padding follows a row's tokens, where a causal model's earlier positions do not see it, so it needs no mask."""
+
+    def __init__(self, rows: Sequence[Encoded], context: int, vocabulary: Pieces | Bytes) -> None:
+        self._tokens, self._counted = map(np.concatenate, zip(NO_ANSWER, *rows, strict=True))
+        self._bounds = np.cumsum([0, *(len(row.tokens) for row in rows)])
+        self._context, self._padding = context, vocabulary.start
+        self.num_classes, self.decode = vocabulary.size, vocabulary.decode
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.fetch_rows(np.array([range(len(self))[row]]))
+        return inputs[0], targets[0]
+
+    def fetch_rows(self, rows: np.ndarray) -> list[Tensor]:
+        starts, stops = self._bounds[rows], self._bounds[rows + 1]
+        shape = len(rows), min(self._context, padded_length(int((stops - starts).max(initial=1)) - 1))
+        inputs, targets = np.full(shape, self._padding, np.int64), np.full(shape, IGNORED_TARGET, np.int64)
+        for place, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            tokens, counted = self._tokens[start:stop], self._counted[start:stop]
+            inputs[place, : len(tokens[1:])] = tokens[:-1]
+            targets[place, : len(tokens[1:])] = np.where(counted, tokens, IGNORED_TARGET)[1:]
+        return [torch.from_numpy(inputs), torch.from_numpy(targets)]
+
+    def content_hash(self) -> str:
+        return digest([torch.from_numpy(part) for part in (self._tokens, self._counted, self._bounds)])
+
+
+class File:
+    """One file's rows, cut to `context` tokens. A row that has no answer, or is left with none, has no tokens."""
+
+    def __init__(self, key: str, path: str, encoder: Encoder, context: int) -> None:
+        self.name, self._setting, self._context = Path(path).name, f"{key}={path}", context
+        self.rows: list[Encoded] = []
+        self._longest = 0
+        self._cut: list[str] = []
+        self._lost: list[str] = []
+        self._unanswered: list[str] = []
+        try:
+            for place, row in rows_of(path):
+                still_working()
+                try:
+                    self._add(place, encoder.encode(example_of(row)))
+                except InputError as error:
+                    raise InputError(f"{place}: {error}") from error
+        except InputError as error:
+            raise InputError(f"{self._setting}, {error}") from error
+        if not self.rows:
+            raise InputError(f"{self._setting} has no rows. Name a file that has some.")
+        if len(self._lost) + len(self._unanswered) == len(self.rows):
+            raise InputError(f"{self._setting} has no answer to learn.\n" + "\n".join(self.warnings()))
+
+    def _add(self, place: str, row: Encoded) -> None:
+        self._longest = max(self._longest, len(row.tokens))
+        if not len(row.tokens):
+            self._unanswered.append(place)
+        elif len(row.tokens) > self._context:
+            length = np.flatnonzero(row.counted[: self._context]).max(initial=-1) + 1
+            (self._cut if length else self._lost).append(place)
+            row = Encoded(row.tokens[:length].copy(), row.counted[:length].copy())
+        self.rows.append(row)
+
+    def note(self) -> str:
+        tokens, counted = sum(len(row.tokens) for row in self.rows), sum(int(row.counted.sum()) for row in self.rows)
+        note = f"{self.name}: {text.counted(len(self.rows), 'row')}, {tokens:,} tokens, {counted:,} of them in answers"
+        note += f"; {text.counted(len(self._cut) + len(self._lost), 'row')} cut at {self._context:,} tokens"
+        left_out = len(self._lost) + len(self._unanswered)
+        return f"{note}; {left_out:,} without an answer" if left_out else note
+
+    def warnings(self) -> list[str]:
+        found = []
+        if cut := len(self._cut) + len(self._lost):
+            fates = {"Part of the answer is lost in": self._cut, "No answer is left to count in": self._lost}
+            told = "".join(f"{fate} {_listed(places)}. " for fate, places in fates.items() if places)
+            found.append(
+                f"{self.name}: data.context={self._context} cuts {cut:,} of {text.counted(len(self.rows), 'row')}. "
+                f"{told}To keep all, set data.context={self._longest}, if the model reads that many tokens."
+            )
+        if self._unanswered:
+            found.append(
+                f"{self.name}: there is no answer to count in {_listed(self._unanswered)}. "
+                'Give each row a "completion", or a message of the role "assistant", that is not empty.'
+            )
+        return found
+
+
+def conversations(
+    path: str,
+    val_path: str | None,
+    test_path: str | None,
+    val_size: float,
+    test_size: float,
+    split_seed: int,
+    context: int | None,
+    chat_template: str | None,
+    tokenizer: Any = None,
+    encoding: Mapping[str, Any] | None = None,
+    new_rows: bool = False,
+) -> Splits:
+    vocabulary = Bytes() if tokenizer is None else Pieces(tokenizer)
+    context = context or min(USUAL_CONTEXT, vocabulary.limit)
+    template = encoding["chat_template"] if encoding else read_template(chat_template)
+    encoder = Encoder(vocabulary, template)
+    paths = {"path": path} if new_rows else {"path": path, "val_path": val_path, "test_path": test_path}
+    files = {key: File(f"data.{key}", one, encoder, context) for key, one in paths.items() if one is not None}
+    for file in files.values():
+        for warning in file.warnings():
+            warn(warning)
+
+    rows = files["path"].rows
+    if new_rows:  # Each keeps its place among the predictions. The engine reads the shapes from the train split.
+        splits = {"train": rows, "test": rows}
+    else:
+        own = {name: files[f"{name}_path"].rows for name in ("val", "test") if f"{name}_path" in files}
+        sizes = {name: size for name, size in (("test", test_size), ("val", val_size)) if size and name not in own}
+        splits = _split(rows, sizes, split_seed) | own
+        splits = {name: [row for row in its if len(row.tokens)] for name, its in splits.items()}
+    return Splits(
+        {name: Conversations(its, context, vocabulary) for name, its in splits.items()},
+        task="language_model",
+        notes=[file.note() for file in files.values()],
+        encoding={"tokenizer": vocabulary.name, "chat_template": template},
+        input_shape=(context,),
+    )
+
+
+def _split(rows: list[Encoded], sizes: Mapping[str, float], seed: int) -> dict[str, list[Encoded]]:
+    """In file order. Rows without an answer are dealt too, so that a row's split does not depend on the model."""
+    counts = {name: int(size) if size >= 1 else max(1, round(size * len(rows))) for name, size in sizes.items()}
+    if sum(counts.values()) >= len(rows):
+        asked = " and ".join(f"data.{name}_size={size:g}" for name, size in sizes.items())
+        raise InputError(
+            f"With {asked}, none of {text.counted(len(rows), 'row')} is left for training.\n"
+            "Bring more rows, or lower the sizes, to 0 if need be."
+        )
+    # RandomState's stream is frozen, so a newer NumPy gives the same split.
+    parts = np.split(np.random.RandomState(seed).permutation(len(rows)), np.cumsum(list(counts.values()), dtype=int))
+    return {name: [rows[row] for row in sorted(part)] for name, part in zip([*counts, "train"], parts, strict=True)}
+
+
+def _listed(places: Sequence[str]) -> str:
+    return f"{text.counted(len(places), 'row')} ({text.first_few(places)})"

@@ -1,0 +1,128 @@
+"""From a JSON Lines or Parquet file to checked examples."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from runner.errors import InputError, suggest
+
+from ..file_names import first_few
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+FORMS = 'Give each row "prompt" and "completion", or "messages".'
+PARQUET = b"PAR1"
+
+Message = dict[str, Any]
+
+
+class Pair(NamedTuple):
+    prompt: str
+    completion: str
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    answers: list[int]
+    """The numbers of the messages to learn."""
+    tools: Any
+
+
+def rows_of(path: str) -> Iterator[tuple[str, Any]]:
+    """Each row as the file holds it, after its place, such as "line 3"."""
+    try:
+        with pa.input_stream(str(Path(path).expanduser())) as stream:
+            content = stream.read()
+        if content.startswith(PARQUET):
+            rows = pyarrow.parquet.ParquetFile(pa.BufferReader(content)).read(use_threads=False).to_pylist()
+            return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except (OSError, pa.ArrowException) as error:
+        reason = "there is no such file" if isinstance(error, FileNotFoundError) else str(error)[:300]
+        raise InputError(f"it cannot be read: {reason}.\nName a JSON Lines or Parquet file.") from error
+    return _json_lines(content)
+
+
+def _json_lines(content: bytes) -> Iterator[tuple[str, Any]]:
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not {error.encoding.upper()} text. Save the file as UTF-8.") from error
+    # Not splitlines, which also splits at signs that a JSON string may hold.
+    for number, written in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if written.strip():
+            try:
+                yield f"line {number}", json.loads(written.lstrip("\ufeff"))  # Joined files keep their marks.
+            except json.JSONDecodeError as error:
+                raise InputError(
+                    f"line {number} is no JSON: {error.msg.removesuffix(' at')} at column {error.colno}.\n"
+                    "Save the rows as JSON Lines, with one whole object on each line."
+                ) from error
+
+
+def example_of(row: Any) -> Pair | Chat:
+    if not isinstance(row, dict):
+        raise InputError(f"It is {_kind(row)}. Put one object on each line. {FORMS}")
+    row = _without_nulls(row)
+    if "messages" in row:
+        asked, answered = [], _messages(row, "messages")
+    elif not {"prompt", "completion"} <= row.keys():
+        raise InputError(f"It has {first_few(list(row)) or 'no value'}. {FORMS}")
+    elif isinstance(row["prompt"], list):
+        asked, answered = _messages(row, "prompt"), _messages(row, "completion")
+    else:
+        return Pair(_text(row["prompt"], '"prompt"'), _text(row["completion"], '"completion"'))
+    answers = [number for number, message in enumerate(answered, len(asked)) if _is_answer(message)]
+    return Chat([*asked, *answered], answers, row.get("tools") or None)
+
+
+def _is_answer(message: Message) -> bool:
+    says_something = message["content"].strip() or message.get("tool_calls")
+    return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
+
+
+def _messages(row: dict[str, Any], key: str) -> list[Message]:
+    if not isinstance(row[key], list):
+        raise InputError(f'"{key}" is {_kind(row[key])}. Make it a list of objects with "role" and "content".')
+    return [_message(message, f'Message {number} of "{key}"') for number, message in enumerate(row[key], 1)]
+
+
+def _message(message: Any, name: str) -> Message:
+    if not isinstance(message, dict):
+        raise InputError(f'{name} is {_kind(message)}. Make it an object with "role" and "content".')
+    if "role" not in message or not message.keys() & {"content", "tool_calls"}:
+        raise InputError(f'{name} has {first_few(list(message)) or "no value"}. Give it "role" and "content".')
+    if message["role"] not in ROLES:  # A misspelt assistant would not be learnt.
+        raise InputError(f"{name} has the role {message['role']!r}. {suggest(str(message['role']), ROLES)}")
+    if message.get("weight", 1) not in (0, 1):
+        raise InputError(f"{name} has the weight {message['weight']!r}. Give 1 to learn it, or 0.")
+    content = message.get("content", "")
+    parts = content if isinstance(content, list) else [content]
+    return {**message, "content": "".join(_part(part, f"{name} has content that") for part in parts)}
+
+
+def _part(part: Any, name: str) -> str:
+    if isinstance(part, dict) and "text" not in part:
+        raise InputError(f"{name} is no text, but {part.get('type', 'an object')}. Keep only the parts with text.")
+    return _text(part["text"] if isinstance(part, dict) else part, name)
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} is {_kind(value)}. Make it a string.")
+    return value
+
+
+def _kind(value: Any) -> str:
+    names: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
+    return names.get(type(value)) or json.dumps(value, default=repr)[:40]
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object the keys that any other has, and a template would take them as set."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
