@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.composition.compose import Composer, opened, overrides_of
 from runner.config.composition.explain import explained, reworded
 from runner.config.composition.placement import is_first_task
+from runner.config.places import local_path
 from runner.errors import InputError
 from runner.internals.hydra import Callbacks
 from runner.launch.interruption import Interruption
@@ -47,7 +48,9 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
             if not isinstance(owner.launcher, SweepLauncher):
                 owner.launcher = _submitter(config, owner.launcher, sweep)
             if config.hydra.sweeper["_target_"].endswith(".BasicSweeper"):
-                grid.check_size(sweeper.params, overrides_of(config.hydra), composer.loader)
+                axes = grid.axes(sweeper.params, overrides_of(config.hydra), composer.loader)
+                grid.check_size(axes)
+                sweeper.split_arguments = lambda _, most: list(sweeper.split_overrides_to_chunks(grid.jobs(axes), most))
             # It would compose every job, in silence, before the first starts. Our launchers check them.
             owner.validate_batch_is_legal = lambda batch: None
             _sweep(sweeper, config, sweep)
@@ -93,6 +96,7 @@ def _submitter(config: DictConfig, launcher: Any, sweep: Sweep) -> Submitter:
 def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
     """Hydra's sweeper writes multirun.yaml before any job is checked, and does so in every task of a cluster."""
     with explained(sweep.composer.loader):
+        local_path(str(config.hydra.sweep.dir), "hydra.sweep.dir")
         folder = _free_folder(config) if is_first_task(config) else None
     if folder is None:
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 """Training, which is the command when none is named, and Hydra's own flags."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
@@ -27,7 +28,14 @@ from runner.sweep.jobs import job_return
 def main(arguments: Sequence[str]) -> int:
     parser = get_args_parser()
     parser.prog, parser.usage = "python -m runner", "python -m runner [command] [-m] [key=value ...]"
-    options = parser.parse_intermixed_args(arguments)
+    options, unknown = parser.parse_known_intermixed_args(arguments)
+    if flag := next((item for item in unknown if re.match(r"--[\w./]+=", item)), None):
+        raise InputError(
+            f"{flag} is no option. Write an override without dashes, as in {flag[2:]}.\n"
+            "In the command of a wandb sweep, ${args_no_hyphens} does so."
+        )
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.experimental_rerun:
         raise InputError("--experimental-rerun is not supported. Give the run's overrides again.")
     folders = [folder for folder in (options.config_path, options.config_dir) if folder]

@@ -1,5 +1,6 @@
 """Checking a composed config against its schemas, with all faults in one report."""
 
+import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cache, reduce
@@ -18,6 +19,8 @@ from runner.errors import InputError, suggest
 from runner.text import shown
 
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
+SPELT_VALUE = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|true|false|null|\[.*\]", re.IGNORECASE)
+UNQUOTE = "Write it without quotes, or if it comes from ${oc.env:…}, put ${oc.decode:…} around that."
 
 
 @cache
@@ -107,11 +110,20 @@ def _describe(schema: type[BaseModel], error: ValidationError, values: Config, p
             yield f"{key}={shown(fault['input'])} is not valid. Set one of its keys, as in {example}=…."
         elif not path:
             yield fault["msg"].removeprefix("Value error, ")
+        elif fault["input"] == "None":
+            yield f'{key} cannot be the text "None". For no value, write null.'
+        elif fault["type"].endswith("_type") and _spells_a_value(fault["input"]):
+            yield f'{key} cannot be the text "{fault["input"]}". {UNQUOTE}'
         elif (field := owner.model_fields.get(path[-1])) and field.description:
             yield f"{key}={shown(reduce(getitem, path, values))} is not valid. It should be {field.description}."
         else:
             reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "It should")
             yield f"{key}={shown(fault['input'])} is not valid. {reason.rstrip('.')}{_example(fault['type'])}."
+
+
+def _spells_a_value(text: Any) -> bool:
+    """Whether it is text that without its quotes would be a number, a switch, a list or null."""
+    return isinstance(text, str) and bool(SPELT_VALUE.fullmatch(text.strip()))
 
 
 def _follow(schema: type[BaseModel], location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:

@@ -1,6 +1,7 @@
 """Hydra's and OmegaConf's private names, and its loader, made to parse each file once."""
 
 import copy
+import glob
 import logging
 import pickle
 import re
@@ -41,6 +42,7 @@ __all__ = [
 
 DISPLACEABLE = ("model", "data", "optimizer", "scheduler")
 PATHS = "paths/default"
+GLOBAL_HEADER = re.compile(r"^(---)? *# *@package +_global_[ \t]*$", re.MULTILINE)
 
 
 class Repository(ConfigRepository):
@@ -72,11 +74,14 @@ class Repository(ConfigRepository):
         if key not in self._read:
             folder = Path(source.path) if source.scheme() == "file" else resources.files(source.path)
             file = folder / source._normalize_file_name(config_path)
-            text = file.read_text(encoding="utf-8")
+            try:
+                text = file.read_text(encoding="utf-8-sig")
+            except UnicodeDecodeError as error:
+                raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
             if (key, text) not in self._parsed:
                 if source.provider not in ("hydra", "main"):
                     self._check_file(str(file), text)
-                self._parsed[key, text] = pickle.dumps(super().load_config(config_path))
+                self._parsed[key, text] = pickle.dumps(_with_late_header(super().load_config(config_path), text))
             self._read[key] = self._parsed[key, text]
         result: ConfigResult = pickle.loads(self._read[key])
         if source.provider == "main" and result.defaults_list:
@@ -102,6 +107,13 @@ class Repository(ConfigRepository):
         return super()._create_defaults_list(config_path, defaults)
 
 
+def _with_late_header(result: ConfigResult | None, text: str) -> ConfigResult | None:
+    """Hydra misses `# @package _global_` after a comment, a --- or a byte order mark."""
+    if result and not result.header["package"] and "_target_" not in result.config and GLOBAL_HEADER.search(text):
+        result.header["package"] = "_global_"
+    return result
+
+
 class Loader(ConfigLoaderImpl):
     def __init__(
         self, search_path: ConfigSearchPath, check_file: Callable[[str, str], None], passed_over: Collection[Path] = ()
@@ -111,6 +123,7 @@ class Loader(ConfigLoaderImpl):
         self.latest = DictConfig({})
         """The config last merged from files. It outlives a failed override, and tells which keys are valid."""
         self.latest_choices: dict[str, str] = {}
+        self._latest_defaults: list[ResultDefault] = []
         self._typed: dict[str, str] = {}
         """The overrides being composed. Their keys keep any + or ~."""
         self._merged: dict[str, DictConfig] | None = None
@@ -129,7 +142,22 @@ class Loader(ConfigLoaderImpl):
                 self._make_room(str(default.package), rate)
         paths = (str(default.config_path).rpartition("/") for default in defaults)
         self.latest_choices = {group: name for group, _, name in paths if group}
+        self._latest_defaults = defaults
         return self.latest
+
+    def latest_user_files(self) -> Iterator[tuple[str, str, ConfigResult]]:
+        """Those that went into `latest`, each with its config path and the package in which it landed."""
+        for default in self._latest_defaults:
+            source = self.repository._find_object_source(str(default.config_path), ObjectType.CONFIG)
+            if source and source.provider == "user" and (file := self.repository.load_config(str(default.config_path))):
+                yield str(default.config_path), default.package or "", file
+
+    def misnamed(self, config_path: str) -> Path | None:
+        """A user's file that would be this config if it ended in .yaml, such as NAME.yml or NAME.yaml.txt."""
+        stem = re.sub(r"\.ya?ml$", "", config_path, flags=re.IGNORECASE)
+        bases = (Path(source.path, stem) for source in self.repository.sources if source.provider == "user")
+        files = (file for base in bases for file in base.parent.glob(f"{glob.escape(base.name)}.[yY]*"))
+        return next((file for file in files if file.suffix != ".yaml"), None)
 
     def _merge(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
         if self._merged is None:

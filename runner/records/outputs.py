@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from runner.config.places import local_path
 from runner.errors import InputError
 from runner.files import replacing, to_bytes
 from runner.records.folder import CHECKPOINTS, ENCODING, RECORDS
@@ -13,7 +14,7 @@ from runner.records.folder import CHECKPOINTS, ENCODING, RECORDS
 
 def output_path(typed: str) -> Path:
     """A shell leaves the ~ in --json=~/scores.json as it is."""
-    return Path(os.path.expanduser(typed))
+    return Path(os.path.expanduser(local_path(typed)))
 
 
 def check_outputs(outputs: Mapping[str, Path | None], runs: Sequence[Path], data: Sequence[Path] = ()) -> None:

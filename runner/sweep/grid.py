@@ -1,8 +1,9 @@
-"""The size of a sweep's grid, and the order in which its jobs are checked."""
+"""A sweep's grid: its jobs, its size, and the order in which its jobs are checked."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -16,11 +17,38 @@ MOST_CHECKED_WHOLE = 24
 CHECKED_FIRST = 10
 
 
-def check_size(params: Mapping[str, str], arguments: Sequence[str], loader: ConfigLoader) -> None:
-    """Before Hydra lists the jobs. As there, an argument replaces the recipe's sweep of the same key."""
-    lines = [*(f"{key}={value}" for key, value in params.items()), *arguments]
-    overrides = {one.get_key_element(): one for one in OverridesParser.create(loader).parse_overrides(lines)}
-    sizes = {str(one.input_line): _size(one) for one in overrides.values() if one.is_discrete_sweep()}
+def axes(params: Mapping[str, str], arguments: Sequence[str], loader: ConfigLoader) -> list[Override]:
+    """The overrides that count. As in Hydra, a later one replaces that of the same key, the recipe's included.
+
+    A mapping does not replace an earlier argument, as Hydra would have it, since in a single run the two are merged.
+    """
+    parse = OverridesParser.create(loader).parse_overrides
+    recipes = parse([f"{key}={value}" for key, value in params.items()])
+    found = {(one.get_key_element(), 0): one for one in recipes}
+    typed: Counter[str] = Counter()
+    for one in parse(list(arguments)):
+        key = one.get_key_element()
+        value = next(one.sweep_iterator(), None) if one.is_choice_sweep() else one.value()
+        found[key, typed[key] if isinstance(value, dict) else 0] = one
+        typed[key] += 1
+    return list(found.values())
+
+
+def jobs(overrides: Sequence[Override]) -> list[list[str]]:
+    """Each job's overrides. The last key changes fastest."""
+    return [list(job) for job in product(*map(_values, overrides))]
+
+
+def _values(override: Override) -> list[str]:
+    if override.is_interval_sweep():
+        raise InputError(f"{override.input_line} is no list of values. List them, or choose hydra/sweeper=optuna.")
+    values = override.sweep_string_iterator() if override.is_sweep_override() else [override.get_value_element_as_str()]
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def check_size(overrides: Sequence[Override]) -> None:
+    """Before the jobs are listed."""
+    sizes = {str(one.input_line): _size(one) for one in overrides if one.is_discrete_sweep()}
     for line, size in sizes.items():
         if not size:
             raise InputError(f"{line} has no values, so the sweep has no jobs. Give it at least one.")

@@ -58,6 +58,7 @@ class Sweep:
         """A batch of jobs from the sweeper, each named by the overrides that vary."""
         given = OverridesParser.create().parse_overrides(overrides_of(self.config.hydra))
         fixed = {key_of(str(override.input_line)) for override in given if not override.is_sweep_override()}
+        fixed -= {key_of(str(override.input_line)) for override in given if override.is_sweep_override()}
         entries = []
         for number, overrides in enumerate(job_overrides, first_number):
             name = " ".join(typed(item) for item in overrides if key_of(item) not in fixed)

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from importlib import import_module
@@ -20,20 +21,23 @@ from hydra import version
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import get_valid_filename
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from runner.config import discovery, limits
 from runner.config.batching import check, with_defaults
 from runner.config.build import build
-from runner.config.composition import loader_batch, resolvers, template
+from runner.config.composition import loader_batch, resolvers, template, user_files
 from runner.config.composition.choices import choices_of
 from runner.config.composition.explain import explained
 from runner.config.composition.loader_batch import AskLoader, LoaderBatches
 from runner.config.composition.placement import place
 from runner.config.identity import as_released, key_of
 from runner.config.job import Job
+from runner.config.places import local_path
 from runner.config.schema import Root
 from runner.config.trainer_keys import equivalent
 from runner.config.validate import schema_of, validated
@@ -86,7 +90,7 @@ class Composer:
             resolvers.register(path)
         GlobalHydra.instance().clear()
         self._passed_over = [file for path in self._user for file in template.passed_over(path, built_in)]
-        self.loader = Loader(search_path, limits.check_yaml, self._passed_over)
+        self.loader = Loader(search_path, user_files.check_text, self._passed_over)
         if any(map(template.has_stock_trainer, self._user)):  # Other projects add their group with +trainer=NAME.
             self.loader.repository.more_groups = {f"{PRIMARY}.yaml": ["trainer"]}
         self.hydra = Hydra(PRIMARY, self.loader)
@@ -104,6 +108,8 @@ class Composer:
         """
         overrides = [typed(override) for override in overrides_of(composed.hydra)]
         self._check_sources(composed)
+        for warning in user_files.unused_settings(composed, self.loader):
+            self._warn(warning)
         for file in self._passed_over:
             if (choice := f"{file.parent.name}={file.stem}") in overrides:
                 self._warn(f"{choice} is the built-in choice. {file} is for Lightning's own Trainer, and is not read.")
@@ -112,7 +118,7 @@ class Composer:
             if folder is None:  # hydra.run.dir may read ${hydra:…}.
                 HydraConfig.instance().set_config(composed)
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
-            folder = os.path.abspath(folder or str(composed.hydra.run.dir))
+            folder = os.path.abspath(folder or local_path(str(composed.hydra.run.dir), "hydra.run.dir"))
             if folder_is_default and placement and placement.job_id:
                 # One job may run several commands, and each of them must find its own folder again.
                 command = hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]
@@ -207,7 +213,11 @@ def opened(overrides: Sequence[str]) -> list[str]:
 def _opened(override: str) -> str:
     if re.match(r"callbacks=\[\s*\{", override):
         # Hydra reads a list after a group's name as a list of its choices, but leaves a mapping alone.
-        return f"{LISTED}{override.removeprefix('callbacks=')}}}"
+        values = [override.removeprefix("callbacks=")]
+        with suppress(HydraException):  # Composing reports it.
+            if (parsed := OverridesParser.create().parse_override(override)).is_sweep_override():
+                values = list(parsed.sweep_string_iterator())
+        return "++callbacks=" + ",".join(f"{{_listed_:{value}}}" for value in values)
     return "++" + override if override.startswith(OPEN_MAPPINGS) else override
 
 

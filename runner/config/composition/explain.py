@@ -16,6 +16,7 @@ from omegaconf.errors import (
 )
 from yaml import YAMLError
 
+from runner.config.composition.user_files import ADD_HEADER
 from runner.config.limits import CHARACTERS_PER_INTERPOLATION, MOST_INTERPOLATIONS, TOO_DEEP
 from runner.config.trainer_keys import equivalent
 from runner.errors import InputError, suggest
@@ -75,6 +76,8 @@ def _explain(error: Exception, loader: Loader) -> str:
         return (
             f"{choice} needs a Hydra plugin that is not installed.\nIn Lockstep's folder, run: pip install '.[{extra}]'"
         )
+    if isinstance(error, MissingConfigException) and (file := loader.misnamed(str(error.missing_cfg_file))):
+        return f"{file} is not read, since Hydra takes only files that end in .yaml. Rename it."
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
         near = get_close_matches(name, error.options, n=1)
@@ -87,6 +90,10 @@ def _explain(error: Exception, loader: Loader) -> str:
             f"{error.override!r} is not an override. Write key=value, and quote a value that holds spaces or signs, "
             f"as in \"logger.name='a (b)'\".\n{text.splitlines()[0]}"
         )
+    if match := re.match(
+        r"In '([^']+)': Could not override '([\w/]+)@\w+\.[\w.]+'\.\s+Did you mean to override \2\?", text
+    ):
+        return f"{match[1]}.yaml cannot choose the {match[2]}, since it applies only to its own group.\n{ADD_HEADER}"
     if match := re.match(r"Could not override '([^']+)'\.\s+To append to your config use", text):
         return _unknown_key(match[1], loader)
     if isinstance(error, UnsupportedInterpolationType):

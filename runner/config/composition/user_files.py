@@ -1,0 +1,71 @@
+"""Slips in the user's config files, which YAML or Hydra would pass over or report without their cause."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config import limits
+from runner.config.schema import Root
+from runner.config.validate import GROUPS
+from runner.errors import InputError
+from runner.internals.hydra import Loader
+from runner.text import first_few
+
+ADD_HEADER = "Make this its first line: # @package _global_"
+RECIPE_GROUPS = ("experiment", "debug")
+OURS = {*Root.model_fields, *GROUPS, "hydra"}
+_WIDE_SPACE = r"[^\S \t]"
+_SLIPS = {
+    r"```": "is a Markdown code fence. Remove it, and the other one",
+    r" *\t\s*[^\s#]": "is indented with a tab, which YAML does not allow. Use spaces",
+    rf"[ -]*+([\w./@ -]+: *)?{_WIDE_SPACE}": "has a no-break space, as text from a web page may. Type a plain one",
+}
+
+
+def check_text(name: str, text: str) -> None:
+    limits.check_yaml(name, text)
+    quoted: set[int] = set()
+    with suppress(yaml.YAMLError):  # The real parse reports it, unless one of the slips is its cause.
+        for event in yaml.parse(text, yaml.SafeLoader):
+            if isinstance(event, yaml.ScalarEvent) and event.style and event.start_mark and event.end_mark:
+                quoted.update(range(event.start_mark.line + 1, event.end_mark.line + bool(event.end_mark.column)))
+    for number, line in enumerate(text.split("\n")):
+        for pattern, fault in _SLIPS.items():
+            if number not in quoted and re.match(pattern, line):
+                raise InputError(f"Line {number + 1} of {name} {fault}.")
+
+
+def unused_settings(composed: DictConfig, loader: Loader) -> Iterator[str]:
+    """Warnings about files whose settings land where nothing reads them. A recipe that does so is refused."""
+    for path, package, file in loader.latest_user_files():
+        if not isinstance(file.config, DictConfig):
+            continue
+        name = f"{file.path.partition('://')[2]}/{path.removesuffix('.yaml')}.yaml"
+        keys, is_recipe = list(map(str, file.config)), path.partition("/")[0] in RECIPE_GROUPS
+        settings = [key for key in keys if key in list(composed) and key != package]
+        if is_recipe and not keys and not file.defaults_list:
+            yield f"{name} is empty, so it changes no setting."
+        elif not package:
+            _refuse_dotted_keys(name, keys)
+        elif settings and "_target_" not in keys and _is_stray(package, file.header["package"], composed):
+            text = f"{name} sets {first_few(settings)} under {package}, where nothing reads it.\n{ADD_HEADER}"
+            if is_recipe:
+                raise InputError(text)
+            yield text
+
+
+def _refuse_dotted_keys(name: str, keys: list[str]) -> None:
+    for key in keys:
+        group, _, rest = key.partition(".")
+        if rest and group in OURS:
+            raise InputError(f"{name} has the key {key}, and a file takes no dotted keys. Nest {rest} under {group}.")
+
+
+def _is_stray(package: str, header: str | None, composed: DictConfig) -> bool:
+    """Whether a file went to the top level by default or by a misspelt header, as variables that no ${…} reads."""
+    if "." in package or package in OURS - {"debug"} or (header and "global" not in header.lower()):
+        return False
+    return not re.search(rf"\$\{{[^}}]*\b{re.escape(package)}\b", str(OmegaConf.to_container(composed)))
