@@ -116,6 +116,19 @@ class Channel:
         self._fill(memoryview(data))
         return data
 
+    def write_some(self, memory: memoryview) -> int:
+        """On a socket with no timeout: as many bare bytes as go without waiting. Returns how many."""
+        with suppress(BlockingIOError):
+            return int(self.connection.send(memory, socket.MSG_DONTWAIT))
+        return 0
+
+    def read_some(self, memory: memoryview) -> int:
+        """As `write_some`, into `memory`."""
+        rest = self._take_buffered(memory)
+        with suppress(BlockingIOError):
+            rest = rest[_receive_into(self.connection, rest, socket.MSG_DONTWAIT) :] if rest else rest
+        return len(memory) - len(rest)
+
     def close(self) -> None:
         with self.connection, suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)

@@ -30,6 +30,9 @@ class Mesh:
         with process.waiting("connecting to the other replicas"):
             self._links |= dict(arrivals.get() for _ in members[self._rank + 1 :])
 
+    def link(self, rank: int) -> Channel:
+        return self._links[rank]
+
     def gather(self, value: Any) -> list[Any]:
         ours, links = memoryview(packed({"value": value}).ljust(FIRST_BYTES)), self._links.values()
         starts = {link: memoryview(bytearray(FIRST_BYTES)) for link in links}

@@ -18,7 +18,7 @@ from runner.internals.torch import after_backward, detach_ddp
 
 from .group import Group
 from .mesh import Mesh
-from .waiting import collective
+from .waiting import SUMMING, collective
 
 
 class _Touch(torch.autograd.Function):
@@ -89,7 +89,7 @@ class OverlappedContributor(Contributor):
         return measure
 
     def _summing(self) -> AbstractContextManager[None]:
-        return collective(self.group.process, "summing with the other replicas", self.precision.device)
+        return collective(self.group.process, SUMMING, self.precision.device)
 
     def _wrap(self) -> None:
         """DDP fixes its set of parameters, and a callback may freeze or thaw some."""

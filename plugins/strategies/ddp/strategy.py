@@ -10,15 +10,14 @@ from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Tens
 from runner.errors import RunError
 from runner.plan import even_ranges
 
+from .early_sum import EarlySum
 from .group import Group
 from .ordered_sum import OrderedSum
 from .overlapped import OverlappedContributor
+from .routes import Spans
 
 # Each backward pass of a manual step has buffers of its own for its sum.
 MOST_KEPT_SUMS = 4
-
-Spans = Sequence[Sequence[tree.Span]]
-"""For each replica, the nodes of the tree that it computes."""
 
 
 class ReplicaStrategy(SlicedStrategy):
@@ -37,7 +36,10 @@ class ReplicaStrategy(SlicedStrategy):
         if self.world_size > 1 and (self.experiment.has_hooks or not self._has_stepped):
             self._compare_frozen()
         self._has_stepped = True
-        return super().contribute(work)
+        if self.world_size == 1 or self.contributor.is_manual or isinstance(self.contributor, OverlappedContributor):
+            return super().contribute(work)
+        with self._early_sum().following(self.contributor, self._spans(len(work.slices))):
+            return super().contribute(work)
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
         if self.world_size == 1:
@@ -49,7 +51,11 @@ class ReplicaStrategy(SlicedStrategy):
         # Among a few replicas the changed buffers travel in the step's message. Among many they are summed apart.
         averaged = [{} if self.group.mesh else _pop_averaged(part.buffers) for part in parts]
         own = {"parts": [vars(part) for part in parts], "unused": unused, "flags": list(self.local_flags())}
+        early = self._sums.get("gradients")
+        own["outdated"] = early.outdated if isinstance(early, EarlySum) else []
         messages = self._gather_each_step(own, "step")
+        if isinstance(early, EarlySum):
+            early.repeat(sorted({number for message in messages for number in message["outdated"]}), spans)
 
         total = tree.finish(_by_span(spans, [one["parts"] for one in messages], Contribution), count, Contribution.add)
         unused_by_all = set.intersection(*(set(message["unused"]) for message in messages))
@@ -102,19 +108,28 @@ class ReplicaStrategy(SlicedStrategy):
     def _spans(self, count: int) -> Spans:
         return [tree.subtrees(held, count) for held in even_ranges(count, self.world_size)]
 
+    def _trained(self) -> Tensors:
+        return {name: weight for name, weight in self.contributor.parameters.items() if weight.requires_grad}
+
+    def _early_sum(self) -> EarlySum:
+        early, trained = self._sums.get("gradients"), self._trained()
+        if not isinstance(early, EarlySum) or early.names != list(trained):
+            early = self._sums["gradients"] = EarlySum(self.group, trained)
+        return early
+
     def _sum_gradients(self, parts: Sequence[Contribution], spans: Spans) -> tuple[Tensors, list[str]]:
         """Takes the gradients out of `parts`. Returns all replicas' sum, and the parameters that we did not use."""
-        trained: Tensors = {
-            name: weight for name, weight in self.contributor.parameters.items() if weight.requires_grad
-        }
+        trained = self._trained()
         if isinstance(self.contributor, OverlappedContributor):
             used, gradients = self.contributor.used, self.contributor.summed()
         else:
-            used = {name for part in parts for name in part.gradients}
-            gradients = self._sum("gradients", trained, [part.gradients for part in parts], spans)
+            used, ours = {name for part in parts for name in part.gradients}, [part.gradients for part in parts]
+            gradients = self._sums["gradients"].total(ours, spans)
+            if thawed := {name: weight for name, weight in trained.items() if name not in gradients}:  # By the step.
+                gradients |= self._sum("thawed", thawed, ours, spans)
         for part in parts:
             part.gradients = {}
-        return gradients, [name for name in trained if name not in used]
+        return gradients, [name for name in {**trained, **gradients} if name not in used]
 
     def _sum_buffers(self, names: Sequence[str], ours: Sequence[Tensors], spans: Spans) -> Tensors:
         buffers = self.contributor.buffers.current()

@@ -7,6 +7,8 @@ import torch
 
 from runner.engine import Process
 
+SUMMING = "summing with the other replicas"
+
 
 @contextmanager
 def collective(process: Process, phase: str, device: torch.device) -> Iterator[None]:

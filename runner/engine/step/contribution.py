@@ -95,6 +95,8 @@ class Contributor:
         self.plain = self
         """A subclass takes over this one's attributes, and so still has it."""
         self.auditing: Callable[[Work, range], AbstractContextManager[None]] = lambda work, held: nullcontext()
+        self.around_last_slice: Callable[[Mapping[tree.Span, Tensors]], AbstractContextManager[Any]] = nullcontext
+        """For a strategy that begins its sum early. It gets the subtrees of the earlier slices, to read."""
 
     def begin_step(self) -> None:
         self.clear_gradients()
@@ -133,8 +135,13 @@ class Contributor:
             passes[index] = found._replace(gradients={})
             return found.gradients
 
-        spans = tree.subtrees(held, len(work.slices))
-        return {span: tree.fold(span, gradients_of, add_tensors) for span in spans}, passes
+        count = len(work.slices)
+        sums = {span: tree.fold(span, gradients_of, add_tensors) for span in tree.subtrees(held[:-1], count)}
+        if held:
+            with self.around_last_slice(sums):
+                last = gradients_of(held[-1])
+            sums[held[-1], held.stop] = last
+        return {span: tree.finish(sums, count, add_tensors, span) for span in tree.subtrees(held, count)}, passes
 
     def describe(
         self, work: Work, sums: Mapping[tree.Span, Tensors], passes: Mapping[int, Pass], replica: int = 0

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import parts
 from tests.support.oracle import outcome
@@ -24,6 +26,19 @@ WIDE = [*STEPS, "model.hidden=[512,512]"]  # 1.2 MB of float32.
 GPU = "trainer.accelerator=gpu"
 
 
+class Reentrant(nn.Sequential):
+    """Its middle layer fills a bucket, and gets a gradient from each of two backward passes."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 768), nn.Linear(768, 768), nn.Linear(768, 3))
+
+    def forward(self, rows):
+        hidden = self[0](rows)
+        for _ in range(2):
+            hidden = checkpoint(self[1], hidden, use_reentrant=True) if hidden.requires_grad else self[1](hidden)
+        return self[2](hidden)
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_one_fingerprint_on_every_layout(train, model):
     expected = outcome(train(*MODELS[model]))
@@ -40,8 +55,17 @@ def test_buffers_too_large_for_a_sockets_own_keep_parity(train):
     assert train(*wide, *ddp(3)).fingerprint == train(*wide).fingerprint
 
 
-def test_a_gradient_too_large_for_the_mesh_keeps_parity(train):
-    assert outcome(train(*WIDE, *ddp(3))) == outcome(train(*WIDE))
+@pytest.mark.parametrize("precision", [32, pytest.param("16-mixed", marks=pytest.mark.slow)])
+def test_buckets_that_leave_during_the_backward_pass_keep_parity(train, precision):
+    model = ["model.hidden=[8,768,768]", f"trainer.precision={precision}"]  # Two buckets on the mesh.
+    experiment = [*model, parts.own("data", parts.points), "batch.size=16", "trainer.max_steps=5"]
+    assert outcome(train(*experiment, *ddp(3))) == outcome(train(*experiment))
+
+
+@pytest.mark.slow
+def test_a_bucket_that_left_too_early_keeps_parity(train):
+    experiment = [parts.own("model", Reentrant), parts.own("data", parts.points), "trainer.max_steps=4"]
+    assert train(*experiment, *ddp(3)).fingerprint == train(*experiment).fingerprint
 
 
 def test_a_gradient_too_large_for_the_mesh_is_summed_under_fast(train):
@@ -82,6 +106,12 @@ class TestNCCL:
         run = train(*MODELS[model], *self.NCCL)
         assert "over Gloo" not in run.output
         assert outcome(run) == outcome(train(*MODELS[model], GPU))
+
+    @pytest.mark.parametrize("graphs", ["auto", "false"])
+    def test_buckets_that_leave_during_the_backward_pass(self, train, graphs):
+        experiment = [*STEPS, GPU, "model.hidden=[2560,2560,2560,2560]", "batch.slices=6"]  # Several buckets over NCCL.
+        run = train(*experiment, *self.NCCL, f"trainer.graphs={graphs}")
+        assert outcome(run) == outcome(train(*experiment))
 
     def test_fast(self, train):
         experiment = [*STEPS, GPU, "trainer.precision=64", "parity=fast"]

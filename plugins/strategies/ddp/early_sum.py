@@ -1,0 +1,102 @@
+"""The ordered sum of the gradients, begun while a replica's last backward pass still runs.
+
+Nothing says that a gradient is final: a second backward pass may add to it, or a hook may change it. So a bucket leaves
+on a guess, and is compared with the finished gradients afterwards. If it was outdated anywhere, all sum it again.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import Tensor
+
+from runner import tree
+from runner.engine import Contributor, Tensors
+
+from .buckets import Bucket, Flat
+from .group import Group
+from .ordered_sum import OrderedSum
+from .routes import Spans
+
+
+class EarlySum(OrderedSum):
+    """A step calls `following` and `total`, tells all replicas its `outdated`, and calls `repeat` with their union."""
+
+    def __init__(self, group: Group, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__(group, parameters)
+        self._parameters, self._rank = parameters, group.rank
+        self.outdated: list[int] = []
+        self._started = 0
+        self._most_early = len(self._buckets) - 1
+        """The last bucket has nothing to overlap with."""
+        self._reached: set[str] = set()
+        """The parameters that this step's last slice has given a gradient so far."""
+        self._expected: set[str] = set()
+        """Those of earlier steps. No bucket waits for a parameter that has never been used."""
+
+    @contextmanager
+    def following(self, contributor: Contributor, spans: Spans) -> Iterator[None]:
+        """Around the step's slices. Where they meet or are replayed from graphs, all is left to `total`."""
+        self._started, self._reached = 0, set()
+        with ExitStack() as stack:
+            stack.enter_context(self._abandoned_on_failure())
+            if self._most_early > 0:
+                stack.callback(setattr, contributor, "around_last_slice", contributor.around_last_slice)
+                contributor.around_last_slice = partial(self._around_last_slice, spans)
+            yield
+
+    def total(self, ours: Sequence[Tensors], spans: Spans) -> Tensors:
+        mended: dict[int, Flat] = {}
+        with self._abandoned_on_failure():
+            self._start(self._buckets[self._started :], ours, spans)
+            for number, bucket in enumerate(self._buckets[: self._started]):
+                final = Flat(bucket)
+                final.pack(ours[-1])
+                if not final.has_the_bits_of(bucket.partial_sum(len(ours) - 1)):
+                    mended[number] = final
+            self._transport.finish()
+        for number, final in mended.items():
+            bucket = self._buckets[number]
+            bucket.partial_sum(len(ours) - 1).values.copy_(final.values)
+            # A parameter's first use, or a NaN of another sign, will not come at every step. Anything else may.
+            if (self._reached - self._expected).isdisjoint(bucket.places) and not final.values.isnan().any():
+                self._most_early = min(self._most_early, number)
+        self._expected |= self._reached
+        self.outdated = list(mended)
+        return self._totals()
+
+    def repeat(self, numbers: Sequence[int], spans: Spans) -> None:
+        """Sum these buckets again, into the tensors that `total` returned."""
+        if numbers:
+            with self._abandoned_on_failure():
+                for number in numbers:
+                    self._transport.start(self._buckets[number], spans)
+                self._transport.finish()
+
+    @contextmanager
+    def _around_last_slice(self, spans: Spans, earlier: Mapping[tree.Span, Tensors]) -> Iterator[None]:
+        awaited = [self._expected.intersection(bucket.places) for bucket in self._buckets]
+
+        def on_gradient(name: str, _: Tensor) -> None:
+            self._reached.add(name)
+            while self._expected and self._started < self._most_early and awaited[self._started] <= self._reached:
+                self._start_early(self._buckets[self._started], earlier, spans)
+                self._started += 1
+
+        with ExitStack() as hooks:
+            for name, parameter in self._parameters.items():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(on_gradient, name)))
+            yield
+
+    def _start_early(self, bucket: Bucket, earlier: Mapping[tree.Span, Tensors], spans: Spans) -> None:
+        *finished, _ = spans[self._rank]
+        for number, node in enumerate(finished):
+            bucket.partial_sum(number).pack(earlier[node])
+        gradients = {name: self._parameters[name].grad for name in bucket.places}
+        last = bucket.partial_sum(len(finished))
+        last.pack({name: gradient.to_dense() for name, gradient in gradients.items() if gradient is not None})
+        # From the last slice up to its node, the tree adds one left sibling at each level.
+        for node in sorted(earlier.keys() - finished, reverse=True):
+            last.add(earlier[node])
+        self._transport.start(bucket, spans, is_early=True)
