@@ -26,7 +26,7 @@ batch:
   size: 64  # Global, before scaling. loader takes that of a Lightning train_dataloader.
   slices: null  # min(8, size); under parity=fast, one per replica.
   shuffle: null  # true; under size=loader, the loader's own.
-  eval_rows: null  # Rows per evaluation slice: those of 8 training slices, 256 at most.
+  eval_rows: null  # Rows per evaluation slice: those of 8 training slices (1 for conversations), 256 at most.
 
 trainer:
   nodes: 1

@@ -249,6 +249,9 @@ class Logger(Protocol):
     It may have `for_another_host()` too, which returns settings to add to its own where cluster=ssh has it run on
     another host. They stand for what the user has set up on this one.
 
+    It may have `log_samples(step, samples)`, which takes what a language model wrote at a validation: for each sample,
+    its `prompt`, `generated` and `expected` text.
+
     To take calls from the user's code, it has `client(run)`, which returns a `ClientInfo` and may be called before
     `open`, and `receive(message, step)`, which gets what that client sends.
     """

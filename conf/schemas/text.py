@@ -1,7 +1,7 @@
 """The choices that train on text."""
 
 from importlib.util import find_spec
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -54,6 +54,8 @@ class PlainText(DataSchema):
 class Conversations(DataSchema):
     task = "language_model"
     layout = paths = ("path", "val_path", "test_path")
+    # The logits of a long row take hundreds of megabytes, so an evaluation's slice is no larger than a step's.
+    has_large_outputs: ClassVar[bool] = True
     path: Text
     val_path: Text | None
     test_path: Text | None
@@ -116,10 +118,20 @@ class HuggingFace(Schema):
         return self
 
 
+class Generation(Schema):
+    samples: Annotated[Natural, Field(le=100)]
+    tokens: Count
+    temperature: NonNegative | None
+
+
+class LanguageModel(Task):
+    generation: Generation | None = None
+
+
 SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.data.conversations.dataset.conversations": Conversations,
     "runner.plugins.data.text.text": PlainText,
     "runner.plugins.models.gpt.GPT": GPT,
     "runner.plugins.models.huggingface.HuggingFace": HuggingFace,
-    "runner.plugins.tasks.language_model.LanguageModel": Task,
+    "runner.plugins.tasks.language_model.LanguageModel": LanguageModel,
 }

@@ -1,5 +1,6 @@
 """Plain text, cut into windows in which each token's target is the next token."""
 
+import json
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.contracts import IGNORED_TARGET
-from runner.engine import Splits, TensorRows
+from runner.engine import Prompt, Splits, TensorRows
 from runner.errors import InputError
 from runner.progress import still_working, warn
 
@@ -19,6 +20,9 @@ from .file_names import first_few
 
 MOST_BYTES = 256 * 2**20
 MOST_TOKENIZED_AT_ONCE = 2**18
+LONGEST_PROMPT = 32
+# With its likeliest token alone, a model soon repeats itself.
+TEMPERATURE = 0.8
 
 
 class Characters:
@@ -74,6 +78,17 @@ class Windows(TensorRows):
         inputs, targets = super().fetch_rows(rows)
         return [inputs.long().masked_fill_(inputs == IGNORED_TARGET, self._start), targets.long()]
 
+    def generation_prompts(self, count: int) -> list[Prompt]:
+        """The first quarters of windows from all over the split."""
+        length = min(LONGEST_PROMPT, -(-self.targets.shape[1] // 4))
+        prompts = []
+        for row in sorted({number * len(self) // count for number in range(count)}):
+            inputs, targets = (part.tolist() for part in self[row])
+            known = [target for target in targets[length - 1 :] if target != IGNORED_TARGET]
+            if known:  # The last window may be mostly padding.
+                prompts.append(Prompt(inputs[:length], known, temperature=TEMPERATURE))
+        return prompts
+
 
 def text(
     path: str,
@@ -88,9 +103,15 @@ def text(
     """The text's start trains, and its end validates and tests. Every token is a target exactly once."""
     files = _files(path)
     guesses: dict[Path, list[str]] = {file: [] for file in files}
-    documents = [document for file in files if (document := _read(file, charset, guesses[file]))]
+    read = {file: _read(file, charset, guesses[file]) for file in files}
+    documents = list(filter(None, read.values()))
     if not documents:
         raise InputError(f"data.path={path} holds no text. Name a text file, or a folder of them.")
+    if found := [file.name for file, document in read.items() if _holds_conversations(document)]:
+        warn(
+            f"data=text learns {first_few(found)} as raw JSON, with its keys, quotes and prompts. "
+            "To learn the answers in it, set data=conversations."
+        )
     vocabulary: Characters | Pieces
     if tokenizer is not None:
         vocabulary = Pieces(tokenizer)
@@ -143,6 +164,8 @@ def _read(file: Path, charset: str | None, notes: list[str]) -> str:
     still_working()
     try:
         raw = file.read_bytes()
+        if raw.startswith(b"PAR1") and raw.endswith(b"PAR1"):
+            raise InputError("It is a Parquet file, not text. Set data=conversations, or data=table.")
         # In a folder, files with a byte-order mark may lie among those that data.charset is meant for.
         document = unicodedata.normalize("NFC", decode(raw, charset and find_charset(raw, charset), notes))
     except OSError as error:
@@ -150,6 +173,15 @@ def _read(file: Path, charset: str | None, notes: list[str]) -> str:
     except InputError as error:
         raise InputError(f"{file} (data.path): {error}") from error
     return document if not document or document.endswith("\n") else document + "\n"
+
+
+def _holds_conversations(document: str) -> bool:
+    """Judged by the first object, which may be that of a list."""
+    try:
+        first, _ = json.JSONDecoder().raw_decode(document.lstrip("[ \t\n"))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(first, dict) and ("messages" in first or {"prompt", "completion"} <= first.keys())
 
 
 def _code_points(document: str) -> np.ndarray:

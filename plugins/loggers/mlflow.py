@@ -9,7 +9,7 @@ import re
 import shlex
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -18,6 +18,8 @@ from runner.contracts import Config, RunInfo
 from runner.errors import InputError
 from runner.files import to_json, write_text
 from runner.text import shown
+
+from .samples import NAME, as_html
 
 EXPERIMENT = "lockstep"
 STORED = "mlflow.json"
@@ -72,6 +74,9 @@ class Mlflow:
         self._add({name: value for name, value in record.items() if name != "step"})
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
             self._flush()
+
+    def log_samples(self, step: int, samples: Sequence[Config]) -> None:
+        self._client.log_text(self._id, as_html(samples), f"{NAME}/step-{step:09d}.html")
 
     def close(self, summary: Config) -> str | None:
         try:

@@ -27,7 +27,7 @@ PADDED_TO = 16
 MOST_PROBED_TOKENS = 8192
 NEEDS_TEXT = (
     "model=huggingface reads text, and the data's rows hold none.\n"
-    "Set data=text with task=language_model, or data=table with a column of text."
+    "Set data=text or data=conversations with task=language_model, or data=table with a column of text."
 )
 
 
@@ -63,8 +63,7 @@ class HuggingFace(nn.Module):
                 self.tokenizer.pad_token = self.tokenizer.eos_token
             self.network.config.pad_token_id = self.tokenizer.pad_token_id
 
-        positions = getattr(self.network.config, "max_position_embeddings", None) or UNLIMITED
-        limit = min(positions, self.tokenizer.model_max_length)
+        limit = min(UNLIMITED, self.tokenizer.model_max_length)
         key, asked = ("data.context", input_shape[0]) if input_shape else ("model.max_tokens", max_tokens or limit)
         if asked > limit:
             raise InputError(f"{key}={asked} is more than model.name={name} can read. Set {key}={limit} or less.")
@@ -85,19 +84,34 @@ class HuggingFace(nn.Module):
         # For a folder without the tokenizer's files, transformers makes one that knows no word.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"model.name={node['name']} has no tokenizer. Save it there with save_pretrained.")
+        # Many a tokenizer does not know how much its model reads, and the data cuts its rows by this.
+        config = _load("AutoConfig", node["name"], node.get("revision"))
+        positions = getattr(config, "max_position_embeddings", None) or math.inf
+        tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
         return tokenizer
 
     def describe_base(self) -> Config | None:
         """The run records this, and goes on only with a base of the same hash."""
         return self._base
 
-    def forward(self, inputs: Tensor | Sequence[str] | Mapping[str, Tensor]) -> Tensor:
+    def forward(self, inputs: Tensor | Sequence[str] | Mapping[str, Tensor], generation_cache: Any = None) -> Tensor:
+        if generation_cache is not None:
+            return self._last_logits(inputs, generation_cache)
         if self.causal:
             return self.network(input_ids=inputs, use_cache=False).logits
         if isinstance(inputs, Mapping):
             return self._with_square_mask(inputs)
         tokens = self._tokenize(inputs)
         return self.network(**{name: to_device(part, self.network.device) for name, part in tokens.items()}).logits
+
+    def _last_logits(self, tokens: Any, cache: Any) -> Tensor:
+        """`cache` comes back with each further token, so that the earlier ones are not read again."""
+        past = getattr(cache, "past", None)
+        output = self.network(
+            input_ids=tokens if past is None else tokens[:, -1:], past_key_values=past, use_cache=True
+        )
+        cache.past = output.get("past_key_values")
+        return output.logits[:, -1:]
 
     def input_encoder(self) -> Callable[[Any], dict[str, Tensor]] | None:
         """On a GPU the engine applies this as it fetches a slice, so that a CUDA graph can serve the forward pass."""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from importlib import import_module
+from typing import Any
 
 from runner.config.build import build
 from runner.config.limits import MOST_REPLICAS, MOST_SLICES
@@ -47,16 +48,21 @@ def with_defaults(config: Config) -> Config:
     slices = batch["slices"] or min(DEFAULT_SLICES, batch["size"])
     if batch["eval_rows"] is None:
         # With no activations kept, several training slices fit where one did.
-        batch["eval_rows"] = min(MOST_EVALUATION_ROWS, DEFAULT_SLICES * math.ceil(batch["size"] / slices))
+        several = 1 if getattr(_data_schema(config), "has_large_outputs", False) else DEFAULT_SLICES
+        batch["eval_rows"] = min(MOST_EVALUATION_ROWS, several * math.ceil(batch["size"] / slices))
     if config["parity"] == "exact":
         batch["slices"] = slices
         trainer["threads"] = trainer["threads"] or 1
     return {**config, "batch": batch, "trainer": trainer}
 
 
+def _data_schema(config: Config) -> Any:
+    return import_module("runner.conf.schemas").SCHEMAS.get(config["data"].get("_target_"))
+
+
 def _streams(config: Config) -> int | None:
     """The slices where whole files are dealt to them. They decide a step's rows, so parity=fast keeps them too."""
-    schema = import_module("runner.conf.schemas").SCHEMAS.get(config["data"].get("_target_"))
+    schema = _data_schema(config)
     files = schema.files_to_deal(config) if hasattr(schema, "files_to_deal") else None
     if files is None:
         return None

@@ -9,6 +9,7 @@ from runner.engine.data.splits import Data, Splits, TensorRows
 from runner.engine.device.digests import digest
 from runner.engine.device.transfer import ask_host, on_host, to_device
 from runner.engine.evaluation.evaluator import Scores
+from runner.engine.evaluation.generation import Prompt
 from runner.engine.step.contribution import Contribution, Contributor, Tensors, add_tensors
 from runner.engine.step.gradients import Gradients
 from runner.engine.step.reports import Report
@@ -23,6 +24,7 @@ __all__ = [
     "Experiment",
     "Gradients",
     "Process",
+    "Prompt",
     "Report",
     "Scores",
     "SlicedStrategy",

@@ -1,5 +1,6 @@
 """A run as its supervisor records it: each event is passed to the folder, the console and the logger."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from runner.records.checks.provenance import foreign_checkpoint, unrecorded_edit
 from runner.records.checks.sources import Sources
 from runner.records.code import Code
 from runner.records.run_files import RunFiles
+from runner.records.samples import add_samples, forget_samples_after
 from runner.records.summary import changed_inputs, first_summary, has_corrected_test_split, recorded_facts
 from runner.records.terminal.console import Console
 from runner.records.terminal.progress import Progress
@@ -46,6 +48,8 @@ class Run:
         self._recorded = False
         """Whether the folder holds this start. A resumed run's does once the checkpoint has been restored."""
         self._encoding: Config | None = None
+        self._sampled_step = math.inf
+        """The last that samples.jsonl may hold."""
         self._progress = Progress(console)
         self._tracker = Tracker(job.config["logger"], console.warn)
         self._code = None if job.scratch else Code(job.working_folder, self.note)
@@ -116,6 +120,8 @@ class Run:
                 self._reach(message["record"])
             case "record":
                 self._take_logged(message["record"])
+            case "samples" if not self.job.scratch:
+                self._take_samples(message["step"], message["samples"])
             case "logger_call":
                 self._tracker.receive(message["text"], message["step"])
             case "graphs":
@@ -193,6 +199,14 @@ class Run:
         self._earlier_seconds += max(0, record["seconds"] - self._seconds())
         if self._record_code(wait=False):
             self._files.update()
+
+    def _take_samples(self, step: int, samples: list[Config]) -> None:
+        if step <= self._sampled_step:  # After a resume or a restart, each step is to stand once.
+            forget_samples_after(self.folder.path, step - 1)
+        self._sampled_step = step
+        add_samples(self.folder.path, step, samples)
+        self._progress.samples(step, samples)
+        self._tracker.log_samples(step, samples)
 
     def _seconds(self) -> float:
         return self._earlier_seconds + time.monotonic() - self._began

@@ -80,6 +80,10 @@ class Tracker:
         if self._thread.is_alive():
             self._calls.put(Call("log", [record]))
 
+    def log_samples(self, step: int, samples: list[Config]) -> None:
+        if self._thread.is_alive() and hasattr(self._logger, "log_samples"):
+            self._calls.put(Call("log_samples", [step, samples]))
+
     def receive(self, text: str, step: int) -> None:
         """What the logger's client has sent."""
         if self._thread.ident is None:

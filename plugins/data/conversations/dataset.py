@@ -1,6 +1,7 @@
 """data=conversations: the splits, and slices that are padded by their own longest row."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils.data import Dataset
 
 from runner import text
 from runner.contracts import IGNORED_TARGET
-from runner.engine import Splits, digest
+from runner.engine import Prompt, Splits, digest
 from runner.errors import InputError
 from runner.progress import still_working, warn
 
@@ -37,6 +38,7 @@ class Conversations(Dataset[tuple[Tensor, Tensor]]):
         self._bounds = np.cumsum([0, *(len(row.tokens) for row in rows)])
         self._context, self._padding = context, vocabulary.start
         self.num_classes, self.decode = vocabulary.size, vocabulary.decode
+        self._end, self._controls = vocabulary.end, vocabulary.controls
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -54,6 +56,18 @@ class Conversations(Dataset[tuple[Tensor, Tensor]]):
             inputs[place, : len(tokens[1:])] = tokens[:-1]
             targets[place, : len(tokens[1:])] = np.where(counted, tokens, IGNORED_TARGET)[1:]
         return [torch.from_numpy(inputs), torch.from_numpy(targets)]
+
+    def generation_prompts(self, count: int) -> list[Prompt]:
+        """The first rows, each up to its first answer."""
+        prompts = []
+        for start, stop in pairwise(self._bounds[: count + 1]):
+            tokens, counted = self._tokens[start:stop].tolist(), [*self._counted[start:stop].tolist(), False]
+            first = counted.index(True)
+            answer = tokens[first : counted.index(False, first)]
+            # A template may end a turn with another token than the one that ends a text.
+            stops = {answer[-1]} & set(self._controls.tolist()) | ({self._end} if self._end is not None else set())
+            prompts.append(Prompt(tokens[:first], answer, stops))
+        return prompts
 
     def content_hash(self) -> str:
         return digest([torch.from_numpy(part) for part in (self._tokens, self._counted, self._bounds)])

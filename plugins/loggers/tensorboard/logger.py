@@ -3,12 +3,15 @@
 import shlex
 import time
 from base64 import b64decode
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
 from runner.contracts import ClientInfo, Config, RunInfo
 from runner.errors import InputError
 from runner.text import shown_path
+
+from ..samples import NAME, as_html
 
 # An event has one counter, so each axis gets a folder of its own.
 AXES = ("step", "samples")
@@ -26,6 +29,7 @@ class TensorBoard:
                 "Install Lockstep's tensorboard extra, or run: pip install tensorboard. Or set logger=none."
             )
         self._reached: dict[str, int] = {}
+        self._samples: list[Any] = []
 
     def client(self, run: RunInfo) -> ClientInfo:
         attributes = {"log_dir": str(run.folder / FOLDER / USERS)}
@@ -48,6 +52,13 @@ class TensorBoard:
                 self._add(axis, record[axis], session_log=SessionLog(status=SessionLog.START))
         self._reached = {axis: record[axis] for axis in AXES}
         self._add_scalars(record)
+        self._add_samples()
+
+    def log_samples(self, step: int, samples: Sequence[Config]) -> None:
+        """They wait for their step's line, since after a resume that line makes readers drop what came before it."""
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        self._samples = [(step, text_pb(NAME, as_html(samples)))]
 
     def receive(self, message: Any, step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -61,12 +72,18 @@ class TensorBoard:
 
     def close(self, summary: Config) -> str | None:
         try:
+            self._add_samples()
             # The last line has given the final validation.
             self._add_scalars({name: value for name, value in summary["metrics"].items() if name.startswith("test/")})
         finally:
             for writer in self._writers.values():
                 writer.close()
         return f"To see the curves: {shlex.join(['tensorboard', '--logdir', shown_path(self._folder)])}"
+
+    def _add_samples(self) -> None:
+        if self._samples:
+            step, text = self._samples.pop()
+            self._add("step", step, summary=text)
 
     def _add_scalars(self, values: Config) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary

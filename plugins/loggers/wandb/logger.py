@@ -18,6 +18,7 @@ from typing import IO, Any, TypeVar
 from runner.contracts import ClientInfo, Config, RunInfo
 from runner.text import shown_path
 
+from ..samples import NAME, as_html
 from . import charts, naming, privacy, session, values
 
 CONNECT_SECONDS = 20
@@ -71,6 +72,14 @@ class Wandb:
         if self.mode != "disabled":
             self._surviving(lambda: self._run.log(record))
             self._steps = range(min(self._steps.start or record["step"], record["step"]), record["step"] + 1)
+
+    def log_samples(self, step: int, samples: Sequence[Config]) -> None:
+        """As HTML. A table would be an artifact, for which wandb waits for the server."""
+        if self.mode != "disabled":
+            import wandb
+
+            page = as_html(samples)
+            self._surviving(lambda: self._run.log({"step": step, NAME: wandb.Html(page, data_is_not_path=True)}))
 
     def receive(self, message: Any, step: int) -> None:
         if self.mode == "disabled":

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from runner import tree
 from runner.contracts import Measure
 from runner.engine.data.splits import SPLITS, Data, kind_of, number_of
 from runner.engine.device.determinism import strictly
-from runner.engine.device.randomness import seed_all
+from runner.engine.device.randomness import own_randomness, seed_all
 from runner.engine.device.transfer import to_host
 from runner.engine.evaluation import metric_states
 from runner.engine.evaluation.memory import MetricMemory
@@ -94,6 +94,19 @@ class Evaluator:
         for (start, stop), scores in parts.items():
             scores.reports, scores.states = found[start - held.start : stop - held.start], to_host(scores.states)
         return parts
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Around calls of the model that are no slice. They leave the generators, buffers and weights as they were."""
+        self._buffers.begin_step()
+        self.rewrites.begin_step()
+        try:
+            with torch.no_grad(), own_randomness(), self.alone(), SliceCalls(counts=False):
+                seed_all(self.seed, self.precision.device)
+                yield
+        finally:
+            self._buffers.take()
+            self.rewrites.take(0)
 
     def add(self, scores: Scores, later: Scores) -> Scores:
         scores.reports += later.reports

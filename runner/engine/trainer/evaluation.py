@@ -14,6 +14,7 @@ from runner.engine.build.experiment import Experiment
 from runner.engine.data.splits import kind_of
 from runner.engine.device.randomness import generator_states, own_randomness, set_generator_states
 from runner.engine.evaluation.evaluator import Scores
+from runner.engine.evaluation.generation import Generator
 from runner.engine.lightning.hooks import follow_evaluation
 from runner.engine.step.logger_calls import carried_by
 from runner.engine.trainer.recorder import Recorder
@@ -33,6 +34,7 @@ class Evaluation:
         self.tested = [split for split in experiment.scored_splits if split not in self.validated]
         self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks)
         self._parts: dict[tree.Span, Scores] = {}
+        self._generator = Generator(experiment.config["task"].get("generation"), self._evaluator, experiment.state)
 
     def loaders(self, splits: list[str]) -> list[range] | None:
         return [range(self._evaluator.plans[split].count if self._by_slice else 1) for split in splits] or None
@@ -55,6 +57,8 @@ class Evaluation:
         count = evaluator.plans[split].count
         if trainer.sanity_checking:
             count = min(count, trainer.num_sanity_val_steps)
+        if index == 0 and not trainer.sanity_checking:
+            self._generate(split)
         with own_randomness():  # Or hooks would go on from the seed of this replica's last slice.
             if self._by_slice:
                 self._fetch_weights()
@@ -70,3 +74,13 @@ class Evaluation:
                 self._recorder.add_results(trainer, split, evaluator.results(split, parts, count))
                 self._recorder.add_calls(calls)
         return self._experiment.learner.output if self._by_slice else None
+
+    def _generate(self, split: str) -> None:
+        """Before the scores, whose exchange is where the other replicas wait for the leader."""
+        process = self._experiment.process
+        if self._generator.serves(split) and not (
+            process.assignment.mode.evaluates or self._experiment.contributor.tracer
+        ):
+            self._fetch_weights()
+            if process.is_leader:
+                self._generator.log(split)

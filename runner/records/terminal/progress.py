@@ -11,6 +11,7 @@ from runner.records.terminal.console import Console
 from runner.text import counted, number, shown_path
 
 MOST_REPLICAS_SHOWN = 8
+SHOWN_OF_A_PROMPT = 80
 # What our schedules and torch's call their length.
 HORIZONS = ("total_steps", "T_max")
 
@@ -69,6 +70,14 @@ class Progress:
             detail += f" (replicas {' '.join(f'{loss:.3f}' for loss in losses)})"
         detail += self._last_validation
         self._console.progress("Training", record["step"], summary["total_steps"], "step", detail)
+
+    def samples(self, step: int, samples: list[Config]) -> None:
+        """Quoted as Python does, so that no line break or control sequence of the model's reaches the terminal."""
+        lines = [f"Samples at step {step:,}:"]
+        for sample in samples:
+            prompt = sample["prompt"][-SHOWN_OF_A_PROMPT:]
+            lines.append(f"  {'…' if prompt != sample['prompt'] else ''}{prompt!r} → {sample['generated']!r}")
+        self._console.say("\n".join(lines))
 
     def closing(self, summary: Config, folder: Path) -> None:
         status = summary["status"]

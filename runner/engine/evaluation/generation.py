@@ -1,0 +1,109 @@
+"""A few samples of what a language model writes, for people to read."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import groupby
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from runner.config.build import parameters
+from runner.contracts import Config
+from runner.engine.evaluation.evaluator import Evaluator
+from runner.engine.state.tracked import TrackedState
+from runner.errors import RunError
+
+PHASE = "generating samples"
+
+
+class Prompt(NamedTuple):
+    """What a data set's `generation_prompts(count)` lists. The data set also has `decode(tokens)`."""
+
+    tokens: list[int]
+    expected: list[int]
+    """What follows in the data."""
+    stops: Collection[int] = ()
+    """The tokens that end what the model writes."""
+    temperature: float = 0.0
+    """Unless the user has set one."""
+
+
+class Generator:
+    """It calls the whole model, as a slice does, since a strategy may hold a layer's weights only during that call."""
+
+    def __init__(self, settings: Config | None, evaluator: Evaluator, state: TrackedState) -> None:
+        self._settings, self._evaluator, self._state = settings or {"samples": 0}, evaluator, state
+        self._has_failed = False
+
+    def serves(self, split: str) -> bool:
+        """The same in every process. What a LightningModule's forward takes is unknown."""
+        learner, dataset = self._evaluator.learner, self._evaluator.data.splits[split].dataset
+        is_wanted = split == "val" and self._settings["samples"] > 0
+        return is_wanted and learner.model is not learner.module and hasattr(dataset, "generation_prompts")
+
+    def log(self, split: str) -> None:
+        """One process does this alone, so it must leave no trace. Nor is a sample worth a run, if the model fails."""
+        if self._has_failed:
+            return
+        process, before = self._evaluator.process, self._state.snapshot()
+        try:
+            with self._evaluator.aside(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled.
+                samples = self._samples(self._evaluator.data.splits[split].dataset)
+        except (RunError, OSError):  # Such as a lost replica, which is no fault of the model's.
+            raise
+        except Exception as error:
+            self._has_failed, cause = True, str(error).strip().partition("\n")[0]
+            process.note(
+                f"No samples are generated, since the model failed on a prompt: {type(error).__name__}: {cause}\n"
+                "Let it take rows of any length up to data.context, or set task.generation.samples=0."
+            )
+        else:
+            if samples:
+                process.emit("samples", step=process.step, samples=samples)
+        finally:
+            before.restore()
+
+    def _samples(self, dataset: Any) -> list[dict[str, str]]:
+        # The same draws at each validation, so that samples differ only by what was learnt.
+        draws = torch.Generator().manual_seed(self._evaluator.seed)
+        samples = []
+        for _, alike in groupby(dataset.generation_prompts(self._settings["samples"]), lambda one: len(one.tokens)):
+            prompts = list(alike)
+            temperature = self._settings["temperature"]
+            choose = partial(_choose, draws, prompts[0].temperature if temperature is None else temperature)
+            for prompt, written in zip(prompts, self._continue(prompts, choose, dataset.num_classes), strict=True):
+                expected = _until(prompt.stops, prompt.expected)
+                texts = map(dataset.decode, (prompt.tokens, _until(prompt.stops, written), expected))
+                samples.append(dict(zip(("prompt", "generated", "expected"), texts, strict=True)))
+        return samples
+
+    def _continue(self, prompts: Sequence[Prompt], choose: Callable[[Tensor], Tensor], width: int) -> list[list[int]]:
+        """The prompts have one length. A model may have more outputs than the `width` of the vocabulary."""
+        evaluator, model = self._evaluator, self._evaluator.learner.model
+        (context,), tokens = evaluator.data.input_shape or (), torch.tensor([prompt.tokens for prompt in prompts])
+        # An object, since a strategy may hand the model a copy of a dict.
+        cache = {"generation_cache": SimpleNamespace()} if "generation_cache" in parameters(model.forward) else {}
+        start = tokens.shape[1]
+        for _ in range(min(self._settings["tokens"], context + 1 - start)):
+            evaluator.tick(PHASE)
+            with evaluator.precision.computing():
+                output = model(evaluator.precision.prepare(tokens), **cache)
+            logits = getattr(output, "logits", output)[:, -1, :width]
+            tokens = torch.cat([tokens, choose(logits.cpu().double())], dim=1)
+            written = tokens[:, start:].tolist()
+            if all(set(its) & set(prompt.stops) for prompt, its in zip(prompts, written, strict=True)):
+                break
+        return tokens[:, start:].tolist()
+
+
+def _choose(draws: torch.Generator, temperature: float, logits: Tensor) -> Tensor:
+    """With Gumbel noise added, the largest logit is a draw from their softmax."""
+    if temperature:
+        logits = logits - temperature * torch.empty_like(logits).exponential_(generator=draws).log()
+    return logits.argmax(dim=1, keepdim=True)
+
+
+def _until(stops: Collection[int], tokens: list[int]) -> list[int]:
+    return tokens[: next((place for place, token in enumerate(tokens) if token in stops), None)]

@@ -1,0 +1,28 @@
+"""samples.jsonl: what a language model wrote at each validation."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from runner.contracts import Config
+from runner.files import replacing, to_json
+
+SAMPLES = "samples.jsonl"
+
+
+def add_samples(folder: Path, step: int, samples: Sequence[Config]) -> None:
+    """A full disk is reported by the checkpoint that it fails."""
+    with suppress(OSError), (folder / SAMPLES).open("a") as file:
+        file.writelines(to_json({"step": step, **sample}) for sample in samples)
+
+
+def forget_samples_after(folder: Path, step: int) -> None:
+    """A line that a crash has cut short goes too."""
+    with suppress(OSError):
+        lines = (folder / SAMPLES).read_bytes().splitlines()
+        with replacing(folder / SAMPLES, sync=False) as file:
+            for line in lines:
+                with suppress(ValueError, LookupError, TypeError):
+                    if json.loads(line)["step"] <= step:
+                        file.write(line + b"\n")
