@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,6 +15,13 @@ from runner.errors import InputError
 from .reading import Chat
 
 MARKS_ANSWERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+# Some templates write today's date, with which a run's rows would change overnight. This one is Llama 3's default.
+DATE = datetime(2024, 7, 26)
+FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{DATE:%{code}}')" for code in [*"aAbBdeFHImMpSTyY", "-d"])
+    + " }}{% endmacro %}{{ '' }}"
+)
 
 
 class Tokens(NamedTuple):
@@ -54,15 +62,19 @@ class Pieces:
         return self._tokenizer.decode(tokens)
 
     def render(self, chat: Chat, template: str | None) -> str:
-        return self._tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=template, tokenize=False)
+        return self._applied(chat, template, tokenize=False)
 
     def marked(self, chat: Chat, template: str | None) -> np.ndarray | None:
         """For each token, whether the template has it in a `generation` block. None if it has no such blocks."""
         if not MARKS_ANSWERS.search(self._tokenizer.get_chat_template(template, chat.tools)):
             return None
-        settings = {"return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
-        found = self._tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=template, **settings)
+        found = self._applied(chat, template, return_assistant_tokens_mask=True, tokenizer_kwargs={"verbose": False})
         return np.array(found["assistant_masks"], dtype=bool)
+
+    def _applied(self, chat: Chat, template: str | None, **settings: Any) -> Any:
+        template = self._tokenizer.get_chat_template(template, chat.tools)
+        template = FIXED_CLOCK + template if "strftime_now" in template else template
+        return self._tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=template, **settings)
 
 
 class Bytes:

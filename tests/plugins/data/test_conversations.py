@@ -110,6 +110,7 @@ TEMPLATES = {
     ),
     "ends the text as well": (":{{ m.content }}<|end|>{{ '</s>' if loop.last }}", "[a]:«yes<|end|>»[b]:«no <|end|>»"),
     "has no special end": (":{{ m.content | trim }}{{ '\n' }}", "[a]:«yes\n»[b]:«no\n»"),
+    "tells the date": ("{{ strftime_now('%d %b %Y') }}:{{ m.content }}", "[a]26 Jul 2024:«yes»[b]26 Jul 2024:«no »"),
     "marks more": ("{% generation %}:{{ m.content }}<|end|>!{% endgeneration %}", "[a]«:yes<|end|>!»[b]«:no <|end|>!»"),
     "marks less": (":{% generation %}{{ m.content }}{% endgeneration %}<|end|>", "[a]:«yes<|end|>»[b]:«no <|end|>»"),
 }
