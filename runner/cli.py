@@ -12,7 +12,7 @@ from runner.errors import InputError, RunError, suggest
 from runner.launch.local.spawner import Spawner
 from runner.records.terminal.streams import tolerant_streams
 
-COMMANDS = ("plan", "verify", "compare", "evaluate", "doctor", "runs", "rerun")
+COMMANDS = ("plan", "verify", "compare", "evaluate", "doctor", "runs", "rerun", "export")
 
 
 @tolerant_streams()

@@ -110,6 +110,17 @@ class Task(Protocol):
         """Reset the metrics, update them with one slice and return the width; or None if no row counts."""
 
 
+class Export(NamedTuple):
+    """What a model's optional `save_for_export` is given. That fills `folder`, and returns what it wrote, in words."""
+
+    folder: Path
+    merge: bool
+    """Whether to fold an adapter into its base. A model without one raises `InputError`."""
+    class_names: Sequence[str] | None
+    encoding: Config
+    """The content of the run's encoding.json."""
+
+
 class Member(NamedTuple):
     """One process of a run."""
 

@@ -100,7 +100,7 @@ class Lora(Schema):
 
 
 class HuggingFace(Schema):
-    layout = ("revision",)  # With one, the run knows the model by its hash.
+    layout = ("revision",)  # The run knows the model by its hash.
     name: Text
     revision: Text | None = None
     max_tokens: Count | None

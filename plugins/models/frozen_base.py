@@ -31,6 +31,9 @@ class FrozenBase:
         model.register_state_dict_post_hook(partial(self._leave_out))
         model.register_load_state_dict_pre_hook(self._fill_in)
 
+    def changed(self, model: nn.Module) -> list[str]:
+        return sorted(self._digests.keys() - self._unchanged(model).keys())
+
     def _leave_out(self, model: nn.Module, state: dict[str, Any], prefix: str, metadata: Config) -> None:
         for name, weight in self._unchanged(model).items():
             if not weight.requires_grad:
@@ -45,9 +48,9 @@ class FrozenBase:
         if (theirs := bytes(stored.tolist()).hex()) != self.described["hash"]:
             revision = metadata.get("base_model", {}).get("revision")
             raise InputError(
-                f"These weights adapt a base model with the hash {theirs}, and model.name={self.described['name']} "
-                f"has {self.described['hash']}.\nUse the base model that they were trained on"
-                + (f", at model.revision={revision}." if revision else ".")
+                f"The base model has changed: this adapter was trained on one with hash {theirs}, and "
+                f"model.name={self.described['name']} has {self.described['hash']}.\nPut the old one back"
+                + (f", or set model.revision={revision}." if revision else ".")
             )
         for name, weight in self._unchanged(model).items():
             state.setdefault(prefix + name, weight)

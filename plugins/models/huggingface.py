@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from runner import progress
-from runner.contracts import Config, Task
+from runner.contracts import Config, Export, Task
 from runner.engine import digest, to_device
 from runner.errors import InputError, suggest
+from runner.text import first_few
 
 from ..tasks.language_model import LanguageModel
 from .frozen_base import FrozenBase
 from .inputs import Shape
-from .lora import with_adapter
+from .lora import merged, with_adapter
 
 UNLIMITED = 2**31
 PADDED_TO = 16
@@ -69,12 +70,13 @@ class HuggingFace(nn.Module):
             raise InputError(f"{key}={asked} is more than model.name={name} can read. Set {key}={limit} or less.")
         self.max_tokens = asked
         self.adapted = bool(lora and lora["r"])
-        self._base = self._described(name, revision, new_weights) if self.adapted or revision else None
+        self._base = self._described(name, revision, new_weights)
         if lora and self.adapted:
-            self.network = with_adapter(self.network, lora, new_weights, self.causal)
+            self.network = with_adapter(self.network, lora, new_weights, self.causal, self._base["revision"])
+        elif lora and lora["target_modules"]:
+            progress.warn("model.lora.target_modules has no effect while model.lora.r=0: all weights train.")
         self._freeze(freeze)
-        if self._base and self.adapted:
-            FrozenBase(self, self._base)
+        self._frozen_base = FrozenBase(self, self._base) if self.adapted else None
         self.train()  # from_pretrained leaves dropout off.
 
     @classmethod
@@ -90,9 +92,36 @@ class HuggingFace(nn.Module):
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
         return tokenizer
 
-    def describe_base(self) -> Config | None:
+    @property
+    def omits_base(self) -> bool:
+        """Whether the state_dict leaves out frozen weights."""
+        return self.adapted
+
+    def describe_base(self) -> Config:
         """The run records this, and goes on only with a base of the same hash."""
         return self._base
+
+    def save_for_export(self, export: Export) -> str:
+        if export.merge and not self.adapted:
+            raise InputError("The run has model.lora.r=0, so there is no adapter to merge. Leave out --merge.")
+        config = self.network.config
+        if template := export.encoding.get("chat_template"):
+            self.tokenizer.chat_template = template
+        if not self.causal:
+            self.tokenizer.model_max_length = self.max_tokens
+            # A pretrained head's labels would name the wrong classes.
+            config.id2label = dict(enumerate(map(str, export.class_names or range(config.num_labels))))
+            config.label2id = {label: number for number, label in config.id2label.items()}
+        self.tokenizer.save_pretrained(export.folder)
+        if not self._frozen_base or export.merge:
+            (merged(self.network) if self.adapted else self.network).save_pretrained(export.folder)
+            return "a transformers model"
+        if changed := self._frozen_base.changed(self):
+            raise InputError(f"The run changed {first_few(changed)}, which an adapter cannot hold. Add --merge.")
+        self.network.save_pretrained(str(export.folder), save_embedding_layers=False)
+        if not self.causal:  # Beside the adapter, transformers would take it for that of a whole model.
+            config.save_pretrained(export.folder / "base_config")
+        return f"a peft adapter of {self._base['name']}"
 
     def forward(self, inputs: Tensor | Sequence[str] | Mapping[str, Tensor], generation_cache: Any = None) -> Tensor:
         if generation_cache is not None:
@@ -179,7 +208,7 @@ def _is_folder(name: str) -> bool:
 
 
 def _source(name: str) -> str:
-    return str(Path(name).expanduser()) if _is_folder(name) else name
+    return str(Path(name).expanduser().absolute()) if _is_folder(name) else name
 
 
 def _load(kind: str, name: str, revision: str | None, **settings: Any) -> Any:

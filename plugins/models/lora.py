@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from runner.contracts import Config
@@ -15,7 +16,7 @@ from runner.errors import InputError, suggest
 HEADS = {"classifier", "pre_classifier", "score"}
 
 
-def with_adapter(network: Any, lora: Config, new_weights: Collection[str], causal: bool) -> Any:
+def with_adapter(network: Any, lora: Config, new_weights: Collection[str], causal: bool, revision: str | None) -> Any:
     """Only the adapter trains, with a classifier's head and the layers of `new_weights`, which were drawn at random."""
     import peft
 
@@ -31,7 +32,7 @@ def with_adapter(network: Any, lora: Config, new_weights: Collection[str], causa
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft mends it, layer by layer.
-            return peft.get_peft_model(network, config)
+            return peft.get_peft_model(network, config, revision=revision)
     except (ValueError, re.error) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(
@@ -44,6 +45,8 @@ def merged(adapted: Any) -> Any:
     """The transformers model, with the adapter added to its weights. This uses `adapted` up."""
     from peft.tuners.lora import LoraLayer
 
+    if adapted.dtype == torch.bfloat16:  # It would round most of the adapter away.
+        adapted.float()
     uses = Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
     layers: list[Any] = [part for part in adapted.modules() if isinstance(part, LoraLayer)]
     for layer in (part.get_base_layer() for part in layers):

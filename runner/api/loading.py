@@ -11,16 +11,15 @@ if TYPE_CHECKING:
 
 def load(folder: str | os.PathLike[str], weights: Literal["final", "best"] = "final") -> nn.Module:
     """A run's trained model, on the CPU and in evaluation mode. This imports the code that its config names."""
-    from runner.api.isolation import turn
     from runner.records.folder import StoredRun
     from runner.records.weights import weights_file
+    from runner.trained.isolation import turn
 
     stored = StoredRun(os.fspath(folder), os.fspath(folder))
     path = weights_file(stored, weights, ("final", "best"), option="weights=")
 
-    from runner.api.rebuild import (
-        trained_model,
-    )  # Only now, so that a wrong folder is refused without waiting for torch.
+    # Only now, so that a wrong folder is refused without waiting for torch.
+    from runner.trained.rebuild import trained_model
 
     with turn:
-        return trained_model(stored, path, stored.summary["fingerprint"] if weights == "final" else None)
+        return trained_model(stored, path)

@@ -30,12 +30,12 @@ def run(
     """
     from hydra.types import RunMode
 
-    from runner.api.isolation import own_hydra, own_import_path, turn
     from runner.commands.train import prepare, train
     from runner.config.composition.compose import Composer
     from runner.files import to_json
     from runner.launch.dry_run import ask_loader
     from runner.records.terminal.console import Console
+    from runner.trained.isolation import own_hydra, own_import_path, turn
 
     items, console = _overrides(overrides), Console()
     with turn, _spawner(os.getpid()).following(), own_import_path(), ExitStack() as hydra:

@@ -15,19 +15,18 @@ from runner.errors import InputError
 from runner.files import to_json
 from runner.launch.dry_run import ask_loader
 from runner.launch.supervisor import run_in_scratch
+from runner.records.checks.base_model import base_difference
 from runner.records.checks.facts import changed_files, listed
 from runner.records.folder import CONFIG, ENCODING, WEIGHTS, StoredRun
 from runner.records.outputs import check_outputs, output_path, write_output
 from runner.records.terminal import report
 from runner.records.terminal.console import Console
-from runner.records.weights import weights_file
+from runner.records.weights import WEIGHTS_CHOICES, weights_file
 from runner.resume.edits import edits
 from runner.resume.follower import follower
 from runner.resume.stored import stored_job
 from runner.runtime.assignment import Mode
 from runner.text import first_few, table
-
-WEIGHTS_CHOICES = ("final", "best", "last")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -124,6 +123,8 @@ def _warn_of_changes(stored: StoredRun, summary: Config, weights: str, console: 
     """Scoring changes nothing in the run, so these are no reason to refuse."""
     if files := changed_files(stored.summary.get("sources", {}), summary["sources"]):
         console.warn(f"Warning: the code is not that which the run had, in {listed(files)}.")
+    if difference := base_difference(stored.summary, summary):
+        console.warn(f"Warning: the base model has changed since the run: {difference}.")
     if (changes := edits(stored)) is not None:
         console.warn(f"Warning: the run's {CONFIG} has been edited, in {first_few(list(changes)) or 'some setting'}.")
     if weights == "final" and summary.get("init_fingerprint") not in (None, stored.summary["fingerprint"]):

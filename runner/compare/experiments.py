@@ -5,6 +5,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from runner.compare.runs import ComparedRun
+from runner.config.comparable import BASE_HASH
 from runner.config.identity import ABSENT, differences, is_layout
 from runner.contracts import Config
 
@@ -30,6 +31,7 @@ RESOLVED = (
         ("trainer.max_epochs", "trainer.max_steps", "batch.size", "data."),
         lambda run: "total_steps" in run.summary,
     ),
+    Resolved(BASE_HASH, ("model.name",), lambda run: "base_model" in run.summary),
     Resolved("init_from", ("init_from",), lambda run: "data" in run.summary),
 )
 

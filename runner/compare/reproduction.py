@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from runner.compare.explain import difference
 from runner.compare.runs import ComparedRun, load
+from runner.records.checks.base_model import base_difference
 from runner.records.checks.facts import data_difference
 from runner.resume.edits import Changes
 from runner.text import shown
@@ -39,6 +40,8 @@ def verdict(stored: str | Path, repeated: str | Path, changes: Changes) -> Verdi
 def _other_inputs(first: ComparedRun, again: ComparedRun) -> Iterator[str]:
     if "data" in first.summary and (text := data_difference(first.summary["data"], again.summary["data"])):
         yield f"Other data: {text} in the stored run."
+    if text := base_difference(first.summary, again.summary):
+        yield f"Other base model: {text} in the stored run."
     old, new = (run.summary.get("init_fingerprint") for run in (first, again))
     if old and new and old != new:
         yield f"Other first weights: those of init_from had the fingerprint {old}, and have {new}."

@@ -12,6 +12,7 @@ from runner.contracts import Config
 
 # The same experiment can give other bits under these, which is how a comparison explains a difference.
 ARITHMETIC_KEYS = ("parity", "trainer.threads", "trainer.compile")
+BASE_HASH = "model (hash)"
 RESOLVED_AWAY = ("scaling._target_", "scaling.factor", "sharding.", "trainer.max_epochs")
 # Only through a callback can these reach the weights.
 OBSERVING = ("task.metrics.", "task.monitor", "batch.eval_rows", "debug.eval_slices", *VALIDATION_TIMES)
@@ -37,11 +38,14 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
     if summary.get("virtual_ranks"):
         settings["trainer.virtual_ranks"] = True
     settings["init_from"] = summary.get("init_fingerprint")
+    if base := summary.get("base_model"):
+        settings[BASE_HASH] = base["hash"]
     return settings | {f"data.{name} (hash)": split["hash"] for name, split in summary.get("data", {}).items()}
 
 
 def experiment_hash(config: Config, summary: Config, as_released: bool = False) -> str:
     settings = resolved_experiment(config, summary)
+    settings.pop(BASE_HASH, None)  # Release 0.1 recorded none, and its runs keep their hashes.
     if as_released:  # Release 0.1 counted these as part of the experiment.
         settings |= {key: value for key, value in flattened(config).items() if is_template_place(key, config)}
     text = json.dumps(settings, sort_keys=True)

@@ -4,6 +4,7 @@ This is why Lightning's version range is narrow.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import pytorch_lightning as pl
@@ -110,6 +111,17 @@ def average_in(dtype: torch.dtype, trainer: Any) -> None:
     for callback in trainer.callbacks:
         if isinstance(callback, StochasticWeightAveraging | WeightAveraging) and callback._average_model is not None:
             callback._average_model.to(dtype)
+
+
+def average_without_drift(trainer: Any) -> None:
+    """Rounding moves the exponential average of a tensor that never changes. Keep such a tensor as it is."""
+
+    def steady(average: Any, old: torch.Tensor, new: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+        return torch.where((old == new).all(), old, average(old, new, count))
+
+    for callback in trainer.callbacks:
+        if isinstance(callback, WeightAveraging) and (model := callback._average_model) and model.avg_fn:
+            model.avg_fn = partial(steady, model.avg_fn)
 
 
 def resume_averaging(callback: StochasticWeightAveraging, trainer: pl.Trainer) -> None:

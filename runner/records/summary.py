@@ -8,6 +8,7 @@ from runner.config.batching import Batching
 from runner.config.identity import declared, key_of
 from runner.config.job import Job
 from runner.contracts import Config
+from runner.records.checks.base_model import base_difference
 from runner.records.checks.facts import data_difference
 from runner.records.folder import FORMAT
 
@@ -26,7 +27,7 @@ RECORDED_FACTS = (
     "lr",
     "model_arguments",
 )
-RECORDED_IF_ANY = ("init_fingerprint", "class_names", "epochs", "virtual_ranks")
+RECORDED_IF_ANY = ("init_fingerprint", "base_model", "class_names", "epochs", "virtual_ranks")
 
 
 def first_summary(job: Job, batching: Batching) -> Config:
@@ -78,13 +79,15 @@ def recorded_facts(facts: Config) -> Config:
 
 
 def changed_inputs(summary: Config, facts: Config, config: Config) -> str | None:
-    """A message, if the first weights or the data in `facts` are not those that the run began with."""
+    """A message, if the first weights, the base model or the data in `facts` are not those that the run began with."""
     first, now = summary.get("init_fingerprint"), facts["init_fingerprint"]
     if first and now and first != now:
         return (
             f"The weights of init_from={config['init_from']} have changed since this run began: "
             f"their fingerprint was {first}, and is {now}.\nPut them back, or start a new run."
         )
+    if difference := base_difference(summary, facts):
+        return f"The base model has changed since this run began: {difference}.\nPut it back, or start a new run."
     if "data" in summary and summary.get("virtual_ranks", False) != facts.get("virtual_ranks", False):
         return (
             f"The slices of a step {'no longer' if summary.get('virtual_ranks') else 'now'} meet, which is another "

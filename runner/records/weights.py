@@ -6,6 +6,8 @@ from pathlib import Path
 from runner.errors import InputError, suggest
 from runner.records.folder import BEST, CHECKPOINTS, WEIGHTS, StoredRun, step_checkpoints
 
+WEIGHTS_CHOICES = ("final", "best", "last")
+
 
 def weights_file(stored: StoredRun, which: str, choices: Sequence[str], option: str) -> Path:
     """`which` is one of the caller's `choices`. `option` is what its user types before one, for messages."""

@@ -8,6 +8,7 @@ from runner.config.job import Job
 from runner.config.validate import schema_of
 from runner.contracts import Config
 from runner.errors import InputError
+from runner.records.checks.base_model import pinned
 from runner.records.checks.provenance import edited
 from runner.records.folder import StoredRun
 from runner.resume.edits import edits, planned_steps
@@ -16,6 +17,7 @@ from runner.text import shown
 
 def migrate(job: Job, stored: StoredRun) -> None:
     """A data schema may offer `migrated`, which gives the settings under which a stored run keeps its rows."""
+    job.config["model"] = pinned(job.config["model"], stored.summary)
     data, earlier = job.config["data"], stored.config["data"]
     if data["_target_"] == earlier["_target_"] and (migrated := getattr(schema_of(data["_target_"]), "migrated", None)):
         job.config["data"] = migrated(data, earlier, stored.summary, job.working_folder)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from runner import api
-from runner.api.isolation import own_hydra, own_import_path
 from runner.config.build import build
 from runner.config.composition.compose import Composer
 from runner.contracts import Config
 from runner.launch.local.zygote import import_path
+from runner.trained.isolation import own_hydra, own_import_path
 
 DEADLINE = 120
 

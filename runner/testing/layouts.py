@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 from runner import api
-from runner.api.rebuild import rebuilt_data
 from runner.config.batching import Batching
 from runner.contracts import Config, Recipe
 from runner.errors import RunError
 from runner.records.folder import step_checkpoints
 from runner.runtime.process import Process
 from runner.testing.base import TorchFreeContract
+from runner.trained.rebuild import rebuilt_data
 
 RECIPE = Recipe(size=50, slices=4, lr=0.1, warmup_from=0.1)
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-from runner.api.rebuild import rebuilt_data
 from runner.config.build import build
 from runner.contracts import Config
 from runner.engine.data.splits import Data
@@ -16,6 +15,7 @@ from runner.engine.device.digests import digest, fingerprint
 from runner.engine.device.randomness import seed_all
 from runner.engine.step.precision import Precision
 from runner.testing.base import Contract
+from runner.trained.rebuild import rebuilt_data
 
 ROWS = 6
 

@@ -1,8 +1,8 @@
-"""Tiny transformers models in folders, with texts for them."""
+"""Tiny transformers models in folders, with rows for them."""
 
-import random
-
+import pytorch_lightning as pl
 import torch
+from torch.utils.data import TensorDataset
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "my", "card", "is", "lost", "late"]
 
@@ -37,5 +37,14 @@ def tiny_bert(folder):
     return folder
 
 
-def words(count, seed=0):
-    return " ".join(random.Random(seed).choices(WORDS[5:], k=count))
+def windows():
+    """One batch of token numbers, for training and for validation."""
+    tokens = torch.randint(5, len(WORDS), (8, 9), generator=torch.Generator().manual_seed(0))
+    return dict.fromkeys(("train", "val"), TensorDataset(tokens[:, :-1], tokens[:, 1:]))
+
+
+class Thaw(pl.Callback):
+    """Trains the last norm of an adapted GPT-2 for one step, and freezes it again."""
+
+    def on_train_batch_start(self, trainer, module, *_):
+        module.model.network.transformer.ln_f.requires_grad_(trainer.global_step == 0)

@@ -20,6 +20,7 @@ template: |
   python -m runner doctor [overrides]                 check devices, versions and links
   python -m runner runs [FOLDER]                      list, filter and sort runs
   python -m runner rerun RUN_FOLDER [overrides]       train a stored experiment anew, and check its fingerprint
+  python -m runner export RUN_FOLDER OUT              write the model for transformers, peft or safetensors
 
   lockstep is short for python -m runner. For tab completion: eval "$$(lockstep -sc install=bash)"
 

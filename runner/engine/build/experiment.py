@@ -15,7 +15,13 @@ from runner.engine.build import optimizers
 from runner.engine.build.compiling import compile_model
 from runner.engine.build.length import Length, evaluation_plans, training_plan
 from runner.engine.build.meetings import foresee
-from runner.engine.build.models import build_model, check_batch_norm, max_norm_weights, use_channels_last
+from runner.engine.build.models import (
+    build_model,
+    check_batch_norm,
+    described_base,
+    max_norm_weights,
+    use_channels_last,
+)
 from runner.engine.build.sources import datasets, own_module
 from runner.engine.checkpoint import origin
 from runner.engine.data.loader import Batches
@@ -143,6 +149,7 @@ class Experiment:
             "class_names": self.data.class_names,
             "encoding": self.data.encoding if self.process.is_leader else None,
             "parameters": sum(parameter.numel() for parameter in self.module.parameters()),
+            "base_model": described_base(self.learner.model),
             "plan": self.plan.name,
             "monitor": self.monitor._asdict(),
             "total_steps": self.total_steps,

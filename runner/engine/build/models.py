@@ -38,6 +38,11 @@ def build_model(node: Config, data: Data, **offered: Any) -> nn.Module:
     return model
 
 
+def described_base(model: Any) -> Config | None:
+    """A model that starts from a pretrained one may give that one's name, revision and hash."""
+    return model.describe_base() if hasattr(model, "describe_base") else None
+
+
 def use_channels_last(model: nn.Module) -> None:
     """A convolution follows its input's layout. The weights keep theirs, and so do their sums and checkpoints."""
     for part in model.modules():

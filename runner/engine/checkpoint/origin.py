@@ -130,7 +130,9 @@ def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]
 
 def misfits(saved: Mapping[str, Any], model: nn.Module, prefix: str = "") -> str:
     """An indented line for each tensor that does not fit, with its name after `prefix`."""
-    ours = model.state_dict()
+    # A model may leave a frozen parameter out of its state_dict, and still take it from one.
+    ours = {name: one for name, one in model.named_parameters(remove_duplicate=False) if name in saved}
+    ours |= model.state_dict()
     found = [f"{name} is missing there" for name in ours if name not in saved]
     found += [f"{name} is not in this model" for name in saved if name not in ours]
     found += [

@@ -25,7 +25,7 @@ from runner.engine.trainer.evaluation import Evaluation
 from runner.engine.trainer.plugins import AtomicIO, SlicedPrecision
 from runner.engine.trainer.recorder import Recorder
 from runner.errors import InputError
-from runner.internals.lightning import average_in, call_hook
+from runner.internals.lightning import average_in, average_without_drift, call_hook
 from runner.shares import even_ranges
 
 USE_ITS_CODE = "Use the code that the run was trained with, or start a new run."
@@ -161,6 +161,8 @@ class SlicedStrategy(Strategy):
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
         self._average_as_built()
+        if getattr(self.experiment.learner.model, "omits_base", False) and trainer.state.fn == "fit":
+            average_without_drift(trainer)  # Or the base would change, and have to be stored.
         # The weights of init_from are in place, and the replicas' check of each other is still to come.
         if (tracer := self.experiment.contributor.tracer) and trainer.state.fn == "fit":
             tracer.begin()

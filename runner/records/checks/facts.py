@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from runner.contracts import Config
+from runner.records.checks.base_model import base_difference
 from runner.text import first_few
 
 MOST_FILES_NAMED = 12
@@ -10,6 +11,8 @@ MOST_FILES_NAMED = 12
 
 def disagreement(leader: str, ours: Config, other: str, theirs: Config, known: Config) -> str | None:
     """Why the process `other` cannot train with the leader. `known` are the source files that the run has used."""
+    if difference := base_difference(ours, theirs):
+        return f"{other} has another base model than {leader}: {difference}.\nGive every host the same one."
     if difference := data_difference(ours["data"], theirs["data"]):
         return (
             f"{other} has other data than {leader}: {difference}.\n"

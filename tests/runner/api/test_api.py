@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import runner
-from runner.api.isolation import own_hydra
 from runner.engine.device.digests import fingerprint
+from runner.trained.isolation import own_hydra
 from tests.support.runs import DEADLINE, REPOSITORY, is_alive, wait_until
 
 SHORT = ["logger=none", "trainer.accelerator=cpu", "trainer.max_steps=2"]

@@ -3,16 +3,17 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from runner.api.isolation import own_import_path
 from runner.config.build import build, locate, parameters
 from runner.contracts import Config
+from runner.engine.build.models import described_base
 from runner.engine.build.sources import datasets
 from runner.engine.checkpoint.origin import read_weights
 from runner.engine.checkpoint.source_files import found_again
@@ -20,24 +21,32 @@ from runner.engine.data.splits import Data
 from runner.engine.device.digests import fingerprint
 from runner.engine.device.randomness import own_randomness, seed_all
 from runner.errors import InputError
+from runner.records.checks.base_model import base_difference, pinned
 from runner.records.checks.facts import changed_files, listed
-from runner.records.folder import StoredRun
+from runner.records.folder import WEIGHTS, StoredRun
+from runner.trained.isolation import own_import_path
 
 MODEL_ARGUMENTS = {"input_shape", "num_outputs", "configured_task"}
 
 
-def trained_model(stored: StoredRun, weights: Path, expected_fingerprint: str | None) -> nn.Module:
-    """On the CPU and in evaluation mode. The caller's import path and random state are left as they were."""
+def checked_weights(stored: StoredRun, weights: Path) -> Mapping[str, Any]:
+    """The state_dict in a file of this run, unless that is another run's."""
     state = read_weights(str(weights), stored.summary["id"])
-    if expected_fingerprint and (found := fingerprint(state)) != expected_fingerprint:
+    if weights.name == WEIGHTS and (found := fingerprint(state)) != stored.summary["fingerprint"]:
         raise InputError(
-            f"{weights} has the fingerprint {found}, and the run ended with {expected_fingerprint}.\n"
+            f"{weights} has the fingerprint {found}, and the run ended with {stored.summary['fingerprint']}.\n"
             "Put the run's own file back."
         )
-    with _where_it_began(stored), own_randomness():
+    return state
+
+
+def trained_model(stored: StoredRun, weights: Path) -> nn.Module:
+    """On the CPU and in evaluation mode. The caller's import path and random state are left as they were."""
+    state = checked_weights(stored, weights)
+    with where_it_began(stored), own_randomness():
         arguments = _model_arguments(stored)
         seed_all(stored.config["seed"])  # As in the run, so that values outside the state_dict come out the same too.
-        model = build("model", stored.config["model"], **arguments)
+        model = build("model", pinned(stored.config["model"], stored.summary), **arguments)
         _warn_of_other_code(stored.summary.get("sources", {}))
         if stored.config["trainer"]["precision"] == 64:
             model.double()
@@ -50,6 +59,9 @@ def trained_model(stored: StoredRun, weights: Path, expected_fingerprint: str | 
                 f"The weights in {weights} no longer fit {stored.config['model']['_target_']}: {error}\n"
                 "Use the code that the run was trained with."
             ) from error
+    # An adapter has refused by now. Whole weights still fit, but the base's config or vocabulary may be another.
+    if difference := base_difference(stored.summary, {"base_model": described_base(model)}):
+        warnings.warn(f"The base model has changed since the run: {difference}.", stacklevel=1)
     return model.eval()
 
 
@@ -69,7 +81,7 @@ def _model_arguments(stored: StoredRun) -> Config:
     missing = {name for name in wanted if node.get(name) is None and name not in arguments}
     if not missing:
         return arguments
-    data = rebuilt_data(config)
+    data = rebuilt_data({**config, "model": pinned(node, stored.summary)})
     if "input_shape" in missing:
         arguments["input_shape"] = data.input_shape
     if missing != {"input_shape"}:  # A LightningModule's rows may suit no task, so build one only if it is needed.
@@ -80,7 +92,7 @@ def _model_arguments(stored: StoredRun) -> Config:
 
 
 @contextmanager
-def _where_it_began(stored: StoredRun) -> Iterator[None]:
+def where_it_began(stored: StoredRun) -> Iterator[None]:
     """The user's modules and relative paths are found from the run's working folder, if that still exists."""
     here, home = os.getcwd(), stored.summary["working_folder"]
     if not os.path.isdir(home):

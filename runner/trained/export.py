@@ -1,0 +1,64 @@
+"""Writing a run's weights as the files that its model's own ecosystem loads."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from runner.config.build import locate
+from runner.contracts import Config, Export
+from runner.errors import InputError
+from runner.records.checks.provenance import edited
+from runner.records.folder import ENCODING, StoredRun
+from runner.resume.edits import edits
+from runner.text import first_few
+from runner.trained.rebuild import checked_weights, trained_model, where_it_began
+
+TENSORS = "model.safetensors"
+OTHER_STATE = "other_state.pt"
+
+
+def export(stored: StoredRun, weights: Path, folder: Path, merge: bool, warn: Callable[[str], None]) -> str:
+    """Fill the empty `folder`, and return what it holds, in words."""
+    if _exports_itself(stored, warn):
+        if (changes := edits(stored)) is not None:  # An edited model.lora.alpha would fit the weights, and be wrong.
+            raise InputError(edited(stored.shown, changes))
+        model: Any = trained_model(stored, weights)
+        return str(model.save_for_export(Export(folder, merge, stored.summary.get("class_names"), _encoding(stored))))
+    if merge:
+        raise InputError(f"{stored.shown} trained no adapter, so there is nothing to merge. Leave out --merge.")
+    state = checked_weights(stored, weights)
+    # Copies, since safetensors refuses tied weights, and load_state_dict wants each of their names.
+    tensors = {name: one.clone(memory_format=torch.contiguous_format) for name, one in state.items() if _is_dense(one)}
+    save_file(tensors, folder / TENSORS, metadata={"format": "pt"})
+    if others := {name: value for name, value in state.items() if name not in tensors}:
+        torch.save(others, folder / OTHER_STATE)
+        warn(f"Warning: safetensors cannot hold {first_few(list(others))}, so {OTHER_STATE} does.")
+    return "safetensors"
+
+
+def _exports_itself(stored: StoredRun, warn: Callable[[str], None]) -> bool:
+    try:
+        with where_it_began(stored):
+            return hasattr(locate("model", stored.config["model"]), "save_for_export")
+    except InputError as error:  # The weights are whole without their code.
+        warn(f"Warning: {str(error).splitlines()[0]}\nIts weights are exported as they are.")
+        return False
+
+
+def _is_dense(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return value.layout == torch.strided and not value.is_quantized and value.dtype != torch.complex128
+
+
+def _encoding(stored: StoredRun) -> Config:
+    path = stored.path / ENCODING
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Put it back as it was.") from error
