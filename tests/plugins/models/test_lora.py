@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import chdir
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -56,8 +57,9 @@ def experiment(base, *overrides):
 def trained(zygote, tmp_path_factory):
     """Four steps, with a base of its own in the folder beside it."""
     folder = tmp_path_factory.mktemp("lora") / "run"
-    settings = experiment(pretrained.tiny_gpt2(folder.parent / "base"), "trainer.max_steps=4", "batch.shuffle=false")
-    return in_this_process(with_test_defaults(settings, folder), folder).expect(0)
+    with chdir(folder.parent):
+        settings = experiment(pretrained.tiny_gpt2(folder.parent / "base"), "trainer.max_steps=4")
+        return in_this_process(with_test_defaults(settings, folder), folder).expect(0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
