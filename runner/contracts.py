@@ -197,12 +197,14 @@ class Placement:
     """Stays the same when the cluster restarts the job. It names the run folder, so that the restart finds it."""
     restarted: bool | None = False
     """None where the cluster does not say, but gives no other job this id. Under False, a finished run is done anew."""
+    commands: list[list[str]] | None = None
+    """Where nothing has started the tasks yet: for each, a command that runs `python -m runner.launch.remote`."""
     began: float = 0.0
     """Where an earlier job may have had this id: a run that finished before this time, in Unix seconds, was its."""
     requeue: list[str] | None = None
     """A command that has the cluster start the job again, for a run that has saved before its time limit."""
-    commands: list[list[str]] | None = None
-    """Where nothing has started the tasks yet: for each, a command that runs `python -m runner.launch.remote`."""
+    advice: str = ""
+    """For a task that does not reach the first: a cause that is particular to this cluster, and its remedy."""
 
 
 class Cluster(Protocol):

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import psutil
 
@@ -39,13 +40,13 @@ def grid(tasks: int, nodes: int) -> dict[str, int]:
 
 def launcher(variable: str) -> psutil.Process:
     """The program that set `variable` for this task: its nearest ancestor without it, since a script may be between."""
-    for ancestor in psutil.Process().parents():
-        try:
-            if variable not in ancestor.environ():
-                return ancestor
-        except psutil.AccessDenied:
-            return ancestor
-    return psutil.Process(1)
+    found = psutil.Process()
+    with suppress(psutil.AccessDenied):  # Another user's process, which a cluster may hide, is no script of ours.
+        while parent := found.parent():
+            found = parent
+            if variable not in found.environ():
+                break
+    return found
 
 
 def number(environment: Mapping[str, str], name: str, below: int | None = None) -> int:

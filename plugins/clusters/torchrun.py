@@ -11,6 +11,10 @@ from . import slurm
 from .rendezvous import bind_address, grid, launcher, number, ports_for, token
 
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+STALE_ADDRESS = (
+    "If rank 0 has moved to another node, torchrun still gives this one the old address. "
+    "To prevent that, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 for every torchrun."
+)
 
 
 def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
@@ -35,6 +39,7 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         token=job_token,
         first_device=number(environment, "LOCAL_RANK"),
         replicas_on_host=here,
+        advice=STALE_ADDRESS if nodes > 1 and environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else "",
         **_restart_fields(environment),
     )
 

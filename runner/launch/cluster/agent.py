@@ -58,10 +58,12 @@ class Agent:
                 raise RunError(
                     f"{self.first} was not reached at {place} within trainer.timeout={self.timeout:g} s: {fault}.\n"
                     "Check that it has started, that the run is not already over, and that no firewall is between."
+                    f"\n{self.placement.advice}".rstrip()
                 )
             if time.monotonic() - began > NOTICE_SECONDS and not noticed:
                 noticed = True
-                self.console.say(f"Waiting for {self.first} at {place}: {fault}.")
+                advice = self.placement.advice if self.placement.restarted else ""
+                self.console.say(f"Waiting for {self.first} at {place}: {fault}.\n{advice}".rstrip())
             time.sleep(POLL_SECONDS)
         return None
 

@@ -37,6 +37,14 @@ def test_torchrun_wins_over_the_pod_that_it_runs_in(describe):
     assert Auto(interface=None, port=4000).join({}).ports == [4000]
 
 
+def test_a_task_that_torchrun_may_have_sent_to_an_old_address_names_the_remedy(train, describe):
+    port = free_addresses(1)[0].rpartition(":")[2]
+    describe({**TORCHRUN, "RANK": "3", "TORCHELASTIC_USE_AGENT_STORE": "True"})
+    failed = train("strategy=ddp", f"cluster.port={port}", "trainer.timeout=1", code=1)
+    assert "was not reached" in failed.stderr
+    assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in failed.stderr
+
+
 def test_unequal_nodes_count_as_one_for_each_task():
     found = torchrun.read({**TORCHRUN, "WORLD_SIZE": "5"}, {})
     assert found.counts == {"trainer.nodes": 5, "trainer.devices": 1}

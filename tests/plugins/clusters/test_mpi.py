@@ -1,11 +1,15 @@
 """Reading mpirun's variables, and a run under whichever mpirun is installed."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from runner.errors import InputError
 from runner.plugins.clusters import Auto, mpi
+from tests.support.runs import DEADLINE
 
 MEETING = {"MASTER_ADDR": "a", "MASTER_PORT": "29500"}
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_PROCID": "1"}
@@ -45,6 +49,12 @@ class TestEach:
         with pytest.raises(InputError, match=r"MASTER_ADDR.THAT_HOST"):
             mpi.read(task(0, 4, 0, 2), {})
         assert mpi.read(task(0, 1, 0, 1), {}) is None
+
+
+def test_the_launcher_is_found_behind_a_script():
+    code = "from runner.plugins.clusters.rendezvous import launcher; print(launcher('PMI_RANK').pid)"
+    script = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code]
+    assert int(subprocess.check_output(script, env=os.environ | {"PMI_RANK": "0"}, timeout=DEADLINE)) == os.getpid()
 
 
 def test_two_jobs_on_one_host_do_not_mix():
