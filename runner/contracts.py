@@ -136,6 +136,8 @@ class Strategy(ABC):
 
     lets_slices_meet: ClassVar[bool] = False
     """Whether its `SlicedStrategy` serves steps whose slices wait for each other."""
+    shards_model: ClassVar[bool] = False
+    """Whether each of several replicas keeps a part of the model. It then gets the model on the host, to move it."""
 
     @property
     def shares_batches(self) -> bool:

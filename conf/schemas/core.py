@@ -125,6 +125,11 @@ class DDP(Schema):
     backend: Literal["auto", "nccl", "gloo"] = "auto"
 
 
+class FSDP(Schema):
+    units: list[str] | None = None
+    backend: Literal["auto", "nccl", "gloo"] = "auto"
+
+
 class ParameterServer(Schema):
     mode: Literal["sync", "async"]
     servers: Servers
@@ -196,6 +201,7 @@ SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.schedulers.Step": Step,
     "runner.plugins.strategies.Single": Schema,
     "runner.plugins.strategies.DDP": DDP,
+    "runner.plugins.strategies.FSDP": FSDP,
     "runner.plugins.strategies.ParameterServer": ParameterServer,
     "runner.plugins.sharding.Auto": Schema,
     "runner.plugins.sharding.Data": Schema,

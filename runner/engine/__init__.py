@@ -4,15 +4,17 @@ from runner.comm.wire import decode, encode, message_size
 from runner.engine import probes
 from runner.engine.build.blocks import repeated_blocks
 from runner.engine.build.experiment import Experiment
+from runner.engine.checkpoint import shard_files
 from runner.engine.data.loader import Work
 from runner.engine.data.splits import Data, Splits, TensorRows
 from runner.engine.device.digests import digest
 from runner.engine.device.transfer import ask_host, on_host, to_device
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Prompt
-from runner.engine.step.contribution import Contribution, Contributor, Tensors, add_tensors
-from runner.engine.step.gradients import Gradients
+from runner.engine.step.contribution import Contribution, Contributor, Pass, Tensors, add_tensors
+from runner.engine.step.gradients import Gradients, norms
 from runner.engine.step.reports import Report
+from runner.engine.trainer.consistency import compare_frozen, compare_replicas
 from runner.engine.trainer.fit import fit
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.runtime.process import Process
@@ -23,6 +25,7 @@ __all__ = [
     "Data",
     "Experiment",
     "Gradients",
+    "Pass",
     "Process",
     "Prompt",
     "Report",
@@ -34,13 +37,17 @@ __all__ = [
     "Work",
     "add_tensors",
     "ask_host",
+    "compare_frozen",
+    "compare_replicas",
     "decode",
     "digest",
     "encode",
     "fit",
     "message_size",
+    "norms",
     "on_host",
     "probes",
     "repeated_blocks",
+    "shard_files",
     "to_device",
 ]

@@ -106,11 +106,11 @@ def may_stop(trainer: pl.Trainer) -> bool:
     return trainer.fit_loop._can_stop_early
 
 
-def average_in(dtype: torch.dtype, trainer: Any) -> None:
-    """Give the averaging callbacks' copies of the model this type."""
-    for callback in trainer.callbacks:
-        if isinstance(callback, StochasticWeightAveraging | WeightAveraging) and callback._average_model is not None:
-            callback._average_model.to(dtype)
+def averaged_modules(trainer: Any) -> list[torch.nn.Module]:
+    """The averaging callbacks' copies of the module."""
+    copies = [one._average_model for one in trainer.callbacks if isinstance(one, StochasticWeightAveraging)]
+    wrapped = [one._average_model for one in trainer.callbacks if isinstance(one, WeightAveraging)]
+    return [one for one in copies if one is not None] + [one.module for one in wrapped if one is not None]
 
 
 def average_without_drift(trainer: Any) -> None:

@@ -70,3 +70,13 @@ def configure_compiler(most_shapes: int) -> bool:
     torch._dynamo.config.cache_size_limit = most_shapes
     torch._inductor.config.compile_threads = 1  # A pool in every replica would only fight for the cores.
     return hasattr(torch._inductor.config, "deterministic")
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether it is a DTensor, whose module is too slow to import in every run."""
+    return isinstance(value, Tensor) and hasattr(value, "_local_tensor")
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    """This replica's rows of a sharded tensor, and all of any other."""
+    return getattr(tensor, "_local_tensor", tensor)

@@ -16,7 +16,7 @@ from runner.errors import InputError
 from runner.files import to_json, write_text
 from runner.records.lease import Lease
 
-FORMAT = 1
+FORMAT = 2
 
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"

@@ -61,7 +61,9 @@ class Watcher:
 def _histogram(tensor: Any) -> Any:
     import wandb
 
-    numbers = tensor.detach().to_dense().cpu().double().reshape(-1)
+    from runner.internals.torch import own_part
+
+    numbers: Any = own_part(tensor).detach().to_dense().cpu().double().reshape(-1)
     return wandb.Histogram(numbers[numbers.isfinite()].numpy())
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from runner import tree
-from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Tensors, Work, digest
-from runner.errors import RunError
+from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Tensors, Work, compare_frozen, digest
 from runner.plan import even_ranges
 
 from .early_sum import EarlySum
@@ -34,7 +33,7 @@ class ReplicaStrategy(SlicedStrategy):
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
         # Only hooks freeze or thaw parameters once training has begun.
         if self.world_size > 1 and (self.experiment.has_hooks or not self._has_stepped):
-            self._compare_frozen()
+            compare_frozen(self)
         self._has_stepped = True
         if self.world_size == 1 or self.contributor.is_manual or isinstance(self.contributor, OverlappedContributor):
             return super().contribute(work)
@@ -91,19 +90,6 @@ class ReplicaStrategy(SlicedStrategy):
 
     def _gather_each_step(self, value: Any, topic: str) -> list[Any]:
         return self.group.mesh.gather(value) if self.group.mesh else self.group.gather(value, topic)
-
-    def _compare_frozen(self) -> None:
-        """Gradients travel as bare bytes, which replicas that train other parameters would misread."""
-        ours = sorted(name for name, weight in self.contributor.parameters.items() if not weight.requires_grad)
-        if len(set(self._gather_each_step(digest(ours), "frozen"))) == 1:
-            return
-        frozen = self.gather(ours)
-        name = min(set().union(*frozen) - set(ours).intersection(*frozen))
-        is_frozen = [name in names for names in frozen]
-        raise RunError(
-            f"At step {self.process.step}, {name.removeprefix('model.')} is frozen on replica {is_frozen.index(True)} "
-            f"and not on replica {is_frozen.index(False)}.\nSet requires_grad in the same way on every replica."
-        )
 
     def _spans(self, count: int) -> Spans:
         return [tree.subtrees(held, count) for held in even_ranges(count, self.world_size)]

@@ -24,6 +24,10 @@ def is_due(count: int) -> bool:
     return count == 2 or (count.bit_count() == 1 and count.bit_length() % 4 == 1)
 
 
+def has_custom_layers(module: nn.Module) -> bool:
+    return any(map(_is_custom, module.modules()))
+
+
 def _is_custom(layer: nn.Module) -> bool:
     """Our own layers and torch's write to no parameter unannounced, so a model made of these alone needs no guard."""
     return not type(layer).__module__.startswith(("runner.", "torch.nn.", "torchmetrics.")) or has_own_code(layer)
@@ -41,13 +45,13 @@ class Auditor:
         hooks_read: Collection[str] | None,
         total_batches: int,
         is_exact: bool,
+        is_custom: bool,
     ) -> None:
         self._process, self._contributor, self._batches, self._state = process, contributor, batches, state
         self._hooks_read, self._total_batches, self._is_exact = hooks_read, total_batches, is_exact
         self._purity = Purity(contributor, batches, state)
         self._steps = self._changes = 0
-        layers = contributor.learner.module.modules()
-        self._may_write = hooks_read is not None or any(map(_is_custom, layers))
+        self._may_write = hooks_read is not None or is_custom
         self._has_new_state = False
 
     @contextmanager

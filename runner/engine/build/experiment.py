@@ -1,5 +1,6 @@
 """An experiment, built inside one process from its resolved config."""
 
+import copy
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ from pytorch_lightning.callbacks import Timer
 from runner.config.batching import Batching
 from runner.config.build import build, locate, parameters
 from runner.contracts import Config, Task
-from runner.engine.audit.auditor import Auditor
+from runner.engine.audit.auditor import Auditor, has_custom_layers
 from runner.engine.build import optimizers
 from runner.engine.build.compiling import compile_model
 from runner.engine.build.length import Length, evaluation_plans, training_plan
@@ -68,6 +69,9 @@ class Experiment:
         self.device = machine.choose_device(trainer["accelerator"], process)
         machine.set_kernels(config, process)
         self.precision = Precision(trainer["precision"], self.device)
+        self.is_sharded = self.batching.strategy.shards_model and self.batching.replicas > 1
+        self._as_built = Precision(trainer["precision"], torch.device("cpu")) if self.is_sharded else self.precision
+        """For trials before training, when a model that is to be sharded may not fit the device."""
 
         self._seed()
         self.data = self._data()
@@ -84,7 +88,7 @@ class Experiment:
             self.module.double()
         elif self.precision.dtype == torch.bfloat16:
             self.module.bfloat16()
-        self.module.to(self.device)
+        self.module.to(self._as_built.device)
         if trainer["channels_last"]:
             use_channels_last(self.module)
         plans = evaluation_plans(config, self.source, self.data)
@@ -93,9 +97,9 @@ class Experiment:
         ]
         if isinstance(self.learner, LightningLearner):
             self._choose_optimizer(self.learner)
-        self.origin = origin.find(process, config["init_from"], self.learner.model)
+        self.origin = origin.find(process, config["init_from"], self.learner.model, mapped=self.is_sharded)
         if self.total_steps:
-            self.warnings += check_batch_norm(self.learner, self.data, self.plan, self.recipe, self.precision)
+            self.warnings += check_batch_norm(self.learner, self.data, self.plan, self.recipe, self._as_built)
         self._inexact_kernels = compile_model(self.learner, self.data, self.device) if trainer["compile"] else []
         self.contributor = Contributor(self.learner, self.precision, seed, lambda: process.at("computing a slice"))
         self.evaluator = Evaluator(self.learner, self.data, plans, self.precision, seed, process)
@@ -115,6 +119,7 @@ class Experiment:
         self._track_the_state()
         self._let_slices_meet()
         self.data.rewind()
+        self._is_custom = has_custom_layers(self.module)
         self._audit()
         self._use_the_device()
 
@@ -132,6 +137,18 @@ class Experiment:
     def datamodule(self) -> LightningDataModule | None:
         source = getattr(self.source, "source", None)
         return source if isinstance(source, LightningDataModule) else None
+
+    @property
+    def hooks_reach_slices(self) -> bool:
+        """Whether the processes that compute slices are those that run the hooks."""
+        return self.batching.strategy.lets_slices_meet or self.batching.strategy.shards_model
+
+    def compute_with(self, contributor: Contributor) -> None:
+        """For a strategy that has given the model new parameters, ahead of the first step."""
+        known, self.contributor = self.contributor.rewrites.names, contributor
+        contributor.rewrites = self.evaluator.rewrites = Rewrites(contributor.parameters, known)
+        self.state.begin()
+        self._audit()
 
     def facts(self) -> Config:
         """What the supervisor shows, records and compares between processes."""
@@ -206,7 +223,9 @@ class Experiment:
 
     def _let_slices_meet(self) -> None:
         setting, slices = self.config["trainer"]["virtual_ranks"], self.recipe.slices
-        cause, gathers, is_certain = foresee(setting, slices, self.contributor, self.batches, self.state)
+        trial = copy.copy(self.contributor)
+        trial.precision = self._as_built
+        cause, gathers, is_certain = foresee(setting, slices, trial, self.batches, self.state)
         if cause is None or not (is_certain or self.batching.strategy.lets_slices_meet):
             return
         if not self.batching.strategy.lets_slices_meet:
@@ -222,7 +241,14 @@ class Experiment:
     def _audit(self) -> None:
         read = hooks.names_in_hooks(self.module, self.all_callbacks) if self.has_hooks else None
         auditor = Auditor(
-            self.process, self.contributor, self.batches, self.state, read, self.total_batches, not self._inexact()
+            self.process,
+            self.contributor,
+            self.batches,
+            self.state,
+            read,
+            self.total_batches,
+            not self._inexact(),
+            self._is_custom,
         )
         self.contributor.auditing, self.evaluator.watching = auditor.around_step, auditor.around_slices
 
@@ -236,6 +262,8 @@ class Experiment:
             self.batches.encode = cast(Any, self.learner.model).input_encoder()
         if self.contributor.meets:
             process.emit("graphs", streams=0, reason="they wait for each other")
+        elif self.is_sharded:
+            process.emit("graphs", streams=0, reason="they wait for the other replicas' shards")
         elif trainer["graphs"] and self.config["parity"] == "exact" and not self.contributor.tracer:
             self.contributor = GraphedContributor(self.contributor, process, trainer, self.has_hooks)
         if self.total_steps and not self.has_hooks:  # A hook may change the rows that are still to come.

@@ -3,8 +3,6 @@
 import io
 import pickle
 import re
-import stat
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,20 +10,14 @@ from typing import Any
 
 import torch
 
+from runner.engine.checkpoint import shard_files
+from runner.engine.checkpoint.archives import OURS, Damaged, check_archive, first_line
 from runner.errors import InputError, RunError
 from runner.files import replacing
 from runner.records.folder import FORMAT
 
-Checkpoint = dict[str, Any]
-
-OURS = "lockstep"
-"""The key under which a Lightning checkpoint holds our own state, with its format version."""
 ARCHIVE = b"PK\x03\x04"
 NOT_SAVED = "it is not a file that torch.save wrote"
-
-
-class Damaged(Exception):
-    """The file's own bytes are wrong."""
 
 
 class Unloadable(RunError):
@@ -49,7 +41,7 @@ def save(content: Any, path: Path) -> None:
 
 
 def load(path: Path, mapped: bool = False, checked: bool = True) -> Any:
-    """Tensors and plain data. `mapped` tensors take no memory until they are read.
+    """Tensors and plain data. `mapped` tensors take no memory until they are read, and sharded ones are `Stored`.
 
     torch.load alone would accept flipped bits, so the archive's sums are checked first. Without `checked`, a file may
     also have torch's older format, which has no sums.
@@ -61,6 +53,10 @@ def load(path: Path, mapped: bool = False, checked: bool = True) -> Any:
             finally:
                 if file.failure:  # zipfile and torch report it as a broken archive.
                     raise file.failure
+        if isinstance(loaded, dict) and isinstance(loaded.get(OURS), dict):
+            _refuse_newer(path, loaded[OURS]["format"])
+            loaded = shard_files.with_stored(loaded, path)
+            loaded = loaded if mapped else shard_files.read_all(loaded)
     except (Damaged, InputError):
         raise
     except Exception as error:
@@ -69,15 +65,16 @@ def load(path: Path, mapped: bool = False, checked: bool = True) -> Any:
         elif isinstance(error, OSError):
             cause, remedy = error.strerror or str(error), "Check the disk and the file's rights"
         else:
-            cause, remedy = _first_line(error), "Use the version of torch that saved it"
+            cause, remedy = first_line(error), "Use the version of torch that saved it"
         raise Unloadable(
             f"{path} could not be loaded: {cause}. The file is left as it is.\n{remedy}, then try again."
         ) from error
-    if isinstance(loaded, dict) and isinstance(loaded.get(OURS), dict) and loaded[OURS]["format"] > FORMAT:
-        raise InputError(
-            f"{path} has format {loaded[OURS]['format']}, and this release reads {FORMAT}. Upgrade Lockstep."
-        )
     return loaded
+
+
+def _refuse_newer(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade Lockstep.")
 
 
 class _Reader(io.BufferedReader):
@@ -105,10 +102,11 @@ class _Reader(io.BufferedReader):
 def _load(file: _Reader, path: Path, mapped: bool, checked: bool) -> Any:
     is_archive = file.read(len(ARCHIVE)) == ARCHIVE
     if is_archive:
-        _check_archive(file)
+        check_archive(file)
     elif checked:
         raise Damaged(NOT_SAVED)
     file.seek(0)
+    mapped &= is_archive
     try:
         return torch.load(path if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:
@@ -123,33 +121,13 @@ def _load(file: _Reader, path: Path, mapped: bool, checked: bool) -> Any:
             ) from error
         # torch reads fields of the archive that zipfile passes over.
         if "PytorchStreamReader" in str(error) and "file read failed" not in str(error):
-            raise Damaged(_first_line(error)) from error
+            raise Damaged(first_line(error)) from error
         raise
-
-
-def _check_archive(file: _Reader) -> None:
-    try:
-        archive = zipfile.ZipFile(file)
-        member = archive.testzip()
-    except MemoryError:
-        raise
-    except Exception as error:  # A damaged archive fails in many ways.
-        raise Damaged(_first_line(error)) from error
-    if member:
-        raise Damaged(f"the checksum of its part {member} is wrong")
-    for part in archive.infolist():
-        # No sum covers this flag, and torch fills the tensor of a part that has it with whatever was in memory.
-        if part.file_size and part.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
-            raise Damaged(f"its part {part.filename} is marked as a folder")
 
 
 def _lacks_memory(error: Exception) -> bool:
     """torch's allocator on the CPU has no exception of its own."""
     return isinstance(error, MemoryError) or bool(re.search("allocate memory|allocation failed|bad_alloc", str(error)))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def unsafe_types(file: Any) -> list[str]:

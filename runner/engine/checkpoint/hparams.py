@@ -8,7 +8,8 @@ import torch
 from lightning_fabric.utilities.data import AttributeDict
 from omegaconf import DictConfig, ListConfig
 
-from runner.engine.checkpoint.files import OURS, Checkpoint, save
+from runner.engine.checkpoint.archives import OURS, Checkpoint
+from runner.engine.checkpoint.files import save
 from runner.errors import RunError
 from runner.progress import warn
 from runner.records.folder import BEST

@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.contracts import Config
-from runner.engine.checkpoint.files import OURS, Checkpoint, Damaged, load
+from runner.engine.checkpoint.archives import OURS, Checkpoint, Damaged
+from runner.engine.checkpoint.files import load
+from runner.engine.checkpoint.shard_files import read_all
 from runner.engine.device.digests import fingerprint
 from runner.errors import InputError
 from runner.records.checks.provenance import of_another_run
@@ -36,7 +38,8 @@ class Origin:
         return {"first_step": self.step, "init_fingerprint": first_weights, "checkpoints": self.found}
 
 
-def find(process: Process, init_from: str | None, model: nn.Module) -> Origin:
+def find(process: Process, init_from: str | None, model: nn.Module, mapped: bool = False) -> Origin:
+    """A `mapped` checkpoint is read later, a tensor at a time."""
     origin = Origin()
     if process.assignment.folder is None:
         return origin
@@ -44,7 +47,7 @@ def find(process: Process, init_from: str | None, model: nn.Module) -> Origin:
     _find_best(origin, folder / CHECKPOINTS / BEST, process)
     for path in reversed(step_checkpoints(folder)):
         try:
-            origin.checkpoint = checkpoint = _read_checkpoint(path)
+            origin.checkpoint = checkpoint = _read_checkpoint(path, mapped)
         except Damaged as error:
             process.note(f"The checkpoint {path} is damaged: {error}. Falling back to the one before it, or to step 0.")
         else:
@@ -112,7 +115,7 @@ def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]
     if not (path.is_file() and os.access(path, os.R_OK)):
         raise InputError(f"{path} cannot be read as weights: there is no such file that you may read.\n{remedy}")
     try:
-        loaded = load(path, checked=False)
+        loaded = load(path, mapped=path.suffix == ".ckpt", checked=False)  # Its optimizer's state stays on disk.
     except Damaged as error:
         fault = f"{error}.\n{remedy} If it was one, it is damaged: put a whole copy back."
         raise InputError(f"{path} cannot be read as weights: {fault}") from error
@@ -125,7 +128,7 @@ def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]
         }
     if not isinstance(loaded, Mapping):
         raise InputError(f"{path} holds a {type(loaded).__name__}. Save the model's state_dict there.")
-    return loaded
+    return read_all(loaded)
 
 
 def misfits(saved: Mapping[str, Any], model: nn.Module, prefix: str = "") -> str:

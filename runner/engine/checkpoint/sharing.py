@@ -44,12 +44,13 @@ def _large_tensors(holder: Any) -> Iterator[tuple[Any, Any]]:
     for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if isinstance(item, dict | list):
             yield from _large_tensors(item)
-        elif _is_plain(item) and item.nbytes >= LARGE_BYTES and _as_stored(item).is_contiguous():
+        elif is_large(item) and _as_stored(item).is_contiguous():
             yield holder, key
 
 
-def _is_plain(item: Any) -> bool:
-    return type(item) is Tensor and item.layout == torch.strided and not (item.is_quantized or item.requires_grad)
+def is_large(item: Any) -> bool:
+    is_plain = type(item) is Tensor and item.layout == torch.strided and not (item.is_quantized or item.requires_grad)
+    return is_plain and not item.is_meta and item.nbytes >= LARGE_BYTES
 
 
 def _as_stored(tensor: Tensor) -> Tensor:

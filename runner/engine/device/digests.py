@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from runner.comm.wire import raw_bytes
+from runner.internals.torch import own_part
 
 DIGITS = 12
 
@@ -18,7 +19,7 @@ def feed(hasher: Any, value: Any) -> None:
     """Add `value` to a hash. An object whose content we cannot read counts by its type."""
     if isinstance(value, Tensor):
         hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        hasher.update(raw_bytes(value).cpu().numpy())
+        hasher.update(raw_bytes(own_part(value)).cpu().numpy())
     elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         hasher.update(f"{value.dtype}{value.shape}".encode())
         hasher.update(value.tobytes())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runner.engine.state import generators
 from runner.engine.state.snapshot import ABSENT, refill
+from runner.internals.torch import is_sharded
 
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 MAPPINGS = {kind.__name__: kind for kind in (OrderedDict, Counter)}
@@ -22,7 +23,7 @@ def freeze(value: Any) -> Any:
     """A number, text, a flag or None as it is, and anything else as a list that starts with its kind."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if type(value) is Tensor and value.layout == torch.strided:
+    if is_sharded(value) or (type(value) is Tensor and value.layout == torch.strided):
         return ["tensor", value.detach(), value.is_cpu]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return ["array", torch.from_numpy(np.array(value, ndmin=1).view(np.uint8)), value.dtype.str, [*value.shape]]

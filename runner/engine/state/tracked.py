@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from runner.engine.device.digests import digest
 from runner.engine.state.plain import NotPlain, freeze, thaw
 from runner.engine.state.snapshot import MOST_COPIED, Slot, Snapshot
-from runner.internals.torch import version
+from runner.internals.torch import own_part, version
 
 SAMPLED_VALUES = 256
 
@@ -23,6 +23,10 @@ class TrackedState:
 
     def __init__(self, roots: Mapping[str, Any], skips: Skips, module: nn.Module, device: torch.device) -> None:
         self._roots, self._skips, self._module, self._device = roots, skips, module, device
+        self.begin()
+
+    def begin(self) -> None:
+        """Take the state as it is now for that of a process which has just loaded."""
         self.initial = self._latest = self._new_snapshot()
         self.by_hooks: dict[str, None] = {}
         self.by_steps: dict[str, None] = {}
@@ -141,4 +145,4 @@ class SavedState(TrackedState):
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+    return own_part(tensor).untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

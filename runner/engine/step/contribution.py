@@ -83,6 +83,8 @@ class Contributor:
     uses_graphs = False
     meets = is_manual = False
     """Whether the slices of a step wait for each other, and whether the step makes its own updates."""
+    can_repeat = True
+    """Whether a step that raised can be begun again by this process alone."""
     computing: ClassVar[Contributor | None] = None
     """The one that is among the slices of a training step."""
 
@@ -118,7 +120,9 @@ class Contributor:
         try:
             with self.auditing(work, held):
                 is_on_cpu = self.precision.device.type == "cpu" and not self.uses_graphs
-                sums, passes = compute() if is_on_cpu else strictly(compute, can_repeat=not self.meets)
+                sums, passes = (
+                    compute() if is_on_cpu else strictly(compute, can_repeat=self.can_repeat and not self.meets)
+                )
                 work.meanwhile()
                 return self.describe(work, sums, passes, replica)
         finally:

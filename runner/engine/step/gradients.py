@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from runner.internals.torch import multiply_each, norm_each
+from runner.internals.torch import multiply_each, norm_each, own_part
 
 
 class Gradients:
@@ -34,7 +34,7 @@ class Gradients:
 
     def multiply(self, factor: float) -> None:
         if factor != 1 and (held := list(self._held().values())):
-            multiply_each(held, factor)
+            multiply_each(list(map(own_part, held)), factor)
 
     def norms(self) -> dict[str, float]:
         """Each tensor's norm, which is finite exactly when the tensor is."""

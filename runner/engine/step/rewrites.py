@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runner.errors import Restart
-from runner.internals.torch import version
+from runner.internals.torch import is_sharded, own_part, version
 from runner.progress import warn
 
 SAMPLED_VALUES = 8
@@ -88,6 +89,14 @@ class Rewrites:
         finally:
             self._guards.pop()
 
+    def watching(self, copies: Mapping[str, nn.Parameter]) -> Callable[[], None]:
+        """Inside `guarding`, the same check of these short-lived copies of parameters, to be called after their use."""
+        if not self._guards:
+            return lambda: None
+        guard = Rewrites(copies)
+        guard.names = self.names
+        return partial(Rewrites._check, guard, *Rewrites._begin(guard))
+
     @contextmanager
     def excused(self) -> Iterator[None]:
         """Around an update that a step makes itself, inside `guarding`."""
@@ -117,7 +126,7 @@ class Rewrites:
         self._start[name] = storage, storage.clone()
 
     def _marks(self) -> Marks:
-        return [(parameter.data_ptr(), version(parameter)) for parameter in self._parameters.values()]
+        return [(own_part(parameter).data_ptr(), version(parameter)) for parameter in self._parameters.values()]
 
     def _sample(self, marks: Marks) -> Tensor:
         addresses = [address for address, _ in marks]
@@ -175,9 +184,11 @@ def _same(left: Tensor, right: Tensor) -> bool:
 
 def _sampled(parameter: Tensor) -> Tensor:
     """A view of a few values, spread over its memory."""
+    parameter = own_part(parameter)
     count = min(SAMPLED_VALUES, parameter.numel())
     return parameter.detach().as_strided((count,), (parameter.numel() // max(1, count),))
 
 
 def _storage(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and tensor.numel() else None
+    has_one = tensor.layout == torch.strided and tensor.numel() and not is_sharded(tensor)
+    return tensor.untyped_storage().data_ptr() if has_one else None

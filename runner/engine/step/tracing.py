@@ -1,6 +1,6 @@
 """Hashes of what a training process reads and computes, for the verify command."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -19,17 +19,20 @@ class Tracer:
     def __init__(self, process: Process, learner: Learner, data: Data) -> None:
         self._process, self._model, self._buffers = process, learner.model, Buffers(learner.module)
         self._place = (0, 0)
+        self._names = [name.removeprefix("model.") for name, _ in learner.module.named_parameters()]
+        self._gradients: dict[str, str] = {}
         self._send("split", 0, None, {name: split.hash for name, split in data.splits.items()})
         process.share(f"{process.member} traces", True)
 
-    def begin(self) -> None:
+    def begin(self, whole: Callable[[Any], Any]) -> None:
         """A server would not wait for a slow worker, and a few steps could pass without it."""
         for member in self._process.assignment.members:
             self._process.shared(f"{member} traces", f"waiting for {member}")
-        self.weights(0)
+        self.weights(0, whole)
 
-    def weights(self, step: int) -> None:
-        self._send("weights", step, None, _hashes(self._model.state_dict()) | _hashes(_named(self._buffers.current())))
+    def weights(self, step: int, whole: Callable[[Any], Any]) -> None:
+        stored = {name: digest(whole(value)) for name, value in self._model.state_dict().items()}
+        self._send("weights", step, None, stored | _hashes(_named(self._buffers.current())))
 
     def begin_slice(self, step: int, index: int, batch: Any) -> None:
         """Before the forward pass, which may change its input in place."""
@@ -38,10 +41,15 @@ class Tracer:
         parts = {"input": batch[0], "target": batch[1]} if is_pair else {"batch": batch}
         self._send("batch", step, index, _hashes(parts))
 
+    def gradient(self, name: str, gradient: Tensor) -> None:
+        """One that will be gone by the slice's end."""
+        self._gradients |= _hashes(_named({name: gradient}))
+
     def end_slice(self, measure: Measure, gradients: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
         self._send("loss", *self._place, _hashes({"loss": measure.loss, "loss's weight": measure.weight}))
         self._send("buffers", *self._place, _hashes(_named(buffers)))
-        self._send("gradients", *self._place, _hashes(_named(gradients)))
+        found, self._gradients = self._gradients | _hashes(_named(gradients)), {}
+        self._send("gradients", *self._place, {name: found[name] for name in self._names if name in found})
 
     def _send(self, stage: str, step: int, index: int | None, hashes: Mapping[str, str]) -> None:
         member = str(self._process.member)

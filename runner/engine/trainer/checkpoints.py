@@ -3,15 +3,16 @@
 import math
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 
-from runner.engine.checkpoint import hparams
-from runner.engine.checkpoint.files import OURS, unsafe_types
+from runner.engine.checkpoint import hparams, shard_files
+from runner.engine.checkpoint.archives import OURS
+from runner.engine.checkpoint.files import unsafe_types
 from runner.engine.checkpoint.origin import step_of
-from runner.engine.checkpoint.sharing import share
 from runner.engine.lightning.learner import LightningLearner
 from runner.engine.trainer.between_steps import BetweenSteps
 from runner.engine.trainer.schedules import kept_schedulers
@@ -19,6 +20,7 @@ from runner.engine.trainer.strategy import SlicedStrategy
 from runner.errors import RunError, suggest
 from runner.files import PARTIAL
 from runner.internals import lightning
+from runner.internals.torch import own_part
 from runner.records.folder import BEST, CHECKPOINTS, FORMAT, METRICS, step_checkpoint, step_checkpoints
 
 KEPT = 2
@@ -48,8 +50,7 @@ class Checkpoints:
         origin, strategy = self.experiment.origin, self.strategy
         shared: dict[str, Any] = {"checkpoint": origin.checkpoint, "weights": origin.weights, "best": origin.best}
         origin.checkpoint = origin.weights = None
-        if strategy.world_size > 1:
-            shared = share(shared, strategy.broadcast, is_source=strategy.global_rank == 0)
+        shared = strategy.share_origin(shared)
         self.best = shared["best"]
         if shared["weights"] is not None:
             self.experiment.learner.model.load_state_dict(shared["weights"])
@@ -121,26 +122,34 @@ class Checkpoints:
     def save(self, trainer: pl.Trainer, paths: list[Path]) -> None:
         self.process.at("saving a checkpoint")
         checkpoint = lightning.dump(trainer)
-        if not self.process.is_leader:
+        if not (self.process.is_leader or self.experiment.is_sharded):
             return
         self._refuse_non_finite(self.process.step)
         checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
         checkpoint, with_objects = hparams.split_objects(checkpoint)
-        self._sync_metrics()
+        if self.process.is_leader:
+            self._sync_metrics()
+        if with_objects and (whole := self.strategy.whole(with_objects)):
+            for path in paths:
+                hparams.save_beside(whole, path)
+        self.strategy.store(checkpoint, self.folder / CHECKPOINTS, partial(self._write, paths, self._saved is None))
+        if paths[-1].name != BEST:
+            self._saved = time.monotonic()
+
+    def _write(self, paths: list[Path], is_first: bool, checkpoint: dict[str, Any]) -> None:
+        """On the leader, perhaps in another thread."""
         for path in paths:
             self.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
-            if with_objects:
-                hparams.save_beside(with_objects, path)
-            self.process.at("saving a checkpoint")
-        if self._saved is None and (unsafe := unsafe_types(paths[0])):
+            if not self.experiment.is_sharded:
+                self.process.at("saving a checkpoint")
+        if is_first and (unsafe := unsafe_types(paths[0])):
             self.process.note(
                 f"This run cannot be resumed: its checkpoints hold {', '.join(unsafe)}. "
                 "Return only tensors and plain data from each state_dict."
             )
-        if paths[-1].name != BEST:
-            self._saved = time.monotonic()
-            for old in step_checkpoints(self.folder)[:-KEPT]:
-                old.unlink()
+        for old in step_checkpoints(self.folder)[:-KEPT]:
+            old.unlink()
+        shard_files.remove_unused(self.folder / CHECKPOINTS)
 
     def _state(self, trainer: pl.Trainer, stored: dict[str, Any]) -> dict[str, Any]:
         experiment = self.experiment
@@ -205,7 +214,7 @@ class Checkpoints:
 
     def _refuse_non_finite(self, step: int) -> None:
         for name, weight in self.experiment.learner.model.named_parameters():
-            if weight.requires_grad and not weight.isfinite().all():
+            if weight.requires_grad and not own_part(weight).isfinite().all():
                 raise RunError(
                     f"The weights {name} are not finite after step {step}, so they were not saved.\nLower optimizer.lr."
                 )
@@ -224,3 +233,4 @@ class Checkpoints:
         for path in step_checkpoints(self.folder):
             if path > step_checkpoint(self.folder, step):
                 path.replace(path.with_suffix(".damaged"))
+        shard_files.remove_unused(self.folder / CHECKPOINTS)

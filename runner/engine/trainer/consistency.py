@@ -1,10 +1,11 @@
-"""Checking that all replicas still hold the same weights."""
+"""Checking that all replicas still hold, and train, the same weights."""
 
 from collections import Counter
 
 from runner.engine.device.digests import digest
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.errors import RunError
+from runner.internals.torch import is_sharded
 
 EVERY_N_STEPS = 100
 
@@ -13,7 +14,8 @@ def compare_replicas(strategy: SlicedStrategy, step: int) -> None:
     if strategy.world_size == 1:
         return
     strategy.process.at("comparing weights")
-    ours = {name: digest(value) for name, value in strategy.experiment.learner.model.state_dict().items()}
+    state = strategy.experiment.learner.model.state_dict()
+    ours = {name: digest(value) for name, value in state.items() if not is_sharded(value)}
     hashes = strategy.gather(digest(ours))
     if len(set(hashes)) == 1:
         return
@@ -31,4 +33,18 @@ def compare_replicas(strategy: SlicedStrategy, step: int) -> None:
     raise RunError(
         f"The weights of replica {odd} differ from those of replica {usual} {moment}, first in the tensor {name}.\n"
         f"Look for {causes}. No checkpoint holds these weights."
+    )
+
+
+def compare_frozen(strategy: SlicedStrategy) -> None:
+    """Replicas that train other parameters would misread each other's gradients, or update only some shards."""
+    ours = sorted(name for name, weight in strategy.contributor.parameters.items() if not weight.requires_grad)
+    if len(set(strategy.exchange(digest(ours)))) == 1:
+        return
+    frozen = strategy.gather(ours)
+    name = min(set().union(*frozen) - set(ours).intersection(*frozen))
+    is_frozen = [name in names for names in frozen]
+    raise RunError(
+        f"At step {strategy.process.step}, {name.removeprefix('model.')} is frozen on replica {is_frozen.index(True)} "
+        f"and not on replica {is_frozen.index(False)}.\nSet requires_grad in the same way on every replica."
     )

@@ -1,6 +1,6 @@
 """Training and testing under a Lightning Trainer, and the results that the leader writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,9 @@ class Fit:
                     experiment.module, self._works, validation, ckpt_path="resumed" if self.first_step else None
                 )
         except Interrupted:
+            strategy.finish_storing()
             return self._report(complete=False)
+        strategy.finish_storing()
         self._note_an_early_end()
         if experiment.has_hooks:  # One may have changed the weights at the end of training.
             self.recorder.results = {}
@@ -75,10 +77,12 @@ class Fit:
             trainer.test(experiment.module, evaluation.loaders(evaluation.tested), verbose=False)
         strategy.fetch_weights()
         compare_replicas(strategy, self.process.step)
-        if self.process.is_leader:
+        self.process.at("saving the weights")
+        weights = strategy.final_weights()
+        if self.process.is_leader and weights is not None:
             self._save_predictions()
             metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
-            self._report(complete=True, fingerprint=self._save_weights(), metrics=metrics)
+            self._report(complete=True, fingerprint=self._save_weights(weights), metrics=metrics)
 
     def after_restore(self) -> None:
         trainer = self.trainer
@@ -141,7 +145,7 @@ class Fit:
             return
         if tracer := self.experiment.contributor.tracer:  # Before a difference between replicas can end the run.
             self.strategy.fetch_weights()
-            tracer.weights(step)
+            tracer.weights(step, self.strategy.whole_tensor)
         self.recorder.end_step(step, last, self.strategy.logged_now)
         if self.recorder.results and self.experiment.has_hooks:  # One may have logged on replica 0 alone.
             self.recorder.results = self.strategy.broadcast(self.recorder.results)
@@ -166,7 +170,7 @@ class Fit:
 
     def _skip_to_the_epochs_end(self, work: Work) -> None:
         """on_train_batch_start has returned -1. The skipped steps keep their numbers."""
-        if not self.experiment.batching.strategy.lets_slices_meet:
+        if not self.experiment.hooks_reach_slices:
             self.process.inexact("a hook skips batches, which the workers' global_step still counts")
         left = min(-self._number % self.calendar.batches_per_epoch, self.experiment.total_batches - self._number)
         for skipped in (work, *islice(self._works, left)):
@@ -206,9 +210,8 @@ class Fit:
                 f"only {trainer.global_step} updates. Lightning would go on: raise it, or set trainer.max_epochs."
             )
 
-    def _save_weights(self) -> str:
+    def _save_weights(self, state: Mapping[str, Any]) -> str:
         self.process.at("saving the weights")
-        state = self.experiment.learner.model.cpu().state_dict()
         save(state, Path(self.recorder.save_dir) / WEIGHTS)
         return fingerprint(state)
 

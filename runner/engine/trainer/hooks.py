@@ -94,9 +94,7 @@ class Calling(Recording):
 
     def _train_on(self, batch: Any, work: Work) -> None:
         experiment = self.strategy.experiment
-        if not experiment.batching.strategy.lets_slices_meet or any(
-            overrides(experiment.module, name) for name in TRANSFER_HOOKS
-        ):
+        if not experiment.hooks_reach_slices or any(overrides(experiment.module, name) for name in TRANSFER_HOOKS):
             raise InputError(
                 "on_train_batch_start changes the batch, which here would not reach the slices.\n"
                 "Change it in on_after_batch_transfer or in training_step."

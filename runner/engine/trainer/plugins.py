@@ -8,7 +8,8 @@ import numpy as np
 from lightning_utilities import apply_to_collection
 from pytorch_lightning import plugins
 
-from runner.engine.checkpoint.files import Checkpoint, load, save
+from runner.engine.checkpoint.archives import Checkpoint
+from runner.engine.checkpoint.files import load, save
 from runner.engine.checkpoint.hparams import with_plain_configs
 from runner.engine.step.precision import Precision
 

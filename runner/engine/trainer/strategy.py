@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.strategies import Strategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner import tree
 from runner.engine.build.experiment import Experiment
+from runner.engine.checkpoint.archives import OURS
 from runner.engine.checkpoint.batches_done import BatchesDone
-from runner.engine.checkpoint.files import OURS
 from runner.engine.checkpoint.origin import misfits
+from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.step.contribution import Contribution, Tensors
@@ -25,7 +27,7 @@ from runner.engine.trainer.evaluation import Evaluation
 from runner.engine.trainer.plugins import AtomicIO, SlicedPrecision
 from runner.engine.trainer.recorder import Recorder
 from runner.errors import InputError
-from runner.internals.lightning import average_in, average_without_drift, call_hook
+from runner.internals.lightning import average_without_drift, averaged_modules, call_hook
 from runner.shares import even_ranges
 
 USE_ITS_CODE = "Use the code that the run was trained with, or start a new run."
@@ -122,6 +124,34 @@ class SlicedStrategy(Strategy):
     def fetch_weights(self) -> None:
         """Bring this process's model up to date, where others hold parts of it."""
 
+    # Where a process keeps only some rows of a tensor. All that run a Trainer call these together.
+
+    def whole_tensor(self, tensor: Any) -> Any:
+        return tensor
+
+    def whole(self, content: Any) -> Any:
+        """Nested dicts and lists with each tensor whole. Only the leader need get them."""
+        return content
+
+    def final_weights(self) -> Mapping[str, Any] | None:
+        """The model's state_dict on the leader's host. Nothing is trained or evaluated afterwards."""
+        return self.experiment.learner.model.cpu().state_dict() if self.process.is_leader else None
+
+    def share_origin(self, origin: dict[str, Any]) -> dict[str, Any]:
+        """What the leader has read: a checkpoint, or first weights."""
+        return share(origin, self.broadcast, is_source=self.global_rank == 0) if self.world_size > 1 else origin
+
+    def store(self, checkpoint: dict[str, Any], folder: Path, write: Callable[[dict[str, Any]], None]) -> None:
+        """Have the leader `write` the checkpoint, by the end of the next call of this or of `finish_storing`."""
+        write(checkpoint)
+
+    def finish_storing(self) -> None:
+        """Wait for a checkpoint that is being saved in the background."""
+
+    def averages(self) -> list[nn.Module]:
+        """The copies of the module that callbacks average its weights in."""
+        return averaged_modules(self.experiment.module.trainer)
+
     def logged_now(self) -> dict[str, float]:
         """Further values for a line of metrics.jsonl."""
         return {}
@@ -165,7 +195,7 @@ class SlicedStrategy(Strategy):
             average_without_drift(trainer)  # Or the base would change, and have to be stored.
         # The weights of init_from are in place, and the replicas' check of each other is still to come.
         if (tracer := self.experiment.contributor.tracer) and trainer.state.fn == "fit":
-            tracer.begin()
+            tracer.begin(self.whole_tensor)
         # Only now, or Lightning would set it up a second time.
         trainer.datamodule = self.experiment.datamodule  # type: ignore[attr-defined]
 
@@ -173,7 +203,8 @@ class SlicedStrategy(Strategy):
         """Lightning copies the model for an average before it converts it. In bfloat16 an average would not move."""
         experiment = self.experiment
         if experiment.precision.dtype != torch.float32 and experiment.module.trainer.state.fn == "fit":
-            average_in(experiment.built_dtype, experiment.module.trainer)
+            for average in self.averages():
+                average.to(experiment.built_dtype)
 
     def model_to_device(self) -> None:
         """The experiment put it there."""

@@ -263,3 +263,13 @@ def test_a_cut_link_ends_a_ddp_job_but_not_a_served_one_on_the_same_hosts(hosts,
     assert [task.wait(None).code for task in served[1:]] == [0, 1]
     assert writers(hosts) == ["host0"]
     wait_until_idle(hosts)
+
+
+def test_shards_reach_a_folder_that_the_hosts_do_not_share(ssh, command, fingerprint):
+    short = "trainer.max_steps=3"
+    folder = ssh(*CNN, "strategy=fsdp", HERE, "trainer.max_steps=2").wait().folder
+
+    assert len(list(folder.glob("checkpoints/shards-*/*.distcp"))) == 3
+    run = command(f"resume={folder}", "cluster=local", "strategy=single", short, folder=folder)
+    assert "Resuming from step 2" in run.stdout
+    assert run.fingerprint == fingerprint(short)

@@ -12,9 +12,28 @@ from tests.support.runs import REPOSITORY
 def torch_owners():
     import torch._dynamo.config
     import torch._inductor.config
+    from torch.distributed.tensor import DTensor
 
     ddp = torch.nn.parallel.DistributedDataParallel
-    return [torch, torch._C, torch.zeros(1), torch.nn.Module(), torch.autograd.Variable, ddp]
+    return [torch, torch._C, torch.zeros(1), torch.nn.Module(), torch.autograd.Variable, ddp, DTensor]
+
+
+def fsdp_owners():
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        layer = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+        layer(torch.ones(1, 2))
+    finally:
+        dist.destroy_process_group()
+    state = layer._get_fsdp_state()
+    group, tensors = state._fsdp_param_group, [layer.weight, DTensor._op_dispatcher, Partial]
+    return [layer, state, group, *group.fsdp_params, *tensors, torch.ops.aten.sum.default]
 
 
 def torchmetrics_owners():
@@ -66,13 +85,16 @@ def submitit_owners():
 
 
 OURS = {
+    "fsdp": ["_group", "_entries", "_await_backward"],
     "hydra": {"_typed", "_merged", "_merge", "_is_displaced", "_make_room", "_parsed", "_read", "_check_file"}
     | {"_only_if_read", "_wrapped", "_passed_over", "_lacks_paths"},
     "submitit": {"_asking"},
 }
 
 
-@pytest.mark.parametrize("library", ["torch", "torchmetrics", "lightning", "hydra", "submitit", "wandb", "warnings"])
+@pytest.mark.parametrize(
+    "library", ["torch", "fsdp", "torchmetrics", "lightning", "hydra", "submitit", "wandb", "warnings"]
+)
 def test_every_private_name_is_still_there(library):
     owners = globals()[f"{library}_owners"]()
     import_module(f"runner.internals.{library}")

@@ -79,7 +79,7 @@ def test_a_name_that_looks_like_an_interpolation_reaches_the_logger(train):
 def test_the_run_folder(train):
     given = ["scaling=linear", "trainer.max_steps=4", "trainer.log_every_n_steps=1", r"+note='\${seed}'"]
     run = train(*ddp(2), *given)
-    expected = {"format": 1, "status": "finished", "steps": 4, "samples": 4 * 128, "replicas": 2}
+    expected = {"format": 2, "status": "finished", "steps": 4, "samples": 4 * 128, "replicas": 2}
     expected |= {"global_batch": 128, "lr": 0.2, "exact": True}
 
     assert {key: run.summary[key] for key in expected} == expected

@@ -87,7 +87,13 @@ def engine_attributes(owner: Any) -> Collection[str]:
     """The attributes that are Lightning's, torchmetrics' or ours."""
     if isinstance(owner, LightningModule):
         return _lightnings_own()
-    ours = ("runner.engine", "runner.plugins.data", "pytorch_lightning")
+    ours = (
+        "runner.engine",
+        "runner.plugins.data",
+        "runner.plugins.strategies",
+        "pytorch_lightning",
+        "torch.distributed.",
+    )
     is_machinery = type(owner).__module__.startswith(ours) and not hasattr(type(owner), "holds_the_users_state")
     return vars(owner).keys() if is_machinery or isinstance(owner, Metric) else ()
 

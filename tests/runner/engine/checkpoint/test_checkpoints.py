@@ -23,7 +23,7 @@ def test_the_last_two_and_the_best_are_kept_as_lightning_checkpoints(train):
     assert checkpoint_names(run) == ["best.ckpt", "step-000000010.ckpt", "step-000000012.ckpt"]
     best, _, last = (torch.load(run.folder / "checkpoints" / name, weights_only=True) for name in checkpoint_names(run))
     assert {"epoch", "loops", "lr_schedulers", "callbacks", "pytorch-lightning_version"} <= set(last)
-    assert (last["global_step"], last["lockstep"]["format"]) == (12, 1)
+    assert (last["global_step"], last["lockstep"]["format"]) == (12, 2)
     assert list(last["optimizer_states"][0]["param_groups"][0]["betas"]) == [0.9, 0.999]
     expected = {f"model.{name}": value for name, value in run.weights.items()}
     torch.testing.assert_close(last["state_dict"], expected, rtol=0, atol=0)

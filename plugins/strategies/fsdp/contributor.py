@@ -1,0 +1,109 @@
+"""Computing slices with a sharded model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from runner import tree
+from runner.contracts import Measure
+from runner.engine import Contributor, Experiment, Pass, Tensors, Work, add_tensors
+from runner.errors import InputError
+from runner.internals.torch import is_sharded
+
+from .collectives import Unit
+from .sums import RunningSums, TreeSums
+from .units import OUTSIDE_ITS_UNIT, Units
+
+
+class SketchingContributor(Contributor):
+    """For audits, which compute a slice on one replica and only compare its gradients.
+
+    No replica has room for those, so it gets a sketch of each: the sum of its shards, which every value reaches.
+    """
+
+    def __init__(self, experiment: Experiment, units: Units) -> None:
+        built = experiment.contributor
+        super().__init__(built.learner, built.precision, built.seed, built.tick)
+        self.units, self.collectives, self.tracer = units, units.collectives, built.tracer
+
+    def alone(self, slices: int | None = None) -> AbstractContextManager[None]:
+        return self.units.entered()
+
+    def differentiate(self, batch: Any, index: int, rows: int, multiplier: float | Tensor) -> tuple[Measure, Tensors]:
+        sketches: Tensors = {}
+
+        def sketch(unit: Unit, gradients: Tensor) -> None:
+            add_tensors(sketches, {name: part.sum(0) for name, _, part in unit.columns(gradients, unit.used)})
+
+        with self.units.entered():
+            measure, gradients = self.both_passes(batch, index, rows, float(multiplier), sketch)
+        return measure, gradients | sketches
+
+    def both_passes(
+        self, batch: Any, index: int, rows: int, multiplier: float, on_gradients: Callable[[Unit, Tensor], None]
+    ) -> tuple[Measure, Tensors]:
+        """Returns the gradients of the parameters that are not sharded."""
+        try:
+            with self.precision.computing():
+                measure = self.units.call(lambda: self.learner.measure(batch, index, rows))
+            if self.learner.model is self.learner.module:
+                self.clear_gradients()  # As Lightning does, after any backward pass of the step's own.
+            self.collectives.on_gradients = on_gradients
+            if measure.loss.requires_grad:
+                self.learner.backward(measure.loss, measure.loss.new_full(measure.loss.shape, multiplier))
+            self.units.end_pass()
+        finally:
+            self.collectives.on_gradients = None
+        if any(is_sharded(weight.grad) for weight in self.parameters.values()):
+            raise InputError(OUTSIDE_ITS_UNIT)
+        return measure, self.take_gradients()
+
+
+class ShardedContributor(SketchingContributor):
+    """The replicas compute neighbouring slices at the same time, so that the tree's nodes finish early."""
+
+    can_repeat = False
+
+    def __init__(self, experiment: Experiment, units: Units) -> None:
+        super().__init__(experiment, units)
+        self.plain = SketchingContributor(experiment, units)
+        self._process, self._is_exact = experiment.process, experiment.config["parity"] == "exact"
+
+    def compute(self, work: Work, held: range) -> tuple[dict[tree.Span, Tensors], dict[int, Pass]]:
+        count, turns, replicas = len(work.slices), self.collectives.turns, held.step
+        sums = self.collectives.sums = TreeSums(count, self._note_disorder) if self._is_exact else RunningSums()
+        whole: dict[tree.Span, Tensors] = {(index, index + 1): {} for index in held}
+        passes: dict[int, Pass] = {}
+        turns.meet("begin a step")
+        with self.units.entered():
+            for first in range(0, count, replicas):
+                if (index := first + held.start) < count and len(work.slices[index]):
+                    found = self.run_slice(work, index, self.fetch(work, index))
+                    whole[index, index + 1], passes[index] = found.gradients, found._replace(gradients={})
+                turns.meet("end a slice")
+                sums.close(min(count, first + replicas))
+        return whole, passes
+
+    def take_sums(self) -> Tensors:
+        """This replica's rows of the step's gradients, flat."""
+        sums, self.collectives.sums = self.collectives.sums, RunningSums()
+        return sums.total()
+
+    def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, Tensors]:
+        rows, multiplier = len(work.slices[index]), self.loss_multiplier(work.rows)
+        return self.both_passes(batch, work.index_in_epoch, rows, multiplier, partial(self._reduce, index))
+
+    def _reduce(self, index: int, unit: Unit, gradients: Tensor) -> None:
+        if self.tracer:
+            for name, shape, part in unit.columns(gradients, unit.used):
+                self.tracer.gradient(name, part.flatten()[: shape.numel()].view(shape))
+        self.collectives.reduce(index, unit, gradients)
+
+    def _note_disorder(self, name: str) -> None:
+        self._process.inexact(
+            f"a slice gives {name.removeprefix('model.')} its gradient in several backward passes, which fsdp adds in "
+            "another order; checkpoint with use_reentrant=False"
+        )

@@ -1,0 +1,149 @@
+"""Saving every replica's shards with torch.distributed.checkpoint, while training goes on."""
+
+import copy
+import secrets
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from runner.engine import shard_files
+from runner.errors import RunError
+from runner.files import replacing
+from runner.internals.fsdp import stored_places
+from runner.internals.torch import is_sharded, own_part
+
+from ..ddp.group import PATIENCE
+from .shards import BY_ROWS, Shards
+
+PIECE_BYTES = 2**22
+
+Checkpoint = dict[str, Any]
+
+
+class Saver:
+    def __init__(self, shards: Shards) -> None:
+        self._shards, self._group, self._process = shards, shards.group, shards.group.process
+        with self._process.waiting("connecting to the other replicas"):
+            self._background = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._saving: Future[None] | None = None
+
+    def begin(self, checkpoint: Checkpoint, parent: Path, commit: Callable[[Checkpoint], None]) -> None:
+        """`parent` is the leader's folder of checkpoints. There `commit` gets the rest, once all shards are stored."""
+        self.finish()
+        outline, staged, keys = self._stage(checkpoint)
+        folder = parent / f"{shard_files.PREFIX}{self._process.step:09d}-{secrets.token_hex(4)}"
+        if self._process.is_leader:
+            try:
+                folder.mkdir(parents=True)
+            except OSError as error:
+                raise _unsaved(folder, error) from error
+        folder = Path(self._group.broadcast(str(folder.absolute()), 0))
+        sees_folder = self._group.gather(folder.is_dir())
+        self._saving = saving = Future[None]()
+
+        def save() -> None:
+            try:
+                places = self._write(staged, folder, sees_folder)
+                if self._process.is_leader:
+                    commit(shard_files.with_index(outline, folder, {key: places[one] for key, one in keys.items()}))
+            except BaseException as error:
+                saving.set_exception(error)
+            else:
+                saving.set_result(None)
+
+        threading.Thread(target=save, daemon=True).start()
+
+    def check(self) -> None:
+        """Raise what has gone wrong in the background, without waiting."""
+        if self._saving and self._saving.done():
+            self.finish()
+
+    def finish(self) -> None:
+        if saving := self._saving:
+            self._saving = None
+            self._process.at("saving a checkpoint")
+            saving.result()  # The watchdog is the deadline.
+
+    def _stage(self, checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Tensor], dict[str, str]]:
+        """Copies that training leaves alone: all but the shards, the shards, and the key that holds each of those."""
+        staged: dict[str, Tensor] = {}
+        keys: dict[str, str] = {}
+        firsts: dict[Any, str] = {}
+
+        def stage(key: str, tensor: Any) -> Tensor:
+            if not is_sharded(tensor):
+                return tensor.detach().to("cpu", copy=True)
+            if tensor.placements != BY_ROWS:
+                return self._shards.whole(tensor).to("cpu", copy=True)
+            keys[key] = firsts.setdefault(identity(tensor), key)
+            if keys[key] == key:
+                staged[key] = tensor.detach().to("cpu", copy=True)
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+        return copy.deepcopy(shard_files.replace_tensors(checkpoint, stage)), staged, keys
+
+    def _write(self, staged: dict[str, Tensor], folder: Path, sees_folder: list[bool]) -> shard_files.Index:
+        """A replica on a host that does not share the folder writes to its own disk, and sends the leader its file."""
+        with tempfile.TemporaryDirectory() as own:
+            writer = dcp.FileSystemWriter(folder if sees_folder[self._group.rank] else own, per_thread_copy_ahead=0)
+            try:
+                metadata = dcp.save(staged, storage_writer=writer, process_group=self._background)
+            except dcp.CheckpointException as error:
+                rank, (cause, _) = min(error.failures.items())
+                raise _unsaved(folder, cause.__context__ or cause, f" by replica {rank}") from error
+            staged.clear()
+            for rank in (rank for rank, sees in enumerate(sees_folder) if not sees):
+                if self._group.rank == rank:
+                    self._send(sorted(Path(own).glob("*.distcp")))
+                elif self._process.is_leader:
+                    self._receive(rank, folder)
+        return stored_places(metadata)
+
+    def _send(self, files: list[Path]) -> None:
+        def send(data: bytes) -> None:
+            dist.send(torch.tensor([len(data)]), 0, self._background)
+            if data:
+                dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), 0, self._background)
+
+        for path in files:
+            send(path.name.encode())
+            with path.open("rb") as file:
+                while piece := file.read(PIECE_BYTES):
+                    send(piece)
+            send(b"")
+        send(b"")
+
+    def _receive(self, rank: int, folder: Path) -> None:
+        def receive() -> bytes:
+            dist.recv(size := torch.tensor([0]), rank, self._background)
+            data = torch.empty(int(size), dtype=torch.uint8)
+            if size:
+                dist.recv(data, rank, self._background)
+            return data.numpy().tobytes()
+
+        try:
+            while name := receive():
+                with replacing(folder / Path(name.decode()).name) as file:
+                    file.writelines(iter(receive, b""))
+        except OSError as error:
+            raise _unsaved(folder, error) from error
+
+
+def identity(tensor: Tensor) -> Any:
+    """Tied weights have the same one."""
+    return own_part(tensor).untyped_storage(), own_part(tensor).storage_offset(), tensor.shape
+
+
+def _unsaved(folder: Path, cause: BaseException, by: str = "") -> RunError:
+    return RunError(
+        f"{folder} could not be saved{by}: {getattr(cause, 'strerror', None) or cause}. The checkpoints saved before "
+        "it are whole.\nMake room there or mend the folder's rights, then resume the run."
+    )

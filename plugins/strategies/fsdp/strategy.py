@@ -1,0 +1,221 @@
+"""The training step, evaluation and checkpoints, with a sharded model."""
+
+import mmap
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from runner import tree
+from runner.engine import (
+    Contribution,
+    Experiment,
+    Scores,
+    SlicedStrategy,
+    Work,
+    compare_frozen,
+    compare_replicas,
+    shard_files,
+)
+from runner.errors import InputError
+from runner.internals.torch import is_sharded
+from runner.plan import even_ranges
+
+from ..ddp.group import Group
+from .collectives import Collectives
+from .contributor import ShardedContributor
+from .gradients import ShardedGradients
+from .operations import serve_operations
+from .optimizers import why_inexact
+from .restoring import Restorer
+from .saving import Checkpoint, Saver, identity
+from .shards import Shards
+from .turns import Turns
+from .units import OUTSIDE_ITS_UNIT, Units
+
+
+class ShardedStrategy(SlicedStrategy):
+    """The model stays whole, on the host, until the callbacks are set up and a checkpoint's weights are in it."""
+
+    contributor: ShardedContributor
+
+    def __init__(self, experiment: Experiment, group: Group, classes: Sequence[str] | None) -> None:
+        super().__init__(experiment)
+        self.group, self._classes = group, classes
+        self.global_rank, self.world_size = group.rank, group.size
+        self.local_rank = experiment.process.assignment.local_rank
+        self.shards, self.turns = Shards(group, experiment.device), Turns(group, experiment.device)
+        self._saver, self._restorer = Saver(self.shards), Restorer(self.shards)
+        self._units: Units | None = None
+        self._has_stepped = False
+        self._restored_weights: dict[str, Tensor] = {}
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        if self._units is None:
+            self._units = self._shard()
+        super().setup(trainer)
+
+    def _shard(self) -> Units:
+        experiment, module = self.experiment, self.experiment.module
+        compare_replicas(self, self.process.step)
+        self.process.at("sharding the model")
+        self._restored_weights.clear()  # Lightning keeps the checkpoint a while longer.
+        collectives = Collectives(self.shards, self.turns)
+        units = Units(module, self._classes, experiment.contributor.rewrites.names, collectives)
+        self.contributor = ShardedContributor(experiment, units)
+        experiment.compute_with(self.contributor)
+        experiment.evaluator.alone, units.watch = units.entered, self.contributor.rewrites.watching
+        self.gradients = ShardedGradients(self.contributor.parameters, self.shards, self.turns)
+        for average in self.averages():
+            self._shard_like(module, average)
+        serve_operations(self.process, self.whole_tensor, collectives.adopt_new_data)
+        if experiment.config["trainer"]["compile"]:
+            self.process.inexact("under fsdp, trainer.compile compiles each unit apart, which gives other kernels")
+        return units
+
+    def _shard_like(self, module: nn.Module, copied: nn.Module) -> None:
+        sharded = {name for name, weight in module.named_parameters(remove_duplicate=False) if is_sharded(weight)}
+        cut: dict[nn.Parameter, nn.Parameter] = {}
+        for name, weight in list(copied.named_parameters(remove_duplicate=False)):
+            if name in sharded:
+                if weight not in cut:
+                    cut[weight] = nn.Parameter(self.shards.cut(weight), weight.requires_grad)
+                owner, _, attribute = name.rpartition(".")
+                setattr(copied.get_submodule(owner), attribute, cut[weight])
+        copied.to(self.experiment.device)
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        assert self._units
+        for optimizer in self.optimizers:
+            if any(weight in self._units.replaced for group in optimizer.param_groups for weight in group["params"]):
+                raise InputError(
+                    "The optimizer has parameters that were listed before the model was sharded.\n"
+                    "Take them from the model inside configure_optimizers, or set strategy=ddp."
+                )
+            if self.experiment.total_steps and (reason := why_inexact(optimizer, self.shards)):
+                self.process.inexact(reason)
+
+    # The step and evaluation.
+
+    def held(self, count: int) -> range:
+        return range(self.global_rank, count, self.world_size)
+
+    def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
+        self._saver.check()
+        # This also waits for hooks, which may still be changing the shards of another replica.
+        if self.experiment.has_hooks or not self._has_stepped:
+            compare_frozen(self)
+        self._has_stepped = True
+        return super().contribute(work)
+
+    def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
+        """The sharded gradients were summed as they came. All else travels in one message."""
+        count = len(work.slices)
+        own = {"parts": [vars(part) for part in ours.values()], "flags": list(self.local_flags())}
+        messages = self.turns.exchange(own, "step")
+        parts = [messages[index % self.world_size]["parts"][index // self.world_size] for index in range(count)]
+        total = tree.fold((0, count), lambda index: self._received(parts[index]), Contribution.add)
+        total.gradients |= self.contributor.take_sums()
+        self.flags = {flag for message in messages for flag in message["flags"]}
+        return work, total
+
+    def _received(self, plain: Mapping[str, Any]) -> Contribution:
+        part = Contribution.from_plain(plain)
+        part.gradients = {name: one.to(self.experiment.device) for name, one in part.gradients.items()}
+        return part
+
+    def scores(self, split: str) -> Mapping[tree.Span, Scores]:
+        count = self.experiment.evaluator.plans[split].count
+        shares = even_ranges(count, self.world_size)
+        self.turns.meet("evaluate")
+        ours = self.experiment.evaluator.score(split, shares[self.global_rank])
+        messages = self.gather([vars(part) for part in ours.values()])
+        return {
+            span: Scores.from_plain(part)
+            for held, parts in zip(shares, messages, strict=True)
+            for span, part in zip(tree.subtrees(held, count), parts, strict=True)
+        }
+
+    def fetch_weights(self) -> None:
+        self.turns.meet("use the weights")
+
+    def gather(self, value: Any) -> list[Any]:
+        self.turns.meet("go on")
+        return self.group.gather(value)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self.turns.meet("go on")
+        return self.group.broadcast(obj, src)
+
+    # Whole tensors and checkpoints.
+
+    def whole_tensor(self, tensor: Any) -> Any:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        if self._units and self._units.is_entered:
+            raise InputError(OUTSIDE_ITS_UNIT)
+        self.turns.meet(f"read a sharded tensor of the shape {tuple(tensor.shape)}")
+        return self.shards.whole(tensor)
+
+    def whole(self, content: Any) -> Any:
+        """The tensors are maps of a temporary file, so the leader's memory need not hold them."""
+        with tempfile.TemporaryFile(dir=self.recorder.save_dir if self.is_global_zero else None) as file:
+
+            def mapped(tensor: Tensor) -> Tensor:
+                start = file.seek(-(-file.tell() // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY)
+                file.write(tensor.view(-1).view(torch.uint8).numpy().data)
+                file.flush()
+                memory = mmap.mmap(file.fileno(), tensor.nbytes, offset=start)
+                return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+
+            return self._on_the_leader(content, mapped)
+
+    def final_weights(self) -> Mapping[str, Any] | None:
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
+        self.gradients.drop()
+        return self._on_the_leader(self.experiment.learner.model.state_dict(), lambda tensor: tensor)
+
+    def _on_the_leader(self, content: Any, keep: Callable[[Tensor], Tensor]) -> Any:
+        self.turns.meet("gather the weights")
+        found: dict[Any, Tensor | None] = {}
+
+        def gathered(_: str, tensor: Tensor) -> Tensor | None:
+            if not isinstance(tensor, DTensor):
+                return tensor.cpu()
+            if (key := identity(tensor)) not in found:
+                whole = self.shards.whole(tensor) if tensor.placements[0].is_replicate() else None
+                whole = self.shards.gather([tensor]) if whole is None else whole
+                found[key] = keep(whole.cpu()) if whole is not None and self.is_global_zero else None
+            return found[key]
+
+        content = shard_files.replace_tensors(content, gathered)
+        return content if self.is_global_zero else None
+
+    def save_checkpoint(self, checkpoint: Checkpoint, filepath: Any, storage_options: Any = None) -> None:
+        """That of a user's ModelCheckpoint, which `load_from_checkpoint` must be able to read."""
+        super().save_checkpoint(self.whole(checkpoint), filepath, storage_options)
+
+    def store(self, checkpoint: Checkpoint, folder: Path, write: Callable[[Checkpoint], None]) -> None:
+        self.turns.meet("save a checkpoint")
+        self._saver.begin(checkpoint, folder, write)
+
+    def finish_storing(self) -> None:
+        self._saver.finish()
+
+    def share_origin(self, origin: dict[str, Any]) -> dict[str, Any]:
+        outline = super().share_origin(self._restorer.outline(origin))
+        origin = self._restorer.with_weights(outline, self.experiment.module.state_dict())
+        self._restored_weights = (origin["checkpoint"] or {}).get("state_dict", {})
+        return origin
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        pairs = enumerate(zip(self.optimizers, checkpoint["optimizer_states"], strict=False))
+        states = [self._restorer.optimizer_state(number, *pair) for number, pair in pairs]
+        super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})

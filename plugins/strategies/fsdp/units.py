@@ -1,0 +1,163 @@
+"""Sharding a model with FSDP2. A unit is a part whose weights are gathered together, for the time that it computes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+
+from runner.engine import repeated_blocks
+from runner.errors import InputError
+from runner.internals import fsdp
+
+from .collectives import Collectives, Unit
+
+T = TypeVar("T")
+Watch = Callable[[dict[str, nn.Parameter]], Callable[[], None]]
+"""Takes whole copies of parameters, and returns the check that nothing has been written to them since."""
+OUTSIDE_ITS_UNIT = (
+    "A step uses a weight outside the forward pass of the block that holds it, where this replica has only some of "
+    "its rows.\nName other classes in strategy.units, or set strategy.units=[] to gather all weights for each step."
+)
+
+
+def blocks_of(module: nn.Module, classes: Sequence[str] | None) -> list[nn.Module]:
+    """The modules that become units, each before those inside it. One that shares a weight with others is none."""
+    blocks = repeated_blocks(module, classes, "strategy.units")
+    holders = _holders(module)
+    return [
+        block
+        for block in blocks
+        if block is not module
+        and type(block).forward is not nn.Module.forward
+        and not isinstance(block, torch.jit.ScriptModule)
+        and all(holders[weight] == count for weight, count in _holders(block).items())
+    ]
+
+
+def _holders(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(weight for part in module.modules() for weight in part.parameters(recurse=False))
+
+
+class Root(nn.Module):
+    """The unit of the weights that no block holds. Around a step, since that may use them outside any forward."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, call: Callable[[], None]) -> None:
+        call()
+
+
+class Units:
+    """`kept_whole` names parameters that every replica keeps, as it does those that FSDP cannot cut."""
+
+    def __init__(
+        self, module: nn.Module, classes: Sequence[str] | None, kept_whole: Sequence[str], collectives: Collectives
+    ) -> None:
+        self.collectives = collectives
+        self.watch: Watch = lambda copies: lambda: None
+        self._depth = 0
+        root: Any = Root(module)
+        self._root = root
+        built, blocks = dict(module.named_parameters()), blocks_of(module, classes)
+        whole = {weight for name, weight in built.items() if name in kept_whole or not _can_be_cut(weight)}
+        parts: list[Any] = [*reversed(blocks), root]
+        holds = [self._shard(part, whole) for part in parts]
+        module.to(collectives.shards.device)
+        names = {weight: name for name, weight in module.named_parameters()}
+        units = {part: collectives.add(part, names) for part, own in zip(parts, holds, strict=True) if own}
+        self._root_unit = units.pop(root, None)
+        for block, unit in units.items():
+            self._hook_block(block, unit)
+        root.set_reshard_after_backward(False, recurse=False)
+        self._hook_callers(module, set(self._root_unit.group.sharded) if self._root_unit else set())
+        self.replaced = set(built.values()) - whole
+        """The parameters as they were built, which no longer have any values."""
+        with self.entered():  # FSDP takes the first module that is called for the root.
+            self.call(lambda: None)
+
+    def _shard(self, part: nn.Module, whole: set[nn.Parameter]) -> bool:
+        """Returns whether it had any parameter to shard."""
+        own = [weight for weight in part.parameters() if weight not in whole and not hasattr(weight, "placements")]
+        mesh, is_root = self.collectives.shards.mesh, part is self._root
+        if own or is_root:
+            home = type(part).__module__
+            fully_shard(part, mesh=mesh, reshard_after_forward=not is_root, ignored_params=whole)
+            type(part).__module__ = home  # Its new class would pass for torch's, whose attributes no audit follows.
+        for weight in own:  # An optimizer that was made early may still hold it.
+            weight.data = weight.new_empty(0)
+        return bool(own)
+
+    def _hook_block(self, block: nn.Module, unit: Unit) -> None:
+        checks: list[Callable[[], None]] = []
+
+        def before(*_: Any) -> None:
+            checks[:] = [self.watch(unit.copies())]
+
+        def after(_: nn.Module, __: Any, output: Any) -> Any:
+            checks[0]()
+            # Writing to a view, as ReLU(inplace=True) does, would drop the hook that gathers for the backward pass.
+            is_at_risk = isinstance(output, Tensor) and output.requires_grad and fsdp.is_view(output)
+            return output.clone() if is_at_risk and output.is_contiguous() else output
+
+        block.register_forward_pre_hook(before)
+        block.register_forward_hook(after, prepend=True)
+
+    def _hook_callers(self, module: nn.Module, of_root: set[nn.Parameter]) -> None:
+        """A hook may call any part of the model, between steps."""
+        for part in module.modules():
+            if not isinstance(part, torch.jit.ScriptModule) and not of_root.isdisjoint(part.parameters()):
+                part.register_forward_pre_hook(lambda *_: self._enter(), prepend=True)
+                part.register_forward_hook(lambda *_: self._leave(), always_call=True)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Around code that computes with the model. The root's weights stay whole for that long."""
+        self._enter()
+        try:
+            check = self.watch(self._root_unit.copies() if self._root_unit else {})
+            yield
+            check()
+        except RuntimeError as error:
+            if "DTensor" not in str(error):
+                raise
+            raise InputError(OUTSIDE_ITS_UNIT) from error
+        finally:
+            self._leave()
+
+    @property
+    def is_entered(self) -> bool:
+        return self._depth > 0
+
+    def _enter(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            fsdp.allow_plain_operands(False)
+            self._root.unshard()
+
+    def _leave(self) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self.end_pass()
+            self._root.reshard()
+            fsdp.allow_plain_operands(True)
+
+    def call(self, forward: Callable[[], T]) -> T:
+        """As one forward pass of the whole model, in which FSDP overlaps a unit's gathering with the one before."""
+        results: list[T] = []
+        self._root(lambda: results.append(forward()))
+        return results.pop()
+
+    def end_pass(self) -> None:
+        fsdp.end_pass(self._root)
+        for unit in self.collectives.units:
+            unit.group.is_awaited = False
+
+
+def _can_be_cut(weight: nn.Parameter) -> bool:
+    return type(weight) is nn.Parameter and weight.ndim > 0 and weight.numel() > 0 and weight.is_contiguous()

@@ -1,0 +1,34 @@
+"""The zip archives that torch.save writes, and telling whether one is whole."""
+
+import stat
+import zipfile
+from typing import Any, BinaryIO
+
+Checkpoint = dict[str, Any]
+
+OURS = "lockstep"
+"""The key under which a Lightning checkpoint holds our own state, with its format version."""
+
+
+class Damaged(Exception):
+    """The file's own bytes are wrong."""
+
+
+def check_archive(file: BinaryIO) -> None:
+    try:
+        archive = zipfile.ZipFile(file)
+        member = archive.testzip()
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged archive fails in many ways.
+        raise Damaged(first_line(error)) from error
+    if member:
+        raise Damaged(f"the checksum of its part {member} is wrong")
+    for part in archive.infolist():
+        # No sum covers this flag, and torch fills the tensor of a part that has it with whatever was in memory.
+        if part.file_size and part.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
+            raise Damaged(f"its part {part.filename} is marked as a folder")
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -1,0 +1,96 @@
+"""Models and callbacks that do what sharding finds hard."""
+
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from runner.runtime.process import Process
+
+
+class Block(nn.Module):
+    """Uses `memory` twice, so its gradient is a sum whose order a node around the block's inputs would change."""
+
+    def __init__(self):
+        super().__init__()
+        self.own, self.keys, self.values, self.rare, self.unused = (nn.Linear(7, 7) for _ in range(5))
+
+    def forward(self, states, memory):
+        states = states + self.own(states).tanh() + self.keys(memory).sigmoid() * self.values(memory)
+        return states + self.rare(states) if memory[0, 0] > 0 else states
+
+
+class Tangled(pl.LightningModule):
+    """Skip connections; blocks that are frozen, called twice and skipped by some slices; tied and scalar weights."""
+
+    def __init__(self, fault=None):
+        super().__init__()
+        self.first, self.tied, self.head = nn.Linear(4, 7), nn.Linear(4, 7), nn.Linear(7, 3)
+        self.tied.weight = self.first.weight
+        self.blocks = nn.ModuleList(Block() for _ in range(4))
+        self.blocks[1].requires_grad_(False)
+        self.tail = nn.Sequential(nn.Linear(7, 7), nn.ReLU(inplace=True), nn.Dropout(0.1), nn.Linear(7, 7))
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+        self.fault = fault
+
+    def forward(self, rows):
+        memory = self.first(rows)
+        states = self.blocks[1](self.blocks[0](self.tied(rows), memory), memory)
+        if rows[0, 0] > 0:
+            states = self.blocks[2](states, memory)
+        states = self.blocks[3](self.blocks[3](states, memory), memory)
+        return self.head(self.tail(states[:, None])[:, 0] + memory) / self.temperature
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0]), batch[1]) + 0.01 * self.head.weight.square().sum()
+        if self.fault == "reads a block":
+            loss = loss + self.blocks[0].own.weight.square().sum()
+        if self.fault == "infinite gradient" and self.global_step == 1:
+            loss = loss + (self.head.bias[2] - self.head.bias[2].detach()).sqrt()
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", F.cross_entropy(self(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+class Meddles(pl.Callback):
+    """Does to the weights and gradients what hooks commonly do."""
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer, module, *_):
+        head, own = module.head.weight, module.blocks[0].own.weight
+        head.data = head.data.clamp(-0.3, 0.3)
+        own.add_(torch.randn_like(own), alpha=0.01).div_(own.norm() / 2).mul_(torch.ones(7, 7).triu(-3))
+
+    def on_train_epoch_start(self, trainer, module):
+        module.blocks[1].requires_grad_(trainer.current_epoch > 0)
+
+    def on_validation_end(self, trainer, module):
+        if Process.current.is_leader:
+            with torch.random.fork_rng([]), torch.no_grad():
+                print("sampled", module(torch.ones(1, 4)).tolist())
+
+
+class ReadsOnOneReplica(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if Process.current.is_leader:
+            print(module.head.weight.norm())
+
+
+class Lars(torch.optim.Optimizer):
+    """Each tensor's step follows its norm."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    def step(self, closure):
+        closure()
+        with torch.no_grad():
+            for weight in self.param_groups[0]["params"]:
+                weight.sub_(weight.grad * (self.param_groups[0]["lr"] * weight.norm() / weight.grad.norm()))
