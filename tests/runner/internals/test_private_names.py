@@ -87,7 +87,15 @@ def submitit_owners():
 OURS = {
     "fsdp": ["_group", "_entries", "_await_backward"],
     "hydra": {"_typed", "_merged", "_merge", "_is_displaced", "_make_room", "_parsed", "_read", "_check_file"}
-    | {"_only_if_read", "_wrapped", "_passed_over", "_lacks_paths"},
+    | {
+        "_only_if_read",
+        "_wrapped",
+        "_passed_over",
+        "_lacks_paths",
+        "_global_",
+        "_latest_defaults",
+        "_with_late_header",
+    },
     "submitit": {"_asking"},
 }
 
