@@ -57,6 +57,10 @@ trainer:
   check_val_every_n_epoch: 1
   val_check_interval: null  # Batches, or a share of an epoch. Unset: at its end.
   validate_every_n_steps: null  # Wins over those two.
+  generation:  # Text that a language model writes at each validation.
+    samples: 3  # 0 for none.
+    tokens: 48  # At most, in each.
+    temperature: null  # 0 takes the likeliest token. Unset: 0 for an answer, and 0.8 for plain text.
   checkpoint_every_n_steps: null  # At the ends of epochs, 10 s apart or more, and at least every 5 minutes.
   max_restarts: 0  # From the last checkpoint, after a process dies.
   timeout: 300  # Seconds without progress before a process counts as stuck.

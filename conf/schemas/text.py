@@ -118,20 +118,10 @@ class HuggingFace(Schema):
         return self
 
 
-class Generation(Schema):
-    samples: Annotated[Natural, Field(le=100)]
-    tokens: Count
-    temperature: NonNegative | None
-
-
-class LanguageModel(Task):
-    generation: Generation | None = None
-
-
 SCHEMAS: dict[str, type[Schema]] = {
     "runner.plugins.data.conversations.dataset.conversations": Conversations,
     "runner.plugins.data.text.text": PlainText,
     "runner.plugins.models.gpt.GPT": GPT,
     "runner.plugins.models.huggingface.HuggingFace": HuggingFace,
-    "runner.plugins.tasks.language_model.LanguageModel": LanguageModel,
+    "runner.plugins.tasks.language_model.LanguageModel": Task,
 }

@@ -10,7 +10,3 @@ metrics:
   accuracy:
     _target_: torchmetrics.classification.MulticlassAccuracy
     average: micro
-generation:  # Text that the model writes at each validation.
-  samples: 3  # 0 for none.
-  tokens: 48  # At most, in each.
-  temperature: null  # 0 takes the likeliest token. Unset: 0 for an answer, and 0.8 for plain text.

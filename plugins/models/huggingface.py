@@ -135,11 +135,11 @@ class HuggingFace(nn.Module):
 
     def _last_logits(self, tokens: Any, cache: Any) -> Tensor:
         """`cache` comes back with each further token, so that the earlier ones are not read again."""
-        past = getattr(cache, "past", None)
-        output = self.network(
-            input_ids=tokens if past is None else tokens[:, -1:], past_key_values=past, use_cache=True
-        )
-        cache.past = output.get("past_key_values")
+        from transformers import Cache
+
+        kept = vars(cache)  # Under the name that the output gave it, which differs between models and releases.
+        output = self.network(input_ids=tokens[:, -1:] if kept else tokens, use_cache=True, **kept)
+        kept |= {name: value for name, value in output.items() if isinstance(value, Cache)}
         return output.logits[:, -1:]
 
     def input_encoder(self) -> Callable[[Any], dict[str, Tensor]] | None:

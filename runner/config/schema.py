@@ -77,6 +77,12 @@ class Batch(Schema):
     eval_rows: Count | None
 
 
+class Generation(Schema):
+    samples: Annotated[Natural, Field(le=limits.MOST_SAMPLES)]
+    tokens: Count
+    temperature: NonNegative | None
+
+
 class Trainer(Schema):
     nodes: Count
     devices: Annotated[
@@ -108,6 +114,7 @@ class Trainer(Schema):
     check_val_every_n_epoch: Count | None
     val_check_interval: Batches
     validate_every_n_steps: Count | None
+    generation: Generation
     checkpoint_every_n_steps: Count | None
     max_restarts: Natural
     timeout: Annotated[Positive, AfterValidator(lambda seconds: min(seconds, limits.LONGEST_TIMEOUT))]

@@ -36,7 +36,7 @@ def test_schema_file_and_signature_agree(choice):
     }
     schema.model_validate(settings)
     arguments = set(inspect.signature(get_object(node["_target_"])).parameters) - OFFERED
-    arguments |= {"monitor_mode", "generation"} & set(settings)  # The engine reads these.
+    arguments |= {"monitor_mode"} & set(settings)  # The engine reads it.
     if node["_target_"].startswith("torch."):
         assert set(settings) <= set(schema.model_fields) <= arguments
     else:

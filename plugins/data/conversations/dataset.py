@@ -14,7 +14,7 @@ from runner import text
 from runner.contracts import IGNORED_TARGET
 from runner.engine import Prompt, Splits, digest
 from runner.errors import InputError
-from runner.progress import still_working, warn
+from runner.progress import report, still_working, warn
 
 from .encoding import NO_ANSWER, Encoded, Encoder, read_template
 from .reading import example_of, rows_of
@@ -22,6 +22,7 @@ from .vocabularies import Bytes, Pieces
 
 USUAL_CONTEXT = 1024
 SHORTEST_PADDING = 32
+REPORTED_ROWS = 1000
 
 
 def padded_length(length: int) -> int:
@@ -86,6 +87,8 @@ class File:
         try:
             for place, row in rows_of(path):
                 still_working()
+                if len(self.rows) % REPORTED_ROWS == 0 and self.rows:
+                    report(self.name, len(self.rows), None, "row")
                 try:
                     self._add(place, encoder.encode(example_of(row)))
                 except InputError as error:

@@ -51,6 +51,8 @@ def _json_lines(content: bytes) -> Iterator[tuple[str, Any]]:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not {error.encoding.upper()} text. Save the file as UTF-8.") from error
+    if text.lstrip().startswith("["):
+        raise InputError("line 1 begins a JSON list. Save the rows as JSON Lines, with one object on each line.")
     # Not splitlines, which also splits at signs that a JSON string may hold.
     for number, written in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         if written.strip():

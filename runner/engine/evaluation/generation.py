@@ -33,8 +33,8 @@ class Prompt(NamedTuple):
 class Generator:
     """It calls the whole model, as a slice does, since a strategy may hold a layer's weights only during that call."""
 
-    def __init__(self, settings: Config | None, evaluator: Evaluator, state: TrackedState) -> None:
-        self._settings, self._evaluator, self._state = settings or {"samples": 0}, evaluator, state
+    def __init__(self, settings: Config, evaluator: Evaluator, state: TrackedState) -> None:
+        self._settings, self._evaluator, self._state = settings, evaluator, state
         self._has_failed = False
 
     def serves(self, split: str) -> bool:
@@ -57,7 +57,7 @@ class Generator:
             self._has_failed, cause = True, str(error).strip().partition("\n")[0]
             process.note(
                 f"No samples are generated, since the model failed on a prompt: {type(error).__name__}: {cause}\n"
-                "Let it take rows of any length up to data.context, or set task.generation.samples=0."
+                "Let it take rows of any length up to data.context, or set trainer.generation.samples=0."
             )
         else:
             if samples:

@@ -34,7 +34,7 @@ class Evaluation:
         self.tested = [split for split in experiment.scored_splits if split not in self.validated]
         self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks)
         self._parts: dict[tree.Span, Scores] = {}
-        self._generator = Generator(experiment.config["task"].get("generation"), self._evaluator, experiment.state)
+        self._generator = Generator(experiment.config["trainer"]["generation"], self._evaluator, experiment.state)
 
     def loaders(self, splits: list[str]) -> list[range] | None:
         return [range(self._evaluator.plans[split].count if self._by_slice else 1) for split in splits] or None

@@ -230,6 +230,7 @@ def test_a_bad_row_is_named_with_the_remedy(read, line, message):
     ("rows", "settings", "message"),
     [
         ([], {}, "has no rows"),
+        (json.dumps(PAIRS, indent=2).encode(), {}, "JSON list. Save the rows as JSON Lines"),
         (PAIRS, {"context": 4}, "no answer to learn.\n.*set data.context="),
         (PAIRS[:2], {"val_size": 0.05, "test_size": 0.05}, "none of 2 rows is left for training"),
         (PAIRS, {"test_path": "absent"}, "data.test_path=absent.*no such file"),
@@ -273,7 +274,7 @@ def test_two_replicas_have_the_bits_of_one_and_the_losses_and_samples_of_transfo
     settings += [f"data.path={json_lines(tmp_path / 'train.jsonl', PAIRS)}", "optimizer=adamw", "optimizer.lr=0.01"]
     settings += [f"data.val_path={json_lines(tmp_path / 'val.jsonl', held_out)}", "batch.size=6", "batch.slices=4"]
     settings += ["batch.shuffle=false", "trainer.max_steps=4", "trainer.log_every_n_steps=1"]
-    one, two = train(*settings, "task=language_model", "task.generation.samples=0"), train(*settings, *ddp(2))
+    one, two = train(*settings, "trainer.generation.samples=0"), train(*settings, *ddp(2))
 
     model, losses = AutoModelForCausalLM.from_pretrained(folder), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=two.config["optimizer"]["weight_decay"])

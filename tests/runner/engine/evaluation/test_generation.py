@@ -1,23 +1,30 @@
 import html
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
+from runner.config.build import build
+from runner.engine import Data
 from runner.plugins.loggers.samples import as_html
 from runner.plugins.models.gpt import GPT
+from runner.plugins.models.huggingface import HuggingFace
 from tests.support import text_parts
 from tests.support.layouts import parameter_server
 from tests.support.parts import own
+from tests.support.plugin_parts import choices
+from tests.support.pretrained import tiny_gpt2
 from tests.support.runs import ddp
 
 VERSE = "".join(f"<b\x1b>{number}\x1b& é\x1b[J\n" for number in range(40))
 VOCABULARY = sorted(set(VERSE))
-TEXT = ["data=text", "data.path=verse.txt", "data.context=16", "data.val_size=0.2", "task=language_model"]
+TEXT = ["data=text", "data.path=verse.txt", "data.context=16", "data.val_size=0.2"]
 TEXT += ["batch.size=8", "batch.slices=2", "trainer.max_steps=4", "trainer.validate_every_n_steps=2"]
 SMALL = ["model=gpt", "model.width=16", "model.layers=1", "model.dropout=0.1"]
-NONE = "task.generation.samples=0"
+NONE = "trainer.generation.samples=0"
 
 
 @pytest.fixture(autouse=True)
@@ -44,11 +51,26 @@ def test_a_loggers_page_keeps_text_as_text():
     assert cells(page) == list(sample.values()) and page.isascii() and "\n" not in page
 
 
+@torch.no_grad()
+def test_a_pretrained_model_reads_each_token_once(tmp_path):
+    pytest.importorskip("transformers")
+    tokens = torch.tensor([[5, 6, 7, 8, 9]])
+    task = build("task", choices("task")["language_model"], data=Data({"train": TensorDataset(tokens, tokens)}))
+    model = HuggingFace((5,), 10, task, str(tiny_gpt2(tmp_path / "model")), None, []).double().eval()
+    expected, cache, read = model(tokens)[:, 2:], SimpleNamespace(), []
+    model.network.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.extend(given[0][0].tolist()))
+    found = torch.cat([model(tokens[:, :length], generation_cache=cache) for length in (3, 4, 5)], dim=1)
+
+    assert read == [5, 6, 7, 8, 9]
+    # In float64 the two differ only in the order of sums.
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
+
+
 @pytest.mark.slow
 def test_samples_continue_the_validation_text_and_reach_the_console_and_tensorboard(train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = train(*TEXT, *SMALL, "task.generation.temperature=0", "logger=tensorboard")
+    run = train(*TEXT, *SMALL, "trainer.generation.temperature=0", "logger=tensorboard")
     samples, model = samples_of(run), GPT((16,), len(VOCABULARY), layers=1, heads=4, width=16, dropout=0.1).eval()
     model.load_state_dict(run.weights)
 
@@ -71,7 +93,7 @@ def test_samples_are_those_of_any_layout_and_stand_once_after_a_resume(train):
     first = train(*TEXT, *SMALL, "trainer.max_steps=2")
     with (first.folder / "samples.jsonl").open("a") as file:  # As a crash after the checkpoint leaves it.
         file.write('{"step": 4, "prompt": "a", "generated": "b", "expected": "c"}\n{"step": 4, "pro')
-    train(f"resume={first.folder}", "trainer.max_steps=4", "task.generation.tokens=40", *ddp(2))
+    train(f"resume={first.folder}", "trainer.max_steps=4", "trainer.generation.tokens=40", *ddp(2))
 
     assert (samples_of(first), first.fingerprint) == (samples_of(whole), whole.fingerprint)
     pages = [cells(page.read_text()) for page in whole.folder.glob("wandb/offline-run-*/files/media/html/*.html")]
