@@ -60,6 +60,6 @@ class FrozenBase:
         return {name: weight for name, weight in weights if name in self._digests and self._is_as_loaded(name, weight)}
 
     def _is_as_loaded(self, name: str, weight: Tensor) -> bool:
-        if type(weight) is not nn.Parameter:  # A shard, which cannot be hashed without the other replicas.
-            return True
+        if hasattr(weight, "full_tensor"):  # A shard. Every replica takes its state_dict at the same time.
+            weight = weight.full_tensor()
         return digest(weight if weight.dtype == torch.bfloat16 else weight.float()) in self._digests[name]

@@ -75,6 +75,10 @@ def allow_plain_operands(allowed: bool) -> None:
     DTensor._op_dispatcher._allow_implicit_replication = allowed
 
 
+def gather_with(whole: Callable[[DTensor], Tensor]) -> None:
+    DTensor.full_tensor = lambda self, **_: whole(self)  # type: ignore[method-assign]
+
+
 def compute_on_whole(names: Sequence[str], whole: Callable[[DTensor], Tensor]) -> None:
     """Have these operations of ATen work on gathered tensors. They then return plain ones, unless they are in place."""
 

@@ -21,6 +21,7 @@ ON_WHOLE_TENSORS = (
 
 
 def serve_operations(process: Process, whole: Callable[[Tensor], Tensor], after_new_data: Callable[[], None]) -> None:
+    fsdp.gather_with(whole)
     fsdp.compute_on_whole(ON_WHOLE_TENSORS, whole)
     fsdp.on_sum_over_shards(lambda: process.inexact("a hook or the optimizer sums over a tensor's shards"))
     fsdp.serve_data_assignment(after_new_data)

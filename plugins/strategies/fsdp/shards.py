@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from runner.internals.torch import own_part
 
@@ -59,7 +59,9 @@ class Shards:
 
     def whole(self, tensor: DTensor) -> Tensor:
         """For every replica."""
-        found = self.gather([tensor] * self.group.size) if tensor.placements == BY_ROWS else tensor.full_tensor()
+        if tensor.placements != BY_ROWS:
+            return tensor.redistribute(placements=[Replicate()]).to_local()
+        found = self.gather([tensor] * self.group.size)
         assert found is not None
         return found
 

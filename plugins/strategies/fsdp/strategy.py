@@ -34,7 +34,7 @@ from .operations import serve_operations
 from .optimizers import why_inexact
 from .restoring import Restorer
 from .saving import Checkpoint, Saver, identity
-from .shards import Shards
+from .shards import BY_ROWS, Shards
 from .turns import Turns
 from .units import OUTSIDE_ITS_UNIT, Units
 
@@ -190,8 +190,7 @@ class ShardedStrategy(SlicedStrategy):
             if not isinstance(tensor, DTensor):
                 return tensor.cpu()
             if (key := identity(tensor)) not in found:
-                whole = self.shards.whole(tensor) if tensor.placements[0].is_replicate() else None
-                whole = self.shards.gather([tensor]) if whole is None else whole
+                whole = self.shards.gather([tensor]) if tensor.placements == BY_ROWS else self.shards.whole(tensor)
                 found[key] = keep(whole.cpu()) if whole is not None and self.is_global_zero else None
             return found[key]
 
