@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ def share(content: dict[str, Any], broadcast: Callable[[Any], Any], is_source: b
     outline = broadcast(_outline(content) if is_source else None)
     if not is_source:
         content = torch.load(io.BytesIO(outline.numpy()), weights_only=True)
-    for holder, key in list(_large_tensors(content)):
+    places = list(_large_tensors(content))
+    # One that has no values at the source either is the strategy's to hand out.
+    for holder, key in compress(places, broadcast([not holder[key].is_meta for holder, key in places])):
         if not is_source:
             holder[key] = torch.empty_like(holder[key], device="cpu")
         for piece in _as_stored(holder[key]).view(-1).split(PIECE_BYTES // holder[key].element_size()):
@@ -50,7 +53,7 @@ def _large_tensors(holder: Any) -> Iterator[tuple[Any, Any]]:
 
 def is_large(item: Any) -> bool:
     is_plain = type(item) is Tensor and item.layout == torch.strided and not (item.is_quantized or item.requires_grad)
-    return is_plain and not item.is_meta and item.nbytes >= LARGE_BYTES
+    return is_plain and item.nbytes >= LARGE_BYTES
 
 
 def _as_stored(tensor: Tensor) -> Tensor:
