@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install run lint test test-slow test-all bench bench-gpu
+.PHONY: install run lint test test-slow test-all test-oldest bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -38,6 +39,25 @@ test-slow: install
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+# Each of these leans on a library that the main job uses little or not at all.
+LIBRARY_TESTS := tests/runner/internals tests/plugins/data/test_charsets.py tests/plugins/data/table/test_reading.py \
+	tests/plugins/data/test_image_folder.py tests/plugins/loggers/test_tensorboard.py \
+	tests/plugins/data/test_conversations.py::test_every_answer_counts_with_the_end_of_its_turn \
+	tests/plugins/data/test_shards.py::test_urls_globs_and_formats_give_one_fingerprint \
+	tests/plugins/loggers/test_mlflow.py::test_two_replicas_make_one_run_that_matches_the_folder \
+	tests/plugins/models/test_huggingface.py::test_padding_and_cutting_leave_a_row_its_own_logits \
+	tests/plugins/models/test_lora.py::test_a_merged_export_keeps_the_logits_even_of_tied_layers \
+	tests/plugins/tasks/test_tasks.py::test_regression_is_scikit_learns \
+	tests/runner/sweep/test_sweeps.py::test_optuna_finds_the_trial_with_the_lowest_validation_loss
+
+# The main job and those tests, with every requirement at its lower bound.
+test-oldest:
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python tests/support/oldest.py > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable '.[dev]'
+	$(MAKE) run VENV=$(OLDEST) --assume-old=$(OLDEST)/.installed
+	$(OLDEST)/bin/pytest $(LIBRARY_TESTS)
 
 # Us against stock Lightning and bare DDP. It wants an otherwise idle machine.
 bench: install

@@ -6,19 +6,20 @@ import logging
 import pickle
 import re
 import threading
+from argparse import ArgumentParser
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from hydra._internal import defaults_list
+from hydra._internal import defaults_list, utils
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra._internal.hydra import Hydra
 from hydra._internal.instantiate import _instantiate2
-from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import GroupDefault, InputDefault, ResultDefault
 from hydra.core.global_hydra import GlobalHydra
@@ -43,6 +44,16 @@ __all__ = [
 DISPLACEABLE = ("model", "data", "optimizer", "scheduler")
 PATHS = "paths/default"
 GLOBAL_HEADER = re.compile(r"^(---)? *# *@package +_global_[ \t]*$", re.MULTILINE)
+
+
+def get_args_parser() -> ArgumentParser:
+    """Hydra makes one flag's help only when it is shown, and Python 3.14's argparse refuses help that is no string."""
+    parsers: Any = ArgumentParser
+    parsers._check_help = lambda *_: None  # It hides the check of a base class.
+    try:
+        return utils.get_args_parser()
+    finally:
+        del parsers._check_help
 
 
 class Repository(ConfigRepository):

@@ -92,6 +92,7 @@ OURS = {
         "_wrapped",
         "_passed_over",
         "_lacks_paths",
+        "_check_help",
         "_global_",
         "_latest_defaults",
         "_with_late_header",
