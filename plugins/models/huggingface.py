@@ -75,8 +75,9 @@ class HuggingFace(nn.Module):
             self.network = with_adapter(self.network, lora, new_weights, self.causal, self._base["revision"])
         elif lora and lora["target_modules"]:
             progress.warn("model.lora.target_modules has no effect while model.lora.r=0: all weights train.")
-        self._freeze(freeze)
+        # Before model.freeze, since a frozen new head is no part of the base, and must be stored.
         self._frozen_base = FrozenBase(self, self._base) if self.adapted else None
+        self._freeze(freeze)
         self.train()  # from_pretrained leaves dropout off.
 
     @classmethod
@@ -225,7 +226,10 @@ def _load(kind: str, name: str, revision: str | None, **settings: Any) -> Any:
     if folder.is_dir() and revision:
         raise InputError(f"model.name={name} is a folder, which has no model.revision={revision}. Set that to null.")
     settings |= {"revision": revision, "trust_remote_code": False}
+    verbosity = transformers.logging.get_verbosity()
     try:
+        if progress.process is None:  # It would call a new head untrained, just before the trained one is loaded.
+            transformers.logging.set_verbosity_error()
         with _download_shown(name):
             return getattr(transformers, kind).from_pretrained(_source(name), **settings)
     except (OSError, ValueError) as error:
@@ -235,6 +239,8 @@ def _load(kind: str, name: str, revision: str | None, **settings: Any) -> Any:
             remedy = "Choose a model for this task, such as distilbert/distilgpt2."
         at = f" at model.revision={revision}" if revision else ""
         raise InputError(f"model.name={name} cannot be loaded{at}: {cause}\n{remedy}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 @contextmanager

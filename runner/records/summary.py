@@ -87,7 +87,9 @@ def changed_inputs(summary: Config, facts: Config, config: Config) -> str | None
             f"their fingerprint was {first}, and is {now}.\nPut them back, or start a new run."
         )
     if difference := base_difference(summary, facts):
-        return f"The base model has changed since this run began: {difference}.\nPut it back, or start a new run."
+        revision = summary["base_model"]["revision"]
+        remedy = f"Set model.revision={revision}" if revision else "Put it back"
+        return f"The base model has changed since this run began: {difference}.\n{remedy}, or start a new run."
     if "data" in summary and summary.get("virtual_ranks", False) != facts.get("virtual_ranks", False):
         return (
             f"The slices of a step {'no longer' if summary.get('virtual_ranks') else 'now'} meet, which is another "

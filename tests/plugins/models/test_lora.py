@@ -18,7 +18,7 @@ from runner.plugins.models.huggingface import HuggingFace
 from runner.plugins.tasks.language_model import LanguageModel
 from runner.records.checks.base_model import pinned
 from tests.conftest import with_test_defaults
-from tests.support import pretrained
+from tests.support import graph_parts, pretrained
 from tests.support.parts import callbacks, choice, own
 from tests.support.resume_parts import resume
 from tests.support.runs import ddp, in_this_process
@@ -131,20 +131,27 @@ def test_a_merged_export_keeps_the_logits_even_of_tied_layers(gpt2, targets, tmp
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template == "{{ messages }}"
 
 
-@pytest.mark.parametrize(("rank", "merge"), [(0, False), (2, False), (2, True)])
-def test_a_classifier_is_exported_with_its_labels_and_every_new_layer(rank, merge, tmp_path):
+@pytest.mark.parametrize(
+    ("rank", "merge", "freeze", "has_other_head"),
+    [(0, False, [], False), (2, False, [], False), (2, True, ["classifier"], False), (2, False, [], True)],
+)
+def test_a_classifier_is_exported_with_its_labels_and_every_new_layer(rank, merge, freeze, has_other_head, tmp_path):
     from peft import PeftModel
     from transformers import AutoConfig, AutoTokenizer
     from transformers import AutoModelForSequenceClassification as Classifier
 
     base, out = pretrained.tiny_bert(tmp_path / "base"), tmp_path / "out"
-    model, fresh = (HuggingFace(None, 3, None, str(base), 5, [], lora=LORA | {"r": rank}) for _ in range(2))
+    if has_other_head:
+        Classifier.from_pretrained(base, num_labels=2).save_pretrained(base)
+    model, fresh = (HuggingFace(None, 3, None, str(base), 5, freeze, lora=LORA | {"r": rank}) for _ in range(2))
     expected = as_if_trained(model)(TEXTS)
     fresh.eval().load_state_dict(model.state_dict())  # It drew another head and pooler.
     fresh.save_for_export(Export(out, merge, ["a", "b", "c"], {}))
     if rank and not merge:
         config = AutoConfig.from_pretrained(out / "base_config")
-        loaded = PeftModel.from_pretrained(Classifier.from_pretrained(base, config=config), out)
+        loaded = PeftModel.from_pretrained(
+            Classifier.from_pretrained(base, config=config, ignore_mismatched_sizes=True), out
+        )
     else:
         loaded = Classifier.from_pretrained(out)
     tokens = AutoTokenizer.from_pretrained(out)(TEXTS, padding=True, truncation=True, return_tensors="pt")
@@ -253,3 +260,12 @@ def test_a_layer_that_a_callback_unfreezes_is_saved_and_evaluated(gpt2, train, c
 
     assert not torch.equal(run.weights["network.base_model.model.transformer.ln_f.weight"], torch.ones(16))
     assert json.loads(Path("scores.json").read_text())["metrics"] == run.metrics
+
+
+@pytest.mark.slow
+def test_an_adapted_classifier_is_replayed_from_graphs(train, tmp_path):
+    model = ["model=huggingface", f"model.name={pretrained.tiny_bert(tmp_path / 'base')}", "model.lora.r=2"]
+    settings = [*model, own("data", graph_parts.sentences, recorded=True), "batch.size=16", "trainer.max_steps=4"]
+    run, eager = (train(*settings, f"trainer.graphs={on}") for on in ("auto", "false"))
+
+    assert (run.fingerprint, run.summary["graphs"]) == (eager.fingerprint, {"streams": 8, "reason": None})
