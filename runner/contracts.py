@@ -138,6 +138,8 @@ class Strategy(ABC):
     """Whether its `SlicedStrategy` serves steps whose slices wait for each other."""
     shards_model: ClassVar[bool] = False
     """Whether each of several replicas keeps a part of the model. It then gets the model on the host, to move it."""
+    min_replicas: int | None = None
+    """If set, a run goes on while it has this many. In `run`, `assignment.members` lists those that train."""
 
     @property
     def shares_batches(self) -> bool:
@@ -154,6 +156,10 @@ class Strategy(ABC):
 
     def is_expendable(self, member: Member) -> bool:
         """Whether the run can start and go on without this process, as long as it has one of its kind."""
+        return False
+
+    def regroups(self, experiment: Any) -> bool:
+        """Whether the survivors of a loss go on by themselves. Otherwise they are restarted from the checkpoint."""
         return False
 
     def inexact_because(self, recipe: Recipe) -> list[str]:

@@ -123,11 +123,13 @@ class Step(Constant):
 
 class DDP(Schema):
     backend: Literal["auto", "nccl", "gloo"] = "auto"
+    min_replicas: Count | None = None
 
 
 class FSDP(Schema):
     units: list[str] | None = None
     backend: Literal["auto", "nccl", "gloo"] = "auto"
+    min_replicas: Count | None = None
 
 
 class ParameterServer(Schema):

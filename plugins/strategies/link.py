@@ -16,13 +16,16 @@ from runner.engine import Process, encode, probes
 # The two directions of a link: from the process that connects, and back to it.
 OUT, BACK = 0, 1
 
+Address = tuple[str | None, int, str]
+"""The host, which is None for the first task's, the port and the key."""
+
 
 def packed(message: Message) -> bytes:
     """The message as it is now, whatever happens to its tensors later."""
     return b"".join(encode(message))
 
 
-def listen(process: Process, handle: Callable[[Channel, Member], None]) -> None:
+def listen(process: Process, handle: Callable[[Channel, Member], None]) -> Address:
     """Accept the run's other processes, and call `handle` on a thread for each.
 
     They prove a key that they get through the supervisor, joined to the run's given secret, which never travels.
@@ -37,18 +40,26 @@ def listen(process: Process, handle: Callable[[Channel, Member], None]) -> None:
         handle(link, Member(*link.receive()["member"]))
 
     serve(listener, admit)
-    process.share(str(process.member), [process.network.advertised, listener.getsockname()[1], key])
+    address = process.network.advertised, listener.getsockname()[1], key
+    process.share(str(process.member), address)
+    return address
 
 
 def connect(process: Process, peer: Member) -> Channel:
-    address, port, key = process.shared(str(peer), f"waiting for {peer}")
+    address = process.shared(str(peer), f"waiting for {peer}")
     with process.waiting(f"connecting to {peer}"):
-        connection = socket.create_connection((address or process.network.leader, port), process.timeout)
-        connection.settimeout(None)
-        link = Channel(connection)
-        respond(connection, key + process.assignment.secret)
-        link.write(known_bytes(OUT))
-        echoed, theirs = link.read(4 * probes.PROBE_VALUES), link.read(4 * probes.PROBE_VALUES)
+        return dial(process, peer, address)
+
+
+def dial(process: Process, peer: Member, address: Address) -> Channel:
+    """Any thread may call this."""
+    host, port, key = address
+    connection = socket.create_connection((host or process.network.leader, port), process.timeout)
+    connection.settimeout(None)
+    link = Channel(connection)
+    respond(connection, key + process.assignment.secret)
+    link.write(known_bytes(OUT))
+    echoed, theirs = link.read(4 * probes.PROBE_VALUES), link.read(4 * probes.PROBE_VALUES)
     ends = str(peer), str(process.member)
     if fault := fault_in(theirs, BACK):
         probes.report_fault(process, *ends, fault, between_gpus=False)

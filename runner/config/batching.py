@@ -9,6 +9,7 @@ from runner.config.build import build
 from runner.config.limits import MOST_REPLICAS, MOST_SLICES
 from runner.contracts import Config, Recipe, Strategy
 from runner.errors import InputError
+from runner.text import counted
 
 DEFAULT_SLICES = 8
 MOST_EVALUATION_ROWS = 256
@@ -89,6 +90,11 @@ def check(config: Config, allow_idle: bool = False) -> Batching:
         raise InputError(
             f"batch.slices={base.slices} is more than batch.size={base.size}, and a slice needs a row.\n"
             f"Set batch.slices={base.size} or fewer, or batch.size={base.slices} or more."
+        )
+    if (least := batching.strategy.min_replicas or 1) > replicas and not allow_idle:
+        raise InputError(
+            f"strategy.min_replicas={least} is more than the run's {counted(replicas, 'replica')} ({layout}).\n"
+            f"Set strategy.min_replicas={replicas} or fewer, or start more replicas."
         )
     batching.strategy.check(recipe, config["parity"])
     needs_slices = config["parity"] == "exact" and batching.strategy.shares_batches

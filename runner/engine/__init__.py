@@ -5,6 +5,8 @@ from runner.engine import probes
 from runner.engine.build.blocks import repeated_blocks
 from runner.engine.build.experiment import Experiment
 from runner.engine.checkpoint import shard_files
+from runner.engine.checkpoint.relay import sync as sync_folder
+from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.data.splits import Data, Splits, TensorRows
 from runner.engine.device.digests import digest
@@ -49,5 +51,7 @@ __all__ = [
     "probes",
     "repeated_blocks",
     "shard_files",
+    "share",
+    "sync_folder",
     "to_device",
 ]

@@ -59,7 +59,7 @@ def _work(process: Process) -> None:
     if assignment.working_folder not in sys.path:
         sys.path.insert(0, assignment.working_folder)
     peers = [member for member in assignment.members if member.role == process.member.role]
-    ranks = {"RANK": process.member.rank, "LOCAL_RANK": assignment.local_rank, "WORLD_SIZE": len(peers)}
+    ranks = {"RANK": peers.index(process.member), "LOCAL_RANK": assignment.local_rank, "WORLD_SIZE": len(peers)}
     os.environ.update({**assignment.environment, **{name: str(value) for name, value in ranks.items()}})
     alias_always()
     serve_torch_distributed()
@@ -71,7 +71,8 @@ def _work(process: Process) -> None:
     source_files = SourceFiles(process)
     experiment = Experiment(process)
     facts = {**experiment.facts(), "has_hooks": experiment.has_hooks, "sources": source_files.so_far()}
-    process.await_start(facts)
+    process.regroups = assignment.is_elastic and experiment.batching.strategy.regroups(experiment)
+    process.await_start({**facts, "regroups": process.regroups})
     if assignment.mode.checks_links:
         _examine(experiment, facts)
     else:

@@ -30,14 +30,32 @@ class Outcome:
     """Whether new processes might get further."""
     settings: Config | None = None
     """If set, new processes will get further with these `trainer` settings."""
+    is_resized: bool = False
+    """Whether the run is to go on with the replicas that it has now."""
+
+
+class Restarts:
+    """What is left of trainer.max_restarts."""
+
+    def __init__(self, run: Run) -> None:
+        self._summary, self._used, self._most = run.summary, 0, run.job.config["trainer"]["max_restarts"]
+
+    def take(self) -> str | None:
+        """Returns the count to show, or None if there is none left."""
+        if self._used >= self._most:
+            return None
+        self._used += 1
+        self._summary["restarts"] = self._summary.get("restarts", 0) + 1
+        return f"{self._used} of {self._most}"
 
 
 class Attempt:
     def __init__(
-        self, run: Run, hosts: Hosts, interruption: Interruption, assign: Callable[[Member], Assignment]
+        self, run: Run, hosts: Hosts, interruption: Interruption, assign: Callable[[Member, list[Member]], Assignment]
     ) -> None:
         self.run, self.hosts, self.interruption, self.assign = run, hosts, interruption, assign
         self.timeout, self.leader = hosts.timeout, hosts.task_members[0][0]
+        self.members = run.batching.strategy.members(run.batching.replicas)
         self.quorum = Quorum(hosts, self.is_expendable, run.console)
         self.monitor = Monitor(hosts, self._on_process_event, self._on_task_event)
         self.outcome: Outcome | None = None
@@ -66,7 +84,10 @@ class Attempt:
         for member in self.hosts.task_members[task]:
             earlier = self.monitor.processes.get(member)
             if self.outcome is None and (earlier is None or earlier.ended):
-                self.monitor.start(self.assign(member))
+                self._start(member)
+
+    def _start(self, member: Member) -> None:
+        self.monitor.start(self.assign(member, self.members))
 
     def _end(self, status: str, code: int = 0, message: str = "", explained: bool = False) -> None:
         """The first outcome stands. An `explained` failure, such as a loss that is not finite, would happen again."""
@@ -104,13 +125,16 @@ class Attempt:
         if self.interruption.number and not self.stopping:
             self.stopping = True
             self.run.console.warn("Stopping after this step. Press Ctrl-C again to stop at once.")
-            self.hosts.send(self.leader, "stop")
+            self._ask_to_stop()
         if self.interruption.urgent or (self.stopping and not self.training):
             return self._end("interrupted", self.interruption.code)
         for process in self.monitor.processes.values():
             if process.suspicion and now > process.suspicion[0]:
                 self._lose(process, process.suspicion[1])
         self._check_progress(now)
+
+    def _ask_to_stop(self) -> None:
+        self.hosts.send(self.leader, "stop")
 
     def _check_progress(self, now: float) -> None:
         living = self.monitor.living
@@ -144,14 +168,22 @@ class Attempt:
         if not self.training:
             if objection := self.run.objection(leader.facts):
                 return self._end("failed", 2, objection)
-            self.training = True
-            self.run.start(leader.facts)
+            self._begin(leader)
         for process in self._newcomers():
             process.admitted = True
             for name, theirs, ours in differences_in_arithmetic(leader.facts, process.facts):
                 self.run.mark_inexact(f"{process.host} has {name} {theirs}, and {leader.host} has {ours}")
             self._on_imported(process, process.facts["sources"])
-            self.hosts.send(process.member, "share", key="go", value=asdict(self.hosts.network(process.member)))
+            self._let_train(process)
+
+    def _begin(self, leader: ProcessState) -> None:
+        self.training = True
+        self.run.start(leader.facts)
+        if self.run.has_been_resized and not self.hosts.is_elastic:
+            self.run.train_on(self.run.batching.replicas, leader.facts["first_step"])
+
+    def _let_train(self, process: ProcessState) -> None:
+        self.hosts.send(process.member, "share", key="go", value=asdict(self.hosts.network(process.member)))
 
     def _newcomers(self) -> list[ProcessState]:
         """Those that have loaded, and wait to be admitted."""

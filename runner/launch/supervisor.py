@@ -9,11 +9,12 @@ from pathlib import Path
 from runner.config.batching import Batching
 from runner.config.job import Job
 from runner.contracts import Member
-from runner.launch.attempt import Attempt, Outcome
+from runner.launch.attempt import Attempt, Outcome, Restarts
 from runner.launch.cluster.agent import Agent
 from runner.launch.cluster.hosts import Hosts
 from runner.launch.cluster.rank_assignment import task_members
 from runner.launch.cluster.requeue import requeue_if_warned
+from runner.launch.elastic.attempt import Absences, ElasticAttempt
 from runner.launch.interruption import Interruption
 from runner.launch.local.capacity import check_capacity
 from runner.launch.local.spawner import Spawner
@@ -39,8 +40,8 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
     check_capacity(assigned[job.placement.index if job.placement else 0], job.config["trainer"]["loader_workers"])
     if job.placement and job.placement.index:
         return Ended(job, Agent(job, assigned[job.placement.index], spawner, console, interruption).serve())
-    members = batching.strategy.members(batching.replicas)
-    with closing(Hosts(job, assigned, spawner)) as hosts:
+    is_elastic = bool(batching.strategy.min_replicas) and job.mode.only_trains
+    with closing(Hosts(job, assigned, spawner, is_elastic)) as hosts:
         if job.earlier and is_complete(job):
             console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
             hosts.dismiss_all(0, "The run is finished.")
@@ -56,28 +57,9 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         if len(assigned) > 1:
             hosts.gate.prepare(run.folder, run.note)
 
-        def assign(member: Member) -> Assignment:
-            folder = str(run.folder.path) if member == members[0] else None
-            return Assignment(
-                member, members, job.config, job.tasks, folder, job.mode, run.sources.files, run.logger_client
-            )
-
         outcome = Outcome("failed", 1)
         try:
-            restart, restarts = 0, job.config["trainer"]["max_restarts"]
-            while True:
-                outcome = Attempt(run, hosts, interruption, assign).watch()
-                if interruption.number or not (outcome.settings or (outcome.transient and restart < restarts)):
-                    break
-                if outcome.settings:
-                    job.config["trainer"] |= outcome.settings
-                    how = ", with " + " ".join(f"trainer.{k}={shown(v)}" for k, v in outcome.settings.items())
-                else:
-                    restart += 1
-                    run.summary["restarts"] = run.summary.get("restarts", 0) + 1
-                    how = f" ({restart} of {restarts})"
-                console.end_progress()
-                console.warn(f"Warning: {outcome.message}\nRestarting from the last checkpoint{how}.")
+            outcome = _attempt_until_over(run, hosts, interruption)
         finally:
             ended = run.end(outcome.status, outcome.code, outcome.message, lambda: interruption.urgent)
             requeue_if_warned(job, ended.code, console)  # Once another task has exited, srun may kill this one.
@@ -88,6 +70,40 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         if ended.code == 0:
             _answer_latecomers(hosts, console, interruption)
     return ended
+
+
+def _attempt_until_over(run: Run, hosts: Hosts, interruption: Interruption) -> Outcome:
+    job, restarts, absences = run.job, Restarts(run), Absences()
+
+    def assign(member: Member, members: list[Member]) -> Assignment:
+        folder = str(run.folder.path) if member == members[0] else None
+        assignment = Assignment(
+            member, members, job.config, job.tasks, folder, job.mode, run.sources.files, run.logger_client
+        )
+        assignment.logs_replicas = hosts.is_elastic or run.has_been_resized
+        if hosts.is_elastic:
+            assignment.run_folder, assignment.is_remote = str(run.folder.path), hosts.task_of[member] > 0
+        return assignment
+
+    while True:
+        if hosts.is_elastic:
+            outcome = ElasticAttempt(run, hosts, interruption, assign, restarts, absences).watch()
+        else:
+            outcome = Attempt(run, hosts, interruption, assign).watch()
+        if interruption.number:
+            return outcome
+        if outcome.settings:
+            job.config["trainer"] |= outcome.settings
+            how = ", with " + " ".join(f"trainer.{k}={shown(v)}" for k, v in outcome.settings.items())
+        elif outcome.is_resized:
+            how = ", with the replicas that are there"
+        elif outcome.transient and (count := restarts.take()):
+            how = f" ({count})"
+            absences.left_out.clear()
+        else:
+            return outcome
+        run.console.end_progress()
+        run.console.warn(f"Warning: {outcome.message}\nRestarting from the last checkpoint{how}.")
 
 
 def run_in_scratch(job: Job, console: Console | None = None) -> Ended:

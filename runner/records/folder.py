@@ -34,10 +34,15 @@ SECRET = ".secret-"
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 # A folder with any of these holds a run.
 RECORDS = (CONFIG, SUMMARY, METRICS, WEIGHTS, PROCESSES)
+KEPT_CHECKPOINTS = 2
 
 
 def step_checkpoint(folder: Path, step: int) -> Path:
     return folder / CHECKPOINTS / f"step-{step:09d}.ckpt"
+
+
+def outdated_checkpoints(folder: Path) -> list[Path]:
+    return step_checkpoints(folder)[:-KEPT_CHECKPOINTS]
 
 
 def step_checkpoints(folder: Path) -> list[Path]:

@@ -17,11 +17,17 @@ from runner.records.checks.sources import Sources
 from runner.records.code import Code
 from runner.records.run_files import RunFiles
 from runner.records.samples import add_samples, forget_samples_after
-from runner.records.summary import changed_inputs, first_summary, has_corrected_test_split, recorded_facts
+from runner.records.summary import (
+    changed_inputs,
+    first_summary,
+    has_corrected_test_split,
+    recorded_facts,
+    replicas_at_end,
+)
 from runner.records.terminal.console import Console
 from runner.records.terminal.progress import Progress
 from runner.records.tracker import Tracker, run_info
-from runner.text import shown_path
+from runner.text import counted, shown_path
 
 
 @dataclass
@@ -45,6 +51,12 @@ class Run:
         self.job, self.batching, self.console = job, batching, console
         self.summary = first_summary(job, batching)
         self.started = False
+        self._replicas = replicas_at_end(job.earlier or self.summary)
+        """How many trained last."""
+        cluster_job = self.summary["cluster_job"]
+        is_same_job = cluster_job is not None and cluster_job == (job.earlier or {}).get("cluster_job")
+        self.has_been_resized = is_same_job and (self._replicas != batching.replicas or "membership" in self.summary)
+        """Whether the cluster has ever restarted this job at another size, as torchrun does."""
         self._recorded = False
         """Whether the folder holds this start. A resumed run's does once the checkpoint has been restored."""
         self._encoding: Config | None = None
@@ -90,6 +102,18 @@ class Run:
             self.mark_inexact(reason)
         if self.job.earlier is None:
             self.record_start()
+
+    def train_on(self, replicas: int, step: int) -> None:
+        """So many replicas start together, from this step."""
+        if replicas != self._replicas:
+            self.console.say(f"The run now has {counted(replicas, 'replica')}, in place of {self._replicas}.")
+            self.record_membership(step, replicas, "started")
+
+    def record_membership(self, step: int, replicas: int, change: str) -> None:
+        self._replicas = replicas
+        entry = {"step": step, "replicas": replicas, "change": change}
+        self.summary["membership"] = [*self.summary.get("membership", ()), entry]
+        self._update()
 
     def record_start(self) -> Config:
         """Only the first call writes. Returns what each checkpoint is to say of its run."""

@@ -63,6 +63,12 @@ def first_summary(job: Job, batching: Batching) -> Config:
     }
 
 
+def replicas_at_end(summary: Config) -> int:
+    """A list of changes is carried through later starts, which add to it only if they are elastic."""
+    changes = summary.get("membership")
+    return int(changes[-1]["replicas"] if changes else summary["replicas"])
+
+
 def overrides_in_force(summary: Config, later: Sequence[str] = ()) -> list[str]:
     """Those of the first command, of each resume and of `later`, less those replaced since or of one command only."""
     found: list[str] = []

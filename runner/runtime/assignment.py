@@ -29,6 +29,10 @@ class Mode:
     def needs_every_process(self) -> bool:
         return self.checks_links or self.traced_steps > 0
 
+    @property
+    def only_trains(self) -> bool:
+        return self == Mode()
+
 
 @dataclass
 class Assignment:
@@ -44,6 +48,12 @@ class Assignment:
     sources: Config = field(default_factory=dict)
     """The user's source files that the run has imported before, by module."""
     logger_client: ClientInfo | None = None
+    logs_replicas: bool = False
+    """Whether their number may change, so that the history gives it."""
+    run_folder: str | None = None
+    """In an elastic run, in which any replica may come to lead: the folder's path on the first task's host."""
+    is_remote: bool = False
+    """In an elastic run: whether another task than the first starts this process."""
     # The process's own host fills in the rest.
     working_folder: str = "."
     environment: dict[str, str] = field(default_factory=dict)
@@ -52,6 +62,10 @@ class Assignment:
     local_rank: int = 0
     local_count: int = 1
     """The replicas on this host."""
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.run_folder is not None
 
     def __post_init__(self) -> None:
         self.member = Member(*self.member)

@@ -1,6 +1,7 @@
 """A training process's channel to its supervisor."""
 
 import os
+import queue
 import signal
 import sys
 import threading
@@ -11,9 +12,9 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from runner import progress
-from runner.comm.channel import Channel
+from runner.comm.channel import Channel, Message
 from runner.comm.network import Network
-from runner.contracts import Config
+from runner.contracts import Config, Member
 from runner.runtime.assignment import Assignment
 from runner.runtime.heartbeat import STARTING, Heartbeat
 
@@ -32,6 +33,11 @@ class Process:
         self.timeout: float = assignment.config["trainer"]["timeout"]
         self.network = Network()
         self.stopping = False
+        self.regroups = False
+        """Whether the replicas go on without a lost one. Any of them may then come to lead."""
+        self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.handlers: dict[str, Callable[[Message], None]] = {"answer": self._answers.put}
+        """For further kinds of the supervisor's messages. They are called on another thread."""
         self.step = 0
         self.phase = STARTING
         self.lost_peer = False
@@ -109,9 +115,24 @@ class Process:
             return value
         return self.shared(key, phase)
 
+    def ask(self, kind: str, phase: str, **content: Any) -> None:
+        """Wait until the supervisor has acted on this message, and so on all before it."""
+        self.emit(kind, **content)
+        with self.waiting(phase):
+            self._answers.get()
+
+    def train_with(self, members: list[Member]) -> None:
+        """In an elastic run: these are the replicas now, and the first leads."""
+        assignment = self.assignment
+        assignment.members, self.is_leader = members, self.member == members[0]
+        if self.is_leader and not assignment.is_remote:
+            assignment.folder = assignment.run_folder
+
     def await_start(self, facts: Config) -> None:
         self.emit("ready", facts=facts)
         self.network = Network(**self.shared("go", "waiting for the others to load"))
+        if self.assignment.is_elastic:
+            self.train_with([Member(*member) for member in self.shared("members", "waiting for the others to load")])
 
     def _on_signal(self, number: int, _: object) -> None:
         # Slurm signals every process of a job. The handler may interrupt a send, so another thread reports it.
@@ -128,6 +149,8 @@ class Process:
                 with self._arrival:
                     self._shared[message["key"]] = message["value"]
                     self._arrival.notify_all()
+            elif message["kind"] in self.handlers:
+                self.handlers[message["kind"]](message)
         os.killpg(0, signal.SIGKILL)
 
     def _beat(self) -> None:

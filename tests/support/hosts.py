@@ -127,6 +127,9 @@ class Host(Namespace):
         )
         self.shell(f"echo 'table inet cut {{ {' '.join(chains)} }}' | nft -f -")
 
+    def heal(self):
+        self.shell("nft delete table inet cut")
+
     def shape(self, rate, interface="eth0"):
         """Limits what this host sends, to a rate such as 100mbit."""
         self.shell(f"tc qdisc replace dev {interface} root tbf rate {shlex.quote(rate)} burst 128kb latency 100ms")

@@ -16,6 +16,12 @@ class DDP(Strategy):
     lets_slices_meet = True
 
     backend: str = "auto"
+    min_replicas: int | None = None
+
+    def regroups(self, experiment: Experiment) -> bool:
+        # A manual step updates as it goes, so it cannot be repeated. torch's own sums cannot be abandoned.
+        is_repeatable = not experiment.contributor.is_manual
+        return is_repeatable and experiment.config["parity"] == "exact" and self.backend != "nccl"
 
     def examine(self, experiment: Experiment) -> None:
         from .checks import time_links
@@ -27,7 +33,12 @@ class DDP(Strategy):
     def run(self, experiment: Experiment) -> None:
         from runner.engine import fit
 
+        from .elastic import ElasticStrategy
         from .group import Group
+        from .regrouping import RegroupingGroup
         from .strategy import ReplicaStrategy
 
-        fit(ReplicaStrategy(experiment, Group(experiment.process, experiment.device, self.backend)))
+        if experiment.process.regroups:
+            fit(ElasticStrategy(experiment, RegroupingGroup(experiment.process)))
+        else:
+            fit(ReplicaStrategy(experiment, Group(experiment.process, experiment.device, self.backend)))

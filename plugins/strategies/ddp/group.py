@@ -29,7 +29,7 @@ MOST_MESHED_BYTES = 2**20
 class Group:
     def __init__(self, process: Process, device: torch.device, backend: str = "auto") -> None:
         self.process = process
-        self.rank, self.size = process.member.rank, len(process.assignment.members)
+        self.rank, self.size = process.assignment.members.index(process.member), len(process.assignment.members)
         os.environ.update(socket_variables(os.environ, process, device.type == "cuda"))
         store = self._store()
         with process.waiting("connecting to the other replicas"):
@@ -60,7 +60,7 @@ class Group:
     @cached_property
     def mesh(self) -> Mesh | None:
         """All replicas must first ask for it together, since that connects them."""
-        return Mesh(self.process) if self.size <= MOST_MESHED_REPLICAS else None
+        return Mesh.connected(self.process) if self.size <= MOST_MESHED_REPLICAS else None
 
     def mesh_for(self, size: int) -> Mesh | None:
         """The mesh, if it is the faster way to sum `size` bytes. Every replica gets the same answer."""
@@ -88,7 +88,7 @@ class Group:
         ours = self.rank == source
         message = torch.frombuffer(bytearray().join(encode(value if ours else None)), dtype=torch.uint8)
         size = torch.tensor([len(message)])
-        with self.process.waiting(f"waiting for replica {source}"):
+        with self.process.waiting(f"waiting for {self.process.assignment.members[source]}"):
             dist.broadcast(size, source)
             message = message if ours else torch.empty(int(size), dtype=torch.uint8)
             dist.broadcast(message, source)

@@ -5,7 +5,7 @@ A Gloo collective passes through two more threads on each side, which costs more
 
 import queue
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,15 +20,19 @@ FIRST_BYTES = 4096
 
 
 class Mesh:
-    def __init__(self, process: Process) -> None:
-        self._process, self._rank = process, process.member.rank
+    def __init__(self, process: Process, rank: int, links: dict[int, Channel]) -> None:
+        self._process, self._rank, self._size, self._links = process, rank, len(links) + 1, links
+
+    @classmethod
+    def connected(cls, process: Process) -> Self:
         members = process.assignment.members
-        self._size = len(members)
+        rank = members.index(process.member)
         arrivals: queue.SimpleQueue[tuple[int, Channel]] = queue.SimpleQueue()
-        listen(process, lambda link, peer: arrivals.put((peer.rank, link)))
-        self._links = {member.rank: connect(process, member) for member in members[: self._rank]}
+        listen(process, lambda link, peer: arrivals.put((members.index(peer), link)))
+        links = {earlier: connect(process, members[earlier]) for earlier in range(rank)}
         with process.waiting("connecting to the other replicas"):
-            self._links |= dict(arrivals.get() for _ in members[self._rank + 1 :])
+            links |= dict(arrivals.get() for _ in members[rank + 1 :])
+        return cls(process, rank, links)
 
     def link(self, rank: int) -> Channel:
         return self._links[rank]

@@ -20,6 +20,7 @@ class FSDP(Strategy):
 
     units: Sequence[str] | None = None
     backend: str = "auto"
+    min_replicas: int | None = None
 
     def examine(self, experiment: Experiment) -> None:
         DDP(backend=self.backend).examine(experiment)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from runner.engine.checkpoint import shard_files
+from runner.engine.checkpoint import relay, shard_files
 from runner.engine.checkpoint.archives import OURS, Damaged, check_archive, first_line
 from runner.errors import InputError, RunError
 from runner.files import replacing
@@ -25,6 +25,8 @@ class Unloadable(RunError):
 
 
 def save(content: Any, path: Path) -> None:
+    if relay.is_needed(path):
+        return relay.save(content, path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

@@ -18,7 +18,7 @@ def share(content: dict[str, Any], broadcast: Callable[[Any], Any], is_source: b
     """The source's `content`. Its outline travels first, and then each large tensor in pieces."""
     outline = broadcast(_outline(content) if is_source else None)
     if not is_source:
-        content = torch.load(io.BytesIO(outline.numpy()), weights_only=True)
+        content = torch.load(io.BytesIO(outline.numpy()), map_location="cpu", weights_only=True)
     places = list(_large_tensors(content))
     # One that has no values at the source either is the strategy's to hand out.
     for holder, key in compress(places, broadcast([not holder[key].is_meta for holder, key in places])):

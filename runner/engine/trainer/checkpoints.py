@@ -15,15 +15,23 @@ from runner.engine.checkpoint.files import unsafe_types
 from runner.engine.checkpoint.origin import step_of
 from runner.engine.lightning.learner import LightningLearner
 from runner.engine.trainer.between_steps import BetweenSteps
+from runner.engine.trainer.plugins import as_stored
 from runner.engine.trainer.schedules import kept_schedulers
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.errors import RunError, suggest
 from runner.files import PARTIAL
 from runner.internals import lightning
 from runner.internals.torch import own_part
-from runner.records.folder import BEST, CHECKPOINTS, FORMAT, METRICS, step_checkpoint, step_checkpoints
+from runner.records.folder import (
+    BEST,
+    CHECKPOINTS,
+    FORMAT,
+    METRICS,
+    outdated_checkpoints,
+    step_checkpoint,
+    step_checkpoints,
+)
 
-KEPT = 2
 # Unless the user counts steps: at an epoch's end once the first has passed, and anywhere once the second has.
 EPOCH_SECONDS = 10
 LONGEST_SECONDS = 300
@@ -33,7 +41,7 @@ class Checkpoints:
     def __init__(self, strategy: SlicedStrategy) -> None:
         self.strategy, self.experiment, self.recorder = strategy, strategy.experiment, strategy.recorder
         self.process = strategy.process
-        self.folder = Path(self.recorder.save_dir)
+        self.folder = Path(self.process.assignment.run_folder or self.recorder.save_dir)
         self.every = self.experiment.config["trainer"]["checkpoint_every_n_steps"]
         self.best: dict[str, Any] | None = None
         self.stopped_early = False
@@ -42,8 +50,6 @@ class Checkpoints:
         self._step = 0
         self._restored: dict[str, Any] | None = None
         """Our own part of the checkpoint. Lightning drops the rest once it has restored it."""
-        self._run: dict[str, Any] = {}
-        """The run's id and settings, which only the leader has."""
 
     def share_origin(self) -> int:
         """Give every replica what the leader starts from, and return its step."""
@@ -67,8 +73,12 @@ class Checkpoints:
             self._restore_our_part(trainer, self._restored, self._step)
         if self.process.is_leader:
             self.process.emit("restored")
-            self._run = self.process.shared("recorded", "waiting for the run's start to be recorded")
+            self._recorded_run()
             self._forget_after(self._step)
+
+    def _recorded_run(self) -> dict[str, Any]:
+        """Its id and settings."""
+        return dict(self.process.shared("recorded", "waiting for the run's start to be recorded"))
 
     def _restore_our_part(self, trainer: pl.Trainer, state: dict[str, Any], step: int) -> None:
         calendar = self.experiment.calendar
@@ -136,18 +146,24 @@ class Checkpoints:
         if paths[-1].name != BEST:
             self._saved = time.monotonic()
 
+    def for_a_newcomer(self, trainer: pl.Trainer) -> dict[str, Any]:
+        """This moment, in the form that `share_origin` takes up."""
+        checkpoint = lightning.dump(trainer)
+        checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
+        return {"checkpoint": as_stored(hparams.split_objects(checkpoint)[0]), "weights": None, "best": self.best}
+
     def _write(self, paths: list[Path], is_first: bool, checkpoint: dict[str, Any]) -> None:
         """On the leader, perhaps in another thread."""
         for path in paths:
             self.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
             if not self.experiment.is_sharded:
                 self.process.at("saving a checkpoint")
-        if is_first and (unsafe := unsafe_types(paths[0])):
+        if is_first and paths[0].exists() and (unsafe := unsafe_types(paths[0])):
             self.process.note(
                 f"This run cannot be resumed: its checkpoints hold {', '.join(unsafe)}. "
                 "Return only tensors and plain data from each state_dict."
             )
-        for old in step_checkpoints(self.folder)[:-KEPT]:
+        for old in outdated_checkpoints(self.folder):
             old.unlink()
         shard_files.remove_unused(self.folder / CHECKPOINTS)
 
@@ -156,7 +172,7 @@ class Checkpoints:
         buffers = experiment.contributor.buffers
         return {
             "format": FORMAT,
-            "run": self._run,
+            "run": self._recorded_run(),
             "step": self.process.step,
             "gradients": self.strategy.gradients.copies() if self._next_step_keeps_gradients() else {},
             "model_prefix": "" if experiment.learner.model is experiment.module else "model.",

@@ -66,7 +66,7 @@ class Fit:
                 )
         except Interrupted:
             strategy.finish_storing()
-            return self._report(complete=False)
+            return strategy.recording(lambda: self._report(complete=False))
         strategy.finish_storing()
         self._note_an_early_end()
         if experiment.has_hooks:  # One may have changed the weights at the end of training.
@@ -77,8 +77,11 @@ class Fit:
             trainer.test(experiment.module, evaluation.loaders(evaluation.tested), verbose=False)
         strategy.fetch_weights()
         compare_replicas(strategy, self.process.step)
+        strategy.recording(self._save_results)
+
+    def _save_results(self) -> None:
         self.process.at("saving the weights")
-        weights = strategy.final_weights()
+        weights = self.strategy.final_weights()
         if self.process.is_leader and weights is not None:
             self._save_predictions()
             metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
@@ -100,6 +103,7 @@ class Fit:
             self.trainer.accumulate_grad_batches = self.calendar.place(self._number - 1).accumulation
             if averaging := of_kind(self.experiment.all_callbacks, StochasticWeightAveraging):
                 lightning.resume_averaging(averaging, self.trainer)
+        self.strategy.begin_training()
 
     def train_batch(self, work: Work, index: int) -> None:
         self._place = place = self._next_place()
@@ -155,9 +159,11 @@ class Fit:
         if paths or step % EVERY_N_STEPS == 0:
             compare_replicas(self.strategy, step)
         if paths:
-            self.checkpoints.save(self.trainer, paths)
+            self.strategy.recording(lambda: self.checkpoints.save(self.trainer, paths))
         if "stop" in flags and not last:
             raise Interrupted
+        if not last:
+            self.strategy.between_steps(lambda: self.checkpoints.for_a_newcomer(self.trainer))
 
     def _next_place(self) -> Place:
         place, self._number = self.calendar.place(self._number), self._number + 1
@@ -212,7 +218,7 @@ class Fit:
 
     def _save_weights(self, state: Mapping[str, Any]) -> str:
         self.process.at("saving the weights")
-        save(state, Path(self.recorder.save_dir) / WEIGHTS)
+        save(state, self.checkpoints.folder / WEIGHTS)
         return fingerprint(state)
 
     def _save_predictions(self) -> None:

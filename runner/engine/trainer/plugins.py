@@ -8,6 +8,7 @@ import numpy as np
 from lightning_utilities import apply_to_collection
 from pytorch_lightning import plugins
 
+from runner.engine.checkpoint import relay
 from runner.engine.checkpoint.archives import Checkpoint
 from runner.engine.checkpoint.files import load, save
 from runner.engine.checkpoint.hparams import with_plain_configs
@@ -35,17 +36,23 @@ class SlicedPrecision(plugins.Precision):
         self._ours.scale, self._ours.good_steps = state_dict["scale"], state_dict["good_steps"]
 
 
+def as_stored(checkpoint: Checkpoint) -> Checkpoint:
+    checkpoint = with_plain_configs(checkpoint)
+    # NumPy's numbers would not load with weights_only=True.
+    states = {key: checkpoint[key] for key in ("callbacks", "lr_schedulers") if key in checkpoint}
+    return {**checkpoint, **apply_to_collection(states, np.generic, lambda number: number.item())}
+
+
 class AtomicIO(plugins.CheckpointIO):
     """Also serves a user's own ModelCheckpoint."""
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
-        checkpoint = with_plain_configs(checkpoint)
-        # NumPy's numbers would not load with weights_only=True.
-        states = {key: checkpoint[key] for key in ("callbacks", "lr_schedulers") if key in checkpoint}
-        save({**checkpoint, **apply_to_collection(states, np.generic, lambda number: number.item())}, Path(path))
+        save(as_stored(checkpoint), Path(path))
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Checkpoint:
         return load(Path(path), checked=False)
 
     def remove_checkpoint(self, path: Any) -> None:
+        if relay.is_needed(Path(path)):
+            return relay.remove(Path(path))
         Path(path).unlink(missing_ok=True)

@@ -14,6 +14,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from runner.contracts import Member
 from runner.engine.build.experiment import Experiment
 from runner.engine.data.splits import kind_of
 from runner.engine.lightning.logging.logger import RunLogger
@@ -48,12 +49,22 @@ class Recorder(RunLogger):
         self._due: dict[str, Any] = {}
         self._reports: Sequence[Report] = ()
         self._shown = 0.0
+        self._members: list[Member] = []
+        """Those that trained at the last step. A step at which they change is always logged."""
         self._start_clock(0.0)
 
     def _start_clock(self, seconds: float) -> None:
         now = time.monotonic()
         self._began = now - seconds
         self._last_line = now, self.replica_rows.total(), self._process.waited
+
+    def progress(self) -> dict[str, Any]:
+        """What no checkpoint holds, and another replica needs in order to take over the records."""
+        return {"seconds": time.monotonic() - self._began, "rows": list(self.replica_rows.items())}
+
+    def carry_on(self, progress: Mapping[str, Any]) -> None:
+        self.replica_rows = Counter(dict(progress["rows"]))
+        self._start_clock(progress["seconds"])
 
     def _pace(self) -> dict[str, float]:
         """The time so far, and how the time since the last line was spent."""
@@ -115,8 +126,12 @@ class Recorder(RunLogger):
     def end_step(self, step: int, last: bool, more: Callable[[], Mapping[str, float]]) -> None:
         due, self._due = self._due, {}
         values, self.step_values = self.step_values, {}
-        logged = last or due or step % self._every == 0
-        if not self._process.is_leader or not (logged or time.monotonic() - self._shown > BAR_SECONDS):
+        process, members = self._process, self._process.assignment.members
+        is_changed = process.assignment.logs_replicas and members != self._members
+        self._members, logged = members, last or due or step % self._every == 0 or is_changed
+        is_shown = process.is_leader and (logged or time.monotonic() - self._shown > BAR_SECONDS)
+        # Where any replica may come to lead, each sends every line, and the supervisor writes one.
+        if not (is_shown or (logged and process.regroups)):
             return
         self._shown = time.monotonic()
         record = {"step": step, "samples": self.samples, "epoch": self._experiment.calendar.epoch_of(step), **values}
@@ -128,7 +143,10 @@ class Recorder(RunLogger):
                 record[f"replica/{replica}/loss"] = loss
         if logged:
             record |= {**more(), **self._pace()}
-            self._write(record)
+            if process.assignment.logs_replicas:
+                record["replicas"] = len(members)
+            if not process.regroups:
+                self._write(record)
         self._process.emit("record" if logged else "step", record=record)
 
     def forget_after(self, step: int) -> None:

@@ -103,6 +103,6 @@ def _replace_methods(strategy: SlicedStrategy) -> None:
     replace(module, "log", log_from_a_hook)
     # The module's transfer hooks are called for each slice instead.
     replace(module, lightning.FIRST_TO_SEE_A_BATCH, strategy.evaluation.fetch)
-    if strategy.world_size > 1 and strategy.experiment.has_hooks:
+    if (strategy.world_size > 1 or strategy.process.regroups) and strategy.experiment.has_hooks:
         for name in ("on_train_epoch_end", "on_validation_epoch_end"):
             replace(module, name, then_share(getattr(module, name)))

@@ -62,7 +62,7 @@ class SlicedStrategy(Strategy):
 
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
         """The sums of this process's own slices."""
-        return self.contributor.contribute(work, self.held(len(work.slices)), self.global_rank)
+        return self.contributor.contribute(work, self.held(len(work.slices)), self.process.member.rank)
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
         """The batch that this step trains on, and the sum over all its slices."""
@@ -151,6 +151,18 @@ class SlicedStrategy(Strategy):
     def averages(self) -> list[nn.Module]:
         """The copies of the module that callbacks average its weights in."""
         return averaged_modules(self.experiment.module.trainer)
+
+    # Where replicas leave and join. All that run a Trainer call these together.
+
+    def begin_training(self) -> None:
+        """After the hooks for the start of training."""
+
+    def between_steps(self, present_state: Callable[[], dict[str, Any]]) -> None:
+        """`present_state` gives what `share_origin` is to return in a replica that begins here."""
+
+    def recording(self, write: Callable[[], None]) -> None:
+        """Call `write`, in which the leader saves or reports. It may be repeated under another leader."""
+        write()
 
     def logged_now(self) -> dict[str, float]:
         """Further values for a line of metrics.jsonl."""
@@ -257,5 +269,5 @@ class SlicedStrategy(Strategy):
         return {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[name](values, 0)  # type: ignore[operator]
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = sum(self.gather(bool(decision)))
-        return votes == self.world_size if all else votes > 0
+        votes = self.gather(bool(decision))
+        return sum(votes) == len(votes) if all else any(votes)

@@ -16,6 +16,7 @@ from runner.records.terminal.console import Console
 
 POLL_SECONDS = 0.2
 NOTICE_SECONDS = 5
+AGAIN_SECONDS = 1
 
 
 class Agent:
@@ -26,13 +27,18 @@ class Agent:
         self.first = self.placement.tasks[0]
         self._ending: Message | None = None
         """The first task's last message, with this task's exit status."""
+        self._is_elastic = False
+        self._welcomed_until = time.monotonic()
 
     def serve(self) -> int:
         """Returns the exit status."""
         if self.members:
             self.spawner.warm_up()
-        if channel := self._connect():
+        while channel := self._connect():
             self._relay(channel)
+            if not self._comes_again():
+                break
+            time.sleep(AGAIN_SECONDS)
         if self._ending is None and self.interruption.number:
             return self.interruption.code
         if self._ending is None:
@@ -45,6 +51,14 @@ class Agent:
         else:
             self.console.warn(f"Error: {message}" if code in (1, 2) else message)  # An interruption is no error.
         return code
+
+    def _comes_again(self) -> bool:
+        """An elastic run takes back a task that was frozen or cut off."""
+        is_open = self._ending.get("again") if self._ending else self._is_elastic
+        if not is_open or self.interruption.number or time.monotonic() - self._welcomed_until > self.timeout:
+            return False
+        self._ending = None
+        return True
 
     def _connect(self) -> Channel | None:
         """None after an interruption."""
@@ -87,10 +101,11 @@ class Agent:
         channel.close()
 
     def _obey(self, channel: Channel, host: Host) -> None:
+        is_welcome = False
         for message in channel:
             match message["kind"]:
                 case "welcome":
-                    self.timeout = message["timeout"]
+                    is_welcome, self.timeout, self._is_elastic = True, message["timeout"], message["is_elastic"]
                     self.members[:] = [Member(*member) for member in message["members"]]
                     self.job.placement = with_replicas(self.placement, message["replicas"])
                     channel.connection.settimeout(self.timeout)
@@ -99,4 +114,6 @@ class Agent:
                     host.deliver(Member(*message["member"]), message["message"])
                 case "end":
                     self._ending = message
-                    return
+                    break
+        if is_welcome:
+            self._welcomed_until = time.monotonic()

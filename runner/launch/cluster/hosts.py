@@ -25,7 +25,11 @@ LONGEST_HOLD_SECONDS = 0.5
 class Hosts:
     """Events are (member, message). Those about a task, `joined` and `refused`, have no member."""
 
-    def __init__(self, job: Job, task_members: Sequence[Sequence[Member]], spawner: Spawner) -> None:
+    def __init__(
+        self, job: Job, task_members: Sequence[Sequence[Member]], spawner: Spawner, is_elastic: bool = False
+    ) -> None:
+        self.is_elastic = is_elastic
+        """Whether a task that loses its connection is to come again."""
         self.task_members, self.placement = task_members, job.placement
         self.timeout = job.config["trainer"]["timeout"]
         self.events: queue.SimpleQueue[tuple[Member | None, Message]] = queue.SimpleQueue()
@@ -111,11 +115,14 @@ class Hosts:
             elif self._ending:
                 channel.emit("end", code=self._ending[0], message=self._ending[1])
             elif task in self._agents:
-                channel.emit("end", code=2, message=f"{name} has already joined. Give each task its own index.")
+                # It may replace one whose silence is yet to be noticed.
+                message = f"{name} has already joined. Give each task its own index."
+                channel.emit("end", code=2, message=message, again=self.is_elastic)
             elif not members:
                 channel.emit("end", code=0, message=f"The strategy has no process for {name}.")
             else:
-                channel.emit("welcome", timeout=self.timeout, members=members, replicas=self.placement.replicas)
+                terms = {"timeout": self.timeout, "replicas": self.placement.replicas, "is_elastic": self.is_elastic}
+                channel.emit("welcome", members=members, **terms)
                 self._agents[task], self._hellos[task] = channel, hello
             self.awaited.discard(task)
         if self._agents.get(task) is channel:
@@ -139,4 +146,4 @@ class Hosts:
                 self.events.put((member, {"kind": "lost", "cause": f"{self.name(task)} is lost: {reason}"}))
             del self._agents[task], self._hellos[task]
         if silent:  # If it wakes up, it should not blame this host.
-            channel.emit("end", code=1, message=f"{self.name(0)} gave this task up: {reason}.")
+            channel.emit("end", code=1, message=f"{self.name(0)} gave this task up: {reason}.", again=self.is_elastic)

@@ -31,8 +31,11 @@ class Link:
     def __init__(self, process: Process) -> None:
         self._process, self._pid = process, os.getpid()
         self.described = process.assignment.logger_client
-        self.folder = Path(folder) if (folder := process.assignment.folder) else None
         self._warned: set[str] = set()
+
+    @property
+    def folder(self) -> Path | None:
+        return Path(folder) if (folder := self._process.assignment.folder) else None
 
     @property
     def step(self) -> int:

@@ -1,0 +1,58 @@
+"""Who belongs to an elastic run. The supervisor alone says so, which is why a cut network cannot leave two groups."""
+
+from typing import Any
+
+from runner.contracts import Member
+from runner.launch.cluster.hosts import Hosts
+
+
+class Roster:
+    """The replicas that train together, oldest first. They link up anew under each `number`."""
+
+    def __init__(self, hosts: Hosts, members: list[Member], least: int) -> None:
+        self.members, self.number = members, 0
+        self.without_state = set(members)
+        """Those that could not yet go on by themselves."""
+        self._hosts, self._least = hosts, least
+        self._addresses: dict[Member, Any] = {}
+
+    @property
+    def candidates(self) -> list[Member]:
+        """Those that wait to be let in."""
+        return [member for member in self._addresses if member not in self.members]
+
+    def add_address(self, member: Member, address: Any) -> None:
+        self._addresses[member] = address
+        self._publish()
+
+    def admit(self) -> list[Member]:
+        admitted = self.candidates
+        self.without_state.update(admitted)
+        self._change([*self.members, *admitted])
+        return admitted
+
+    def remove(self, member: Member) -> None:
+        self._addresses.pop(member, None)
+        if member in self.members:
+            self._change([other for other in self.members if other != member])
+        else:
+            self._publish()
+
+    def renew(self) -> None:
+        self._change(self.members)
+
+    def _change(self, members: list[Member]) -> None:
+        self.members, self.number = members, self.number + 1
+        self._publish()
+
+    def _publish(self) -> None:
+        if self._addresses.keys() >= set(self.members):
+            roster = {
+                "number": self.number,
+                "members": self.members,
+                "addresses": [self._addresses[member] for member in self.members],
+                "has_candidates": bool(self.candidates),
+                "is_short": len(self.members) < self._least,
+            }
+            for member in self.members:
+                self._hosts.send(member, "roster", **roster)

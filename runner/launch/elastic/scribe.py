@@ -1,0 +1,78 @@
+"""Writing the run folder for replicas that regroup, whose leader may be any of them, on any host."""
+
+import base64
+import os
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from runner.comm import Message
+from runner.contracts import Member
+from runner.files import PARTIAL, replacing, to_json
+from runner.records.folder import CHECKPOINTS, METRICS, outdated_checkpoints
+from runner.records.run import Run
+
+
+class Scribe:
+    """Its methods raise an OSError where the folder cannot be written."""
+
+    def __init__(self, run: Run, leader: Member) -> None:
+        self._run, self._folder, self._leader = run, run.folder.path, leader
+        self._step = -1
+        self._unwritten: dict[Member, list[Message]] = defaultdict(list)
+        """The others' lines for the steps that the leader has yet to report, and perhaps never will."""
+        self._writing = ExitStack()
+        self._file: BinaryIO
+
+    def take_record(self, member: Member, message: Message) -> None:
+        """Every replica sends every line of metrics.jsonl. The leader's stands, since hooks may log there alone."""
+        if (step := message["record"]["step"]) <= self._step:
+            return
+        if member != self._leader:
+            return self._unwritten[member].append(message)
+        with (self._folder / METRICS).open("a") as file:
+            file.write(to_json(message["record"]))
+        self._step = step
+        self._run.take(message)
+        for held in self._unwritten.values():
+            held[:] = [later for later in held if later["record"]["step"] > step]
+
+    def follow(self, leader: Member) -> None:
+        """The leader is lost, and this one takes its place."""
+        self.drop_unfinished_files()
+        self._leader = leader
+        for message in self._unwritten.pop(leader, []):
+            self.take_record(leader, message)
+
+    def drop_unfinished_files(self) -> None:
+        with suppress(OSError), self._writing:
+            raise ConnectionAbortedError  # `replacing` keeps a file only if its block ends well.
+        for path in (self._folder / CHECKPOINTS).glob(f"*{PARTIAL}"):
+            path.unlink(missing_ok=True)
+
+    def serve(self, request: Message) -> None:
+        """What `runner.engine.checkpoint.relay` asks for."""
+        match request:
+            case {"action": "sync"} if (self._folder / METRICS).exists():
+                with (self._folder / METRICS).open("rb") as file:
+                    os.fsync(file.fileno())
+            case {"action": "open", "name": name}:
+                path = self._inside(name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = self._writing.enter_context(replacing(path))
+            case {"action": "write", "data": data}:
+                self._file.write(base64.b64decode(data))
+            case {"action": "close"}:
+                self._writing.close()
+                for old in outdated_checkpoints(self._folder):
+                    old.unlink()
+            case {"action": "abandon"}:
+                self.drop_unfinished_files()
+            case {"action": "remove", "name": name}:
+                self._inside(name).unlink(missing_ok=True)
+
+    def _inside(self, name: str) -> Path:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise PermissionError(0, f"{name} lies outside it")
+        return self._folder / name
