@@ -60,8 +60,8 @@ class Run:
         self._recorded = False
         """Whether the folder holds this start. A resumed run's does once the checkpoint has been restored."""
         self._encoding: Config | None = None
-        self._sampled_step = math.inf
-        """The last that samples.jsonl may hold."""
+        self._last_samples: tuple[float, list[Config]] = math.inf, []
+        """With their step. At first, samples.jsonl may hold any step's."""
         self._progress = Progress(console)
         self._tracker = Tracker(job.config["logger"], console.warn)
         self._code = None if job.scratch else Code(job.working_folder, self.note)
@@ -225,9 +225,11 @@ class Run:
             self._files.update()
 
     def _take_samples(self, step: int, samples: list[Config]) -> None:
-        if step <= self._sampled_step:  # After a resume or a restart, each step is to stand once.
+        if (step, samples) == self._last_samples:  # A run with hooks validates its final weights again.
+            return
+        if step <= self._last_samples[0]:  # After a resume or a restart, each step is to stand once.
             forget_samples_after(self.folder.path, step - 1)
-        self._sampled_step = step
+        self._last_samples = step, samples
         add_samples(self.folder.path, step, samples)
         self._progress.samples(step, samples)
         self._tracker.log_samples(step, samples)

@@ -78,9 +78,8 @@ class Evaluation:
     def _generate(self, split: str) -> None:
         """Before the scores, whose exchange is where the other replicas wait for the leader."""
         process = self._experiment.process
-        if self._generator.serves(split) and not (
-            process.assignment.mode.evaluates or self._experiment.contributor.tracer
-        ):
+        is_check = process.assignment.mode.evaluates or self._experiment.contributor.tracer
+        if self._generator.serves(split) and not is_check:
             self._fetch_weights()
             if process.is_leader:
                 self._generator.log(split)

@@ -17,7 +17,6 @@ from tests.support.layouts import parameter_server
 from tests.support.parts import own
 from tests.support.plugin_parts import choices
 from tests.support.pretrained import tiny_gpt2
-from tests.support.runs import ddp
 
 VERSE = "".join(f"<b\x1b>{number}\x1b& é\x1b[J\n" for number in range(40))
 VOCABULARY = sorted(set(VERSE))
@@ -93,7 +92,13 @@ def test_samples_are_those_of_any_layout_and_stand_once_after_a_resume(train):
     first = train(*TEXT, *SMALL, "trainer.max_steps=2")
     with (first.folder / "samples.jsonl").open("a") as file:  # As a crash after the checkpoint leaves it.
         file.write('{"step": 4, "prompt": "a", "generated": "b", "expected": "c"}\n{"step": 4, "pro')
-    train(f"resume={first.folder}", "trainer.max_steps=4", "trainer.generation.tokens=40", *ddp(2))
+    train(
+        f"resume={first.folder}",
+        "trainer.max_steps=4",
+        "trainer.generation.tokens=40",
+        "strategy=fsdp",
+        "trainer.nodes=2",
+    )
 
     assert (samples_of(first), first.fingerprint) == (samples_of(whole), whole.fingerprint)
     pages = [cells(page.read_text()) for page in whole.folder.glob("wandb/offline-run-*/files/media/html/*.html")]
