@@ -55,8 +55,9 @@ class Pieces:
 
     def encode(self, text: str) -> Tokens:
         found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        offsets = np.array(found["offset_mapping"], dtype=np.int64).reshape(-1, 2)
-        return Tokens(np.array(found["input_ids"], dtype=np.int32), *offsets.T)
+        starts, stops = np.array(found["offset_mapping"], dtype=np.int64).reshape(-1, 2).T
+        # Some trim spaces from the offsets, which leaves a token of spaces with none of its characters.
+        return Tokens(np.array(found["input_ids"], dtype=np.int32), np.minimum(starts, stops - 1), stops)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)

@@ -123,6 +123,15 @@ def test_answers_are_found_in_a_template_that(read, tmp_path, body, expected):
     assert spelled(read([turns("a", "yes", "b", "no ")], chat_template=str(template))) == [expected]
 
 
+def test_spaces_count_where_a_tokenizer_trims_them_from_its_offsets(read):
+    from tokenizers.processors import ByteLevel
+
+    trimming = chats.tokenizer()
+    trimming.backend_tokenizer.post_processor = ByteLevel(trim_offsets=True)
+
+    assert spelled(read([turns("a ", "  yes  ")], tokenizer=trimming))[0].endswith("assistant\n«  yes  <|end|>»")
+
+
 def test_other_forms_of_messages(read):
     user, answer, _, last = turns("a", "b", "c", "d")["messages"]
     parts = [{"type": "text", "text": "b"}, {"type": "text", "text": "c"}]
