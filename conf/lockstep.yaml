@@ -38,6 +38,7 @@ trainer:
   compile: false  # torch.compile the model.
   graphs: auto  # Replay slices from CUDA graphs: auto, true or false.
   concurrent_slices: auto  # How many of them run at once on a GPU.
+  activation_checkpointing: false  # Compute repeated blocks again to save memory: true, or a list of class names.
   matmul_precision: highest  # highest, high (TF32) or medium
   channels_last: false
   rewritten_parameters: []  # Those that a step writes to. A run finds them, and lists here any that it found late.

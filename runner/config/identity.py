@@ -24,6 +24,7 @@ LAYOUT_KEYS = (
     "trainer.rewritten_parameters",
     "trainer.virtual_ranks",
     "trainer.concurrent_slices",
+    "trainer.activation_checkpointing",
     "trainer.log_every_n_steps",
     "trainer.checkpoint_every_n_steps",
     "trainer.max_restarts",

@@ -95,6 +95,10 @@ class Trainer(Schema):
     compile: bool
     graphs: Switch
     concurrent_slices: Annotated[Count | Literal["auto"], _should_be("a whole number from 1, or auto")]
+    activation_checkpointing: Annotated[
+        bool | Annotated[list[str], Field(min_length=1)],
+        _should_be("true, false, or a list of the names of module classes, as in [Encoder,Decoder]"),
+    ]
     matmul_precision: Literal["highest", "high", "medium"]
     channels_last: bool
     rewritten_parameters: list[str]

@@ -12,8 +12,10 @@ Spans = Sequence[Sequence[tree.Span]]
 
 # More segments even out the load better, and each is one more message.
 SEGMENTS_PER_REPLICA = 4
-# Whole numbers, so that every host plans the same routes.
-PRICE_STEPS = 8
+# The time to plan grows with the fourth power of the replicas.
+MOST_PLANNED_REPLICAS = 8
+# Against a replica's load in segments. The higher, the more a route spares bytes rather than evens them out.
+BASE_PRICE = 8
 
 
 class Hop(NamedTuple):
@@ -48,7 +50,7 @@ def direct_routes(spans: Spans) -> list[Route]:
 @lru_cache(maxsize=16)
 def lightest_routes(spans: tuple[tuple[tree.Span, ...], ...]) -> list[Route]:
     """Those that ask least of the busiest link. Where each replica holds one node, the direct ones match a ring."""
-    if all(len(held) == 1 for held in spans):
+    if len(spans) > MOST_PLANNED_REPLICAS or all(len(held) == 1 for held in spans):
         return direct_routes(spans)
     planner = _Planner(spans)
     planned = [planner.next_route() for _ in range(SEGMENTS_PER_REPLICA * len(spans))]
@@ -118,7 +120,8 @@ class _Planner:
 
 
 def _price(loads: Sequence[int], replica: int) -> int:
-    return (loads[replica] - min(loads) + PRICE_STEPS) ** 2
+    """A whole number, so that every host plans the same routes."""
+    return (loads[replica] - min(loads) + BASE_PRICE) ** 2
 
 
 def _depth_after(hops: Route) -> int:

@@ -23,6 +23,7 @@ from runner.engine.build.models import (
     max_norm_weights,
     use_channels_last,
 )
+from runner.engine.build.recomputation import NO_BLOCKS, checkpoint_blocks
 from runner.engine.build.sources import datasets, own_module
 from runner.engine.checkpoint import origin
 from runner.engine.data.loader import Batches
@@ -102,6 +103,7 @@ class Experiment:
             self.warnings += check_batch_norm(self.learner, self.data, self.plan, self.recipe, self._as_built)
         self._inexact_kernels = compile_model(self.learner, self.data, self.device) if trainer["compile"] else []
         self.contributor = Contributor(self.learner, self.precision, seed, lambda: process.at("computing a slice"))
+        self._recomputes = self._checkpoint_activations()
         self.evaluator = Evaluator(self.learner, self.data, plans, self.precision, seed, process)
         if (mode := process.assignment.mode).evaluates:
             self._narrow_evaluation(mode.split, bool(mode.predictions))
@@ -180,6 +182,14 @@ class Experiment:
             "warnings": self.warnings,
             "inexact": self._inexact(),
         }
+
+    def _checkpoint_activations(self) -> bool:
+        if not (setting := self.config["trainer"]["activation_checkpointing"]):
+            return False
+        blocks = checkpoint_blocks(self.module, setting, lambda: self.contributor.rewrites.names, self.process.inexact)
+        if not blocks:
+            self.warnings.append(NO_BLOCKS)
+        return bool(blocks)
 
     def _add_callbacks(self) -> None:
         trainer = self.config["trainer"]
@@ -264,6 +274,8 @@ class Experiment:
             process.emit("graphs", streams=0, reason="they wait for each other")
         elif self.is_sharded:
             process.emit("graphs", streams=0, reason="they wait for the other replicas' shards")
+        elif self._recomputes:  # A graph could not put the generator back for a block's second run.
+            process.emit("graphs", streams=0, reason="trainer.activation_checkpointing computes blocks again")
         elif trainer["graphs"] and self.config["parity"] == "exact" and not self.contributor.tracer:
             self.contributor = GraphedContributor(self.contributor, process, trainer, self.has_hooks)
         if self.total_steps and not self.has_hooks:  # A hook may change the rows that are still to come.

@@ -142,7 +142,7 @@ class Snapshot:
                 self._visit(f"{path}.{name}", getattr(value, name), path, None, depth)
         elif isinstance(value, type):
             self._visit_class(value)
-        elif _has_state(value):
+        elif has_state(value):
             self._visit_object(path, value, DEPTH if isinstance(value, nn.Module) else depth)
         else:
             enter(id(value))
@@ -259,7 +259,7 @@ def _is_copied(container: Any) -> bool:
     return len(container) <= MOST_COPIED and not isinstance(container, tuple | frozenset)
 
 
-def _has_state(value: Any) -> bool:
+def has_state(value: Any) -> bool:
     """Whether we look inside an object. Python's own, such as a queue or a logger, hold nothing of an experiment."""
     package = type(value).__module__.partition(".")[0]
     is_standard = package in sys.stdlib_module_names and not isinstance(value, SimpleNamespace | Namespace)

@@ -1,0 +1,141 @@
+"""What a module's call found, kept so that the call can be made again later, with the same result and no trace."""
+
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.engine.device.randomness import generator_states, own_randomness, set_generator_states
+from runner.engine.state.generators import is_generator
+from runner.engine.state.snapshot import has_state
+from runner.internals.torch import BUFFERS, MODULE_PARTS, version
+
+CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
+
+
+class Arguments:
+    """Their tensors are shared. What holds those is copied, such as a list that grows or a cache of keys and values."""
+
+    def __init__(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
+        self._found: dict[int, tuple[Tensor, int]] = {}
+        """Each tensor, with its version."""
+        self._kept = _copied((arguments, named), self._note, {})
+        self.device = next((tensor.device for tensor, _ in self._found.values()), torch.device("cpu"))
+        direct = [one for one in (*arguments, *named.values()) if isinstance(one, Tensor) and _can_be_written(one)]
+        self._spares = {id(one): one.detach().clone().requires_grad_(one.requires_grad) for one in direct}
+
+    def end_first_call(self) -> None:
+        """A spare is kept only of what the call has changed in place, as nn.ReLU(inplace=True) does."""
+        changed = [key for key in self._spares if version(self._found[key][0]) != self._found[key][1]]
+        spares = {key: self._spares[key] for key in changed}
+        if spares:  # A changed tensor now belongs to the call's own graph, which must not hold it in turn.
+            self._kept = _copied(self._kept, lambda tensor: spares.get(id(tensor), tensor), {})
+        self._found = {key: pair for key, pair in self._found.items() if key not in spares}
+        self._spares = {id(spare): spare for spare in spares.values()}
+
+    def has_changed(self) -> bool:
+        return any(version(tensor) != first for tensor, first in self._found.values())
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        arguments, named = _copied(self._kept, lambda one: one.clone() if id(one) in self._spares else one, {})
+        return function(*arguments, **named)
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_inference():
+            self._found[id(tensor)] = tensor, version(tensor)
+        return tensor
+
+
+class Surroundings:
+    """The layers' attributes, modes, hooks and buffers, what is frozen, the generators, and the default type."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._layers = list(module.modules())
+        self._attributes, self._clones = _own_copies([vars(layer) for layer in self._layers])
+        self._trained = {parameter: parameter.requires_grad for parameter in module.parameters()}
+        self._generators, self._dtype = generator_states(), torch.get_default_dtype()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Whatever the block changes of them is dropped, such as BatchNorm's second update of its statistics."""
+        attributes, dtype = [dict(vars(layer)) for layer in self._layers], torch.get_default_dtype()
+        trained = {parameter: parameter.requires_grad for parameter in self._trained}
+        copies, clones = _own_copies(self._attributes)
+        with own_randomness():
+            set_generator_states(self._generators)
+            self._install(copies, self._trained, self._dtype)
+            try:
+                yield
+            finally:
+                self._install(attributes, trained, dtype)
+        # Had the first call saved a buffer for the backward pass, that would now read the buffer's latest values.
+        for original, kept in self._clones.items():
+            if original.shape == kept.shape:
+                clones[kept].data.copy_(original)
+
+    def _install(
+        self, attributes: Sequence[Mapping[str, Any]], trained: Mapping[nn.Parameter, bool], dtype: torch.dtype
+    ) -> None:
+        for layer, own in zip(self._layers, attributes, strict=True):
+            vars(layer).clear()  # In place, since a slice that meets others has a dict of its own there.
+            vars(layer).update(own)
+        for parameter, flag in trained.items():
+            if parameter.requires_grad != flag:
+                parameter.requires_grad = flag
+        torch.set_default_dtype(dtype)
+
+
+def _own_copies(layers: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any]], dict[Tensor, Tensor]]:
+    """Of each layer's attributes, with each tensor's clone. The parameters stay shared, since FSDP swaps them."""
+    clones: dict[Tensor, Tensor] = {}
+    others: dict[int, Any] = {}
+
+    def own(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            is_state = not (value.requires_grad or isinstance(value, nn.Parameter)) and _can_be_written(value)
+            if is_state and value not in clones:
+                clones[value] = value.clone()
+            return clones.get(value, value)
+        if type(value) in CONTAINERS:
+            return others.setdefault(id(value), value.copy())
+        return others.setdefault(id(value), copy.deepcopy(value)) if is_generator(value) else value
+
+    copies = [
+        {name: value if name in MODULE_PARTS else own(value) for name, value in attributes.items()}
+        | {BUFFERS: {name: own(buffer) for name, buffer in attributes[BUFFERS].items()}}
+        for attributes in layers
+    ]
+    return copies, clones
+
+
+def _copied(value: Any, of_tensor: Callable[[Tensor], Tensor], copies: dict[int, Any]) -> Any:
+    """`copies` holds those made so far, by the original's `id`."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, Tensor):
+        copies[id(value)] = of_tensor(value)
+    elif is_generator(value):
+        copies[id(value)] = copy.deepcopy(value)
+    elif isinstance(value, tuple):
+        items = [_copied(item, of_tensor, copies) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return tuple.__new__(type(value), items)
+    elif isinstance(value, list | dict) or (has_state(value) and not callable(value) and not isinstance(value, Enum)):
+        copies[id(value)] = made = copy.copy(value)
+        holder: Any = made if isinstance(made, list | dict) else vars(made)
+        for key, item in list(enumerate(holder) if isinstance(holder, list) else holder.items()):
+            if (new := _copied(item, of_tensor, copies)) is not item:
+                holder[key] = new
+    return copies.get(id(value), value)
+
+
+def _can_be_written(tensor: Tensor) -> bool:
+    """And copied with its strides, on which a kernel's order of summing may depend."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
+        return False
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
