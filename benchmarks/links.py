@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import show_heading, show_row, summary, verdict
-from runner import cli
+from runner import cli, tree
 from runner.launch.local.spawner import Spawner
+from runner.plan import even_ranges
+from runner.plugins.strategies.ddp.routes import busiest, lightest_routes
 from tests.support.hosts import Host, UnavailableError, hosts
 from tests.support.runs import records, wait_until
 
@@ -27,7 +29,8 @@ PARITIES = ("exact", "fast")
 # The counters are read at these steps, clear of the start's and the end's own messages.
 FIRST, LAST, STEPS = 5, 45, 50
 # Packet headers, the step's message, and counters that are read a little after their step's end.
-MOST_OVER_RING = 1.05
+MOST_OVER_FORMULA = 1.05
+MOST_OVER_FAST = 1.15
 EXPERIMENT = [
     *("data._target_=benchmarks.growth.synthetic", f"+data.rows={64 * STEPS}", "batch.size=64"),
     *("model=mlp", "model.hidden=[1024,1024]", "strategy=ddp", "logger=none", "trainer.accelerator=cpu"),
@@ -112,9 +115,16 @@ def measure(jobs: Sequence[Job]) -> dict[Job, Step]:
         return steps
 
 
+def gradients_sent(job: Job, slices: int) -> float:
+    """By the busiest replica in a step, as docs/design/traffic.md has it."""
+    spans = tuple(tuple(tree.subtrees(held, slices)) for held in even_ranges(slices, job.replicas))
+    is_like_a_ring = job.parity == "fast" or all(len(held) == 1 for held in spans)
+    return 2 * (job.replicas - 1) / job.replicas if is_like_a_ring else busiest(lightest_routes(spans))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=int, nargs="+", default=[2, 4, 8])
+    parser.add_argument("--replicas", type=int, nargs="+", default=[2, 3, 4, 8])
     parser.add_argument("--slices", type=int, default=8)
     parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -130,19 +140,22 @@ def main() -> int:
         print(f"Nothing was measured, since this machine cannot make hosts: {error}", file=sys.stderr)
         return 2
     show_heading(
-        *("Replicas", "Parity", "Step (ms)", "Ring's time on the link (ms)"),
-        *("Sent, mean (MB)", "Sent, most (MB)", "Ring (MB)", "Most / ring"),
+        *("Replicas", "Parity", "Step (ms)", "Step / fast's", "Formula's time on the link (ms)"),
+        *("Sent, mean (MB)", "Sent, most (MB)", "Formula (MB)", "Ring (MB)"),
     )
-    ratios = []
+    over_fast, over_formula = [], []
     for job, step in sorted(steps.items()):
-        ring = 2 * (job.replicas - 1) / job.replicas * step.gradient
-        ratios.append(max(step.sent) / ring)
-        times = (f"{1000 * seconds:.0f}" for seconds in (step.seconds, 8 * ring / BITS_PER_SECOND))
-        sizes = (f"{size / 1e6:.2f}" for size in (statistics.mean(step.sent), max(step.sent), ring))
-        show_row([*job, *times, *sizes, f"{ratios[-1]:.2f}"])
+        fast = job._replace(parity="fast")
+        formula, ring = (gradients_sent(one, options.slices) * step.gradient for one in (job, fast))
+        over_fast.append(step.seconds / steps[fast].seconds)
+        over_formula.append(max(step.sent) / formula)
+        times = (f"{1000 * step.seconds:.0f}", f"{over_fast[-1]:.2f}", f"{8000 * formula / BITS_PER_SECOND:.0f}")
+        sizes = (f"{size / 1e6:.2f}" for size in (statistics.mean(step.sent), max(step.sent), formula, ring))
+        show_row([*job, *times, *sizes])
     return verdict(
-        max(ratios) <= MOST_OVER_RING,
-        f"a replica sends at most {max(ratios):.2f}× the bytes of a ring all-reduce, of {MOST_OVER_RING}× allowed",
+        max(over_fast) <= MOST_OVER_FAST and max(over_formula) <= MOST_OVER_FORMULA,
+        f"a step takes at most {max(over_fast):.2f}× that of parity=fast, of {MOST_OVER_FAST}× allowed, and a replica "
+        f"sends at most {max(over_formula):.2f}× the formula's bytes, of {MOST_OVER_FORMULA}× allowed",
     )
 
 

@@ -1,4 +1,4 @@
-"""A TCP link between each two of a few replicas, for each step's message and for a small model's gradient.
+"""A TCP link between each two of a few replicas, for each step's message and for gradients on a CPU.
 
 A Gloo collective passes through two more threads on each side, which costs more than a small model's forward pass.
 """

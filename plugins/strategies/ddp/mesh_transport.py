@@ -16,7 +16,7 @@ from runner.comm import Channel
 from .buckets import Bucket
 from .group import Group
 from .mesh import Mesh
-from .routes import Spans, direct_routes, lightest_routes, root_of
+from .routes import Spans, direct_routes, in_order, lightest_routes, root_of
 from .waiting import SUMMING
 
 # 17 ms on a link of 1 Gbit/s, which is long beside the pause between two buckets.
@@ -105,10 +105,9 @@ class Schedule:
             for number, node in enumerate(spans[rank])
             for segment, values in enumerate(bucket.partial_sum(number).values.tensor_split(len(routes)))
         }
-        # Every hop comes after those that it waits for, so a link that keeps this order never blocks for good.
-        hops = sorted((hop.depth, segment, hop) for segment, route in enumerate(routes) for hop in route)
-        incoming = [((segment, hop.node), hop.source) for _, segment, hop in hops if hop.target == rank]
-        outgoing = [((segment, hop.node), hop.target) for _, segment, hop in hops if hop.source == rank]
+        hops = in_order(routes)
+        incoming = [((segment, hop.node), hop.source) for segment, hop in hops if hop.target == rank]
+        outgoing = [((segment, hop.node), hop.target) for segment, hop in hops if hop.source == rank]
 
         sizes = {term: len(self._totals[term[0]]) for term, _ in incoming if term[1] != self._root}
         room = scratch(sum(sizes.values()) * total.itemsize).view(total.dtype).split_with_sizes([*sizes.values()])

@@ -19,7 +19,7 @@ class OrderedSum:
 
     def __init__(self, group: Group, like: Mapping[str, Tensor]) -> None:
         self.names = list(like)
-        mesh = group.mesh_for(0)  # At any size, since its two directions never wait for each other, as Gloo's do.
+        mesh = group.mesh_for(0)  # At any size, since it has fewer copies and lighter routes than Gloo.
         self._transport = MeshTransport(group, mesh) if mesh else CollectiveTransport(group)
         self._buckets = in_buckets(like, self._transport.bucket_bytes, group.device, group.size)
 
