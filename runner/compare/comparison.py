@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runner.compare.experiments import Group, differing, fill_gaps, grouped, over_seeds
+from runner.compare.experiments import Group, differing, fill_gaps, grouped
 from runner.compare.explain import difference, unfinished
+from runner.compare.means import over_folds, over_seeds
 from runner.compare.runs import ComparedRun
 from runner.contracts import Config
 from runner.records.checks.facts import differing_sources
@@ -29,6 +30,7 @@ def compare(runs: Sequence[ComparedRun]) -> Config:
         "sources": differing_sources([run.summary for run in runs]),
         "experiments": experiments,
         "seeds": over_seeds(runs),
+        "folds": over_folds(runs),
         "runs": [_row(run, ids[run]) for run in runs],
     }
 

@@ -1,7 +1,6 @@
 """Sorting runs into experiments, and finding the settings that tell those apart."""
 
 from collections.abc import Callable, Sequence
-from statistics import fmean, stdev
 from typing import NamedTuple
 
 from runner.compare.runs import ComparedRun
@@ -77,42 +76,3 @@ def differing(settings: Sequence[Config]) -> dict[str, list[object]]:
         key for index, ours in enumerate(settings) for theirs in settings[:index] for key in _differences(theirs, ours)
     )
     return {key: [one.get(key, ABSENT) for one in settings] for key in dict.fromkeys(keys)}
-
-
-def over_seeds(runs: Sequence[ComparedRun]) -> list[Config]:
-    """The mean and the sample standard deviation of each metric, for finished runs that differ only by seed."""
-    by_layout: dict[str | None, Group] = {}
-    for run in runs:
-        if run.finished:
-            by_layout.setdefault(_layout_if_inexact(run), []).append(run)
-    found = []
-    for alike in by_layout.values():
-        for family in grouped(alike, apart_from=("seed",)):
-            if len(by_seed := grouped(family)) > 1:
-                seeds = [group[0].settings["seed"] for group in by_seed]
-                found.append({"runs": [run.name for run in family], "seeds": seeds, "metrics": _statistics(by_seed)})
-    return found
-
-
-def _layout_if_inexact(run: ComparedRun) -> str | None:
-    """Where a run is not exact its layout shapes the result, so it differs from the others by more than its seed."""
-    if run.summary.get("exact"):
-        return None
-    strategy = sorted((key, value) for key, value in run.written.items() if key.startswith("strategy."))
-    return str([run.summary.get("replicas"), run.summary.get("inexact_because"), run.written.get("parity"), strategy])
-
-
-def _statistics(by_seed: Sequence[Group]) -> Config:
-    """For each metric that all of the runs have."""
-    runs = [run for group in by_seed for run in group]
-    metrics: Config = {}
-    for key in runs[0].metrics:
-        if key.endswith("/samples") or any(key not in run.metrics for run in runs):
-            continue
-        if any(run.metrics[key] is None for run in runs):
-            metrics[key] = {"mean": None, "std": None}  # Leaving out a seed that diverged would flatter the rest.
-            continue
-        # A seed counts once, on however many layouts it ran.
-        values = [fmean(run.metrics[key] for run in group) for group in by_seed]
-        metrics[key] = {"mean": fmean(values), "std": stdev(values)}
-    return metrics

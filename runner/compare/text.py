@@ -42,7 +42,7 @@ def findings(comparison: Config) -> list[tuple[int, str]]:
 
 
 def side_tables(comparison: Config) -> list[tuple[str, Table]]:
-    """The settings, source files and layouts that differ, and the means over seeds, each with a header row."""
+    """The settings, source files and layouts that differ, and the means over seeds and folds, with header rows."""
     tables = []
     if settings := comparison["settings"]:
         names = [f"{experiment['id']}: {_few(experiment['runs'])}" for experiment in comparison["experiments"]]
@@ -53,13 +53,14 @@ def side_tables(comparison: Config) -> list[tuple[str, Table]]:
         tables.append(("Source files that differ, by their hashes", _matrix("run", names, hashes)))
     if layout := comparison["layout"]:
         tables.append(("Layout, which is no part of the experiment", _matrix("run", names, layout)))
-    if families := comparison["seeds"]:
+    for over in filter(comparison.get, ("seeds", "folds")):
+        families = comparison[over]
         keys = list(dict.fromkeys(key for family in families for key in family["metrics"]))
         rows = [
-            [_few(family["runs"]), shown(family["seeds"]), *(_spread(family["metrics"].get(key)) for key in keys)]
+            [_few(family["runs"]), shown(family[over]), *(_spread(family["metrics"].get(key)) for key in keys)]
             for family in families
         ]
-        tables.append(("Over seeds: mean ± standard deviation", [["runs", "seeds", *keys], *rows]))
+        tables.append((f"Over {over}: mean ± standard deviation", [["runs", over, *keys], *rows]))
     return tables
 
 

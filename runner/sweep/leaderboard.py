@@ -11,14 +11,22 @@ from runner.records.tables import write_table
 from runner.records.terminal.console import Console
 from runner.records.tracker import Tracker, run_info
 from runner.sweep.jobs import NOT_STARTED, Entry
+from runner.sweep.means import means_table
 from runner.text import number, shown_path, table
 
 TABLE = "sweep.csv"
+MEANS = "means.csv"
 MOST_UNSTARTED_SHOWN = 10
 
 
-def show(entries: Sequence[Entry], sweep_folder: str, console: Console, hurried: Callable[[], bool]) -> None:
-    """Print the table, write it to the sweep's folder and give it to the logger."""
+def show(
+    entries: Sequence[Entry],
+    families: Sequence[Config],
+    sweep_folder: str,
+    console: Console,
+    hurried: Callable[[], bool],
+) -> None:
+    """Print the table, write it to the sweep's folder and give it to the logger. `families` are for `means_table`."""
     metric, higher_is_better = _criterion([entry.summary for entry in entries])
     ranked = sorted(entries, key=lambda entry: _place(entry.summary, metric, higher_is_better))
     header, rows = _table(ranked, metric)
@@ -29,6 +37,10 @@ def show(entries: Sequence[Entry], sweep_folder: str, console: Console, hurried:
         console.say(f"\n{table([header, *started])}\n{unstarted:,} jobs were {NOT_STARTED}.")
     else:
         console.say(f"\n{table([header, *cells])}")
+    if families:
+        titles, means = means_table(families, entries, header[3:-1], higher_is_better)
+        console.say(f"\n{table([titles, *([_cell(value) for value in row] for row in means)])}")
+        write_table(folder / MEANS, titles, means)
     for entry in entries:
         if error := entry.summary.get("error"):
             lines = error.splitlines()
