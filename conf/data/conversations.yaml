@@ -6,5 +6,7 @@ test_path: null
 val_size: 0.05  # A share of the rows, or a number of rows.
 test_size: 0.05
 split_seed: 0
+folds: null  # For cross-validation: one of this many folds is the validation split.
+fold: null  # Which one, from 0.
 context: null  # Longer rows are cut. Unset: 1024 tokens, or fewer if the model reads no more.
 chat_template: null  # plain, or a Jinja file. Unset: the tokenizer's own.

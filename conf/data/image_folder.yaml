@@ -5,5 +5,7 @@ channels: null  # 1 or 3. Without it: 1 if every training image is grey.
 val_size: 0.1  # The share of each class, where there is no val folder.
 test_size: 0.1
 split_seed: 0
+folds: null  # For cross-validation: one of this many folds is the validation split.
+fold: null  # Which one, from 0.
 shift: 0.05  # Training images move by up to this share of each side.
 flip: false  # Mirror half of the training images.

@@ -1,12 +1,13 @@
 # Many Parquet or JSON Lines files, streamed. Columns are read as with data=table.
 _target_: runner.plugins.data.shards.dataset.shards
-path: null  # A folder, a glob or an fsspec URL. A folder may hold train, val and test folders.
+path: null  # A folder, a glob or an fsspec URL. Folders or files may be named train, val and test.
 target: null
 val_path: null
 test_path: null
 block_rows: 4096  # Rows are read, and shuffled, in blocks of this many.
 sample_rows: 20000  # The encoding is fitted on this many training rows, drawn from all files.
 ignore: []
+numeric: []
 categorical: []
 text: []
 missing: [NA, N/A, n/a, "#N/A", NaN, nan, "null", "NULL", "?"]
@@ -14,3 +15,4 @@ max_categories: 1000
 text_features: 2048
 decimal: null  # point or comma
 date_order: null  # dmy or mdy
+read_as_release: null  # 0.1 reads files by that release's rules. A stored run keeps the rules that it had.

@@ -1,4 +1,4 @@
-# A CSV, TSV, Parquet or JSON Lines file. Columns are given by name, or by number from 0 (-1 is the last).
+# A CSV, TSV, Parquet, JSON or .xlsx file, or its URL. Columns are given by name, or by number from 0 (-1 is the last).
 _target_: runner.plugins.data.table.dataset.table
 path: null
 target: null
@@ -7,7 +7,11 @@ test_path: null
 val_size: 0.1  # A share of the rows, or a number of rows.
 test_size: 0.2
 split_seed: 0
+folds: null  # For cross-validation: one of this many folds is the validation split.
+fold: null  # Which one, from 0.
+group: null  # A column, such as a patient's id. Rows that share its value stay in one split.
 ignore: []  # Columns to leave out.
+numeric: []  # Columns to read as numbers, whatever they look like.
 categorical: []  # Columns to read as categories, whatever they look like.
 text: []  # Columns to read as free text.
 missing: [NA, N/A, n/a, "#N/A", NaN, nan, "null", "NULL", "?"]  # Besides empty cells.
@@ -17,7 +21,9 @@ text_features: 2048  # For each text column.
 # How the file is spelt. null finds it from the file.
 separator: null  # One character, or comma, semicolon, tab or space.
 charset: null
+sheet: null  # Of a workbook.
 header: null
 skip_lines: null  # Lines above the table.
 decimal: null  # point or comma
 date_order: null  # dmy or mdy
+read_as_release: null  # 0.1 reads files by that release's rules. A stored run keeps the rules that it had.

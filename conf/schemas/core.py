@@ -20,6 +20,8 @@ from runner.config.schema import (
     Width,
 )
 
+from .folds import Folded
+
 
 class Linear(Schema):
     weight: float | None
@@ -45,11 +47,11 @@ class ResNet(Schema):
     blocks: Layers
 
 
-class Digits(DataSchema):
+class Digits(Folded):
     task = "classification"
 
 
-class Mnist(DataSchema):
+class Mnist(Folded):
     task = "classification"
     layout = paths = ("root",)
     root: Text | None

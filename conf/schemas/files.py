@@ -5,16 +5,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from runner.config.schema import Count, DataSchema, Fraction, Natural, Schema, Text
+from runner.config.schema import Count, Fraction, Natural, Schema, Text
 from runner.contracts import Config
 from runner.errors import InputError
 
+from .folds import Folded
 from .table import Columns
 
 Side = Annotated[int, Field(ge=1, le=4096)]
 
 
-class ImageFolder(DataSchema):
+class ImageFolder(Folded):
     task = "classification"
     layout = paths = ("path",)
     path: Text | None
@@ -49,7 +50,8 @@ class Shards(Columns):
         # Only this choice should pay for importing fsspec.
         listing = import_module("runner.plugins.data.shards.listing")
         try:
-            splits, _ = listing.by_split(listing.Place("data.path", path, config["trainer"]["timeout"]))
+            as_released = config["data"].get("read_as_release") is not None
+            splits, _ = listing.by_split(listing.Place("data.path", path, config["trainer"]["timeout"], as_released))
         except InputError as error:
             raise InputError(f"{error}\nIf only other hosts have the files, set batch.slices.") from error
         return len(splits["train"])

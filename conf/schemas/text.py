@@ -19,6 +19,7 @@ from runner.config.schema import (
 )
 
 from .core import Task
+from .folds import Folded
 
 MOST_RANK = 2**14
 
@@ -51,7 +52,7 @@ class PlainText(DataSchema):
         return self
 
 
-class Conversations(DataSchema):
+class Conversations(Folded):
     task = "language_model"
     layout = paths = ("path", "val_path", "test_path")
     # The logits of a long row take hundreds of megabytes, so an evaluation's slice is no larger than a step's.

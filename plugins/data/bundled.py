@@ -7,17 +7,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runner.engine import TensorRows
+from runner.engine import Splits, TensorRows
+
+from .folds import chosen_fold
 
 DIGITS_SPLITS = {"train": 1257, "val": 180, "test": 360}
 
 
-def digits() -> dict[str, TensorRows]:
+def digits(folds: int | None = None, fold: int | None = None) -> Splits:
     """scikit-learn's 1,797 handwritten digits of 1×8×8, centred, in one fixed split."""
     table = torch.from_numpy(_digits_table())
     images, labels = ((table[:, :-1] - 5) / 6).float().view(-1, 1, 8, 8), table[:, -1].long()
-    parts = torch.from_numpy(np.random.RandomState(0).permutation(len(table))).split(list(DIGITS_SPLITS.values()))
-    return {name: TensorRows(images[rows], labels[rows], 10) for name, rows in zip(DIGITS_SPLITS, parts, strict=True)}
+    order = torch.from_numpy(np.random.RandomState(0).permutation(len(table)))
+    parts = dict(zip(DIGITS_SPLITS, order.split(list(DIGITS_SPLITS.values())), strict=True))
+    if chosen := chosen_fold(folds, fold):
+        rest = order[: -DIGITS_SPLITS["test"]]
+        parts |= {name: rest[places] for name, places in chosen.split(labels[rest].numpy()).items()}
+    datasets = {name: TensorRows(images[rows], labels[rows], 10) for name, rows in parts.items()}
+    return Splits(datasets, notes=[str(chosen)] if chosen else [])
 
 
 def points(x: Sequence[float], y: Sequence[float]) -> dict[str, TensorRows]:

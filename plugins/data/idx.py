@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from runner.engine import TensorRows
+from runner.engine import Splits, TensorRows
 from runner.errors import InputError
 
 from .download import cache_folder, download
+from .folds import Fold, chosen_fold
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 CLASSES = 10
@@ -40,14 +41,15 @@ FASHION_SUMS = (
 )
 
 
-def mnist(root: str | None, val_rows: int) -> dict[str, TensorRows]:
+def mnist(root: str | None, val_rows: int, folds: int | None = None, fold: int | None = None) -> Splits:
     """Handwritten digits of 1×28×28 in [0, 1], by Y. LeCun and C. Cortes."""
-    return _splits(_folder(root, "mnist", MNIST_MIRRORS, MNIST_SUMS), "MNIST", val_rows)
+    return _splits(_folder(root, "mnist", MNIST_MIRRORS, MNIST_SUMS), "MNIST", val_rows, chosen_fold(folds, fold))
 
 
-def fashion_mnist(root: str | None, val_rows: int) -> dict[str, TensorRows]:
+def fashion_mnist(root: str | None, val_rows: int, folds: int | None = None, fold: int | None = None) -> Splits:
     """Zalando's pictures of clothing, 1×28×28 in [0, 1]."""
-    return _splits(_folder(root, "fashion_mnist", FASHION_MIRRORS, FASHION_SUMS), "FashionMNIST", val_rows)
+    folder = _folder(root, "fashion_mnist", FASHION_MIRRORS, FASHION_SUMS)
+    return _splits(folder, "FashionMNIST", val_rows, chosen_fold(folds, fold))
 
 
 def _folder(root: str | None, name: str, mirrors: Sequence[str], sums: Sequence[str]) -> Path:
@@ -59,7 +61,7 @@ def _folder(root: str | None, name: str, mirrors: Sequence[str], sums: Sequence[
     return cache_folder(name)
 
 
-def _splits(folder: Path, torchvision_name: str, val_rows: int) -> dict[str, TensorRows]:
+def _splits(folder: Path, torchvision_name: str, val_rows: int, fold: Fold | None) -> Splits:
     paths = [_find(folder, torchvision_name, name) for name in FILES]
     images, labels, test_images, test_labels = map(_read, paths, (3, 1, 3, 1))
     for path, pictures, classes in ((paths[1], images, labels), (paths[3], test_images, test_labels)):
@@ -73,15 +75,13 @@ def _splits(folder: Path, torchvision_name: str, val_rows: int) -> dict[str, Ten
             f"{paths[2]} holds images of {tuple(test_images.shape[1:])}, and {paths[0]} of {tuple(images.shape[1:])}.\n"
             "Put the four files of one data set in data.root."
         )
-    if val_rows >= len(labels):
+    if not fold and val_rows >= len(labels):
         raise InputError(f"data.val_rows={val_rows} leaves none of the {len(labels)} training rows. Set it lower.")
     cut = len(labels) - val_rows
-    parts = {
-        "train": (images[:cut], labels[:cut]),
-        "val": (images[cut:], labels[cut:]),
-        "test": (test_images, test_labels),
-    }
-    return {name: TensorRows(x.unsqueeze(1), y.long(), CLASSES, _to_unit_range) for name, (x, y) in parts.items()}
+    rows = fold.split(labels.numpy()) if fold else {"train": slice(cut), "val": slice(cut, None)}
+    parts = {name: (images[some], labels[some]) for name, some in rows.items()} | {"test": (test_images, test_labels)}
+    datasets = {name: TensorRows(x.unsqueeze(1), y.long(), CLASSES, _to_unit_range) for name, (x, y) in parts.items()}
+    return Splits(datasets, notes=[str(fold)] if fold else [])
 
 
 def _to_unit_range(pixels: Tensor) -> Tensor:

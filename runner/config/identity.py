@@ -58,6 +58,11 @@ ADDED: Config = {
     "trainer.val_check_interval": None,
     "task.monitor_mode": None,
     "optimizer.fused": None,
+    "data.folds": None,
+    "data.fold": None,
+    "data.group": None,
+    "data.sheet": None,
+    "data.numeric": [],
     "model.lora.r": 0,
     "model.lora.alpha": 8,
     "model.lora.dropout": 0.0,
@@ -76,8 +81,9 @@ def flattened(config: Config) -> Config:
     settings = dict(leaves(config, ""))
 
     def is_absent(key: str) -> bool:
-        # A user's own model may always have had a setting of the same name.
-        is_users = key.startswith("model.") and not str(settings.get("model._target_")).startswith("runner.")
+        # A user's own model or data may always have had a setting of the same name.
+        group = key.partition(".")[0]
+        is_users = group in ("model", "data") and not str(settings.get(f"{group}._target_")).startswith("runner.")
         return key in ADDED and settings[key] == ADDED[key] and not is_users
 
     return {key: value for key, value in settings.items() if not is_absent(key)}
@@ -150,6 +156,7 @@ def with_own_places(config: Config, own: Config) -> Config:
     """The leader's config, with the places where this host keeps the data."""
     known = own["data"].keys() & config["data"].keys()
     places = {name: own["data"][name] for name in known if is_layout(f"data.{name}", config)}
+    places.pop("read_as_release", None)  # It follows from the stored run, which only the leader has.
     data = {**config["data"], **places}
     with suppress(InputError):  # A follower's values have met no schema yet. A wrong one fails as the data is read.
         data = validated_group("data", data)

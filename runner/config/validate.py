@@ -19,6 +19,7 @@ from runner.errors import InputError, suggest
 from runner.text import shown
 
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
+FOLDED_DATA = "data=table, image_folder, conversations, digits, mnist and fashion_mnist"
 SPELT_VALUE = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|true|false|null|\[.*\]", re.IGNORECASE)
 UNQUOTE = "Write it without quotes, or if it comes from ${oc.env:…}, put ${oc.decode:…} around that."
 
@@ -99,7 +100,9 @@ def _describe(schema: type[BaseModel], error: ValidationError, values: Config, p
         if key in seen:  # Each arm of a union reports the same value.
             continue
         seen.add(key)
-        if fault["type"] == "extra_forbidden":
+        if fault["type"] == "extra_forbidden" and key in ("data.folds", "data.fold"):
+            yield f"{key} is not a setting here. Folds are drawn by {FOLDED_DATA}."
+        elif fault["type"] == "extra_forbidden":
             stem = key.removesuffix(path[-1])
             remedy = suggest(path[-1], owner.model_fields, stem)
             yield equivalent(key) or f"{key} is not a setting here. {remedy}".rstrip()

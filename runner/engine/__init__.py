@@ -9,7 +9,7 @@ from runner.engine.checkpoint.relay import sync as sync_folder
 from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.data.splits import Data, Splits, TensorRows
-from runner.engine.device.digests import digest
+from runner.engine.device.digests import Pieces, digest
 from runner.engine.device.transfer import ask_host, on_host, to_device
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Prompt
@@ -28,6 +28,7 @@ __all__ = [
     "Experiment",
     "Gradients",
     "Pass",
+    "Pieces",
     "Process",
     "Prompt",
     "Report",

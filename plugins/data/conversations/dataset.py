@@ -16,6 +16,7 @@ from runner.engine import Prompt, Splits, digest
 from runner.errors import InputError
 from runner.progress import report, still_working, warn
 
+from ..folds import chosen_fold
 from .encoding import NO_ANSWER, Encoded, Encoder, read_template
 from .reading import example_of, rows_of
 from .vocabularies import Bytes, Pieces
@@ -146,6 +147,8 @@ def conversations(
     tokenizer: Any = None,
     encoding: Mapping[str, Any] | None = None,
     new_rows: bool = False,
+    folds: int | None = None,
+    fold: int | None = None,
 ) -> Splits:
     vocabulary = Bytes() if tokenizer is None else Pieces(tokenizer)
     context = context or min(USUAL_CONTEXT, vocabulary.limit)
@@ -157,18 +160,23 @@ def conversations(
         for warning in file.warnings():
             warn(warning)
 
-    rows = files["path"].rows
+    rows, chosen = files["path"].rows, None if new_rows else chosen_fold(folds, fold, split_seed)
     if new_rows:  # Each keeps its place among the predictions. The engine reads the shapes from the train split.
         splits = {"train": rows, "test": rows}
     else:
         own = {name: files[f"{name}_path"].rows for name in ("val", "test") if f"{name}_path" in files}
         sizes = {name: size for name, size in (("test", test_size), ("val", val_size)) if size and name not in own}
+        if chosen:
+            sizes.pop("val", None)
         splits = _split(rows, sizes, split_seed) | own
+        if chosen:
+            rest = splits["train"]
+            splits |= {name: [rest[row] for row in some] for name, some in chosen.split(np.zeros(len(rest))).items()}
         splits = {name: [row for row in its if len(row.tokens)] for name, its in splits.items()}
     return Splits(
         {name: Conversations(its, context, vocabulary) for name, its in splits.items()},
         task="language_model",
-        notes=[file.note() for file in files.values()],
+        notes=[file.note() for file in files.values()] + ([str(chosen)] if chosen else []),
         encoding={"tokenizer": vocabulary.name, "chat_template": template},
         input_shape=(context,),
     )

@@ -5,10 +5,13 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
+import numpy as np
+
 from runner.engine import Splits
 from runner.errors import InputError
 
 from ..file_names import first_few
+from ..folds import chosen_fold
 from .decoding import Header, read_header
 from .listing import Labelled, draw_splits, find_images
 from .rows import Images
@@ -27,6 +30,8 @@ def image_folder(
     flip: bool = False,
     encoding: Mapping[str, Any] | None = None,
     new_rows: bool = False,
+    folds: int | None = None,
+    fold: int | None = None,
 ) -> Splits:
     """The encoding holds "classes", "shape" as (channels, height, width), and each channel's "mean" and "deviation"."""
     if path is None:
@@ -35,16 +40,26 @@ def image_folder(
     if not root.is_dir():
         raise InputError(f"data.path={path} is no folder. Name one that holds a folder of images for each class.")
     splits, skipped = find_images(root)
+    chosen = None if new_rows else chosen_fold(folds, fold, split_seed)
     if new_rows:
         splits = {"test": [image for images in splits.values() for image in images]}
     elif "train" not in splits:
         raise InputError(f"data.path={path} has {' and '.join(splits)} images, and no train folder. Add one.")
+    elif chosen and "val" in splits:
+        raise InputError(
+            f"data.path={path} has a val folder, and data.folds would replace it. Move its images to train."
+        )
     else:
         shares = {name: share for name, share in (("test", test_size), ("val", val_size)) if name not in splits}
         splits |= draw_splits(splits["train"], shares, split_seed)
+        if chosen:  # After the draw, so that the test images are those of a run without folds.
+            rest = sorted(splits["train"] + splits["val"])
+            places = chosen.split(np.array([image.label for image in rest]))
+            splits |= {name: [rest[place] for place in some] for name, some in places.items()}
 
     headers = {name: [read_header(image.file) for image in images] for name, images in splits.items()}
-    fitted = dict(encoding or {"classes": _classes(splits["train"]), "shape": _shape(headers["train"], size, channels)})
+    labelled = splits["train"] + splits["val"] if chosen else splits.get("train", [])  # A fold may take a whole class.
+    fitted = dict(encoding or {"classes": _classes(labelled), "shape": _shape(headers["train"], size, channels)})
     _refuse_new_classes(splits, fitted["classes"])
     datasets = {name: Images(name, images, fitted) for name, images in splits.items() if images}
     if new_rows:
@@ -55,6 +70,8 @@ def image_folder(
         fitted |= datasets["train"].moments()  # In place, so that every split sees them.
 
     notes = [_describe(fitted, [header for found in headers.values() for header in found])]
+    if chosen:
+        notes.append(str(chosen))
     if skipped:
         names = first_few([str(file.relative_to(root)) for file in skipped])
         notes.append(f"not read, being hidden, empty, no image or in no class folder: {names}")

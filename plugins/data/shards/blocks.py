@@ -9,11 +9,13 @@ from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from fsspec.utils import infer_compression
 
 from runner.errors import InputError
 from runner.progress import still_working
 
-from ..table.reading import as_json_text, json_object, without_index
+from ..table.json_rows import as_json_text, json_object
+from ..table.reading import without_index
 from .listing import PARQUET, Place
 
 BUFFER_BYTES = 1 << 16
@@ -26,11 +28,16 @@ def blocks(
     """The blocks from number `first` on. JSON may leave out a missing cell, so its blocks are given all `columns`."""
     try:
         system, path = place.locate(name)
-        with system.open(path, "rb", compression="infer") as file:
+        partitions = place.partitions(name, columns)
+        columns = [column for column in columns if column not in partitions]
+        with system.open(path, "rb", compression=infer_compression(name)) as file:
             is_parquet = name.lower().endswith(PARQUET)
             found = _parquet(file, rows, first * rows) if is_parquet else _json(file, rows, first * rows, columns)
             for block in found:
                 still_working()
+                for key, value in partitions.items():
+                    if key not in block.column_names:
+                        block = block.append_column(key, pa.repeat(pa.scalar(value, pa.string()), len(block)))
                 yield block
     except Exception as error:  # Each file system and each codec has errors of its own.
         cause = error if isinstance(error, InputError) else f"{error!r}. Check the file and the way to it."

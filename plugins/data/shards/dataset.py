@@ -8,11 +8,10 @@ from runner.errors import InputError
 
 from ..file_names import first_few
 from ..table import MISSING, Options, Spelling, describe
+from ..urls import SECONDS_OUTSIDE_A_RUN
 from .listing import Place, by_split
 from .rows import ShardRows
 from .survey import Encoder, Source, fit_sample, index
-
-SECONDS_OUTSIDE_A_RUN = 60
 
 
 def shards(
@@ -34,19 +33,22 @@ def shards(
     tokenizer: Any = None,
     encoding: Mapping[str, Any] | None = None,
     new_rows: bool = False,
+    numeric: Sequence[str | int] = (),
+    read_as_release: str | None = None,
 ) -> Splits:
     if path is None or target is None:
         raise InputError("data=shards needs data.path, a folder or a glob of files, and data.target, a column.")
     process = Process.current
     timeout = process.timeout if process else SECONDS_OUTSIDE_A_RUN
     paths = {"data.path": path, "data.val_path": val_path, "data.test_path": test_path}
-    places = {key: Place(key, one, timeout) for key, one in paths.items() if one is not None}
-    spelling = Spelling([str(cell) for cell in missing], decimal, date_order)
-    options = Options(ignore, categorical, text, max_categories, text_features, chosen_task, tokenizer is not None)
+    as_released, as_text = read_as_release is not None, tokenizer is not None
+    places = {key: Place(key, one, timeout, as_released) for key, one in paths.items() if one is not None}
+    spelling = Spelling([str(cell) for cell in missing], decimal, date_order, as_released)
+    options = Options(ignore, categorical, text, max_categories, text_features, chosen_task, as_text, numeric)
 
     def survey() -> dict[str, Any]:
         sources, notes = _sources(places, new_rows)
-        fitted = encoding or fit_sample(sources["train"], target, options, spelling, sample_rows, block_rows)
+        fitted = encoding or fit_sample(sources["train"], target, options, spelling, sample_rows, block_rows, notes)
         encoder = Encoder(fitted, spelling, block_rows, new_rows)
         indexes = {split: index(split, source, encoder) for split, source in sources.items()}
         notes += describe(fitted) + [note for one in indexes.values() for note in one.pop("notes")]
@@ -65,10 +67,11 @@ def shards(
 def _sources(places: Mapping[str, Place], new_rows: bool) -> tuple[dict[str, Source], list[str]]:
     """Each split's files, and what the user should know of them."""
     main = places["data.path"]
-    splits, skipped = by_split(main)
     if new_rows:
-        sources = {"test": Source(main, sorted(name for names in splits.values() for name in names))}
+        names, skipped = main.names()
+        sources = {"test": Source(main, names)}
     else:
+        splits, skipped = by_split(main)
         sources = {split: Source(main, names) for split, names in splits.items()}
         for split in ("val", "test"):
             if place := places.get(f"data.{split}_path"):
@@ -87,4 +90,4 @@ def _sources(places: Mapping[str, Place], new_rows: bool) -> tuple[dict[str, Sou
 
 def _urls(source: Source) -> set[str]:
     system, root = source.place.locate("")
-    return {system.unstrip_protocol(root + name) for name in source.names}
+    return {system.unstrip_protocol(root.removesuffix(source.place.query) + name) for name in source.names}

@@ -1,20 +1,22 @@
 """Finding the files of data=shards. They are counted while the config is checked, so this must not import torch."""
 
-import os
 import posixpath
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from glob import has_magic
 from typing import Any
-from urllib.parse import urlsplit
-
-from fsspec.core import url_to_fs
+from urllib.parse import unquote
 
 from runner.errors import InputError
 
 from ..file_names import SPLIT_FOLDERS
+from ..urls import file_system, without_query
 
 PARQUET = (".parquet", ".pq")
 JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
+SPLIT_WORDS = {**SPLIT_FOLDERS, "training": "train", "dev": "val", "eval": "val", "testing": "test"}
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,18 @@ class Place:
     key: str
     path: str
     timeout: float
+    as_released: bool = False
+    """Whether to keep to the rules of release 0.1, for a run that it stored."""
+
+    @property
+    def query(self) -> str:
+        """That of a web address, which is sent for each file."""
+        return without_query(self.path)[1]
 
     def resolve(self) -> tuple[Any, str]:
-        """The file system and the path within it. Made anew each time, since a connection does not survive a fork."""
-        path, options = os.path.expanduser(self.path), {}
+        """The file system and the path within it."""
         try:
-            if urlsplit(path).scheme in ("http", "https"):
-                from aiohttp import ClientTimeout
-
-                limit = ClientTimeout(sock_connect=self.timeout, sock_read=self.timeout)
-                options = {"client_kwargs": {"timeout": limit}}
-            system, inner = url_to_fs(path, **options)
+            system, inner = file_system(self.path, self.timeout)
         except (ImportError, ValueError) as error:
             raise InputError(f"{self.key}={self.path} cannot be opened: {error}. Check its protocol.") from error
         return system, inner.rstrip("/")
@@ -42,7 +45,14 @@ class Place:
     def locate(self, name: str) -> tuple[Any, str]:
         """The file system, and the path within it of one of `names`."""
         system, inner = self.resolve()
-        return system, f"{_root(system, inner)}/{name}"
+        return system, f"{_root(system, inner)}/{name}{self.query}"
+
+    def partitions(self, name: str, known: Sequence[str]) -> dict[str, str | None]:
+        """The columns that folders such as year=2020 give a file. Those above this place count only if `known`."""
+        if self.as_released:
+            return {}
+        above = {key: value for key, value in _partitions(_root(*self.resolve())).items() if key in known}
+        return above | _partitions(posixpath.dirname(name))
 
     def names(self) -> tuple[list[str], list[str]]:
         """The sorted names of the shards, and of the other files."""
@@ -51,7 +61,8 @@ class Place:
             if _is_glob(system, inner):
                 found = [name for name, info in system.glob(inner, detail=True).items() if info["type"] != "directory"]
             else:
-                found = [inner] if _is_shard(inner) and system.isfile(inner) else system.find(inner)
+                is_file = _is_shard(inner) and system.isfile(inner + self.query)
+                found = [inner] if is_file else system.find(inner)
         except Exception as error:  # Each file system has errors of its own.
             raise InputError(f"{self.key}={self.path} cannot be listed: {error!r}. Check the path.") from error
         root = _root(system, inner)
@@ -66,17 +77,40 @@ class Place:
 
 
 def by_split(place: Place) -> tuple[dict[str, list[str]], list[str]]:
-    """The shards of each split, and the files that are not read. All is train, unless a folder has that name."""
+    """The shards of each split, by their folders or else their names, and the files that are not read."""
     shards, skipped = place.names()
+    found = [SPLIT_FOLDERS.get(name.partition("/")[0]) for name in shards]
     if not any(name.startswith("train/") for name in shards):
-        return {"train": shards}, skipped
-    splits: dict[str, list[str]] = {}
-    for name in shards:
-        if split := SPLIT_FOLDERS.get(name.partition("/")[0]):
-            splits.setdefault(split, []).append(name)
-        else:
-            skipped.append(name)
+        found = [None if place.as_released else _named_split(name) for name in shards]
+        if len(set(found)) == 1 or set(found) == {"train", None}:  # The names set nothing aside.
+            return {"train": shards}, skipped
+        if "train" not in found:
+            found = [split or "train" for split in found]
+    if "train" not in found:
+        raise InputError(
+            f"{place.key}={place.path} has only validation and test files, as {shards[0]} and {shards[-1]}.\n"
+            "Add training files, or pick the files of one split with a glob."
+        )
+    splits: dict[str, list[str]] = {"train": []}
+    for name, split in zip(shards, found, strict=True):
+        (splits.setdefault(split, []) if split else skipped).append(name)
     return splits, skipped
+
+
+def _named_split(name: str) -> str | None:
+    """As in data/test-00000-of-00001.parquet, iris_val.jsonl or split=train/0.parquet. The file's own name wins."""
+    for part in reversed(name.lower().split("/")):
+        if "=" in part and not re.match(r"(split|set|subset)=", part):
+            continue  # In group=test, the word is a value like any other.
+        named = {SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", part) if word in SPLIT_WORDS}
+        if len(named) == 1:
+            return named.pop()
+    return None
+
+
+def _partitions(folder: str) -> dict[str, str | None]:
+    pairs = (part.split("=", 1) for part in folder.split("/") if "=" in part[1:])
+    return {unquote(key): None if value == HIVE_NULL else unquote(value) for key, value in pairs}
 
 
 def _is_shard(name: str) -> bool:

@@ -14,7 +14,7 @@ from runner.errors import InputError
 from runner.progress import report
 
 from ..table import Encoded, Options, Spelling, encode, fit
-from ..table.columns import find_column
+from ..table.columns import Cells, find_column
 from .blocks import blaming, blocks
 from .listing import Place
 
@@ -67,7 +67,13 @@ def index(split: str, source: Source, encoder: Encoder) -> dict[str, Any]:
 
 
 def fit_sample(
-    source: Source, target: str | int, options: Options, spelling: Spelling, size: int, block_rows: int
+    source: Source,
+    target: str | int,
+    options: Options,
+    spelling: Spelling,
+    size: int,
+    block_rows: int,
+    notes: list[str],
 ) -> dict[str, Any]:
     """Fit on up to `size` rows, drawn evenly from all files. One more row stands for each class, however late."""
     place, names = source
@@ -96,8 +102,11 @@ def fit_sample(
     if not len(keys):
         raise InputError(f"The files of {place.key}={place.path} have no rows. Check the path.")
     sample, keys = _lowest(sample, keys, size)
+    sampled = Cells(_joined(sample, witnesses), spelling)
     with blaming("a sample of the training rows", 0):
-        return fit(_joined(sample, witnesses), target, options, spelling, np.arange(len(keys)))
+        encoding = fit(sampled, target, options, spelling, np.arange(len(keys)))
+    notes += dict.fromkeys(sampled.notes)
+    return encoding
 
 
 def _subject(note: str) -> tuple[str, str]:

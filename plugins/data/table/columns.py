@@ -1,7 +1,7 @@
 """A table's cells as text, numbers or dates. Every file format passes through here, so all give the same values."""
 
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,10 +12,12 @@ import pyarrow.compute as pc
 from runner.errors import InputError, suggest
 
 from .dates import ORDERS, parse_dates
-from .numbers import MARKS, Floats, parse_numbers, units
+from .numbers import BARE_AMOUNT, MARKS, Floats, matching, parse_numbers, units
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?")
-PARSERS: dict[str, Callable[[Sequence[str], str], Floats]] = {"number": parse_numbers, "date": parse_dates}
+# Digits with capitals, with a prefix or with a dash, as in AB 123, 85123A, x-17 and 10023-4455. Not as in 12 kg or ~7.
+CODE = r"^([A-Z][\w ./#-]*\d[A-Z\d]*|[a-z]+[_-]?\d\w*|\d+[A-Z][A-Z\d]*|\d+([/_-][A-Z\d]+)+)$"
+FEWEST_AMOUNTS = 20
 STYLES = {"number": MARKS, "date": ORDERS}
 REMEDIES = {
     "number": "Set data.decimal=point or data.decimal=comma.",
@@ -30,6 +32,8 @@ class Spelling:
     missing: Sequence[str] = MISSING
     decimal: str | None = None
     date_order: str | None = None
+    as_released: bool = False
+    """Whether to keep to the rules of release 0.1, for a run that it stored."""
 
     def style(self, kind: str) -> str | None:
         return self.date_order if kind == "date" else {"point": ".", "comma": ","}.get(self.decimal or "")
@@ -37,39 +41,53 @@ class Spelling:
 
 @dataclass
 class Column:
-    """`codes` holds each row's place in the distinct `values`, or -1 for a missing cell."""
+    """`codes` holds each row's place in the distinct `texts`, or -1 for a missing cell."""
 
     name: str
-    values: list[str]
+    texts: pa.Array
     codes: np.ndarray
     typed: bool
     """Whether the file stored numbers, whose decimal mark is therefore not in doubt."""
+    as_released: bool = False
     _parsed: dict[str, Floats] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, name: str, cells: pa.ChunkedArray, missing: Sequence[str]) -> "Column":
+    def of(cls, name: str, cells: pa.ChunkedArray, spelling: Spelling) -> "Column":
         try:
-            texts = pc.utf8_trim_whitespace(cells.cast(pa.large_string())).combine_chunks()
+            # Coded first, so that each distinct text is held and cleaned once.
+            written = cells.cast(pa.large_string()).dictionary_encode().combine_chunks()
         except pa.ArrowException as error:
             raise InputError(
                 f"The column {name!r} holds {cells.type}, which is no number, date or text.\n"
                 "Give each value a column of its own, or list the column in data.ignore."
             ) from error
         typed = pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type)
+        texts, missing = pc.utf8_trim_whitespace(written.dictionary), spelling.missing
         if not typed:
             texts = _plain_texts(texts)
         absent = pc.is_in(texts, pa.array(["", *missing, "nan"] if typed else ["", *missing], texts.type))
         coded = pc.if_else(absent, None, texts).dictionary_encode()
-        return cls(name, coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy(), typed)
+        codes = coded.indices.take(written.indices).fill_null(-1).to_numpy()
+        return cls(name, coded.dictionary, codes, typed, spelling.as_released)
+
+    @cached_property
+    def values(self) -> list[str]:
+        """`texts`, in several times the memory. A column of numbers does without."""
+        return self.texts.to_pylist()
 
     @cached_property
     def counts(self) -> np.ndarray:
-        return np.bincount(self.codes[self.codes >= 0], minlength=len(self.values))
+        return np.bincount(self.codes[self.codes >= 0], minlength=len(self.texts))
 
     def parsed(self, kind: str, style: str) -> Floats:
         if style not in self._parsed:
-            self._parsed[style] = PARSERS[kind](self.values, style)
+            self._parsed[style] = self._parse(self.texts, kind, style)
         return self._parsed[style]
+
+    def _parse(self, texts: pa.Array, kind: str, style: str) -> Floats:
+        if kind == "date":
+            return parse_dates(texts.to_pylist(), style)
+        return parse_numbers(texts, style, amounts=not self.as_released)
 
     def styles(self, kind: str) -> list[str]:
         """The styles that read the most values."""
@@ -80,16 +98,42 @@ class Column:
 
     def looks_like(self, kind: str) -> bool:
         """A few stray cells do not turn measurements into categories: they are reported when the column is read."""
-        sample = self.values[:200]
-        if all(np.isnan(PARSERS[kind](sample, style)).all() for style in STYLES[kind]):
+        if all(np.isnan(self._parse(self.texts[:200], kind, style)).all() for style in STYLES[kind]):
             return False
         read = np.any([~np.isnan(self.parsed(kind, style)) for style in STYLES[kind]], axis=0)
+        if kind == "number" and not self.typed and not self.as_released:
+            if self._holds_codes(read):
+                return False
+            if len(self.texts) < FEWEST_AMOUNTS:  # A few such as 4K and 8K are names.
+                read &= ~matching(self.texts, BARE_AMOUNT)
         share = self.counts[read].sum() / self.counts.sum()
         return bool(share >= 0.9 or (read.sum() >= 5 and read.mean() >= 0.75))
 
+    def _holds_codes(self, is_number: np.ndarray) -> bool:
+        """Whether its numbers are whole, and most other cells are codes, too many of them to be slips."""
+        if is_number.all():
+            return False
+        coded = self.counts[matching(self.texts, CODE) & ~is_number].sum()
+        others = self.counts[is_number & ~matching(self.texts, rf"^\d+$|{CODE}")].sum()
+        rows = self.counts.sum()
+        return bool(coded >= max(2, rows / 100, self.counts[~is_number].sum() / 2) and others <= rows / 100)
+
+    @cached_property
+    def misspelt(self) -> dict[str, str]:
+        """Rare texts that differ from a common one only as slips do, each with that one. Short codes are kept apart."""
+        usual: dict[str, int] = {}
+        found = {}
+        for code in [] if self.as_released else np.argsort(-self.counts, kind="stable").tolist():
+            text = self.values[code]
+            common = usual.setdefault(look(text), code)
+            if self.counts[code] * 10 <= self.counts[common] and sum(map(str.isalpha, text)) > 1:
+                found[text] = self.values[common]
+        return found
+
     def place(self, value: int) -> str:
         """For a message: the first row that holds `values[value]`."""
-        return f"Row {int(np.argmax(self.codes == value)) + 1} of the column {self.name!r} holds {self.values[value]!r}"
+        row = int(np.argmax(self.codes == value)) + 1
+        return f"Row {row} of the column {self.name!r} holds {self.texts[value].as_py()!r}"
 
 
 class Cells:
@@ -103,7 +147,7 @@ class Cells:
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
-            self._columns[name] = Column.of(name, self.table[name], self.spelling.missing)
+            self._columns[name] = Column.of(name, self.table[name], self.spelling)
         return self._columns[name]
 
     def style(self, name: str, kind: str, earlier: str | None = None) -> str | None:
@@ -121,7 +165,7 @@ class Cells:
             return None
         if len(shown := self._styles_shown(kind)) == 1:
             return next(iter(shown))
-        value = column.values[differing[0]]
+        value = column.texts[differing[0]].as_py()
         metadata: Mapping[bytes, bytes] = self.table.schema.metadata or {}
         usual = earlier
         if usual is None and kind == "number" and "." in value and metadata.get(b"separator") == b",":
@@ -141,7 +185,7 @@ class Cells:
                 f"{column.place(unread[0])}, which is not a {kind} written like the column's others.\n"
                 "Correct the cell, add its text to data.missing, or list the column in data.categorical or data.ignore."
             )
-        if kind == "number" and len(found := units(column.values)) > 1:
+        if kind == "number" and len(found := units(column.texts)) > 1:
             raise InputError(f"The column {name!r} mixes {' and '.join(sorted(found))}. Convert it to one unit.")
         return np.append(parsed, np.nan)[column.codes]
 
@@ -158,6 +202,11 @@ def _plain_texts(texts: pa.Array) -> pa.Array:
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         texts = pa.array([text and unicodedata.normalize("NFC", text) for text in texts.to_pylist()], texts.type)
     return pc.replace_substring_regex(texts, r"[\t\p{Zs}]{2,}|[\t\x{a0}\x{2007}\x{2009}\x{202f}]", " ")
+
+
+def look(text: str) -> str:
+    """The same for texts that differ only in case, in the width of their letters, or by a final period."""
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
 def plain_name(name: str) -> str:

@@ -2,20 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
-from runner.engine import Splits, TensorRows, digest
+from runner.engine import Pieces, Process, Splits, TensorRows, digest
 from runner.errors import InputError
 from runner.plan import Rows
+from runner.progress import still_working
 
+from ..folds import chosen_fold
+from ..urls import SECONDS_OUTSIDE_A_RUN
 from .columns import Spelling
+from .compact import CompactFeatures
 from .encoding import Encoded, Options
 from .preparing import Files
 from .sniffing import Dialect
+
+VALUES_HASHED_AT_ONCE = 2**20
 
 
 class TextRows:
@@ -35,6 +43,25 @@ class TextRows:
 
     def content_hash(self) -> str:
         return digest([hashlib.sha256(json.dumps(self.texts).encode()).hexdigest(), self.targets])
+
+
+class CompactRows(TensorRows):
+    """Features that are expanded slice by slice. They have the bits and the hash of the expanded table."""
+
+    def __init__(self, features: CompactFeatures, targets: Tensor) -> None:
+        self.features, self.targets, self.num_classes = features, targets, None
+
+    def fetch_rows(self, rows: Rows) -> list[Tensor]:
+        return [torch.from_numpy(self.features.expand(rows)), self.targets.index_select(0, torch.from_numpy(rows))]
+
+    def content_hash(self) -> str:
+        return digest([Pieces(torch.float32, (len(self), self.features.width), self._pieces()), self.targets])
+
+    def _pieces(self) -> Iterator[Tensor]:
+        count = max(1, VALUES_HASHED_AT_ONCE // self.features.width)
+        for first in range(0, len(self), count):
+            still_working()
+            yield torch.from_numpy(self.features.expand(np.s_[first : first + count]))
 
 
 def table(
@@ -62,25 +89,34 @@ def table(
     tokenizer: Any = None,
     encoding: Mapping[str, Any] | None = None,
     new_rows: bool = False,
+    numeric: Sequence[str | int] = (),
+    sheet: str | None = None,
+    folds: int | None = None,
+    fold: int | None = None,
+    group: str | int | None = None,
+    read_as_release: str | None = None,
 ) -> Splits:
     if path is None or target is None:
         raise InputError("data=table needs a file and its target column. Set data.path=FILE data.target=COLUMN.")
     stored = {}
     if isinstance(charset, list):  # From migration.stored_charsets.
         stored, charset = dict(zip((path, val_path, test_path), charset, strict=True)), None
+    as_released, as_text = read_as_release is not None, tokenizer is not None
     files = Files(
         target,
-        Dialect(separator, charset, header, skip_lines),
-        Spelling([str(cell) for cell in missing], decimal, date_order),
-        Options(ignore, categorical, text, max_categories, text_features, chosen_task, as_text=tokenizer is not None),
+        Dialect(separator, charset, header, skip_lines, sheet, as_released),
+        Spelling([str(cell) for cell in missing], decimal, date_order, as_released),
+        Options(ignore, categorical, text, max_categories, text_features, chosen_task, as_text, numeric, group),
         drop_missing_targets=missing_target == "drop",
         stored_charsets=stored,
+        timeout=Process.current.timeout if Process.current else SECONDS_OUTSIDE_A_RUN,
     )
     if encoding and new_rows:
         prepared = files.for_prediction(path, encoding)
     else:
         others, sizes = {"val": val_path, "test": test_path}, {"val": val_size, "test": test_size}
-        prepared = files.for_training(path, others, sizes, split_seed, encoding)
+        prepared = files.for_training(path, others, sizes, split_seed, encoding, chosen_fold(folds, fold, split_seed))
+    pa.default_memory_pool().release_unused()  # It would keep the file's cells for the whole run.
     return Splits(
         {name: _rows(encoded) for name, encoded in prepared.splits.items()},
         task=prepared.encoding["task"],
@@ -94,4 +130,6 @@ def _rows(encoded: Encoded) -> TextRows | TensorRows:
     targets = torch.from_numpy(encoded.targets)
     if isinstance(encoded.inputs, list):
         return TextRows(encoded.inputs, targets)
+    if isinstance(encoded.inputs, CompactFeatures):
+        return CompactRows(encoded.inputs, targets)
     return TensorRows(torch.from_numpy(encoded.inputs), targets)

@@ -9,9 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from runner.errors import InputError
+from runner.progress import still_working
 
 from .columns import Cells, Spelling, find_column
-from .features import Spec, fit_column, kind_of, write_features
+from .compact import CompactFeatures
+from .features import Spec, coded_features, fit_column, number_features
+from .kinds import kind_of
 from .targets import choose_task, encode_target, fit_target
 
 MOST_COLUMNS = 10_000
@@ -33,11 +36,13 @@ class Options:
     text_features: int = 2048
     chosen_task: str | None = None
     as_text: bool = False
+    numeric: Sequence[str | int] = ()
+    group: str | int | None = None
 
 
 class Encoded(NamedTuple):
     inputs: Any
-    """float32 of (rows, features), or a list of strings under `as_text`."""
+    """float32 of (rows, features), CompactFeatures that stand for it, or a list of strings under `as_text`."""
     targets: np.ndarray
     """int64 class numbers, or standardised float64, which the regression task turns back into the target's units."""
     notes: list[str]
@@ -75,12 +80,16 @@ def fit(
         raise InputError(f"The columns give {width} features, and the limit is {MOST_FEATURES}. Use data.ignore.")
     if task == "regression" and not options.as_text:
         sample = Cells(cells.table.take(rows[:: math.ceil(len(rows) / GAIN_SAMPLE_ROWS)]), cells.spelling)
-        encoding["gain"] = _gain(_features(sample, encoding))
+        encoding["gain"] = _gain(_expanded(_features(sample, encoding)))
     return encoding
 
 
 def encode(
-    table: pa.Table | Cells, encoding: Mapping[str, Any], spelling: Spelling | None = None, new_rows: bool = False
+    table: pa.Table | Cells,
+    encoding: Mapping[str, Any],
+    spelling: Spelling | None = None,
+    new_rows: bool = False,
+    compact: bool = False,
 ) -> Encoded:
     """Every row, in order. Columns are found by name. `new_rows` may lack targets, which become -100 or NaN."""
     cells = _cells(table, spelling)
@@ -92,7 +101,9 @@ def encode(
             f"The table lacks the columns {_some(lacking)}, which the training rows had. It has {_some(cells.names)}.\n"
             "Add them. For a CSV, check data.header and data.separator."
         )
-    inputs = _texts(cells, used) if encoding["as_text"] else _features(cells, encoding)
+    inputs: Any = _texts(cells, used) if encoding["as_text"] else _features(cells, encoding)
+    if not compact and not encoding["as_text"]:
+        inputs = _expanded(inputs)
     targets = encode_target(cells, encoding["target"], new_rows)
     return Encoded(inputs, targets, list(dict.fromkeys(cells.notes)))
 
@@ -127,8 +138,9 @@ def check_names(names: Sequence[str]) -> None:
 
 
 def chosen_kinds(names: Sequence[str], options: Options) -> dict[str, str]:
-    listed = {"categorical": "category", "text": "text", "ignore": "ignored"}
-    return {
+    listed = {"numeric": "number", "categorical": "category", "text": "text", "ignore": "ignored"}
+    group = {} if options.group is None else {find_column("data.group", options.group, names): "group"}
+    return group | {
         find_column(f"data.{key}", wanted, names): kind
         for key, kind in listed.items()
         for wanted in getattr(options, key)
@@ -140,28 +152,40 @@ def _cells(table: pa.Table | Cells, spelling: Spelling | None) -> Cells:
 
 
 def _fit_column(cells: Cells, name: str, kind: str | None, rows: np.ndarray, options: Options) -> Spec:
-    if kind == "ignored":
+    if kind in ("ignored", "group"):
         return {"name": name, "kind": kind, "missing": 0, "width": 0}
     if options.as_text:
         return {"name": name, "kind": "tokens", "missing": 0, "width": 1}
-    kind = kind or kind_of(cells[name], rows, options.max_categories)
+    kind = kind or kind_of(cells, name, rows, options.max_categories)
     return fit_column(cells, name, kind, rows, options.max_categories, options.text_features)
 
 
-def _features(cells: Cells, encoding: Mapping[str, Any]) -> np.ndarray:
-    rows, width = cells.table.num_rows, encoding["width"]
+def _features(cells: Cells, encoding: Mapping[str, Any]) -> CompactFeatures:
+    rows, used = cells.table.num_rows, [spec for spec in encoding["columns"] if spec["width"]]
+    number_width = sum(spec["width"] for spec in used if spec["kind"] in ("number", "date"))
+    _check_size(rows, number_width, "Use data.ignore, or stream smaller files with data=shards.")
+    numbers, first = np.zeros((rows, number_width), np.float32), 0
+    places: list[int] = []
+    coded = []
+    for spec in used:
+        if spec["kind"] in ("number", "date"):
+            number_features(cells, spec, numbers[:, len(places) : len(places) + spec["width"]])
+            places += range(first, first + spec["width"])
+        else:
+            coded.append((first, coded_features(cells, spec)))
+        first += spec["width"]
+        still_working()
+    return CompactFeatures(encoding["width"], numbers, np.array(places, np.int64), coded, encoding["gain"])
+
+
+def _expanded(features: CompactFeatures) -> np.ndarray:
+    _check_size(len(features), features.width, "Use data.ignore, or lower data.text_features or data.block_rows.")
+    return features.expand()
+
+
+def _check_size(rows: int, width: int, remedy: str) -> None:
     if rows * width > MOST_VALUES:
-        raise InputError(
-            f"{rows} rows of {width} features are more than the {MOST_VALUES} values that a table may have.\n"
-            "Use data.ignore, lower data.text_features, or stream smaller files with data=shards."
-        )
-    out, start = np.zeros((rows, width), np.float32), 0
-    for spec in encoding["columns"]:
-        if spec["width"]:
-            write_features(cells, spec, out[:, start : start + spec["width"]])
-            start += spec["width"]
-    out *= encoding["gain"]
-    return out
+        raise InputError(f"{rows} rows of {width} features are more than the limit of {MOST_VALUES} values.\n{remedy}")
 
 
 def _texts(cells: Cells, names: Sequence[str]) -> list[str]:

@@ -1,46 +1,23 @@
-"""Each kind of column: how it is recognised, what is learnt from the training rows, and the features it gives."""
+"""For each kind of column: what is learnt from the training rows, and the features it gives."""
 
 import math
-import re
-import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from runner.errors import InputError
 
-from .columns import Cells, Column
+from .columns import Cells, Column, look
+from .compact import Codes
+from .kinds import WORD
 from .numbers import Floats
 
 Spec = dict[str, Any]
 DAY = 86400
-# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
-WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
-ID_NAME = re.compile(r"(?i:(.*[ _.])?id|index|rowid|unnamed: \d+)|.*[a-z](Id|ID)")
-FEWEST_IDENTIFIERS = 20
 TEXT_LENGTH = 4.0  # That of 16 distinct words, so that a long text does not need a lower rate than a short one.
-
-
-def kind_of(column: Column, rows: np.ndarray, max_categories: int) -> str:
-    codes = column.codes[rows]
-    present, seen = int((codes >= 0).sum()), np.unique(codes[codes >= 0])
-    if not present:
-        return "empty"
-    if column.typed or column.looks_like("number"):
-        numbered = len(seen) == present >= FEWEST_IDENTIFIERS and all(map(str.isdigit, column.values))
-        return "identifier" if numbered and ID_NAME.fullmatch(column.name) else "number"
-    if column.looks_like("date"):
-        return "date"
-    if len(seen) == 1 and present == len(rows):
-        return "constant"
-    sample = [column.values[code] for code in seen[:1000]]
-    spaced = np.mean([" " in value or not value.isascii() for value in sample]) > 0.5
-    wordy = spaced and np.mean([len(WORD.findall(value)) for value in sample]) >= 3
-    if wordy and len(seen) > min(present / 2, max_categories):
-        return "text"
-    return "identifier" if len(seen) >= max(FEWEST_IDENTIFIERS, 0.9 * present) else "category"
 
 
 def moments(name: str, values: Floats) -> Spec:
@@ -70,7 +47,9 @@ def fit_column(cells: Cells, name: str, kind: str, rows: np.ndarray, max_categor
             spec["timed"] = bool(np.nansum(values % DAY))
             spec["width"] += _calendar(np.zeros(1), spec["timed"]).shape[1]
     elif kind == "category":
-        seen = sorted(column.values[code] for code in np.unique(codes[codes >= 0]))
+        spec |= spellings(cells, name)
+        texts = respelt(column, spec)
+        seen = sorted({texts[code] for code in np.unique(codes[codes >= 0])})
         if len(seen) > max_categories:
             raise InputError(
                 f"The column {name!r} has {len(seen)} categories, and data.max_categories={max_categories}.\n"
@@ -83,44 +62,70 @@ def fit_column(cells: Cells, name: str, kind: str, rows: np.ndarray, max_categor
     return spec
 
 
-def write_features(cells: Cells, spec: Spec, out: np.ndarray) -> None:
-    """Fill `out`, which holds zeros of (rows, width)."""
+def number_features(cells: Cells, spec: Spec, out: np.ndarray) -> None:
+    """Of a number or a date. They fill `out`, which holds zeros of (rows, width)."""
     name, kind = spec["name"], spec["kind"]
-    column = cells[name]
-    present = column.codes >= 0
-    if kind == "text":
-        _write_words(column, out)
-        return
-    if kind == "category":
-        places = numbered(column, spec["categories"])
-        out[np.flatnonzero(places >= 0), places[places >= 0]] = 1
-        if (unseen := present & (places < 0)).any():
-            first = column.values[column.codes[unseen.argmax()]]
-            cells.notes.append(f"{name}: no category in {unseen.sum()} rows with values new to the model, as {first!r}")
-    else:
-        values = cells.read(name, kind, spec["style"])[present]
-        out[present, 0] = (values - spec["mean"]) / spec["scale"]
-        if kind == "date":
-            calendar = _calendar(values, spec["timed"])
-            out[present, 1 : 1 + calendar.shape[1]] = calendar
+    present = cells[name].codes >= 0
+    values = cells.read(name, kind, spec["style"])[present]
+    out[present, 0] = (values - spec["mean"]) / spec["scale"]
+    if kind == "date":
+        calendar = _calendar(values, spec["timed"])
+        out[present, 1 : 1 + calendar.shape[1]] = calendar
     if spec["missing"]:
         out[:, -1] = ~present
     elif not present.all():
-        filled = "no category" if kind == "category" else "the training rows' mean"
-        cells.notes.append(f"{name}: {filled} in {(~present).sum()} missing cells")
+        cells.notes.append(f"{name}: the training rows' mean in {(~present).sum()} missing cells")
 
 
-def numbered(column: Column, names: Sequence[str]) -> np.ndarray:
-    """Each row's place in `names`, or -1."""
+def coded_features(cells: Cells, spec: Spec) -> Codes:
+    """Of a category or a text."""
+    name, width = spec["name"], spec["width"]
+    column = cells[name]
+    if spec["kind"] == "text":
+        return _words(column, width)
+    present = column.codes >= 0
+    places = numbered(column, respelt(column, spec), spec["categories"])
+    if (unseen := present & (places < 0)).any():
+        first = column.values[column.codes[unseen.argmax()]]
+        alike = "".join(
+            [f", which is kept apart from {one!r}" for one in spec["categories"] if look(one) == look(first)][:1]
+        )
+        cells.notes.append(
+            f"{name}: no category in {unseen.sum()} rows with values new to the model, as {first!r}{alike}"
+        )
+    if spec["missing"]:
+        places[~present] = width - 1
+    elif not present.all():
+        cells.notes.append(f"{name}: no category in {(~present).sum()} missing cells")
+    return Codes(places, np.arange(width + 1), np.arange(width), np.ones(width, np.float32))
+
+
+def numbered(column: Column, texts: Sequence[str], names: Sequence[str]) -> np.ndarray:
+    """Each row's place in `names`, or -1. `texts` stand for the column's values."""
     places = {name: place for place, name in enumerate(names)}
-    return np.array([*(places.get(value, -1) for value in column.values), -1], dtype=np.int64)[column.codes]
+    return np.array([*(places.get(text, -1) for text in texts), -1], dtype=np.int32)[column.codes]
+
+
+def spellings(cells: Cells, name: str) -> Spec:
+    """For the column's spec, if it has rare spellings to correct."""
+    if not (found := cells[name].misspelt):
+        return {}
+    rare, usual = next(iter(found.items()))
+    cells.notes.append(
+        f"{name}: {rare!r} is read as {usual!r}" + ", and other rare spellings likewise" * (len(found) > 1)
+    )
+    return {"spellings": found}
+
+
+def respelt(column: Column, spec: Mapping[str, Any]) -> list[str]:
+    corrected = spec.get("spellings", {})
+    return [corrected.get(text, text) for text in column.values]
 
 
 def note_lookalikes(cells: Cells, name: str, categories: Sequence[str]) -> None:
     first: dict[str, str] = {}
     for category in categories:
-        look = unicodedata.normalize("NFKC", category).casefold().rstrip(".")
-        if (other := first.setdefault(look, category)) != category:
+        if (other := first.setdefault(look(category), category)) != category:
             cells.notes.append(f"{name}: {other!r} and {category!r} look alike, and are kept apart")
             return
 
@@ -137,11 +142,10 @@ def _calendar(seconds: Floats, timed: bool) -> Floats:
     return np.column_stack([np.eye(7)[weekdays], *circles])
 
 
-def _write_words(column: Column, out: np.ndarray) -> None:
+def _words(column: Column, width: int) -> Codes:
     places = [
-        list({zlib.crc32(word.encode()) % out.shape[1] for word in WORD.findall(value.casefold())})
-        for value in column.values
+        list({zlib.crc32(word.encode()) % width for word in WORD.findall(value.casefold())}) for value in column.values
     ]
-    for row, code in enumerate(column.codes):
-        if code >= 0 and places[code]:
-            out[row, places[code]] = TEXT_LENGTH / math.sqrt(len(places[code]))
+    counts = np.array([len(words) for words in places], np.int64)
+    values = (TEXT_LENGTH / np.sqrt(np.maximum(counts, 1))).astype(np.float32)
+    return Codes(column.codes, np.append(0, counts.cumsum()), np.fromiter(chain(*places), np.int64), values)

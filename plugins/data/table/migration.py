@@ -10,7 +10,7 @@ import pyarrow as pa
 from runner.contracts import Config
 
 GUESS = re.compile(r"(.*): not UTF-8, so read as (?!utf-16)([\w-]+)")
-SIGNATURES = (b"PAR1", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+SIGNATURES = (b"PAR1", b"PK\x03\x04", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def stored_charsets(data: Config, stored: Config, notes: list[str], folder: str) -> list[str | None]:

@@ -1,32 +1,31 @@
-"""A CSV, TSV, Parquet or JSON Lines file as a pyarrow.Table. Cells of delimited text stay text."""
+"""A file of delimited text, Parquet or JSON, or a workbook, as a pyarrow.Table. Cells of delimited text stay text."""
 
-import csv
-import io
-import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import reduce
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.json
 import pyarrow.parquet
 
 from runner.errors import InputError
+from runner.progress import still_working
 
 from ..charsets import decode
-from . import sniffing
+from ..urls import SECONDS_OUTSIDE_A_RUN
+from . import sniffing, workbooks
 from .columns import MISSING, plain_name
 from .encoding import check_names, check_width
+from .headers import refuse_other_rows, without_further_headers
+from .json_rows import json_table
+from .loading import load
 from .sniffing import Dialect
 
-WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
+CELLS_AT_ONCE = 2**18
 
 
 @contextmanager
@@ -39,29 +38,29 @@ def about(key: str, path: str) -> Iterator[None]:
 
 
 def read_table(
-    path: str, dialect: Dialect | None = None, known: Sequence[str] = (), missing: Sequence[str] = MISSING
+    path: str,
+    dialect: Dialect | None = None,
+    known: Sequence[str] = (),
+    missing: Sequence[str] = MISSING,
+    timeout: float = SECONDS_OUTSIDE_A_RUN,
 ) -> tuple[pa.Table, list[str]]:
     """The table, and notes on all that was guessed or skipped. `known` are names that a header would hold."""
     notes: list[str] = []
     dialect = dialect or Dialect()
     try:
-        with pa.input_stream(str(Path(path).expanduser())) as stream:
-            content = stream.read()
-        if content.startswith(WORKBOOKS):
-            raise InputError("It is a workbook or an archive. Save the table in it as CSV.")
+        content = load(path, timeout)
         if content.startswith(b"PAR1"):
             table = without_index(pyarrow.parquet.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
         else:
-            text = decode(content, dialect.charset, notes).lstrip("\ufeff").removesuffix("\x1a")
-            if not text.strip():
-                raise InputError("It is empty. Name a file that has rows.")
-            if re.match(r'\s*\[\s*\{\s*"', text):
-                raise InputError("It is one JSON list. Save it as JSON Lines, with one object on each line.")
-            is_json = re.match(r'\s*\{\s*"', text)
-            table = _json_lines(text) if is_json else _delimited(text, dialect, known, missing, notes)
+            if content.startswith(workbooks.SIGNATURES):
+                text, dialect = workbooks.sheet_text(content, dialect.sheet, notes), replace(dialect, separator=",")
+            else:
+                text = _unfenced(decode(content, dialect.charset, notes).lstrip("\ufeff").removesuffix("\x1a"))
+            del content  # It is as large as the text.
+            table = _from_text(text, dialect, known, missing, notes)
     except (OSError, pa.ArrowException) as error:
         reason = "there is no such file" if isinstance(error, FileNotFoundError) else str(error)[:300]
-        raise InputError(f"It cannot be read: {reason}.\nName a CSV, TSV, Parquet or JSON Lines file.") from error
+        raise InputError(f"It cannot be read: {reason}.\nName a CSV, TSV, Parquet, JSON or .xlsx file.") from error
     table = renamed(table, [plain_name(name) for name in table.column_names])
     check_names(table.column_names)
     if not table.num_rows:
@@ -79,41 +78,26 @@ def without_index(table: pa.Table) -> pa.Table:
     return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
 
 
-def _json_lines(text: str) -> pa.Table:
-    try:
-        options = pyarrow.json.ReadOptions(use_threads=False, block_size=2**30)
-        return pyarrow.json.read_json(pa.BufferReader(text.encode()), options)
-    except pa.ArrowInvalid:
-        pass  # Arrow refuses a column that mixes types, as 1.5 and "NA" do.
-    objects = [json_object(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    names = list(dict.fromkeys(name for one in objects for name in one))
-    check_names(names)
-    return pa.table({name: _json_column([one.get(name) for one in objects]) for name in names})
+def _unfenced(text: str) -> str:
+    """Without the lines of backticks around a table that was copied from Markdown. Lines keep their numbers."""
+    fenced = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
 
 
-def _json_column(cells: list[Any]) -> pa.Array:
-    """Cells of several types become text as JSON writes them, so 2.0 stays "2.0". Stored categories depend on that."""
-    if len({type(cell) for cell in cells if cell is not None}) <= 1:
-        with suppress(pa.ArrowInvalid, OverflowError):  # An integer may be too large.
-            return pa.array(cells)
-    return as_json_text(cells)
-
-
-def as_json_text(cells: list[Any]) -> pa.Array:
-    return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells], pa.string())
-
-
-def json_object(line_number: int, line: str | bytes) -> dict[str, Any]:
-    try:
-        return {**json.loads(line)}
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"line {line_number} is no JSON object. Put one whole object on each line, in UTF-8."
-        ) from error
+def _from_text(text: str, dialect: Dialect, known: Sequence[str], missing: Sequence[str], notes: list[str]) -> pa.Table:
+    if not text or text.isspace():
+        raise InputError("It is empty. Name a file that has rows.")
+    if re.match(r"\s*<(!doctype html|html)", text, re.IGNORECASE):
+        raise InputError("It is a web page. Give the address of the file itself, or download that.")
+    if (table := json_table(text)) is not None:
+        return table
+    return _delimited(_empty_first_lines(text, dialect.skip_lines or 0), dialect, known, missing, notes)
 
 
 def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Sequence[str], notes: list[str]) -> pa.Table:
-    text = _empty_first_lines(text, dialect.skip_lines or 0)
+    if not dialect.as_released and (bare := sniffing.separator_without_quoting(text, dialect.separator)):
+        notes.append("not all of its quotation marks are closed, so they are read as text")
+        text = sniffing.quoted(text, bare)
     separator = dialect.separator or sniffing.find_separator(text)
     separator = sniffing.SEPARATOR_NAMES.get(separator, separator)
     if separator == " ":
@@ -137,11 +121,14 @@ def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Seque
     names = _names(rows[0] if header else None, [pc.any(column).as_py() for column in filled])
     if not header:
         notes.append("no header, so columns are numbered from 0; see data.header")
-    kept = table.filter(reduce(pc.or_, filled))
+    used = reduce(pc.or_, filled)
+    kept = table if pc.all(used).as_py() else table.filter(used)
     if empty := table.num_rows - kept.num_rows:
         notes.append(f"{empty} rows of empty cells skipped")
     kept = kept.select(list(names)).rename_columns(list(names.values()))
-    _refuse_other_rows(kept, header)
+    refuse_other_rows(kept, header)
+    if header and not dialect.as_released:
+        kept = without_further_headers(kept, missing, notes)
     return kept.replace_schema_metadata({"separator": separator, "header": str(header)})
 
 
@@ -155,16 +142,19 @@ def _cells(text: str, separator: str, width: int) -> pa.Table:
     if '"' not in text:
         with suppress(pa.ArrowInvalid):
             return _parse(re.sub(r"(?m)^ +| (?= )", "", text) if separator == " " else text, separator, width)
-    tidy = io.StringIO()
-    csv.writer(tidy, delimiter=separator).writerows(_even_rows(text, separator, width))
-    return _parse(tidy.getvalue(), separator, width)
+    rows, parts = _even_rows(text, separator, width), []
+    while some := list(islice(rows, CELLS_AT_ONCE // width)):
+        columns = [pa.array(cells, pa.string()) for cells in zip(*some, strict=True)]
+        parts.append(pa.table(columns, names=[str(place) for place in range(width)]))
+        still_working()
+    return pa.concat_tables(parts)
 
 
 def _parse(text: str, separator: str, width: int) -> pa.Table:
     names = [str(place) for place in range(width)]
     return pyarrow.csv.read_csv(
         pa.BufferReader(text.encode()),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**26),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**22),
         pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
@@ -192,14 +182,3 @@ def _names(header: list[str] | None, filled: list[bool]) -> dict[int, str]:
         )
     named = enumerate(zip(header, filled, strict=False))
     return {place: name or f"Unnamed: {place}" for place, (name, used) in named if name or used}
-
-
-def _refuse_other_rows(table: pa.Table, header: bool) -> None:
-    """A sum under the table, or the header of a second file joined to it, would be trained on."""
-    first = table.column(0)
-    if TOTAL.fullmatch(last := first[-1].as_py().strip()) and pc.index(first, first[-1]).as_py() == len(first) - 1:
-        raise InputError(f"Its last row begins with {last!r}, so it seems to be a sum. Delete or rename that row.")
-    if header:
-        same = reduce(pc.and_, (pc.equal(table.column(n), name) for n, name in enumerate(table.column_names)))
-        if (row := pc.index(same, True).as_py()) >= 0:
-            raise InputError(f"Row {row + 1} repeats the header. Delete it.")

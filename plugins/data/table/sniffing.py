@@ -1,7 +1,7 @@
 """Finding a delimited text's separator, title rows and header."""
 
 import csv
-import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,12 +29,15 @@ class Dialect:
     charset: str | None = None
     header: bool | None = None
     skip_lines: int | None = None
+    sheet: str | None = None
+    as_released: bool = False
+    """Whether to keep to the rules of release 0.1, for a run that it stored."""
 
 
 def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, Row]]:
     """The rows that hold anything, each with the number of lines before it."""
     csv.field_size_limit(2**31 - 1)
-    reader, before = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), 0
+    reader, before = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True, strict=strict), 0
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
@@ -44,6 +47,33 @@ def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[i
         raise InputError(
             f"The row at line {before + 1} has a quotation mark that is not closed or doubled ({error}). Correct it."
         ) from error
+
+
+def _lines(text: str) -> Iterator[str]:
+    # io.StringIO would copy the whole text, at four bytes a character.
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
+
+
+def separator_without_quoting(text: str, chosen: str | None) -> str | None:
+    """The tab or bar of a file in which a cell's leading quotation mark is plain text.
+
+    Every line then has as many of them, and some such mark is not closed at the end of a cell in its line.
+    """
+    for separator in ("\t", "|"):
+        if '"' not in text or (chosen and SEPARATOR_NAMES.get(chosen, chosen) != separator):
+            continue
+        counts = (line.count(separator) for line in _lines(text) if line.strip())
+        if (first := next(counts, 0)) and all(count == first for count in counts):
+            unclosed = rf'(?m)(?:^|[{separator}]) *"(?!(?:[^"\n]|"")*+" *(?:[{separator}]|$))'
+            return separator if re.search(unclosed, text) else None
+    return None
+
+
+def quoted(text: str, separator: str) -> str:
+    """The same cells, with those that start with a quotation mark quoted in turn."""
+    return re.sub(
+        rf'(?<![^{separator}\n]) *"[^{separator}\n]*', lambda cell: '"' + cell[0].replace('"', '""') + '"', text
+    )
 
 
 def usual_width(rows: Sequence[Row]) -> int:

@@ -6,7 +6,7 @@ from runner.contracts import IGNORED_TARGET
 from runner.errors import InputError
 
 from .columns import Cells
-from .features import Spec, moments, note_lookalikes
+from .features import Spec, moments, note_lookalikes, numbered, respelt, spellings
 
 MOST_INTEGER_CLASSES = 20
 
@@ -24,16 +24,17 @@ def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: b
     return "classification" if few and (distinct % 1 == 0).all() else "regression"
 
 
-def labels(cells: Cells, name: str, numeric: bool) -> list[str | None]:
-    """Each row's label. Numbers are spelt one way, so that 1 and 1.0 are one class."""
+def labels(cells: Cells, spec: Spec) -> list[str]:
+    """The label of each of the column's values. Numbers are spelt one way, so that 1 and 1.0 are one class."""
+    name = spec["name"]
     column = cells[name]
-    spelt = list(column.values)
-    if numeric:
+    spelt = respelt(column, spec)
+    if spec["numeric"]:
         parsed = column.parsed("number", cells.style(name, "number") or ".").tolist()
         for place, number in enumerate(parsed):
             if abs(number) < 2**53:  # Beyond it, two labels could round to one.
                 spelt[place] = repr(number).removesuffix(".0")
-    return [spelt[code] if code >= 0 else None for code in column.codes]
+    return spelt
 
 
 def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categories: int) -> Spec:
@@ -45,15 +46,16 @@ def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categor
                 "Set task=classification, or another data.target."
             )
         return {"name": name, "style": cells.style(name, "number"), **moments(name, cells.read(name, "number")[rows])}
-    numeric = not np.isnan(column.parsed("number", column.styles("number")[0])).any()
-    found = sorted({label for label in labels(cells, name, numeric) if label is not None})
+    numeric = column.looks_like("number") and not np.isnan(column.parsed("number", column.styles("number")[0])).any()
+    spec = {"name": name, "numeric": numeric, **spellings(cells, name)}
+    found = sorted(set(labels(cells, spec)))
     if not 2 <= len(found) <= max_categories:
         raise InputError(
             f"data.target={name} has {len(found)} distinct values, and classification takes from 2 to "
             f"data.max_categories={max_categories}.\nChoose another target, set task=regression, or raise the limit."
         )
     note_lookalikes(cells, name, found)
-    return {"name": name, "numeric": numeric, "classes": sorted(found, key=float) if numeric else found}
+    return spec | {"classes": sorted(found, key=float) if numeric else found}
 
 
 def encode_target(cells: Cells, spec: Spec, optional: bool) -> np.ndarray:
@@ -68,8 +70,8 @@ def encode_target(cells: Cells, spec: Spec, optional: bool) -> np.ndarray:
         cells.notes.append(f"{name}: {gaps.sum()} rows have no target, and are predicted but not scored")
     if not classes:
         return (cells.read(name, "number", spec["style"]) - spec["mean"]) / spec["scale"]
-    places = {label: place for place, label in enumerate(classes)}
-    found = np.array([places.get(label, IGNORED_TARGET) for label in labels(cells, name, spec["numeric"])], np.int64)
+    found = numbered(column, labels(cells, spec), classes).astype(np.int64)
+    found[found < 0] = IGNORED_TARGET
     if (unknown := (found < 0) & ~gaps).any():
         place = column.place(column.codes[unknown.argmax()])
         if not optional:

@@ -49,6 +49,8 @@ PRIMARY = "lockstep"
 TASKS = ("classification", "regression")
 # Their keys are the user's to name, so adding one needs no +.
 OPEN_MAPPINGS = ("callbacks.", "callbacks={", "task.metrics.", "task.metrics={", "task.loss.", "task.loss={")
+# The default data cannot list the keys of folds, since a user's own data._target_ would inherit them.
+OPEN = (*OPEN_MAPPINGS, "data.folds=", "data.fold=")
 LISTED = "++callbacks={_listed_:"
 
 
@@ -218,14 +220,14 @@ def _opened(override: str) -> str:
             if (parsed := OverridesParser.create().parse_override(override)).is_sweep_override():
                 values = list(parsed.sweep_string_iterator())
         return "++callbacks=" + ",".join(f"{{_listed_:{value}}}" for value in values)
-    return "++" + override if override.startswith(OPEN_MAPPINGS) else override
+    return "++" + override if override.startswith(OPEN) else override
 
 
 def typed(override: str) -> str:
     """The inverse of `opened`."""
     if override.startswith(LISTED):
         return f"callbacks={override.removeprefix(LISTED)[:-1]}"
-    return override[2:] if override.startswith("++") and override[2:].startswith(OPEN_MAPPINGS) else override
+    return override[2:] if override.startswith("++") and override[2:].startswith(OPEN) else override
 
 
 def _plain(node: Any, resolve: bool = False) -> Any:

@@ -1,7 +1,8 @@
 """Hashes of tensors, batches and whole models."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,21 @@ from runner.internals.torch import own_part
 DIGITS = 12
 
 
+@dataclass
+class Pieces:
+    """A tensor that is too large to hold, as its rows in consecutive parts. It has the hash of the whole."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    parts: Iterable[Tensor]
+
+
 def feed(hasher: Any, value: Any) -> None:
     """Add `value` to a hash. An object whose content we cannot read counts by its type."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Pieces):
         hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        hasher.update(raw_bytes(own_part(value)).cpu().numpy())
+        for part in [own_part(value)] if isinstance(value, Tensor) else value.parts:
+            hasher.update(raw_bytes(part).cpu().numpy())
     elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         hasher.update(f"{value.dtype}{value.shape}".encode())
         hasher.update(value.tobytes())

@@ -3,9 +3,6 @@ import json
 import os
 import subprocess
 import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +13,7 @@ from runner.errors import InputError
 from runner.plugins.data.shards.dataset import shards
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, processes
+from tests.support.web import serving
 
 SERVER = parameter_server(2)
 
@@ -116,13 +114,9 @@ def test_resume_in_mid_epoch_is_exact_and_refuses_changed_files(train, command, 
 def test_urls_globs_and_formats_give_one_fingerprint(train, tmp_path):
     write(tmp_path / "data", [9, 14])
     write(tmp_path / "web", [9, 14], "jsonl")
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            paths = [f"file://{tmp_path}/data/*.parquet", f"http://127.0.0.1:{server.server_port}/web/"]
-            runs = [train(*settings(path), "trainer.loader_workers=1") for path in paths]
-        finally:
-            server.shutdown()
+    with serving(tmp_path) as address:
+        paths = [f"file://{tmp_path}/data/*.parquet", f"{address}/web/"]
+        runs = [train(*settings(path), "trainer.loader_workers=1") for path in paths]
     assert runs[0].fingerprint == runs[1].fingerprint
     assert runs[1].summary["samples"] == 46
 
@@ -183,3 +177,53 @@ def test_a_number_as_target_is_planned_trained_and_predicted_for_new_files(train
     command("evaluate", run.folder, f"data.path={write(tmp_path / 'new', [2, 3])}", "--predictions", "out.jsonl")
     lines = (tmp_path / "out.jsonl").read_text().splitlines()
     assert [json.loads(line)["target"] for line in lines] == [0.5, 1.5, 2.5, 3.5, 4.5]
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl.gz"])
+def test_a_shard_is_read_from_an_address_with_a_query(tmp_path, ending):
+    local = shards(write(tmp_path, [12], ending), "y")["train"]
+    with serving(tmp_path, "expires=1.5&key=a%2Fb/") as address:
+        remote = shards(f"{address}/0.{ending}?expires=1.5&key=a%2Fb/", "y")["train"]
+        assert remote.content_hash() == local.content_hash() and remote[11][1] == 1
+
+
+def write_named(folder, names):
+    """File n has n + 2 rows."""
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        rows = [{"x": row + 0.5, "y": "ab"[row % 2]} for row in range(number + 2)]
+        if name.endswith("parquet"):
+            pq.write_table(pa.Table.from_pylist(rows), folder / name)
+        else:
+            (folder / name).write_text("\n".join(map(json.dumps, rows)))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        ("train-00000-of-00002 train-00001-of-00002 test-00000-of-00001", {"train": 5, "test": 4}),
+        ("data/train-0 data/validation-0 data/test-0 data/unsupervised-0", {"train": 2, "val": 3, "test": 4}),
+        ("iris_train Iris_Dev", {"train": 2, "val": 3}),
+        ("split=train/0 split=test/0", {"train": 2, "test": 3}),
+        ("part-0 test", {"train": 2, "test": 3}),
+        ("ab_test_1 ab_test_2", {"train": 5}),
+        ("arm=control/0 arm=test/0", {"train": 5}),
+        ("latest contest train", {"train": 9}),
+    ],
+)
+def test_a_files_name_gives_its_split(tmp_path, names, rows):
+    splits = shards(write_named(tmp_path, [f"{name}.parquet" for name in names.split()]), "y")
+    assert {name: len(split) for name, split in splits.items()} == rows
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl"])
+def test_partition_folders_are_columns(tmp_path, ending):
+    folders = ["year=2020/town=New%20York", "year=2021/town=__HIVE_DEFAULT_PARTITION__", "year=2022/town=Oslo"]
+    write_named(tmp_path, [f"{folder}/0.{ending}" for folder in folders])
+    splits = shards(f"{tmp_path}/year=202[01]/*/*", "y", test_path=f"{tmp_path}/year=2022")
+    _, year, town = splits.encoding["columns"]
+    assert (year["name"], town["categories"], town["missing"]) == ("year", ["New York"], 3)
+    years = np.array([2020] * 2 + [2021] * 3)
+    found = [splits["train"][0][0][1], splits["train"][4][0][1], splits["test"][1][0][1]]
+    assert found == pytest.approx((np.array([2020, 2021, 2022]) - years.mean()) / years.std(), rel=1e-6)  # float32.

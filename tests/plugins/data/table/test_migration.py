@@ -1,4 +1,4 @@
-"""Lockstep 0.1 stored the fixture, from the files of `stored`. It guessed charsets that are no longer guessed."""
+"""Lockstep 0.1 stored the fixtures, from the files that are written here. Today's rules would read them otherwise."""
 
 import json
 import shutil
@@ -71,3 +71,29 @@ def test_a_guess_holds_unless_the_file_shows_otherwise(tmp_path, content, expect
         (tmp_path / "a.csv").write_bytes(content)
     notes = ["a.csv: not UTF-8, so read as cp1251; data.charset names another"]
     assert stored_charsets(data, data, notes, str(tmp_path)) == [expected, None, None]
+
+
+def write_misread_files():
+    """A second header, a row number, amounts, a slip and quotes that join rows; a test file, and partitions."""
+    lines = ["Order\tgross\ttown\tnote\ty"]
+    for n in range(60):
+        note = {7: '"open', 9: 'shut"'}.get(n, "none")
+        lines.append(f"{n + 1}\t${n % 25}.5M\t{'OSLO' if n == 3 else ['Oslo', 'Bern'][n % 2]}\t{note}\t{'ab'[n % 2]}")
+    Path("films.tsv").write_text("\n".join(lines))
+    Path("survey.csv").write_text("Q1,y\nDo you ski?,How often?\n" + "yes,often\nno,never\n" * 15)
+    for year, name in [(2020, "train-0"), (2021, "train-1"), (2021, "test-0")]:
+        Path(f"parts/year={year}").mkdir(parents=True, exist_ok=True)
+        Path(f"parts/year={year}/{name}.jsonl").write_text('{"x": 1, "y": "a"}\n{"x": 2, "y": "b"}\n' * 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["films", "survey", "parts"])
+def test_a_stored_run_keeps_the_rules_by_which_it_read_its_files(command, name):
+    write_misread_files()
+    shutil.copytree(REPOSITORY / "tests/fixtures/released-reading" / name, "run")
+    stored = json.loads(Path("run/summary.json").read_text())
+    assert command("rerun", "run", "hydra.run.dir=again", folder=Path("again")).summary["data"] == stored["data"]
+    if name == "films":  # The other commands migrate as rerun does, so one kind of file will do.
+        assert evaluated(command, "--split", "train") == stored["data"]
+        assert command("resume=run", "trainer.max_steps=3", folder=Path("run")).summary["data"] == stored["data"]
+        assert command(*stored["overrides"], "hydra.run.dir=new", folder=Path("new")).summary["data"] != stored["data"]

@@ -1,9 +1,12 @@
 """However a table is saved, it gives the same arrays, or a message that names the remedy."""
 
 import gzip
+import io
 import json
+from datetime import date
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -11,6 +14,7 @@ import pytest
 from runner.errors import InputError
 from runner.plugins.data.table import Dialect, Spelling, read_table
 from runner.plugins.data.table.preparing import Files
+from tests.support.web import serving
 
 NAMES = ["größe", "town", "day", "label"]
 ROWS = [[1000.25 + 7 * n, ["Köln", "Oslo", "Bern"][n % 3], f"2024-02-{n + 1:02}", "ab"[n % 2]] for n in range(24)]
@@ -37,6 +41,21 @@ def parquet():
     return sink.getvalue().to_pybytes()
 
 
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()  # Its first sheet stays empty.
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+def under_the_header(*lines):
+    return text().replace("\n", "\n".join(["", *lines, ""]), 1)
+
+
+TYPED = [NAMES, *([size, town, date.fromisoformat(day), label] for size, town, day, label in ROWS)]
 SAVED = {
     "tabs": text("\t"),
     "spaces": text("  "),
@@ -52,6 +71,12 @@ SAVED = {
     "trailing commas": text().replace("\n", ",\n"),
     "no header": text(header=False),
     "json lines": "".join(json.dumps(dict(zip(NAMES, row, strict=True))) + "\n" for row in ROWS),
+    "json array": json.dumps([dict(zip(NAMES, row, strict=True)) for row in ROWS], indent=1),
+    "code fence": f"```csv\n{text()}```\n",
+    "xlsx": workbook(towns=TYPED),
+    "xlsx with a title and a margin": workbook(towns=[["Survey"], [], *([None, *row] for row in TYPED)], notes=[["x"]]),
+    "units": under_the_header("m²,,-,"),
+    "survey": under_the_header('How large?,"Where, roughly?",When?,Which?', ",".join(['"{""ImportId"":""Q""}"'] * 4)),
     "parquet": parquet(),
     "gzip": gzip.compress(text().encode()),
 }
@@ -84,6 +109,12 @@ def test_a_saved_form_gives_the_clean_arrays(tmp_path, how):
         ("x,y\n", "data.header|no rows"),
         ("", "empty"),
         (b"PK\x03\x04", "workbook"),
+        ("<!DOCTYPE html>\n<p>a,b", "web page"),
+        ("// exported today\n" + SAVED["json lines"], "line 1 is a comment"),
+        (SAVED["json lines"].replace("\n", "\n# checked\n", 1), "line 2 is a comment"),
+        (SAVED["json lines"].replace("}", "},"), "line 1 .*Delete the comma"),
+        (SAVED["json array"].replace("\n]", ",\n]"), "Line 14[56] is no valid JSON"),
+        ('[{"x": 1, "y": 2}, 3]', "Item 2"),
         ('{"x": [1], "y": 1}\n{"x": [2], "y": 0}\n', "data.ignore"),
         (("1," * 10_001 + "1\n") * 2, "limit is 10000"),
     ],
@@ -145,3 +176,57 @@ def test_years_may_be_the_header(tmp_path):
 def test_what_is_skipped_is_told(tmp_path):
     notes = "\n".join(read(tmp_path, SAVED["padded titles"]).notes)
     assert "2 lines above the table skipped" in notes and "1 rows of empty cells" in notes
+
+
+def test_a_sheet_is_chosen_by_name_and_its_numbers_are_never_in_doubt(tmp_path):
+    content = workbook(towns=TYPED, other=[["x", "written", "y"], [1.125, "1,5", "a"], [2.375, "2,5", "b"]])
+    assert "'towns' is read; see data.sheet" in "".join(read(tmp_path, content).notes)
+    found = read(tmp_path, content, dialect=Dialect(sheet="other"))
+    assert [spec["mean"] for spec in found.encoding["columns"]] == [1.75, 2]
+    with pytest.raises(InputError, match=r"no data\.sheet=town"):
+        read(tmp_path, content, dialect=Dialect(sheet="town"))
+
+
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize(
+    "texts",
+    [['"Never again', "fine"], ['"Open', "between", 'a 12"'], ['"Great" film', '"so-so"'], ["fine", '"']],
+    ids=["never closed", "closed rows later", "closed inside the cell", "alone"],
+)
+def test_a_file_that_does_not_quote_gives_its_text_as_written(tmp_path, separator, texts):
+    (tmp_path / "a.tsv").write_text(f"text{separator}z\n" + "".join(f"{one}{separator}y\n" for one in texts))
+    assert read_table(str(tmp_path / "a.tsv"), known=["z"])[0]["text"].to_pylist() == texts
+
+
+def test_a_file_of_tabs_may_still_quote(tmp_path):
+    (tmp_path / "a.tsv").write_text('"text"\t"y"\n"two\nlines"\ta\n"say ""no"""\tb\n')
+    assert read_table(str(tmp_path / "a.tsv"), known=["y"])[0]["text"].to_pylist() == ["two\nlines", 'say "no"']
+
+
+def test_a_second_header_is_found_above_answers_that_are_all_words(tmp_path):
+    answers = "".join(f"{['yes', 'no'][n % 2]},{['often', 'never', 'once'][n % 3]}\n" for n in range(30))
+    found = read(tmp_path, f"Q1,Q2\nDo you ski?,How often?\n{answers}", target="Q2")
+    assert found.encoding["target"]["classes"] == ["never", "often", "once"]
+    assert "'Do you ski?, How often?' fits no column" in "".join(found.notes)
+    # One answer that nobody else gave makes no header.
+    assert len(read(tmp_path, f"Q1,Q2\nmaybe,once\n{answers}", target="Q2").splits["train"].targets) == 31
+
+
+@pytest.mark.parametrize("slip", [str.upper, "{}.".format, lambda word: "".join(chr(ord(c) + 0xFEE0) for c in word)])
+def test_a_rare_spelling_is_read_as_the_usual_one(tmp_path, slip):
+    clean = "town,y\n" + "Oslo,yes\nBern,no\n" * 15
+    found = read(tmp_path, clean.replace("Oslo,yes", f"{slip('Oslo')},{slip('yes')}", 1), target="y")
+    for ours, theirs in zip(found.splits["train"][:2], read(tmp_path, clean, "y").splits["train"][:2], strict=True):
+        assert np.array_equal(ours, theirs)
+    assert f"{slip('Oslo')!r} is read as 'Oslo'" in "".join(found.notes)
+
+
+def test_a_table_is_read_from_a_web_address(tmp_path):
+    clean = read(tmp_path, text()).splits["train"]
+    (tmp_path / "a b.csv.gz").write_bytes(SAVED["gzip"])
+    with serving(tmp_path, "key=a%2Fb") as address:
+        for name in ("rows.csv", "a%20b.csv.gz"):
+            found = Files(-1).for_training(f"{address}/{name}?key=a%2Fb", {}, {}, 0)
+            assert np.array_equal(found.splits["train"].inputs, clean.inputs)
+        with pytest.raises(InputError, match=r"rows\.csv: It cannot be fetched.*403"):
+            Files(-1).for_training(f"{address}/rows.csv", {}, {}, 0)

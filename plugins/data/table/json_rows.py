@@ -1,0 +1,77 @@
+"""JSON Lines, or one JSON array of objects, as a pyarrow.Table."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json
+
+from runner.errors import InputError
+
+from .encoding import check_names
+
+COMMENT = r"(?://|#|/\*|--)"
+# Comments are no JSON, but a file that starts with some should be told so, and not be taken for a CSV.
+START = re.compile(rf'\s*(?:{COMMENT}.*\n\s*)*(?P<array>\[\s*)?\{{\s*"')
+
+
+def json_table(text: str) -> pa.Table | None:
+    """None if the text is no JSON."""
+    if not (start := START.match(text)):
+        return None
+    return _lines(_array_as_lines(text) if start["array"] else text)
+
+
+def _array_as_lines(text: str) -> str:
+    try:
+        items = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"Line {error.lineno} is no valid JSON at {text[error.pos : error.pos + 40]!r}: {error.msg}.\n"
+            "Correct it. JSON allows no comments, and no comma after the last item."
+        ) from error
+    if strays := [number for number, item in enumerate(items, 1) if not isinstance(item, dict)]:
+        raise InputError(f"Item {strays[0]} of its array is no object. Make each row an object.")
+    return "\n".join(map(json.dumps, items))
+
+
+def _lines(text: str) -> pa.Table:
+    try:
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=2**30)
+        return pyarrow.json.read_json(pa.BufferReader(text.encode()), options)
+    except pa.ArrowInvalid:
+        pass  # Arrow refuses a column that mixes types, as 1.5 and "NA" do.
+    objects = [json_object(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    names = list(dict.fromkeys(name for one in objects for name in one))
+    check_names(names)
+    return pa.table({name: _column([one.get(name) for one in objects]) for name in names})
+
+
+def _column(cells: list[Any]) -> pa.Array:
+    """Cells of several types become text as JSON writes them, so 2.0 stays "2.0". Stored categories depend on that."""
+    if len({type(cell) for cell in cells if cell is not None}) <= 1:
+        with suppress(pa.ArrowInvalid, OverflowError):  # An integer may be too large.
+            return pa.array(cells)
+    return as_json_text(cells)
+
+
+def as_json_text(cells: list[Any]) -> pa.Array:
+    return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells], pa.string())
+
+
+def json_object(line_number: int, line: str | bytes) -> dict[str, Any]:
+    try:
+        return {**json.loads(line)}
+    except (ValueError, TypeError) as error:
+        text = (line.decode(errors="replace") if isinstance(line, bytes) else line).strip()
+        if re.match(COMMENT, text):
+            raise InputError(
+                f"line {line_number} is a comment, {text[:40]!r}, and JSON Lines allows none. Delete it."
+            ) from error
+        where = f" ({error.msg}, column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
+        comma = "Delete the comma after its last item. " if re.search(r",\s*[}\]]*$", text) else ""
+        raise InputError(
+            f"line {line_number} is no JSON object{where}. {comma}Put one whole object on each line, in UTF-8."
+        ) from error

@@ -1,0 +1,67 @@
+"""Which kind a column is, by its cells and its name."""
+
+import re
+
+import numpy as np
+import pyarrow.compute as pc
+
+from .columns import Cells, Column
+from .numbers import share_matching
+
+# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
+WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
+FEWEST_IDENTIFIERS = 20
+RELEASED_ID_NAME = re.compile(r"(?i:(.*[ _.])?id|index|rowid|unnamed: \d+)|.*[a-z](Id|ID)")
+# For a name in lower-case words.
+ID_NAME = re.compile(
+    r"(.* )?(no|nr|num|number|key|code|idx|#)|(.* )?(?!(\w*(paid|valid|acid|lipid|[luq]uid|solid)|[bma]id)$)\w*id"
+    r"|order|rows?|row ?(names?|index|num)|records?|obs|observation|case|line|entry|instant|serial|seq|sequence|s ?n"
+)
+MEASURE_NAME = re.compile(r"time|date|stamp|epoch|price|amount|cost|value|total|revenue|sales|income|population|size")
+LONG_NUMBER = 8
+# Seconds or milliseconds since 1970, or a date without separators.
+MOMENT = r"^(1\d{9}|1\d{12}|(19|20)\d\d[01]\d[0-3]\d(\d\d){0,3})$"
+QUANTITY = r"^([^\d\s]{0,2}[$€£¥] ?[\d.,]+ ?\pL*|[+-]?[\d.,]+( [^\d\s]{1,10}|[^\d\sA-Z]{1,6}|\pL{2,6}))\+?$"
+
+
+def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> str:
+    """By the training `rows`. A doubt about the choice goes into the notes of `cells`."""
+    column = cells[name]
+    codes = column.codes[rows]
+    present, seen = int((codes >= 0).sum()), np.unique(codes[codes >= 0])
+    if not present:
+        return "empty"
+    if column.typed or column.looks_like("number"):
+        numbered = len(seen) == present >= FEWEST_IDENTIFIERS and pc.all(pc.utf8_is_digit(column.texts)).as_py()
+        if numbered and _identifies(column):
+            return "identifier"
+        if numbered and _counts_rows(column):
+            cells.notes.append(f"{name}: it counts the rows. If it is only their number, list it in data.ignore")
+        return "number"
+    if column.looks_like("date"):
+        return "date"
+    if len(seen) == 1 and present == len(rows):
+        return "constant"
+    sample = column.texts.take(seen[:1000]).to_pylist()
+    if len(seen) >= FEWEST_IDENTIFIERS and share_matching(column.texts, QUANTITY) >= 0.9:
+        cells.notes.append(f"{name}: {sample[0]!r} is read as no number. To make it one, save it without its unit")
+    spaced = np.mean([" " in value or not value.isascii() for value in sample]) > 0.5
+    wordy = spaced and np.mean([len(WORD.findall(value)) for value in sample]) >= 3
+    if wordy and len(seen) > min(present / 2, max_categories):
+        return "text"
+    return "identifier" if len(seen) >= max(FEWEST_IDENTIFIERS, 0.9 * present) else "category"
+
+
+def _identifies(column: Column) -> bool:
+    """For distinct whole numbers. Those that are issued, as to accounts or parcels, are long and of one length."""
+    if (is_named := bool(RELEASED_ID_NAME.fullmatch(column.name))) or column.as_released:
+        return is_named
+    words = " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).lower()
+    lengths = pc.min_max(pc.utf8_length(column.texts)).as_py()
+    is_issued = lengths["min"] == lengths["max"] >= LONG_NUMBER and share_matching(column.texts, MOMENT) < 1
+    return bool(ID_NAME.fullmatch(words)) or (is_issued and not MEASURE_NAME.search(words))
+
+
+def _counts_rows(column: Column) -> bool:
+    numbers = column.parsed("number", ".")
+    return len(numbers) == len(column.codes) and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())

@@ -1,0 +1,84 @@
+"""Columns whose kind is easily mistaken."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from runner.errors import InputError
+from runner.plugins.data.table import Options, Spelling, encode, fit
+from runner.plugins.data.table.columns import Cells
+from runner.plugins.data.table.numbers import parse_numbers
+
+ROWS = range(200)
+NINE_DIGITS = np.random.RandomState(0).randint(10**8, 10**9, len(ROWS)).tolist()
+
+
+def fitted(values, name="x", **options):
+    """The column's spec, and the notes on it."""
+    cells = Cells(pa.table({name: list(map(str, values)), "z": [0.5] * 200, "y": ["a", "b"] * 100}), Spelling())
+    return fit(cells, "y", Options(**options))["columns"][0], "".join(cells.notes)
+
+
+@pytest.mark.parametrize("form", ["AB {}", "C{}", "{}A", "{}-4455", "x-{}", "STON/O2. {}"])
+@pytest.mark.parametrize(("distinct", "kind"), [(200, "identifier"), (10, "category")])
+def test_codes_that_are_mostly_digits_are_no_numbers(form, distinct, kind):
+    codes = [(form if row % 10 == 0 else "{}").format(100 + row % distinct) for row in ROWS]
+    assert fitted(codes)[0]["kind"] == kind
+
+
+@pytest.mark.parametrize("strays", [["1O7"], ["about 7", "about 9", "12 kg"], [">100"] * 9])
+def test_stray_cells_among_whole_numbers_are_still_refused(strays):
+    with pytest.raises(InputError, match="Row 1 of the column 'x'"):
+        fitted([*strays, *ROWS[len(strays) :]])
+
+
+def test_amounts_have_the_bits_of_the_numbers_written_out():
+    cells = ["$56.7M", "$410K", "€1.1bn", "-£2.3m", "($4.5k)", "8.2 million", "1.2B", "16.1M USD", "$0"]
+    expected = [56_700_000, 410_000, 1_100_000_000, -2_300_000, -4500, 8_200_000, 1_200_000_000, 16_100_000, 0]
+    assert parse_numbers(cells, ".", amounts=True).tolist() == expected
+    assert parse_numbers(["1,5M €"], ",", amounts=True).tolist() == [1_500_000]
+    assert np.isnan(parse_numbers(["5m", "2t", "85123B", "$M", "$1.2.3M"], ".", amounts=True)).all()
+
+
+@pytest.mark.parametrize("sign", ["$", ""])
+def test_amounts_are_numbers_as_a_column_and_as_a_target(sign):
+    short = [f"{sign}{row}.5M" if row % 2 else f"{sign}{row}K" for row in ROWS]
+    full = [row * 10**6 + 500_000.0 if row % 2 else row * 1000.0 for row in ROWS]
+    ours, theirs = (encode(table, fit(table, "y")) for table in (pa.table({"x": x, "y": x}) for x in (short, full)))
+    assert np.array_equal(ours.inputs, theirs.inputs) and np.array_equal(ours.targets, theirs.targets)
+
+
+def test_a_few_names_that_end_like_amounts_stay_names():
+    assert fitted(["4K", "8K"] * 100)[0]["categories"] == ["4K", "8K"]
+    assert fit(pa.table({"x": ROWS, "y": ["4K", "8K"] * 100}), "y")["target"]["classes"] == ["4K", "8K"]
+
+
+@pytest.mark.parametrize("form", ["{}.5 kg", "{}km/h", "R$ {}", "${}Mio"])
+def test_numbers_with_another_unit_are_named(form):
+    assert f"x: {form.format(0)!r} is read as no number" in fitted([form.format(row % 50) for row in ROWS])[1]
+
+
+@pytest.mark.parametrize("name", ["Order", "Row", "No.", "S.No", "#", "RowNumber", "invoice_no", "PID", "userid"])
+def test_distinct_whole_numbers_under_such_a_name_are_identifiers(name):
+    assert fitted(range(1, 201), name)[0]["kind"] == "identifier"
+    assert fitted([row % 50 for row in ROWS], name)[0]["kind"] == "number"
+    assert fitted(range(1, 201), name, numeric=[name])[0]["kind"] == "number"
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("parcel", NINE_DIGITS, "identifier"),
+        ("parcel", [f"0{number}" for number in NINE_DIGITS], "identifier"),
+        ("revenue", NINE_DIGITS, "number"),
+        ("seen", [1_700_000_000 + 97 * row for row in ROWS], "number"),
+        ("AMOUNT_PAID", [row**2 for row in ROWS], "number"),
+        ("days_since_order", [row**2 for row in ROWS], "number"),
+    ],
+)
+def test_long_numbers_of_one_length_are_identifiers_unless_they_measure(name, values, kind):
+    assert fitted(values, name)[0]["kind"] == kind
+
+
+def test_a_row_number_under_any_other_name_is_told():
+    assert "x: it counts the rows" in fitted(ROWS)[1]
