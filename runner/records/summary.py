@@ -48,7 +48,8 @@ def first_summary(job: Job, batching: Batching) -> Config:
     }
     if job.earlier is not None:
         summary |= {key: value for key, value in job.earlier.items() if key not in OF_ONE_START}
-        summary |= {"status": "running", "resumes": [*job.earlier.get("resumes", []), job.overrides]}
+        summary |= {"format": FORMAT, "status": "running"}  # Its next checkpoint has the present format.
+        summary |= {"resumes": [*job.earlier.get("resumes", []), job.overrides]}
     return summary | {
         "replicas": batching.replicas,
         "global_batch": batching.recipe.size,

@@ -104,7 +104,13 @@ class Collectives:
             ours = torch.cat([shard.view(torch.uint8) for shard in shards]).to(group.device)
             everyone = ours.new_empty(group.size * len(ours))
         with group.process.waiting("gathering weights from the other replicas"):
-            fsdp.all_gather(everyone, ours, group=group.tensors)
+            if group.device.type == "cpu" and group.mesh:  # Gloo would gather into a further buffer, and for all.
+                parts = everyone.view(group.size, -1)[:, : len(ours) * (wanted is not None)]
+                group.mesh.all_to_all(
+                    parts.unbind(), [ours if rank in askers else ours[:0] for rank in range(group.size)]
+                )
+            else:
+                fsdp.all_gather(everyone, ours, group=group.tensors)
         if wanted is not None and everyone is not wanted:
             wanted.copy_(everyone)
 

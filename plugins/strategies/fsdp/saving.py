@@ -30,6 +30,8 @@ Checkpoint = dict[str, Any]
 
 class Saver:
     def __init__(self, shards: Shards) -> None:
+        self.borrows = False
+        """Whether it saves the shards themselves rather than copies. Then call `finish` before they next change."""
         self._shards, self._group, self._process = shards, shards.group, shards.group.process
         with self._process.waiting("connecting to the other replicas"):
             self._background = dist.new_group(backend="gloo", timeout=PATIENCE)
@@ -73,7 +75,7 @@ class Saver:
             saving.result()  # The watchdog is the deadline.
 
     def _stage(self, checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Tensor], dict[str, str]]:
-        """Copies that training leaves alone: all but the shards, the shards, and the key that holds each of those."""
+        """A copy of all but the shards; the shards, on the host; and the key under which each of those is saved."""
         staged: dict[str, Tensor] = {}
         keys: dict[str, str] = {}
         firsts: dict[Any, str] = {}
@@ -85,7 +87,7 @@ class Saver:
                 return self._shards.whole(tensor).to("cpu", copy=True)
             keys[key] = firsts.setdefault(identity(tensor), key)
             if keys[key] == key:
-                staged[key] = tensor.detach().to("cpu", copy=True)
+                staged[key] = tensor.detach().to("cpu", copy=not self.borrows)
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
         return copy.deepcopy(shard_files.replace_tensors(checkpoint, stage)), staged, keys

@@ -92,6 +92,10 @@ class ShardedStrategy(SlicedStrategy):
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
         assert self._units
+        # Then nothing changes a shard until a step has its sum.
+        is_plain = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.optimizers)
+        self._saver.borrows = is_plain and not trainer.callbacks and not self.experiment.has_hooks  # type: ignore[attr-defined]
+        self._saver.borrows &= self.experiment.device.type == "cpu"
         for optimizer in self.optimizers:
             if any(weight in self._units.replaced for group in optimizer.param_groups for weight in group["params"]):
                 raise InputError(
@@ -107,7 +111,6 @@ class ShardedStrategy(SlicedStrategy):
         return range(self.global_rank, count, self.world_size)
 
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
-        self._saver.check()
         # This also waits for hooks, which may still be changing the shards of another replica.
         if self.experiment.has_hooks or not self._has_stepped:
             compare_frozen(self)
@@ -116,6 +119,7 @@ class ShardedStrategy(SlicedStrategy):
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
         """The sharded gradients were summed as they came. All else travels in one message."""
+        self._saver.finish() if self._saver.borrows else self._saver.check()
         count = len(work.slices)
         own = {"parts": [vars(part) for part in ours.values()], "flags": list(self.local_flags())}
         messages = self.turns.exchange(own, "step")

@@ -93,7 +93,9 @@ class Units:
             weight.data = weight.new_empty(0)
         return bool(own)
 
-    def _hook_block(self, block: nn.Module, unit: Unit) -> None:
+    def _hook_block(self, block: Any, unit: Unit) -> None:
+        if self.collectives.shards.device.type == "cpu":  # Gathering ahead would overlap nothing, and take memory.
+            block.set_modules_to_backward_prefetch([block])
         checks: list[Callable[[], None]] = []
 
         def before(*_: Any) -> None:

@@ -55,7 +55,7 @@ def outcome(run):
 def test_one_fingerprint_on_every_size(train, model):
     experiment = [*model(), *STEPS]
     expected = outcome(train(*experiment))
-    for layout in (ddp(3), fsdp(2), fsdp(3), fsdp(5)):
+    for layout in (ddp(3), fsdp(2), fsdp(3), [*fsdp(5), "trainer.activation_checkpointing=true"]):
         assert outcome(train(*experiment, *layout)) == expected, layout
 
 
