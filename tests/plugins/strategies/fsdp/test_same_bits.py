@@ -1,5 +1,6 @@
 """A sharded model ends with the bits of one device, or the run says why it cannot."""
 
+import random
 import re
 from pathlib import Path
 
@@ -20,7 +21,7 @@ GPU = "trainer.accelerator=gpu"
 
 
 def text():
-    Path("words.txt").write_text(pretrained.words(600))
+    Path("words.txt").write_text(" ".join(random.Random(0).choices(pretrained.WORDS[5:], k=600)))
     return ["data=text", "data.path=words.txt", "data.context=8"]
 
 
