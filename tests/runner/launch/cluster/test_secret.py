@@ -11,7 +11,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from runner.comm import EVERYWHERE, Channel, respond, serve
+from runner.comm import EVERYWHERE, Channel, network, respond, serve
 from runner.config.job import Job
 from runner.contracts import Placement
 from runner.errors import InputError
@@ -105,6 +105,15 @@ def test_hosts_without_a_shared_folder_join_with_a_warning(meeting):
     assert run.join(1, "shared")  # It is on the first host, so the folder may still be that host's alone.
     assert run.join(2, "elsewhere") and run.join(3, "elsewhere")
     assert len(run.warnings) == 1 and "has no secret" in run.warnings[0] and VARIABLE in run.warnings[0]
+
+
+@pytest.mark.parametrize("why", ["another host has it", "every task has it"])
+def test_the_file_is_required_once(meeting, monkeypatch, why):
+    run, is_remote = meeting(EVERYWHERE).prepare(), why == "another host has it"
+    monkeypatch.setattr(network, "is_remote", lambda connection: is_remote)
+    assert all(run.join(index, "shared") for index in ([1] if is_remote else [1, 2, 3]))
+    with pytest.raises(InputError, match="this one cannot"):
+        run.join(3, "elsewhere")
 
 
 def test_no_secret_is_written_where_others_could_read_it(meeting, monkeypatch):
