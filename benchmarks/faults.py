@@ -19,9 +19,10 @@ from runner.runtime.heartbeat import SIZE, Heartbeat
 STEPS = 24
 TIMEOUT = 5
 LAYOUTS = {
-    "single": ([], ["replica"]),
-    "ddp": (["trainer.nodes=2"], ["replica"]),
-    "parameter_server": (["trainer.nodes=2", "strategy.servers=2"], ["server", "worker"]),
+    "single": (["strategy=single"], ["replica"]),
+    "ddp": (["strategy=ddp", "trainer.nodes=2"], ["replica"]),
+    "elastic": (["strategy=ddp", "trainer.nodes=3", "strategy.min_replicas=2"], ["replica"]),
+    "parameter_server": (["strategy=parameter_server", "trainer.nodes=2", "strategy.servers=2"], ["server", "worker"]),
 }
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP)
 MOMENTS = ("start", "step", "step", "save", "save", "end")
@@ -51,6 +52,7 @@ class Trial:
     fault: Fault
     phase: str | None = None
     """Where the victim was when the signal reached it. None if the run ended first."""
+    step: int = 0
     recovery: str = "nothing"
     problems: list[str] = field(default_factory=list)
     seconds: float = 0.0
@@ -86,6 +88,7 @@ class Saboteur(threading.Thread):
                 return
             victim.send_signal(fault.signal)
             self.trial.phase = place["phase"] if place else "starting"
+            self.trial.step = place["step"] if place else 0
             if (fault.victim, fault.signal) == ("supervisor", signal.SIGSTOP):
                 # Nothing stands above it. It must go on after a pause longer than the timeout, and blame nobody.
                 time.sleep(TIMEOUT + 1)

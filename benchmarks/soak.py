@@ -22,6 +22,7 @@ import psutil
 
 from benchmarks.common import records, show_heading, show_row, summary, verdict
 from benchmarks.faults import LAYOUTS, OUTSIDERS, STEPS, TIMEOUT, Fault, Saboteur, Trial, draw, is_alive, is_zygote
+from benchmarks.host_faults import HostFault, Outcome, draw_for_hosts, inflict_on_hosts, why_no_hosts
 from runner import cli
 from runner.launch.local.spawner import Spawner
 
@@ -33,6 +34,8 @@ EXPERIMENT = [
 HANG_SECONDS = 180
 EXIT_SECONDS = 10
 TRIES = 4
+# One fault in so many goes to a whole host.
+HOSTS_EVERY = 10
 
 Reference = tuple[str, list[float]]
 
@@ -109,6 +112,8 @@ def allowed_codes(trial: Trial) -> set[int]:
         return {0}
     if fault.victim == "supervisor":
         return {0, -fault.signal, 128 + fault.signal}
+    if (fault.strategy, fault.victim) == ("elastic", "replica"):
+        return {0}
     if fault.signal == signal.SIGTERM and fault.victim in ("replica", "server"):
         return {0, 128 + fault.signal}
     return {0} if fault.restarts else {0, 1}
@@ -122,15 +127,19 @@ def result_of(folder: Path) -> tuple[Reference, list[int]]:
 
 def try_once(fault: Fault, folder: Path, reference: Reference) -> Trial:
     trial, began, log = Trial(fault), time.monotonic(), folder.with_suffix(".log")
-    layout = [f"strategy={fault.strategy}", *LAYOUTS[fault.strategy][0], f"trainer.max_restarts={fault.restarts}"]
+    layout = [*LAYOUTS[fault.strategy][0], f"trainer.max_restarts={fault.restarts}"]
     arguments = [*EXPERIMENT, *layout, f"hydra.run.dir='{folder}'"]
     code = run_with_fault(arguments, trial, folder, log)
     if code not in allowed_codes(trial):
         trial.problems.append(f"it exited with {code}")
+    if (fault.strategy, fault.victim) == ("elastic", "replica") and trial.step and "Restarting" in log.read_text():
+        trial.problems.append("it went back to a checkpoint")
     if code:
         has_begun = (folder / "summary.json").exists()
         trial.recovery = "resume" if has_begun else "the same command"
         code = run_here([f"resume='{folder}'"] if has_begun else arguments, log, trial.problems)
+    elif summary(folder).get("membership"):
+        trial.recovery = "regrouping"
     elif summary(folder).get("restarts"):
         trial.recovery = "max_restarts"
     if code or summary(folder)["status"] != "finished":
@@ -168,20 +177,32 @@ def begin_job() -> None:
     _for_life.enter_context(Spawner.kept()).warm_up()
 
 
-def soak(faults: Sequence[Fault], root: Path, jobs: int) -> list[Trial]:
+def on_hosts(faults: Sequence[HostFault], root: Path) -> Outcome:
+    if not faults:
+        return Outcome([], [])
+    return inflict_on_hosts(faults, root / "hosts", partial(run_here, log=root / "hosts.log", problems=[]))
+
+
+def soak(
+    faults: Sequence[Fault], host_faults: Sequence[HostFault], root: Path, jobs: int
+) -> tuple[list[Trial], Outcome]:
     trials = []
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), begin_job) as pool:
         reference = pool.submit(unbroken, root).result()
         print(f"The unbroken fingerprint is {reference[0]}.", flush=True)
+        hosts_run = pool.submit(on_hosts, host_faults, root)
         for tries in pool.map(partial(inflict, root, reference), faults):
             for trial in tries:
                 landing = f"while {trial.phase}" if trial.phase else "too late"
-                outcome = "FAILED: " + "; ".join(trial.problems) if trial.problems else "ok"
-                print(
-                    f"{trial.fault}, {landing}; needed {trial.recovery}; {trial.seconds:.0f} s; {outcome}", flush=True
-                )
+                result = "FAILED: " + "; ".join(trial.problems) if trial.problems else "ok"
+                print(f"{trial.fault}, {landing}; needed {trial.recovery}; {trial.seconds:.0f} s; {result}", flush=True)
             trials += tries
-    return trials
+        outcome = hosts_run.result()
+    for fault in outcome.landed:
+        print(f"{fault}; it left and came back")
+    if outcome.problems:
+        print(f"The run on hosts FAILED: {'; '.join(outcome.problems)}")
+    return trials, outcome
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -193,7 +214,13 @@ def main(arguments: Sequence[str]) -> int:
     if min(options.faults, options.jobs) < 1:
         parser.error("--faults and --jobs must be 1 or more")
     root = Path(tempfile.mkdtemp(prefix="lockstep-soak-"))
-    trials = soak([draw(options.seed, number) for number in range(options.faults)], root, options.jobs)
+    numbers = range(options.faults)
+    for_hosts = numbers[HOSTS_EVERY - 1 :: HOSTS_EVERY]
+    if for_hosts and (reason := why_no_hosts(root / "probe")):
+        print(f"No fault goes to a whole host, because {reason}. That needs root.")
+        for_hosts = range(0)
+    local = [draw(options.seed, number) for number in numbers if number not in for_hosts]
+    trials, hosts_run = soak(local, draw_for_hosts(options.seed, for_hosts), root, options.jobs)
     landed, failed = [trial for trial in trials if trial.phase], [trial for trial in trials if trial.problems]
     counts = {
         "Signal": Counter(trial.fault.signal.name for trial in landed),
@@ -201,17 +228,20 @@ def main(arguments: Sequence[str]) -> int:
         "Strategy": Counter(trial.fault.strategy for trial in landed),
         "Phase": Counter(str(trial.phase) for trial in landed),
         "Needed": Counter(trial.recovery for trial in landed),
+        "On hosts": Counter(fault.kind for fault in hosts_run.landed),
     }
     print()
     show_heading("By", "Faults that landed")
     for name, counter in counts.items():
         show_row([name, ", ".join(f"{key} {count}" for key, count in counter.most_common())])
-    print(f"\n{len(landed)} of {options.faults} faults landed, in {len(trials)} runs, of which {len(failed)} failed.")
-    if failed:
+    total, runs = len(landed) + len(hosts_run.landed), len(trials) + bool(for_hosts)
+    failures = len(failed) + bool(hosts_run.problems)
+    print(f"\n{total} of {options.faults} faults landed, in {runs} runs, of which {failures} failed.")
+    if failures:
         print(f"The runs and their output are kept in {root}.")
     else:
         shutil.rmtree(root)
-    met = not failed and len(landed) == options.faults
+    met = not failures and total == options.faults
     return verdict(met, "every fault lands, and every run reaches the unbroken result with no hang and no process left")
 
 
