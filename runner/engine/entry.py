@@ -73,6 +73,10 @@ def _work(process: Process) -> None:
     facts = {**experiment.facts(), "has_hooks": experiment.has_hooks, "sources": source_files.so_far()}
     process.regroups = assignment.is_elastic and experiment.batching.strategy.regroups(experiment)
     process.await_start({**facts, "regroups": process.regroups})
+    if experiment.is_sharded and len(assignment.members) == 1:  # An elastic run's last replica keeps the whole model.
+        del experiment
+        process.at(LOADING)
+        experiment = Experiment(process)
     if assignment.mode.checks_links:
         _examine(experiment, facts)
     else:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+from torch.nn.functional import cross_entropy
+from torchmetrics.classification import MulticlassAccuracy
 
 from runner.comm import Channel
 from runner.runtime.process import Process
@@ -44,6 +46,33 @@ class Mortal(Faulty):
         if self.training and process.step >= int(os.environ.get("HOLD", 10**9)):
             time.sleep(0.1 * (len(process.assignment.members) < self.everyone))
         return super().forward(rows)
+
+
+class Meeting(pl.LightningModule):
+    """Its slices wait for each other in the middle of a step, and it counts through each epoch."""
+
+    def __init__(self, input_shape, num_outputs, is_manual=False):
+        super().__init__()
+        self.net, self.automatic_optimization = Mortal(input_shape, num_outputs), not is_manual
+        self.accuracy = MulticlassAccuracy(num_outputs)
+
+    def training_step(self, batch, _):
+        centre = self.all_gather(batch[0].mean()).mean()
+        logits = self.net(batch[0] - centre)
+        loss = cross_entropy(logits, batch[1])
+        self.accuracy(logits, batch[1])
+        self.log("train/accuracy", self.accuracy, on_step=False, on_epoch=True)
+        if not self.automatic_optimization:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+        return loss
+
+    def validation_step(self, batch, _):
+        self.log("val/loss", cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
 
 
 class Talkative(pl.Callback):

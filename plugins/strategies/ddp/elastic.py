@@ -24,6 +24,8 @@ class ElasticStrategy(ReplicaStrategy):
         group.on_change = self._adopt_group
         self._is_setting_up = group.is_newcomer
         """A newcomer sets up its Trainer alone. The others called these collectives long ago."""
+        if group.is_newcomer:  # The others' ModelCheckpoint took its folder from the leader.
+            self.recorder.borrowed_folder = self.process.assignment.run_folder
         self._progress: dict[str, Any] = {}
         if experiment.device.type != "cpu":
             self.process.note(
@@ -85,7 +87,7 @@ class ElasticStrategy(ReplicaStrategy):
         return state
 
     def begin_training(self) -> None:
-        self._is_setting_up = False
+        self._is_setting_up, self.recorder.borrowed_folder = False, None
         if self.group.is_newcomer:
             compare_replicas(self, self.process.step)
         self.recorder.carry_on(self._progress or self.broadcast(self.recorder.progress()))

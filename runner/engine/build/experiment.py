@@ -70,7 +70,7 @@ class Experiment:
         self.device = machine.choose_device(trainer["accelerator"], process)
         machine.set_kernels(config, process)
         self.precision = Precision(trainer["precision"], self.device)
-        self.is_sharded = self.batching.strategy.shards_model and self.batching.replicas > 1
+        self.is_sharded = self.batching.strategy.shards_model and len(process.assignment.members) > 1
         self._as_built = Precision(trainer["precision"], torch.device("cpu")) if self.is_sharded else self.precision
         """For trials before training, when a model that is to be sharded may not fit the device."""
 

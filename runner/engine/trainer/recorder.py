@@ -48,10 +48,16 @@ class Recorder(RunLogger):
         """Written if this step is logged."""
         self._due: dict[str, Any] = {}
         self._reports: Sequence[Report] = ()
+        self.borrowed_folder: str | None = None
+        """Stands for `save_dir` in a replica that cannot ask the leader for it."""
         self._shown = 0.0
         self._members: list[Member] = []
         """Those that trained at the last step. A step at which they change is always logged."""
         self._start_clock(0.0)
+
+    @property
+    def save_dir(self) -> str:
+        return self.borrowed_folder or super().save_dir
 
     def _start_clock(self, seconds: float) -> None:
         now = time.monotonic()

@@ -17,6 +17,7 @@ EXPERIMENT = [
 HOOKS = [
     f"+callbacks.talkative._target_={elastic_parts.__name__}.Talkative",
     "+callbacks.average._target_=pytorch_lightning.callbacks.EMAWeightAveraging",
+    "+callbacks.saving._target_=pytorch_lightning.callbacks.ModelCheckpoint",
 ]
 
 
@@ -81,6 +82,25 @@ def test_replicas_that_are_started_again_get_the_state_from_a_peer(mortal, train
     assert [line["train/loss"] for line in run.records] == [line["train/loss"] for line in single.records]
     assert run.records[-1]["replicas"] == 3
     assert run.summary["restarts"] == 3
+    assert [path.name for path in run.folder.glob("checkpoints/epoch=*")] == [f"epoch=2-step={STEPS}.ckpt"]
+
+
+def test_a_module_whose_slices_meet_loses_and_regains_a_replica(mortal, train):
+    module = [f"model._target_={elastic_parts.__name__}.Meeting", "trainer.accumulate_grad_batches=2"]
+    run = mortal("0:3:slice", *module, *ddp(2), "strategy.min_replicas=1", "trainer.max_restarts=1", hold=3)
+    single = train(*EXPERIMENT, *module)
+    assert [change["change"] for change in run.summary["membership"]] == ["replica 0 left", "replica 0 joined"]
+    assert run.fingerprint == single.fingerprint
+    accuracies = [[line.get("train/accuracy") for line in one.records] for one in (run, single)]
+    assert any(accuracies[0])
+    assert accuracies[0] == accuracies[1]
+
+
+def test_a_manual_step_is_not_repeated_from_its_middle(mortal, train):
+    module = [f"model._target_={elastic_parts.__name__}.Meeting", "+model.is_manual=true"]
+    run = mortal("1:7:slice", *module, *ddp(2), "strategy.min_replicas=1")
+    assert "Going on from step 5." in run.stdout
+    assert run.fingerprint == train(*EXPERIMENT, *module).fingerprint
 
 
 def test_below_the_least_a_run_saves_waits_and_stops(mortal, train, command):
@@ -93,16 +113,12 @@ def test_below_the_least_a_run_saves_waits_and_stops(mortal, train, command):
 
 
 def test_a_strategy_that_cannot_regroup_restarts_at_the_size_that_is_left(mortal, train):
-    run = mortal("0:7:slice 2:13:slice", "strategy=fsdp", "trainer.nodes=4", "strategy.min_replicas=2")
+    run = mortal("0:7:slice 2:13:slice", "strategy=fsdp", "trainer.nodes=3", "strategy.min_replicas=1")
     assert run.fingerprint == train(*EXPERIMENT).fingerprint
     assert [line["step"] for line in run.records] == list(range(1, STEPS + 1))
     assert run.stderr.count("Restarting from the last checkpoint, with the replicas that are there") == 2
-    assert [change["replicas"] for change in run.summary["membership"]] == [3, 2]
-    assert {key for key in run.records[-1] if key.startswith("replica")} == {
-        "replicas",
-        "replica/1/loss",
-        "replica/3/loss",
-    }
+    assert [change["replicas"] for change in run.summary["membership"]] == [2, 1]
+    assert {"replica/1/loss", "replica/2/loss"} < run.records[6].keys()
 
 
 def test_more_replicas_than_the_run_has_are_refused(command):

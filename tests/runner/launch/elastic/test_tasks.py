@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import hosts as network
-from tests.support.clusters import Braked, free_addresses, wait_for
+from tests.support.clusters import Braked, family, free_addresses, wait_for
 from tests.support.elastic import ElasticRun
 from tests.support.runs import records
 
@@ -84,7 +84,7 @@ def test_under_torchrun_the_run_goes_on_at_each_new_size(launch, train, tmp_path
         "--local-addr=127.0.0.1 --rdzv-conf=last_call_timeout=1,keep_alive_interval=2"
     )
     prefix = ["sh", "-c", f'exec "$0" -m torch.distributed.run {options} "$@"']
-    folder, env = tmp_path / "run", {"BRAKE": str(brake), "TASK": "any"}
+    folder, env = tmp_path / "run", {"BRAKE": str(brake), "TASK": "any", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
     def node():
         return launch(*CNN, "strategy=ddp", "scaling=linear", folder=folder, env=env, prefix=prefix)
@@ -96,6 +96,8 @@ def test_under_torchrun_the_run_goes_on_at_each_new_size(launch, train, tmp_path
     wait_for_replicas(2)
     nodes.append(node())
     wait_for_replicas(3)
+    for process in family(nodes.pop()):  # The last to come, which does not hold torchrun's store.
+        process.kill()
     brake.rename(tmp_path / "released")
     output = "".join(one.wait(0).output for one in nodes)
     summary, single = (
@@ -104,4 +106,5 @@ def test_under_torchrun_the_run_goes_on_at_each_new_size(launch, train, tmp_path
     )
     assert (summary["fingerprint"], losses(folder)) == (single.fingerprint, losses(single.folder))
     assert "The run now has 3 replicas, in place of 2." in output
-    assert summary["membership"][-1]["replicas"] == records(folder)[-1]["replicas"] == 3
+    assert [change["replicas"] for change in summary["membership"]] == [3, 2]
+    assert records(folder)[-1]["replicas"] == 2
