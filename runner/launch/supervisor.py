@@ -13,6 +13,7 @@ from runner.launch.attempt import Attempt, Outcome, Restarts
 from runner.launch.cluster.agent import Agent
 from runner.launch.cluster.hosts import Hosts
 from runner.launch.cluster.rank_assignment import task_members
+from runner.launch.cluster.rendezvous import agreed_settings
 from runner.launch.cluster.requeue import requeue_if_warned
 from runner.launch.elastic.attempt import Absences, ElasticAttempt
 from runner.launch.interruption import Interruption
@@ -33,7 +34,9 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
     """Do this task's part of the job. Under a cluster, only the first task supervises and records."""
     if job.placement and job.placement.commands:
         return Launcher(job, console, interruption).run()
+    composed = None
     if job.placement and job.placement.index == 0 and job.earlier is None:
+        composed = agreed_settings(job)  # The other tasks know nothing of what a stored run has settled.
         resume_if_restarted(job, console)
     batching = Batching.of(job.config)
     assigned = task_members(batching, job.placement)
@@ -41,7 +44,7 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
     if job.placement and job.placement.index:
         return Ended(job, Agent(job, assigned[job.placement.index], spawner, console, interruption).serve())
     is_elastic = bool(batching.strategy.min_replicas) and job.mode.only_trains
-    with closing(Hosts(job, assigned, spawner, is_elastic)) as hosts:
+    with closing(Hosts(job, assigned, spawner, is_elastic, composed)) as hosts:
         if job.earlier and is_complete(job):
             console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
             hosts.dismiss_all(0, "The run is finished.")

@@ -11,7 +11,7 @@ from typing import Any
 from runner.comm import Channel, Message, network
 from runner.comm.network import Network
 from runner.config.job import Job
-from runner.contracts import Member
+from runner.contracts import Config, Member
 from runner.launch.cluster import rendezvous
 from runner.launch.cluster.secret import Gate
 from runner.launch.local.host import Host
@@ -26,8 +26,14 @@ class Hosts:
     """Events are (member, message). Those about a task, `joined` and `refused`, have no member."""
 
     def __init__(
-        self, job: Job, task_members: Sequence[Sequence[Member]], spawner: Spawner, is_elastic: bool = False
+        self,
+        job: Job,
+        task_members: Sequence[Sequence[Member]],
+        spawner: Spawner,
+        is_elastic: bool = False,
+        composed: Config | None = None,
     ) -> None:
+        """`composed` is what the tasks must agree on, where the job's config has changed since it was composed."""
         self.is_elastic = is_elastic
         """Whether a task that loses its connection is to come again."""
         self.task_members, self.placement = task_members, job.placement
@@ -46,7 +52,10 @@ class Hosts:
         self._chosen = network.address_of(interface) if interface else None
         self._listener: socket.socket | None = None
         if job.placement and self.awaited:
-            self._listener, self._settings = rendezvous.listen(job.placement), rendezvous.agreed_settings(job)
+            self._listener, self._settings = (
+                rendezvous.listen(job.placement),
+                composed or rendezvous.agreed_settings(job),
+            )
             network.serve(self._listener, self._admit)
 
     def name(self, task: int) -> str:

@@ -19,6 +19,8 @@ CNN = [
     *["optimizer=adam", "batch.size=32", "batch.slices=4", f"trainer.max_steps={STEPS}", "trainer.log_every_n_steps=1"],
     *["trainer.checkpoint_every_n_steps=20", "logger=none", "trainer.accelerator=cpu"],
 ]
+# The first start settles the factor and the schedule's length.
+GROWING = ["scaling=linear", "scheduler=cosine"]
 
 
 def losses(folder):
@@ -87,7 +89,7 @@ def test_under_torchrun_the_run_goes_on_at_each_new_size(launch, train, tmp_path
     folder, env = tmp_path / "run", {"BRAKE": str(brake), "TASK": "any", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
     def node():
-        return launch(*CNN, "strategy=ddp", "scaling=linear", folder=folder, env=env, prefix=prefix)
+        return launch(*CNN, "strategy=ddp", *GROWING, folder=folder, env=env, prefix=prefix)
 
     def wait_for_replicas(count):
         wait_for(nodes[0], lambda: any(f"replica/{count - 1}/loss" in line for line in records(folder)[-1:]))
@@ -102,7 +104,7 @@ def test_under_torchrun_the_run_goes_on_at_each_new_size(launch, train, tmp_path
     output = "".join(one.wait(0).output for one in nodes)
     summary, single = (
         json.loads((folder / "summary.json").read_text()),
-        train(*CNN, "scaling=linear", "scaling.factor=2"),
+        train(*CNN, *GROWING, "scaling.factor=2"),
     )
     assert (summary["fingerprint"], losses(folder)) == (single.fingerprint, losses(single.folder))
     assert "The run now has 3 replicas, in place of 2." in output
