@@ -48,6 +48,7 @@ LIBRARY_TESTS := tests/runner/internals tests/plugins/data/test_charsets.py test
 	tests/plugins/loggers/test_mlflow.py::test_two_replicas_make_one_run_that_matches_the_folder \
 	tests/plugins/models/test_huggingface.py::test_padding_and_cutting_leave_a_row_its_own_logits \
 	tests/plugins/models/test_lora.py::test_a_merged_export_keeps_the_logits_even_of_tied_layers \
+	tests/plugins/strategies/fsdp/test_same_bits.py::test_hooks_that_change_weights_and_a_resume \
 	tests/plugins/tasks/test_tasks.py::test_regression_is_scikit_learns \
 	tests/runner/sweep/test_sweeps.py::test_optuna_finds_the_trial_with_the_lowest_validation_loss
 

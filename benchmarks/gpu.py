@@ -135,7 +135,7 @@ class Bench:
             self._peer.turn("write_text_job", **files)
         # One step more than is timed, since a run's last step has other work in it.
         schedule = [f"trainer.max_steps={steps + 1}", f"trainer.log_every_n_steps={log_every}"]
-        return [*job.overrides(self._folder), *self._settings, *schedule]
+        return [*job.overrides(self._folder), "trainer.graphs=auto", *self._settings, *schedule]
 
     def _ours(self, overrides: list[str]) -> Config:
         folder = self._run(*overrides)

@@ -36,7 +36,7 @@ trainer:
   threads: null  # 1; under parity=fast, the cores are shared out.
   loader_workers: 0
   compile: false  # torch.compile the model.
-  graphs: auto  # Replay slices from CUDA graphs: auto, true or false.
+  graphs: false  # Replay slices from CUDA graphs: false, auto or true.
   concurrent_slices: auto  # How many of them run at once on a GPU.
   activation_checkpointing: false  # Compute repeated blocks again to save memory: true, or a list of class names.
   matmul_precision: highest  # highest, high (TF32) or medium

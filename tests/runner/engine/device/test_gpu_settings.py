@@ -57,7 +57,7 @@ def test_a_fused_optimizer_has_equal_bits_on_any_layout(train):
 def test_new_settings_leave_a_stored_run_its_identity(tmp_path):
     folder = shutil.copytree(REPOSITORY / "tests/fixtures/format-1", tmp_path / "stored")
     stored = StoredRun(folder, "stored")
-    _, resumed = resumed_job(Composer(), str(folder), ["trainer.graphs=false", "trainer.concurrent_slices=2"])
+    _, resumed = resumed_job(Composer(), str(folder), ["trainer.graphs=auto", "trainer.concurrent_slices=2"])
     assert experiment_hash(resumed.config, stored.summary) == experiment_hash(stored.config, stored.summary)
     with pytest.raises(InputError, match="matmul_precision was highest, and would be high"):
         resumed_job(Composer(), str(folder), ["trainer.matmul_precision=high"])
@@ -68,7 +68,7 @@ def test_a_copy_of_an_earlier_primary_config_still_composes(tmp_path, monkeypatc
     (tmp_path / "conf").mkdir()
     lines = (REPOSITORY / "conf/lockstep.yaml").read_text().splitlines()
     (tmp_path / "conf/lockstep.yaml").write_text("\n".join(line for line in lines if "graphs:" not in line))
-    assert job().config["trainer"]["graphs"] == "auto"
+    assert job().config["trainer"]["graphs"] is False
 
 
 def test_another_release_moves_bits_on_a_gpu_alone():
@@ -167,7 +167,7 @@ class Attends(nn.Module):
 class TestOnAGpu:
     def test_attention_is_deterministic(self, train):
         experiment = [own("model", Attends), own("data", parts.points), GPU, "trainer.precision=bf16-mixed"]
-        one, three = train(*experiment), train(*experiment, *ddp(3), "trainer.graphs=false")
+        one, three = train(*experiment, "trainer.graphs=auto"), train(*experiment, *ddp(3))
         assert (outcome(one), one.summary["exact"]) == (outcome(three), True)
 
     def test_a_visible_gpu_leaves_a_cpu_run_its_bits(self, train):
@@ -186,5 +186,5 @@ class TestOnAGpu:
             folder = f"+hydra.job.env_set.TORCHINDUCTOR_CACHE_DIR={tmp_path / cache}"
             return train(*CNN, GPU, "trainer.compile=true", "trainer.precision=bf16-mixed", folder, *layout)
 
-        runs = [compiled("a"), compiled("a"), compiled("b", "trainer.graphs=false"), compiled("c", *ddp(2))]
+        runs = [compiled("a"), compiled("a"), compiled("b", "trainer.graphs=auto"), compiled("c", *ddp(2))]
         assert {(run.fingerprint, run.summary["exact"]) for run in runs} == {(runs[0].fingerprint, True)}

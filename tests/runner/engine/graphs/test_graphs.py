@@ -27,7 +27,7 @@ def device(request):
 def graphed(train, device):
     def graphed(model, *overrides, code=0, data=None, **arguments):
         rows = own("data", graph_parts.rows, recorded=device == "cpu", **(data or {}))
-        layout = [f"trainer.accelerator={device}", *STEPS]
+        layout = [f"trainer.accelerator={device}", "trainer.graphs=auto", *STEPS]
         return train(own("model", model, **arguments), rows, *layout, *overrides, code=code)
 
     return graphed
