@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from runner.errors import InputError
 from runner.plugins.data import digits
+from runner.plugins.data.conversations.dataset import conversations
 from runner.plugins.data.folds import Fold
 from runner.plugins.data.image_folder import image_folder
 from runner.plugins.data.table import Options
@@ -82,13 +84,19 @@ def test_wrong_settings_are_refused(train, settings, words):
     assert words in train(*settings.split(), code=2).output
 
 
-def test_digits_and_images_validate_each_row_once_and_keep_their_test_rows(tmp_path):
+def test_other_data_validates_each_row_once_and_keeps_its_test_rows(tmp_path):
     for number in range(30):
         (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
         Image.new("L", (2, 2), number).save(tmp_path / "ab"[number % 2] / f"{number}.png")
+    chats = tmp_path / "chats.jsonl"
+    chats.write_text("".join(json.dumps({"prompt": f"{n}?", "completion": "yes"}) + "\n" for n in range(30)))
     sources = [
+        (
+            partial(conversations, str(chats), None, None, 0.1, 0.2, 0, None, None),
+            lambda split: [split[row][0].tolist() for row in range(len(split))],
+        ),
         (digits, lambda split: [row.numpy().tobytes() for row in split.inputs]),
-        (lambda **fold: image_folder(str(tmp_path), **fold), lambda split: list(split.files)),
+        (partial(image_folder, str(tmp_path)), lambda split: list(split.files)),
     ]
     for load, rows in sources:
         plain, folds = load(), [load(folds=3, fold=number) for number in range(3)]
