@@ -5,6 +5,7 @@ from hydra.utils import get_object
 
 from runner.conf.schemas import SCHEMAS
 from runner.config.build import HYDRA_KEYS
+from runner.config.composition.compose import OPEN
 from tests.support.plugin_parts import choices
 
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
@@ -40,4 +41,5 @@ def test_schema_file_and_signature_agree(choice):
     if node["_target_"].startswith("torch."):
         assert set(settings) <= set(schema.model_fields) <= arguments
     else:
-        assert set(settings) == set(schema.model_fields) == arguments
+        unlisted = {key for key in arguments if f"{choice.partition('=')[0]}.{key}=" in OPEN}  # These need no +.
+        assert set(settings) | unlisted == set(schema.model_fields) == arguments
