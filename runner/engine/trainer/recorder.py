@@ -133,7 +133,8 @@ class Recorder(RunLogger):
         due, self._due = self._due, {}
         values, self.step_values = self.step_values, {}
         process, members = self._process, self._process.assignment.members
-        is_changed = process.assignment.logs_replicas and members != self._members
+        is_full_start = step == 1 and len(members) == self._experiment.batching.replicas
+        is_changed = process.assignment.logs_replicas and members != self._members and not is_full_start
         self._members, logged = members, last or due or step % self._every == 0 or is_changed
         is_shown = process.is_leader and (logged or time.monotonic() - self._shown > BAR_SECONDS)
         # Where any replica may come to lead, each sends every line, and the supervisor writes one.
