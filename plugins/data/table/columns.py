@@ -18,6 +18,7 @@ MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?")
 # Digits with capitals, with a prefix or with a dash, as in AB 123, 85123A, x-17 and 10023-4455. Not as in 12 kg or ~7.
 CODE = r"^([A-Z][\w ./#-]*\d[A-Z\d]*|[a-z]+[_-]?\d\w*|\d+[A-Z][A-Z\d]*|\d+([/_-][A-Z\d]+)+)$"
 FEWEST_AMOUNTS = 20
+SHORT_WORDS = ("no", "ok")
 STYLES = {"number": MARKS, "date": ORDERS}
 REMEDIES = {
     "number": "Set data.decimal=point or data.decimal=comma.",
@@ -120,14 +121,19 @@ class Column:
 
     @cached_property
     def misspelt(self) -> dict[str, str]:
-        """Rare texts that differ from a common one only as slips do, each with that one. Short codes are kept apart."""
+        """Rare texts that are slips for a common one, each with that one.
+
+        There are none if any two texts that look alike are no such pair, since spelling may then carry meaning.
+        """
         usual: dict[str, int] = {}
         found = {}
         for code in [] if self.as_released else np.argsort(-self.counts, kind="stable").tolist():
             text = self.values[code]
-            common = usual.setdefault(look(text), code)
-            if self.counts[code] * 10 <= self.counts[common] and sum(map(str.isalpha, text)) > 1:
-                found[text] = self.values[common]
+            if (common := usual.setdefault(look(text), code)) == code:
+                continue
+            if self.counts[code] * 10 > self.counts[common] or not _is_slip(text, self.values[common]):
+                return {}
+            found[text] = self.values[common]
         return found
 
     def place(self, value: int) -> str:
@@ -206,7 +212,20 @@ def _plain_texts(texts: pa.Array) -> pa.Array:
 
 def look(text: str) -> str:
     """The same for texts that differ only in case, in the width of their letters, or by a final period."""
-    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+    return _narrow(text).casefold()
+
+
+def _narrow(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).rstrip(".")
+
+
+def _is_slip(rare: str, usual: str) -> bool:
+    """For texts that look alike. Case tells symbols apart, as Aa from AA, Co from CO and mHz from MHz."""
+    rare, letters = _narrow(rare), sum(map(str.isalpha, rare))
+    if rare == _narrow(usual):
+        return letters > 1
+    is_word = letters > 2 or rare.lower() in SHORT_WORDS
+    return is_word and rare in (rare.lower(), rare.upper(), rare.title(), rare.capitalize())
 
 
 def plain_name(name: str) -> str:

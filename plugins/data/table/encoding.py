@@ -64,9 +64,10 @@ def fit(
     rows = np.arange(cells.table.num_rows) if rows is None else rows
     name = find_column("data.target", target, cells.names)
     kinds = chosen_kinds(cells.names, options)
-    task = choose_task(cells, name, options.chosen_task, kinds.get(name) == "category")
+    categorical = kinds.get(name) == "category"
+    task = choose_task(cells, name, options.chosen_task, categorical)
     encoding: Spec = {"format": 1, "task": task, "as_text": options.as_text, "gain": 1.0}
-    encoding["target"] = fit_target(cells, name, task, rows, options.max_categories)
+    encoding["target"] = fit_target(cells, name, task, rows, options.max_categories, as_written=categorical)
     encoding["columns"] = [
         _fit_column(cells, other, kinds.get(other), rows, options) for other in cells.names if other != name
     ]
@@ -156,8 +157,8 @@ def _fit_column(cells: Cells, name: str, kind: str | None, rows: np.ndarray, opt
         return {"name": name, "kind": kind, "missing": 0, "width": 0}
     if options.as_text:
         return {"name": name, "kind": "tokens", "missing": 0, "width": 1}
-    kind = kind or kind_of(cells, name, rows, options.max_categories)
-    return fit_column(cells, name, kind, rows, options.max_categories, options.text_features)
+    found = kind or kind_of(cells, name, rows, options.max_categories)
+    return fit_column(cells, name, found, rows, options.max_categories, options.text_features, kind == "category")
 
 
 def _features(cells: Cells, encoding: Mapping[str, Any]) -> CompactFeatures:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from runner.errors import InputError
+from runner.text import counted, first_few
 
 from .columns import Cells, Column, look
 from .compact import Codes
@@ -31,10 +32,12 @@ def moments(name: str, values: Floats) -> Spec:
     return {"mean": mean, "scale": spread or 1.0}
 
 
-def fit_column(cells: Cells, name: str, kind: str, rows: np.ndarray, max_categories: int, text_features: int) -> Spec:
+def fit_column(
+    cells: Cells, name: str, kind: str, rows: np.ndarray, max_categories: int, text_features: int, as_written: bool
+) -> Spec:
     """`width` is the number of features, the last of which marks missing cells if the training rows have any.
 
-    Columns that are left out have none.
+    Columns that are left out have none. Under `as_written`, no category is taken for a slip.
     """
     column = cells[name]
     codes = column.codes[rows]
@@ -47,7 +50,7 @@ def fit_column(cells: Cells, name: str, kind: str, rows: np.ndarray, max_categor
             spec["timed"] = bool(np.nansum(values % DAY))
             spec["width"] += _calendar(np.zeros(1), spec["timed"]).shape[1]
     elif kind == "category":
-        spec |= spellings(cells, name)
+        spec |= {} if as_written else spellings(cells, name)
         texts = respelt(column, spec)
         seen = sorted({texts[code] for code in np.unique(codes[codes >= 0])})
         if len(seen) > max_categories:
@@ -108,11 +111,13 @@ def numbered(column: Column, texts: Sequence[str], names: Sequence[str]) -> np.n
 
 def spellings(cells: Cells, name: str) -> Spec:
     """For the column's spec, if it has rare spellings to correct."""
-    if not (found := cells[name].misspelt):
+    column = cells[name]
+    if not (found := column.misspelt):
         return {}
-    rare, usual = next(iter(found.items()))
+    rows = sum(count for text, count in zip(column.values, column.counts, strict=True) if text in found)
+    pairs = first_few([f"{rare!r} is read as {usual!r}" for rare, usual in found.items()])
     cells.notes.append(
-        f"{name}: {rare!r} is read as {usual!r}" + ", and other rare spellings likewise" * (len(found) > 1)
+        f"{name}: {pairs}, in {counted(rows, 'row')}. To keep them apart, list the column in data.categorical"
     )
     return {"spellings": found}
 

@@ -144,7 +144,8 @@ class Files:
         numeric = cells[name].looks_like("number")
         if numeric and choose_task(cells, name, self.options.chosen_task, categorical) == "regression":
             return strata_of_numbers(cells.read(name, "number"))
-        found = labels(cells, {"name": name, "numeric": numeric, "spellings": cells[name].misspelt})
+        spellings = {} if categorical else cells[name].misspelt
+        found = labels(cells, {"name": name, "numeric": numeric, "spellings": spellings})
         classes = list(dict.fromkeys(found))
         if len(classes) > self.options.max_categories:
             fit(cells, name, self.options)  # It says what is wrong with such a target.

@@ -37,7 +37,7 @@ def labels(cells: Cells, spec: Spec) -> list[str]:
     return spelt
 
 
-def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categories: int) -> Spec:
+def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categories: int, as_written: bool) -> Spec:
     column = cells[name]
     if task == "regression":
         if not column.looks_like("number"):
@@ -47,7 +47,7 @@ def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categor
             )
         return {"name": name, "style": cells.style(name, "number"), **moments(name, cells.read(name, "number")[rows])}
     numeric = column.looks_like("number") and not np.isnan(column.parsed("number", column.styles("number")[0])).any()
-    spec = {"name": name, "numeric": numeric, **spellings(cells, name)}
+    spec = {"name": name, "numeric": numeric, **({} if as_written else spellings(cells, name))}
     found = sorted(set(labels(cells, spec)))
     if not 2 <= len(found) <= max_categories:
         raise InputError(

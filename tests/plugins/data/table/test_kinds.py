@@ -82,3 +82,26 @@ def test_long_numbers_of_one_length_are_identifiers_unless_they_measure(name, va
 
 def test_a_row_number_under_any_other_name_is_told():
     assert "x: it counts the rows" in fitted(ROWS)[1]
+
+
+@pytest.mark.parametrize(
+    ("usual", "rare", "listed"),
+    [
+        ("AA", ["Aa", "aa"], []),
+        ("CO", ["Co"], []),
+        ("MHz", ["mHz"], []),
+        ("AABB", ["AaBb", "aabb"], []),
+        ("Polish", ["polish"], ["x", "y"]),
+    ],
+)
+def test_rare_spellings_that_may_mean_something_stay_apart(usual, rare, listed):
+    cells = [usual] * 100 + rare * 5
+    encoding = fit(pa.table({"x": cells, "y": cells}), "y", Options(categorical=listed))
+    assert encoding["columns"][0]["categories"] == encoding["target"]["classes"] == sorted([usual, *rare])
+
+
+def test_each_slip_is_told_with_the_way_to_keep_it():
+    spec, notes = fitted(["Yes", "No"] * 98 + ["yes", "yes", "yes", "NO"])
+    assert spec["categories"] == ["No", "Yes"]
+    assert "'yes' is read as 'Yes'" in notes and "'NO' is read as 'No', in 4 rows" in notes
+    assert "data.categorical" in notes
