@@ -193,6 +193,8 @@ class Cells:
             )
         if kind == "number" and len(found := units(column.texts)) > 1:
             raise InputError(f"The column {name!r} mixes {' and '.join(sorted(found))}. Convert it to one unit.")
+        if kind == "number" and (amounts := np.flatnonzero(matching(column.texts, BARE_AMOUNT))).size:
+            self.notes.append(f"{name}: {column.texts[amounts[0]].as_py()!r} is read as {parsed[amounts[0]]:,.0f}")
         return np.append(parsed, np.nan)[column.codes]
 
     def _styles_shown(self, kind: str) -> set[str]:

@@ -5,8 +5,10 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
+from runner.errors import InputError
+
 from .columns import Cells, Column
-from .numbers import share_matching
+from .numbers import matching, share_matching
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
@@ -35,6 +37,7 @@ def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> s
         numbered = len(seen) == present >= FEWEST_IDENTIFIERS and pc.all(pc.utf8_is_digit(column.texts)).as_py()
         if numbered and _identifies(column):
             return "identifier"
+        _refuse_doubtful_billions(column)
         if numbered and _counts_rows(column):
             cells.notes.append(f"{name}: it counts the rows. If it is only their number, list it in data.ignore")
         return "number"
@@ -60,6 +63,16 @@ def _identifies(column: Column) -> bool:
     lengths = pc.min_max(pc.utf8_length(column.texts)).as_py()
     is_issued = lengths["min"] == lengths["max"] >= LONG_NUMBER and share_matching(column.texts, MOMENT) < 1
     return bool(ID_NAME.fullmatch(words)) or (is_issued and not MEASURE_NAME.search(words))
+
+
+def _refuse_doubtful_billions(column: Column) -> None:
+    """Among whole numbers with no thousands or millions between, 221B is more likely a house or a seat."""
+    doubtful, whole = matching(column.texts, r"^\d{1,3} ?B$"), matching(column.texts, r"^\d+$")
+    if doubtful.any() and whole.any() and (doubtful | whole).all():
+        raise InputError(
+            f"{column.place(int(doubtful.argmax()))}, which may be a code or a number of billions.\n"
+            "Correct the cell, or list the column in data.categorical, data.ignore or data.numeric."
+        )
 
 
 def _counts_rows(column: Column) -> bool:

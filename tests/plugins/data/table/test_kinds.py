@@ -105,3 +105,10 @@ def test_each_slip_is_told_with_the_way_to_keep_it():
     assert spec["categories"] == ["No", "Yes"]
     assert "'yes' is read as 'Yes'" in notes and "'NO' is read as 'No', in 4 rows" in notes
     assert "data.categorical" in notes
+
+
+def test_a_house_number_is_not_taken_for_billions():
+    houses = ["221B", *(row % 90 for row in ROWS[1:])]
+    with pytest.raises(InputError, match="Row 1 of the column 'x' holds '221B'"):
+        fitted(houses)
+    assert "'221B' is read as 221,000,000,000" in fitted(houses, numeric=["x"])[1]
