@@ -16,11 +16,16 @@ from runner.text import shown
 
 
 def migrate(job: Job, stored: StoredRun) -> None:
-    """A data schema may offer `migrated`, which gives the settings under which a stored run keeps its rows."""
     job.config["model"] = pinned(job.config["model"], stored.summary)
-    data, earlier = job.config["data"], stored.config["data"]
+    job.config["data"] = migrated_data(job.config["data"], stored, job.working_folder)
+
+
+def migrated_data(data: Config, stored: StoredRun, folder: str) -> Config:
+    """A data schema may offer `migrated`, which gives the settings under which a stored run keeps its rows."""
+    earlier = stored.config["data"]
     if data["_target_"] == earlier["_target_"] and (migrated := getattr(schema_of(data["_target_"]), "migrated", None)):
-        job.config["data"] = migrated(data, earlier, stored.summary, job.working_folder)
+        return migrated(data, earlier, stored.summary, folder)
+    return data
 
 
 def carry_on(job: Job, stored: StoredRun) -> None:

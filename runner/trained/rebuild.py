@@ -24,6 +24,7 @@ from runner.errors import InputError
 from runner.records.checks.base_model import base_difference, pinned
 from runner.records.checks.facts import changed_files, listed
 from runner.records.folder import WEIGHTS, StoredRun
+from runner.resume.changes import migrated_data
 from runner.trained.isolation import own_import_path
 
 MODEL_ARGUMENTS = {"input_shape", "num_outputs", "configured_task"}
@@ -81,7 +82,9 @@ def _model_arguments(stored: StoredRun) -> Config:
     missing = {name for name in wanted if node.get(name) is None and name not in arguments}
     if not missing:
         return arguments
-    data = rebuilt_data({**config, "model": pinned(node, stored.summary)})
+    data = rebuilt_data(
+        {**config, "model": pinned(node, stored.summary), "data": migrated_data(config["data"], stored, os.getcwd())}
+    )
     if "input_shape" in missing:
         arguments["input_shape"] = data.input_shape
     if missing != {"input_shape"}:  # A LightningModule's rows may suit no task, so build one only if it is needed.

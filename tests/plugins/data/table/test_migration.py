@@ -5,8 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 
+import runner
 from runner.plugins.data.table.migration import stored_charsets
+from runner.plugins.models import Linear
 from tests.support.runs import REPOSITORY
 
 TOWNS = ["Нижний Новгород", "Великие Луки", "Старая Русса"]
@@ -84,6 +88,20 @@ def write_misread_files():
     for year, name in [(2020, "train-0"), (2021, "train-1"), (2021, "test-0")]:
         Path(f"parts/year={year}").mkdir(parents=True, exist_ok=True)
         Path(f"parts/year={year}/{name}.jsonl").write_text('{"x": 1, "y": "a"}\n{"x": 2, "y": "b"}\n' * 4)
+
+
+def linear_by_task(input_shape, configured_task):
+    return Linear(input_shape, configured_task.num_outputs, None, None)
+
+
+def test_a_stored_model_that_takes_the_task_is_loaded_with_its_own_classes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_misread_files()
+    shutil.copytree(REPOSITORY / "tests/fixtures/released-reading/survey", "run")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    Path("run/config.yaml").write_text(yaml.safe_dump(config | {"model": {"_target_": f"{__name__}.linear_by_task"}}))
+
+    assert runner.load("run")(torch.zeros(1, 3)).shape == (1, 3)  # Today the second header row would be no class.
 
 
 @pytest.mark.slow
