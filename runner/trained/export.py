@@ -24,11 +24,17 @@ OTHER_STATE = "other_state.pt"
 
 def export(stored: StoredRun, weights: Path, folder: Path, merge: bool, warn: Callable[[str], None]) -> str:
     """Fill the empty `folder`, and return what it holds, in words."""
+    encoding = _encoding(stored)
+    if isinstance(target := encoding.get("target"), dict) and {"mean", "scale"} <= target.keys():
+        warn(
+            "Warning: the model's output is standardised. For the target's own units, "
+            f"multiply it by {target['scale']!r} and add {target['mean']!r}."
+        )
     if _exports_itself(stored, warn):
         if (changes := edits(stored)) is not None:  # An edited model.lora.alpha would fit the weights, and be wrong.
             raise InputError(edited(stored.shown, changes))
         model: Any = trained_model(stored, weights)
-        return str(model.save_for_export(Export(folder, merge, stored.summary.get("class_names"), _encoding(stored))))
+        return str(model.save_for_export(Export(folder, merge, stored.summary.get("class_names"), encoding)))
     if merge:
         raise InputError(f"{stored.shown} trained no adapter, so there is nothing to merge. Leave out --merge.")
     state = checked_weights(stored, weights)

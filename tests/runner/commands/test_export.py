@@ -42,6 +42,13 @@ def test_a_released_run_gives_its_weights(command):
     assert Path("out/model.safetensors").stat().st_mode == Path("usual").stat().st_mode
 
 
+def test_a_regression_is_exported_with_the_way_back_to_its_units(command):
+    shutil.copytree(RELEASED, "run")
+    Path("run/encoding.json").write_text(json.dumps({"target": {"mean": 250.5, "scale": 12.25}}))
+
+    assert "multiply it by 12.25 and add 250.5" in " ".join(command("export", "run", "out").stderr.split())
+
+
 def test_a_checkpoint_gives_the_models_own_names(command):
     run = released_run()
     command("export", run.folder, "a/b", "--weights", "best")
