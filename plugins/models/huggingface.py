@@ -35,11 +35,13 @@ NEEDS_TEXT = (
 class HuggingFace(nn.Module):
     """Returns logits, for rows of token numbers (a language model) or for a list of strings (a classifier)."""
 
+    loads_without_task = True
+
     def __init__(
         self,
         input_shape: Shape,
         num_outputs: int,
-        configured_task: Task,
+        configured_task: Task | None,
         name: str,
         max_tokens: int | None,
         freeze: Sequence[str],
@@ -47,8 +49,8 @@ class HuggingFace(nn.Module):
         lora: Config | None = None,
     ) -> None:
         super().__init__()
-        self.causal = isinstance(configured_task, LanguageModel)
         rows_are_tensors = input_shape is not None
+        self.causal = rows_are_tensors if configured_task is None else isinstance(configured_task, LanguageModel)
         if rows_are_tensors != self.causal:  # A language model reads token numbers, and a classifier strings.
             raise InputError(NEEDS_TEXT)
         self.tokenizer = self.offer_tokenizer({"name": name, "revision": revision})

@@ -78,7 +78,10 @@ def _model_arguments(stored: StoredRun) -> Config:
     arguments = dict(stored.summary.get("model_arguments") or {})
     if arguments.get("input_shape") is not None:
         arguments["input_shape"] = tuple(arguments["input_shape"])
-    wanted = MODEL_ARGUMENTS & parameters(locate("model", node)).keys()
+    kind = locate("model", node)
+    if getattr(kind, "__dict__", {}).get("loads_without_task"):  # Not inherited, since a subclass may use the task.
+        arguments["configured_task"] = None
+    wanted = MODEL_ARGUMENTS & parameters(kind).keys()
     missing = {name for name in wanted if node.get(name) is None and name not in arguments}
     if not missing:
         return arguments

@@ -217,6 +217,14 @@ def test_the_export_loads_in_peft_with_the_same_logits(trained, command):
 
 
 @pytest.mark.slow
+def test_a_model_is_loaded_where_its_data_is_not(trained, monkeypatch):
+    expected = runner.load(trained.folder)(TOKENS)
+    monkeypatch.delattr(pretrained, "windows")
+
+    assert torch.equal(runner.load(trained.folder)(TOKENS), expected)
+
+
+@pytest.mark.slow
 def test_every_command_says_that_the_base_has_changed(trained, command):
     base = trained.folder.parent / "base"
     pretrained.tiny_gpt2(base, seed=1)
