@@ -45,6 +45,7 @@ def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> s
         return "date"
     if len(seen) == 1 and present == len(rows):
         return "constant"
+    note_codes(cells, name)
     sample = column.texts.take(seen[:1000]).to_pylist()
     if len(seen) >= FEWEST_IDENTIFIERS and share_matching(column.texts, QUANTITY) >= 0.9:
         cells.notes.append(f"{name}: {sample[0]!r} is read as no number. To make it one, save it without its unit")
@@ -53,6 +54,15 @@ def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> s
     if wordy and len(seen) > min(present / 2, max_categories):
         return "text"
     return "identifier" if len(seen) >= max(FEWEST_IDENTIFIERS, 0.9 * present) else "category"
+
+
+def note_codes(cells: Cells, name: str) -> None:
+    """A few cells such as 10-20 may as well be slips among measurements."""
+    column = cells[name]
+    digits = matching(column.texts, r"^\d+$")
+    if column.counts[digits].sum() >= 0.9 * column.counts.sum() and not column.looks_like("number"):
+        code = column.texts[int(digits.argmin())].as_py()
+        cells.notes.append(f"{name}: cells such as {code!r} make its numbers codes. If they are slips, correct them")
 
 
 def _identifies(column: Column) -> bool:

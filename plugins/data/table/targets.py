@@ -7,6 +7,7 @@ from runner.errors import InputError
 
 from .columns import Cells
 from .features import Spec, moments, note_lookalikes, numbered, respelt, spellings
+from .kinds import note_codes
 
 MOST_INTEGER_CLASSES = 20
 
@@ -55,6 +56,7 @@ def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categor
             f"data.max_categories={max_categories}.\nChoose another target, set task=regression, or raise the limit."
         )
     note_lookalikes(cells, name, found)
+    note_codes(cells, name)
     return spec | {"classes": sorted(found, key=float) if numeric else found}
 
 

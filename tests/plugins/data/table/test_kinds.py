@@ -112,3 +112,10 @@ def test_a_house_number_is_not_taken_for_billions():
     with pytest.raises(InputError, match="Row 1 of the column 'x' holds '221B'"):
         fitted(houses)
     assert "'221B' is read as 221,000,000,000" in fitted(houses, numeric=["x"])[1]
+
+
+def test_the_cells_that_turn_numbers_into_codes_are_named():
+    counts = ["10-20", "5-10", *(row % 90 for row in ROWS[2:])]
+    cells = Cells(pa.table({name: list(map(str, counts)) for name in "xy"}), Spelling())
+    fit(cells, "y")
+    assert all(f"{name}: cells such as '10-20'" in "".join(cells.notes) for name in "xy")
