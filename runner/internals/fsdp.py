@@ -1,18 +1,21 @@
 """The private names of torch's FSDP2, and of the DTensors that it shards into."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Renamed in torch 2.13, which warns of the older names.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+Around = Callable[[Callable[[], Tensor]], Tensor]
 
 
 class ParameterGroup:
@@ -66,6 +69,27 @@ def end_pass(root: Any) -> None:
     state._state_ctx.iter_forward_root = None
 
 
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Those of `register_hook`, now and later."""
+    if target._backward_hooks is not source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+
+
+def has_accumulation_hooks(weight: Tensor) -> bool:
+    return bool(weight._post_accumulate_grad_hooks)
+
+
+def nodes_made() -> int:
+    """In this thread. The backward pass runs autograd's nodes from the last made to the first."""
+    return torch.autograd._get_sequence_nr()
+
+
+def is_made_last(output: Any) -> bool:
+    """Whether autograd's latest node is that of one of the tensors in `output`."""
+    nodes = [leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn]
+    return any(node._sequence_nr() + 1 == nodes_made() for node in nodes)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -75,11 +99,17 @@ def allow_plain_operands(allowed: bool) -> None:
     DTensor._op_dispatcher._allow_implicit_replication = allowed
 
 
-def gather_with(whole: Callable[[DTensor], Tensor]) -> None:
-    DTensor.full_tensor = lambda self, **_: whole(self)  # type: ignore[method-assign]
+def random_operations() -> set[str]:
+    """The names of ATen's that draw from a generator."""
+    found = (name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    return {
+        packet
+        for packet, _, overload in (name.partition(".") for name in found)
+        if torch.Tag.nondeterministic_seeded in getattr(getattr(torch.ops.aten, packet), overload or "default").tags
+    }
 
 
-def compute_on_whole(names: Sequence[str], whole: Callable[[DTensor], Tensor]) -> None:
+def compute_on_whole(names: Iterable[str], whole: Callable[[DTensor], Tensor]) -> None:
     """Have these operations of ATen work on gathered tensors. They then return plain ones, unless they are in place."""
 
     def handle(op_call: Any, args: Any, kwargs: Any) -> Any:
@@ -94,30 +124,39 @@ def compute_on_whole(names: Sequence[str], whole: Callable[[DTensor], Tensor]) -
                 DTensor._op_dispatcher._custom_op_handlers[operation] = handle
 
 
-def on_sum_over_shards(callback: Callable[[], None]) -> None:
-    """Call this whenever a DTensor adds up the replicas' partial results."""
-
-    def announced(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def call(*arguments: Any, **named: Any) -> Tensor:
-            callback()
-            return method(*arguments, **named)
-
-        return call
-
-    for name in ("_reduce_value", "_reduce_shard_value"):
-        setattr(Partial, name, announced(getattr(Partial, name)))
+def around_communication(gathering: Around, summing: Around) -> None:
+    """Wherever a DTensor has the replicas exchange shards, or add up partial results, call these in its place."""
+    for kind, name, around in (
+        (Shard, "_to_replicate_tensor", gathering),
+        (Shard, "_to_new_shard_dim", gathering),
+        (Partial, "_reduce_value", summing),
+        (Partial, "_reduce_shard_value", summing),
+    ):
+        setattr(kind, name, _through(around, getattr(kind, name)))
 
 
-def serve_data_assignment(after: Callable[[], None]) -> None:
-    """`weight.data = new` would change only the DTensor's wrapper, and be lost without a word."""
+def _through(around: Around, method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *arguments, **named: around(lambda: _finished(method(*arguments, **named)))
 
-    def assign(tensor: DTensor, new: Tensor) -> None:
-        if getattr(new, "placements", None) != tensor.placements:
-            new = tensor.detach().clone().copy_(new)
-        tensor._local_tensor = new._local_tensor.detach().contiguous()  # type: ignore[attr-defined]
-        after()
 
-    DTensor.data = property(Tensor.data.__get__, assign)  # type: ignore[assignment,attr-defined]
+def _finished(tensor: Tensor) -> Tensor:
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def intercept_calls(handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any], whole: Callable[..., Tensor]) -> None:
+    """Give `handle` each call of a torch function with a DTensor, which it may pass on. `whole` is `full_tensor`."""
+
+    def intercept(_: type, function: Any, __: Any, arguments: Sequence[Any] = (), named: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return handle(function, arguments, named or {})
+
+    DTensor.__torch_function__ = classmethod(intercept)  # type: ignore[assignment,method-assign]
+    DTensor.full_tensor = lambda self, **_: whole(self)  # type: ignore[method-assign]
+
+
+def replace_shard(tensor: DTensor, new: Tensor) -> None:
+    """Assigning to `.data` would change only the wrapper, and be lost without a word."""
+    tensor._local_tensor = new
 
 
 def stored_places(metadata: Any) -> dict[str, list[tuple[str, int, int]]]:

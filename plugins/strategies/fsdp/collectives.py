@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from runner.errors import InputError
 from runner.internals import fsdp
 
 from .shards import Shards
@@ -23,9 +24,18 @@ class Unit:
         self.shapes = [weight.shape for weight in self.group.sharded]
         self.used: list[int] = []
         """The places of the parameters whose gradients FSDP is reducing."""
+        self.is_held = False
+        """Whether it stays gathered, with its gradients, although a backward pass has left it."""
 
     def copies(self) -> dict[str, nn.Parameter]:
-        return {name: one for name, one in zip(self.names, self.group.gathered, strict=True) if one is not None}
+        """The gathered parameters, which are given the attributes and the gradient hooks of the sharded ones."""
+        found = {}
+        for name, weight, copy in zip(self.names, self.group.sharded, self.group.gathered, strict=True):
+            if copy is not None:
+                found[name] = copy
+                vars(copy).update(vars(weight))
+                fsdp.share_gradient_hooks(weight, copy)
+        return found
 
     def widths(self, used: Sequence[int]) -> list[int]:
         """A buffer of gradients has a row for each replica. These are the values of each parameter in such a row."""
@@ -37,8 +47,15 @@ class Unit:
 
     def _around_reduction(self, reduce: Callable[[], None], *_: Any) -> None:
         """FSDP would add the result to the parameters' gradients, which get theirs only once the step has its sum."""
+        if self.is_held:
+            return
         self.used = [place for place, one in enumerate(self.group.gathered) if one is not None and one.grad is not None]
         weights = [weight for place, weight in enumerate(self.group.sharded) if place in self.used]
+        if any(map(fsdp.has_accumulation_hooks, weights)):
+            raise InputError(
+                "A sharded parameter cannot have a hook of register_post_accumulate_grad_hook.\n"
+                "Register it when the model is built, or use on_after_backward."
+            )
         held = [weight.grad for weight in weights]
         for weight in weights:
             weight.grad = None

@@ -51,6 +51,7 @@ class SketchingContributor(Contributor):
                 measure = self.units.call(lambda: self.learner.measure(batch, index, rows))
             if self.learner.model is self.learner.module:
                 self.clear_gradients()  # As Lightning does, after any backward pass of the step's own.
+                self.units.clear_gradients()
             self.collectives.on_gradients = on_gradients
             if measure.loss.requires_grad:
                 self.learner.backward(measure.loss, measure.loss.new_full(measure.loss.shape, multiplier))

@@ -27,17 +27,27 @@ class Restorer:
         outline, self._readers = shard_files.deferred(origin)
         return outline
 
-    def with_weights(self, outline: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        """All but the optimizers' state, whole. Weights arrive straight in the model's `own`, so it is there once."""
+    def with_the_rest(self, outline: dict[str, Any]) -> dict[str, Any]:
+        """With each tensor whole, except for the checkpoint's weights and its optimizers' state."""
 
         def fetch(key: str, tensor: Tensor) -> Tensor:
-            if not tensor.is_meta or key.startswith(OPTIMIZERS):
-                return tensor
-            target = own.get(key.removeprefix(WEIGHTS)) if key.startswith(WEIGHTS) else None
-            fits = isinstance(target, Tensor) and (target.shape, target.dtype) == (tensor.shape, tensor.dtype)
-            return target.copy_(self._broadcast(key, tensor)) if fits else self._broadcast(key, tensor)  # type: ignore[union-attr]
+            is_due = tensor.is_meta and not key.startswith((WEIGHTS, OPTIMIZERS))
+            return self._broadcast(key, tensor) if is_due else tensor
 
         return shard_files.replace_tensors(outline, fetch)
+
+    def weights(self, saved: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        """They arrive in the model's `own` tensors, so as to be there once. Load them before anything else does."""
+
+        def fetch(name: str, tensor: Tensor) -> Tensor:
+            if not tensor.is_meta:
+                return tensor
+            whole, target = self._broadcast(WEIGHTS + name, tensor), own.get(name)
+            if isinstance(target, Tensor) and (target.shape, target.dtype) == (whole.shape, whole.dtype):
+                return target.copy_(whole)
+            return whole
+
+        return shard_files.replace_tensors(saved, fetch)
 
     def optimizer_state(self, number: int, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """With this replica's rows of whatever has the shape of its sharded parameter."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import StochasticWeightAveraging
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -30,13 +31,14 @@ from ..ddp.group import Group
 from .collectives import Collectives
 from .contributor import ShardedContributor
 from .gradients import ShardedGradients
-from .operations import serve_operations
+from .operations import Operations
 from .optimizers import why_inexact
+from .replaced import Replaced
 from .restoring import Restorer
 from .saving import Checkpoint, Saver, identity
 from .shards import BY_ROWS, Shards
 from .turns import Turns
-from .units import OUTSIDE_ITS_UNIT, Units
+from .units import Units
 
 
 class ShardedStrategy(SlicedStrategy):
@@ -73,7 +75,10 @@ class ShardedStrategy(SlicedStrategy):
         self.gradients = ShardedGradients(self.contributor.parameters, self.shards, self.turns)
         for average in self.averages():
             self._shard_like(module, average)
-        serve_operations(self.process, self.whole_tensor, collectives.adopt_new_data)
+        for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, StochasticWeightAveraging):  # It would copy the model again for each evaluation.
+                callback.setup = lambda *_, **__: None  # type: ignore[method-assign]
+        Operations(units)
         if experiment.config["trainer"]["compile"]:
             self.process.inexact("under fsdp, trainer.compile compiles each unit apart, which gives other kernels")
         return units
@@ -91,13 +96,12 @@ class ShardedStrategy(SlicedStrategy):
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
-        assert self._units
         # Then nothing changes a shard until a step has its sum.
         is_plain = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.optimizers)
         self._saver.borrows = is_plain and not trainer.callbacks and not self.experiment.has_hooks  # type: ignore[attr-defined]
         self._saver.borrows &= self.experiment.device.type == "cpu"
         for optimizer in self.optimizers:
-            if any(weight in self._units.replaced for group in optimizer.param_groups for weight in group["params"]):
+            if any(isinstance(weight, Replaced) for group in optimizer.param_groups for weight in group["params"]):
                 raise InputError(
                     "The optimizer has parameters that were listed before the model was sharded.\n"
                     "Take them from the model inside configure_optimizers, or set strategy=ddp."
@@ -160,12 +164,7 @@ class ShardedStrategy(SlicedStrategy):
     # Whole tensors and checkpoints.
 
     def whole_tensor(self, tensor: Any) -> Any:
-        if not isinstance(tensor, DTensor):
-            return tensor
-        if self._units and self._units.is_entered:
-            raise InputError(OUTSIDE_ITS_UNIT)
-        self.turns.meet(f"read a sharded tensor of the shape {tuple(tensor.shape)}")
-        return self.shards.whole(tensor)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def whole(self, content: Any) -> Any:
         """The tensors are maps of a temporary file, so the leader's memory need not hold them."""
@@ -203,6 +202,13 @@ class ShardedStrategy(SlicedStrategy):
 
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: Any, storage_options: Any = None) -> None:
         """That of a user's ModelCheckpoint, which `load_from_checkpoint` must be able to read."""
+        given = checkpoint.get("hyper_parameters", {})
+        if modules := [name for name, value in given.items() if isinstance(value, nn.Module)]:
+            self.process.note(
+                f"The hyperparameter {modules[0]} is a sharded module, which no checkpoint holds. "
+                "Pass it to load_from_checkpoint yourself."
+            )
+            checkpoint = {**checkpoint, "hyper_parameters": {key: given[key] for key in given if key not in modules}}
         super().save_checkpoint(self.whole(checkpoint), filepath, storage_options)
 
     def store(self, checkpoint: Checkpoint, folder: Path, write: Callable[[Checkpoint], None]) -> None:
@@ -213,10 +219,12 @@ class ShardedStrategy(SlicedStrategy):
         self._saver.finish()
 
     def share_origin(self, origin: dict[str, Any]) -> dict[str, Any]:
-        outline = super().share_origin(self._restorer.outline(origin))
-        origin = self._restorer.with_weights(outline, self.experiment.module.state_dict())
-        self._restored_weights = (origin["checkpoint"] or {}).get("state_dict", {})
-        return origin
+        return self._restorer.with_the_rest(super().share_origin(self._restorer.outline(origin)))
+
+    def load_checkpoint(self, *_: Any, **__: Any) -> Checkpoint:
+        checkpoint, own = super().load_checkpoint(), self.experiment.module.state_dict()
+        self._restored_weights = self._restorer.weights(checkpoint["state_dict"], own)
+        return {**checkpoint, "state_dict": self._restored_weights}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         pairs = enumerate(zip(self.optimizers, checkpoint["optimizer_states"], strict=False))

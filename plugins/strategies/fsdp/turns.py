@@ -23,6 +23,7 @@ class Turns:
         self._group = group
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.services: dict[str, Serve] = {}
+        self.before_meeting: Callable[[str], None] = lambda purpose: None
 
     def ask(self, service: str, subject: Any, detail: Any = None) -> None:
         """Replicas that ask one service for one `subject` in the same turn share a collective."""
@@ -30,6 +31,7 @@ class Turns:
 
     def meet(self, purpose: str) -> None:
         """Serve the others until all of them have come here. This precedes any other collective."""
+        self.before_meeting(purpose)
         while not (purposes := self._turn(purpose)):
             pass
         if other := next((rank for rank, one in enumerate(purposes) if one != purposes[0]), 0):

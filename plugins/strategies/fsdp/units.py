@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from runner.errors import InputError
 from runner.internals import fsdp
 
 from .collectives import Collectives, Unit
+from .replaced import Replaced
 
 T = TypeVar("T")
 Watch = Callable[[dict[str, nn.Parameter]], Callable[[], None]]
@@ -66,6 +69,8 @@ class Units:
         self._root = root
         built, blocks = dict(module.named_parameters()), blocks_of(module, classes)
         whole = {weight for name, weight in built.items() if name in kept_whole or not _can_be_cut(weight)}
+        if collectives.shards.device.type == "cuda":  # cuDNN moves their weights out of FSDP's buffers.
+            whole |= {weight for one in module.modules() if isinstance(one, nn.RNNBase) for weight in one.parameters()}
         parts: list[Any] = [*reversed(blocks), root]
         holds = [self._shard(part, whole) for part in parts]
         module.to(collectives.shards.device)
@@ -76,8 +81,9 @@ class Units:
             self._hook_block(block, unit)
         root.set_reshard_after_backward(False, recurse=False)
         self._hook_callers(module, set(self._root_unit.group.sharded) if self._root_unit else set())
-        self.replaced = set(built.values()) - whole
-        """The parameters as they were built, which no longer have any values."""
+        for name, weight in built.items():
+            if weight not in whole:
+                Replaced.make(weight, partial(module.get_parameter, name))
         with self.entered():  # FSDP takes the first module that is called for the root.
             self.call(lambda: None)
 
@@ -89,20 +95,24 @@ class Units:
             home = type(part).__module__
             fully_shard(part, mesh=mesh, reshard_after_forward=not is_root, ignored_params=whole)
             type(part).__module__ = home  # Its new class would pass for torch's, whose attributes no audit follows.
-        for weight in own:  # An optimizer that was made early may still hold it.
+        for weight in own:  # Others may still hold it.
             weight.data = weight.new_empty(0)
         return bool(own)
 
     def _hook_block(self, block: Any, unit: Unit) -> None:
         if self.collectives.shards.device.type == "cpu":  # Gathering ahead would overlap nothing, and take memory.
             block.set_modules_to_backward_prefetch([block])
-        checks: list[Callable[[], None]] = []
+        call = SimpleNamespace()
 
         def before(*_: Any) -> None:
-            checks[:] = [self.watch(unit.copies())]
+            call.check, call.nodes = self.watch(unit.copies()), fsdp.nodes_made()
 
         def after(_: nn.Module, __: Any, output: Any) -> Any:
-            checks[0]()
+            call.check()
+            # The output's gradient has the weights gathered again. That is too late for what the block has computed
+            # since, such as a loss that it keeps.
+            is_covered = call.nodes == fsdp.nodes_made() or fsdp.is_made_last(output)
+            block.set_reshard_after_forward(is_covered, recurse=False)
             # Writing to a view, as ReLU(inplace=True) does, would drop the hook that gathers for the backward pass.
             is_at_risk = isinstance(output, Tensor) and output.requires_grad and fsdp.is_view(output)
             return output.clone() if is_at_risk and output.is_contiguous() else output
@@ -152,8 +162,21 @@ class Units:
     def call(self, forward: Callable[[], T]) -> T:
         """As one forward pass of the whole model, in which FSDP overlaps a unit's gathering with the one before."""
         results: list[T] = []
-        self._root(lambda: results.append(forward()))
+        # A backward pass inside it, as for a gradient penalty, leaves a graph that needs the weights again.
+        self._hold(True)
+        try:
+            self._root(lambda: results.append(forward()))
+        finally:
+            self._hold(False)
         return results.pop()
+
+    def _hold(self, is_held: bool) -> None:
+        for unit in self.collectives.units:
+            unit.is_held = is_held
+
+    def clear_gradients(self) -> None:
+        for copy in (copy for unit in self.collectives.units for copy in unit.group.gathered if copy is not None):
+            copy.grad = None
 
     def end_pass(self) -> None:
         fsdp.end_pass(self._root)
@@ -162,4 +185,5 @@ class Units:
 
 
 def _can_be_cut(weight: nn.Parameter) -> bool:
-    return type(weight) is nn.Parameter and weight.ndim > 0 and weight.numel() > 0 and weight.is_contiguous()
+    is_plain = type(weight) is nn.Parameter and not fsdp.has_accumulation_hooks(weight)
+    return is_plain and weight.ndim > 0 and weight.numel() > 0 and weight.is_contiguous()

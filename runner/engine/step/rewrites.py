@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runner.errors import Restart
-from runner.internals.torch import is_sharded, own_part, version
+from runner.internals.torch import IN_PLACE_OPERATORS, is_sharded, own_part, version
 from runner.progress import warn
 
 SAMPLED_VALUES = 8
-IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 Marks = list[tuple[int, int]]
 """Each parameter's address and version."""

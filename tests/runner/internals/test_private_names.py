@@ -23,17 +23,28 @@ def fsdp_owners():
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import DTensor, Partial
+    from torch.distributed.tensor import DTensor, Partial, Shard
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         layer = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=True)
-        layer(torch.ones(1, 2))
+        node = layer(torch.ones(1, 2)).grad_fn
     finally:
         dist.destroy_process_group()
     state = layer._get_fsdp_state()
-    group, tensors = state._fsdp_param_group, [layer.weight, DTensor._op_dispatcher, Partial]
-    return [layer, state, group, *group.fsdp_params, *tensors, torch.ops.aten.sum.default]
+    group, tensors = state._fsdp_param_group, [layer.weight, DTensor._op_dispatcher, Partial, Shard]
+    return [
+        layer,
+        state,
+        group,
+        *group.fsdp_params,
+        *tensors,
+        torch.ops.aten.sum.default,
+        node,
+        torch,
+        torch._C,
+        torch.autograd,
+    ]
 
 
 def torchmetrics_owners():
@@ -85,7 +96,7 @@ def submitit_owners():
 
 
 OURS = {
-    "fsdp": ["_group", "_entries", "_await_backward"],
+    "fsdp": ["_group", "_entries", "_await_backward", "_through", "_finished"],
     "hydra": {"_typed", "_merged", "_merge", "_is_displaced", "_make_room", "_parsed", "_read", "_check_file"}
     | {
         "_only_if_read",

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import pretrained, sharded_parts, zoo
 from tests.support.layouts import fsdp
-from tests.support.parts import Plain, choice, own, points
+from tests.support.parts import Buffered, Plain, callbacks, choice, own, points
 from tests.support.runs import ddp
 from tests.support.sharded_parts import Tangled
 
@@ -136,7 +136,18 @@ def test_a_gradient_that_is_not_finite_is_blamed_on_its_slice(train):
 def test_a_hook_that_reads_a_weight_on_one_replica_is_named_at_once(train):
     reads = choice("callbacks", {"reads": {"_target_": f"{sharded_parts.__name__}.ReadsOnOneReplica"}})
     run = train(*tangled(), reads, *fsdp(2), code=1)
-    assert "replica 0 waits to read a sharded tensor of the shape (3, 7)" in run.stderr
+    assert "replica 0 waits to read part of a sharded tensor" in run.stderr
+
+
+def test_a_write_that_would_be_lost_is_refused(train):
+    writes = choice("callbacks", {"writes": {"_target_": f"{sharded_parts.__name__}.WritesToARow"}})
+    assert "Assign to that part instead" in train(*tangled(), writes, *fsdp(2), code=2).stderr
+
+
+def test_stochastic_weight_averaging(train):
+    averaging = callbacks(StochasticWeightAveraging={"swa_lrs": 0.05, "swa_epoch_start": 1, "annealing_epochs": 1})
+    experiment = [own("model", Buffered), own("data", points), averaging, "batch.slices=2", "trainer.max_epochs=3"]
+    assert outcome(train(*experiment, *fsdp(2))) == outcome(train(*experiment))
 
 
 def test_a_wrong_unit_is_refused_with_the_nearest(train):
