@@ -1,4 +1,4 @@
-# Three pods with a GPU each, for Kubeflow's training operator 1.x. See docs/guides/kubernetes.md.
+# Three pods with a GPU each, for Kubeflow's training operator 1.x. See docs/guides/hardware/kubernetes.md.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:

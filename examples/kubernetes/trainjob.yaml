@@ -1,4 +1,4 @@
-# Three pods with a GPU each, for Kubeflow Trainer 2.x. See docs/guides/kubernetes.md.
+# Three pods with a GPU each, for Kubeflow Trainer 2.x. See docs/guides/hardware/kubernetes.md.
 # The runtime describes a pod, and serves any number of jobs.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime

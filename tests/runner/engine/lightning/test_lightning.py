@@ -172,7 +172,7 @@ def test_linear_scaling_warms_up_the_modules_own_rate(train):
 @pytest.mark.slow
 def test_the_guides_commands_give_one_fingerprint(command, tmp_path):
     shutil.copytree(REPOSITORY / "examples/lightning_project", tmp_path, dirs_exist_ok=True)
-    guide = (REPOSITORY / "docs/guides/lightning.md").read_text()
+    guide = (REPOSITORY / "docs/guides/code/lightning.md").read_text()
     assert (tmp_path / "conf/experiment/project.yaml").read_text() in guide
 
     outputs = [
