@@ -16,9 +16,9 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from benchmarks.common import records, show_heading, show_row, verdict
-from tests.support.clusters import free_addresses
-from tests.support.elastic import ElasticRun
 from tests.support.runs import Command
+from tests.support.stand_ins.clusters import free_addresses
+from tests.support.stand_ins.elastic import ElasticRun
 
 TASKS = 4
 SLICE_SECONDS = 0.1

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import records, summary
-from tests.support.clusters import Braked
-from tests.support.elastic import FAULTS, ElasticRun
-from tests.support.hosts import UnavailableError, hosts
 from tests.support.runs import Command, wait_until
+from tests.support.stand_ins.clusters import Braked
+from tests.support.stand_ins.elastic import FAULTS, ElasticRun
+from tests.support.stand_ins.hosts import UnavailableError, hosts
 
 HOSTS = 4
 TIMEOUT = 10

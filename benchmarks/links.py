@@ -20,8 +20,8 @@ from runner import cli, tree
 from runner.launch.local.spawner import Spawner
 from runner.plan import even_ranges
 from runner.plugins.strategies.ddp.routes import busiest, lightest_routes
-from tests.support.hosts import Host, UnavailableError, hosts
 from tests.support.runs import records, wait_until
+from tests.support.stand_ins.hosts import Host, UnavailableError, hosts
 
 BITS_PER_SECOND = 10**9
 FIRST_PORT = 23456

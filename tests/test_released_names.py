@@ -88,6 +88,6 @@ def test_the_keys_of_a_checkpoint(train):
 
 def test_a_strategy_that_overrides_total_and_passes_wishes(train):
     experiment = ["trainer.max_steps=3", "model.batch_norm=true", "debug.eval_slices=1"]
-    released = ["strategy._target_=tests.support.released_strategy.AllGather", "trainer.nodes=2"]
+    released = ["strategy._target_=tests.support.user_code.released_strategy.AllGather", "trainer.nodes=2"]
     run = train(*experiment, *released)
     assert (run.fingerprint, run.summary["replicas"]) == (train(*experiment).fingerprint, 2)

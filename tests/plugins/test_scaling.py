@@ -2,8 +2,8 @@ import pytest
 
 from runner.config.build import build
 from runner.contracts import Recipe
-from tests.support.plugin_parts import choices
 from tests.support.runs import ddp
+from tests.support.user_code.plugin_parts import choices
 
 RULES = choices("scaling")
 BASE = Recipe(size=10, slices=2, lr=0.5, warmup_from=0.5)

@@ -4,7 +4,7 @@ from torch.optim import lr_scheduler
 
 from runner.config.build import build
 from runner.engine.build.optimizers import with_horizon
-from tests.support.plugin_parts import choices
+from tests.support.user_code.plugin_parts import choices
 
 SCHEDULERS = choices("scheduler")
 

@@ -6,7 +6,7 @@ from hydra.utils import get_object
 from runner.conf.schemas import SCHEMAS
 from runner.config.build import HYDRA_KEYS
 from runner.config.composition.compose import OPEN
-from tests.support.plugin_parts import choices
+from tests.support.user_code.plugin_parts import choices
 
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
 NODES = {f"{group}={name}": node for group in GROUPS for name, node in choices(group).items()}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from runner.config.build import build
 from runner.contracts import Recipe
-from tests.support.plugin_parts import choices, pointing
+from tests.support.user_code.plugin_parts import choices, pointing
 
 POLICIES = {name: node | {"orders": 3} if "orders" in node else node for name, node in choices("sharding").items()}
 BUILT = {name: build("sharding", node) for name, node in POLICIES.items()}

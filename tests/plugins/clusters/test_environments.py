@@ -6,7 +6,7 @@ import pytest
 
 from runner.errors import InputError
 from runner.plugins.clusters import Auto, kubeflow, torchrun, unjoined
-from tests.support.clusters import LOOPBACK, free_addresses, tf_config
+from tests.support.stand_ins.clusters import LOOPBACK, free_addresses, tf_config
 
 POD = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "23456", "WORLD_SIZE": "3", "RANK": "0"}
 TORCHRUN = {

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support import hosts as network
-from tests.support.clusters import Braked, tf_config, wait_for
 from tests.support.runs import Command, processes, records, wait_until
+from tests.support.stand_ins import hosts as network
+from tests.support.stand_ins.clusters import Braked, tf_config, wait_for
 
 pytestmark = pytest.mark.slow
 

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from tests.support.clusters import LOOPBACK
 from tests.support.runs import REPOSITORY
+from tests.support.stand_ins.clusters import LOOPBACK
 
 
 def documents(name):

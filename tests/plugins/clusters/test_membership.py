@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 
 from runner.comm import respond
-from tests.support.clusters import LOOPBACK, Braked, Cluster, family, frozen, wait_for
 from tests.support.runs import is_alive, wait_until
+from tests.support.stand_ins.clusters import LOOPBACK, Braked, Cluster, family, frozen, wait_for
 
 CNN = [
     f"model._target_={Braked.__module__}.Braked",

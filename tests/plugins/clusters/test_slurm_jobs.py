@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.support import slurm as support
 from tests.support.resume_parts import contents
 from tests.support.runs import Result, records, wait_until
-from tests.support.slurm import runner
+from tests.support.stand_ins import slurm as support
+from tests.support.stand_ins.slurm import runner
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,10 @@ def daemons():
 @pytest.fixture
 def slurm(daemons, tmp_path, monkeypatch):
     """Slurm, and a working folder with the user's own conf/."""
-    for name, text in {"experiment/mine": RECIPE, "model/braked": "_target_: tests.support.clusters.Braked\n"}.items():
+    for name, text in {
+        "experiment/mine": RECIPE,
+        "model/braked": "_target_: tests.support.stand_ins.clusters.Braked\n",
+    }.items():
         (path := tmp_path / "conf" / f"{name}.yaml").parent.mkdir(parents=True)
         path.write_text(text)
     monkeypatch.chdir(tmp_path)
@@ -148,7 +151,7 @@ def test_a_submitted_job_resumes_after_a_requeue_and_after_its_time_limit(slurm,
 
 
 def test_a_cancelled_and_a_failed_job_fail_the_sweep_and_spare_the_rest(slurm, fingerprint, launch, tmp_path):
-    (tmp_path / "conf/model/broken.yaml").write_text("_target_: tests.support.faults.Faulty\nfault: raises\n")
+    (tmp_path / "conf/model/broken.yaml").write_text("_target_: tests.support.user_code.faults.Faulty\nfault: raises\n")
     blocker = slurm.sbatch(tmp_path, ["-N3", "--exclusive"], "sleep", "600")
     # strategy=single has one replica whatever trainer.nodes is, so these are one array of one-node jobs.
     sweep = launch(*SUBMIT[:-1], "model=mlp,broken,braked", "trainer.nodes=2", plain=True, prefix=slurm.prefix)

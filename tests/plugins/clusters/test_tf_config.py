@@ -3,7 +3,7 @@
 import pytest
 
 from runner.plugins.clusters.tf_config import read
-from tests.support.clusters import free_addresses, tf_config
+from tests.support.stand_ins.clusters import free_addresses, tf_config
 
 A, B, C = free_addresses(3)
 LISTED = {"ps": [A], "worker": [B, C]}

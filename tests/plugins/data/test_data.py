@@ -12,8 +12,8 @@ from runner.engine import Data
 from runner.errors import InputError
 from runner.plugins.data import digits, mnist
 from runner.plugins.data.idx import FILES
-from tests.support.plugin_parts import choices
 from tests.support.runs import shared_data
+from tests.support.user_code.plugin_parts import choices
 
 DATA = choices("data")
 FASHION = Path("/usr/share/datasets/fashion-mnist")

@@ -6,8 +6,8 @@ import pytest
 
 from runner.errors import InputError
 from runner.plugins.data.download import download
-from tests.support.plugin_parts import pointing
 from tests.support.runs import ddp
+from tests.support.user_code.plugin_parts import pointing
 
 CONTENT = bytes(range(256)) * 4096
 MD5 = hashlib.md5(CONTENT).hexdigest()

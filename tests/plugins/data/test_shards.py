@@ -13,7 +13,7 @@ from runner.errors import InputError
 from runner.plugins.data.shards.dataset import shards
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, processes
-from tests.support.web import serving
+from tests.support.stand_ins.web import serving
 
 SERVER = parameter_server(2)
 

@@ -19,10 +19,10 @@ from runner.files import to_json
 from runner.plugins.loggers.wandb import session
 from runner.plugins.loggers.wandb.client import WandbClient
 from runner.records.tracker import Tracker
-from tests.support.clusters import LOCAL_SSH
 from tests.support.runs import REPOSITORY, Result, call, is_alive, wait_until
+from tests.support.stand_ins.clusters import LOCAL_SSH
+from tests.support.stand_ins.wandb_server import ENTITY, KEY, SWEEP, Server
 from tests.support.wandb_files import offline_runs, overview
-from tests.support.wandb_server import ENTITY, KEY, SWEEP, Server
 
 NODE = yaml.safe_load((REPOSITORY / "conf/logger/wandb.yaml").read_text())
 FAILED = {"status": "failed", "error": "No space left.", "fingerprint": None, "metrics": {}}

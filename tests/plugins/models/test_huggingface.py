@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 from runner.errors import InputError
 from runner.plugins.models.huggingface import HuggingFace
-from tests.support import graph_parts
-from tests.support.parts import own
 from tests.support.runs import ddp, shared_data
+from tests.support.user_code import graph_parts
+from tests.support.user_code.parts import own
 
 pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="needs the extra huggingface")
 

@@ -18,10 +18,11 @@ from runner.plugins.models.huggingface import HuggingFace
 from runner.plugins.tasks.language_model import LanguageModel
 from runner.records.checks.base_model import pinned
 from tests.conftest import with_test_defaults
-from tests.support import graph_parts, pretrained
-from tests.support.parts import callbacks, choice, own
+from tests.support import pretrained
 from tests.support.resume_parts import resume
 from tests.support.runs import ddp, in_this_process
+from tests.support.user_code import graph_parts
+from tests.support.user_code.parts import callbacks, choice, own
 
 pytestmark = pytest.mark.skipif(not find_spec("peft"), reason="needs the extra huggingface")
 

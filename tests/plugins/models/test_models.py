@@ -3,7 +3,7 @@ import torch
 
 from runner.config.build import build
 from runner.errors import InputError
-from tests.support.plugin_parts import choices
+from tests.support.user_code.plugin_parts import choices
 
 MODELS = {
     name: node for name, node in choices("model").items() if name not in ("gpt", "huggingface")

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import parts
 from tests.support.oracle import outcome
 from tests.support.runs import ddp, processes
+from tests.support.user_code import parts
 
 # The digits' 1,257 rows end an epoch with 107, in 3 slices, and step 7 is in the second epoch.
 STEPS = ["batch.size=230", "trainer.max_steps=7", "trainer.log_every_n_steps=1", "batch.eval_rows=50"]

@@ -8,8 +8,8 @@ from runner.config.build import build
 from runner.engine import Data
 from runner.errors import InputError
 from runner.plugins.tasks import AUROC
-from tests.support.plugin_parts import blobs, choices, lines, pointing, power_loss
 from tests.support.runs import ddp
+from tests.support.user_code.plugin_parts import blobs, choices, lines, pointing, power_loss
 
 # language_model takes rows of tokens, and is tested with the text that it needs.
 TASKS = choices("task")

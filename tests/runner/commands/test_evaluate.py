@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import parts
 from tests.support.layouts import parameter_server
 from tests.support.resume_parts import Stoppable, contents, plant, small
 from tests.support.runs import REPOSITORY, ddp
+from tests.support.user_code import parts
 
 
 def logits_and_targets(weights, split):

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.support.diagnosis_parts import SERVER, Line, Signalled, part, rows
-from tests.support.faults import faulty
 from tests.support.runs import ddp
+from tests.support.user_code.diagnosis_parts import SERVER, Line, Signalled, part, rows
+from tests.support.user_code.faults import faulty
 
 slow = pytest.mark.slow
 TIMEOUT = 4

@@ -4,9 +4,9 @@ import threading
 import psutil
 import pytest
 
-from tests.support.faults import faulty
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, is_alive, processes, records, wait_until
+from tests.support.user_code.faults import faulty
 
 STEPS = 12
 EXPERIMENT = [

@@ -6,9 +6,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.faults import faulty
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, is_alive, processes, wait_until
+from tests.support.user_code.faults import faulty
 
 STEPS = 30
 EXPERIMENT = ["optimizer=adam", "batch.slices=2", f"trainer.max_steps={STEPS}", "trainer.log_every_n_steps=1"]

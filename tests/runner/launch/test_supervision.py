@@ -5,8 +5,8 @@ import signal
 import psutil
 import pytest
 
-from tests.support.faults import faulty
 from tests.support.runs import ddp, is_alive, processes, wait_until
+from tests.support.user_code.faults import faulty
 
 
 def none_left(folder):

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from runner.records.summary import changed_inputs
-from tests.support import zoo
-from tests.support.parts import Plain, own
 from tests.support.resume_parts import resume
+from tests.support.user_code import zoo
+from tests.support.user_code.parts import Plain, own
 
 FIRST = {"train": {"rows": 64, "hash": "a"}, "test": {"rows": 21, "hash": "b"}}
 

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import parts, resume_parts, server_parts
+from tests.support import resume_parts
 from tests.support.layouts import parameter_server
-from tests.support.parts import own
 from tests.support.resume_parts import EVERY_STEP, contents, plant, resume, small, steps
 from tests.support.runs import REPOSITORY, ddp
+from tests.support.user_code import parts, server_parts
+from tests.support.user_code.parts import own
 from tests.support.wandb_files import entries, of_type, offline_runs
 
 slow = pytest.mark.slow

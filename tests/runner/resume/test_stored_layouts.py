@@ -11,8 +11,8 @@ from runner.config.identity import with_own_places
 from runner.errors import InputError
 from runner.launch.cluster.rank_assignment import task_members, with_replicas
 from runner.resume.stored import resumed_job
-from tests.support.clusters import tf_config
 from tests.support.runs import REPOSITORY
+from tests.support.stand_ins.clusters import tf_config
 
 WORKERS = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}
 SSH = ["cluster=ssh", "cluster.hosts=[a,b]", "cluster.command=['false']"]

@@ -11,9 +11,9 @@ from runner.sweep.gpus import Gpus
 from runner.sweep.grid import CHECKED_FIRST, MOST_CHECKED_WHOLE, checking_order
 from runner.sweep.jobs import Sweep
 from tests.support import wandb_files
-from tests.support.faults import faulty
 from tests.support.resume_parts import contents
 from tests.support.runs import records, wait_until
+from tests.support.user_code.faults import faulty
 
 SHORT = ["trainer.max_steps=4", "trainer.log_every_n_steps=1"]
 

@@ -14,7 +14,7 @@ import pytest
 from runner.errors import InputError
 from runner.plugins.data.table import Dialect, Spelling, read_table
 from runner.plugins.data.table.preparing import Files
-from tests.support.web import serving
+from tests.support.stand_ins.web import serving
 
 NAMES = ["größe", "town", "day", "label"]
 ROWS = [[1000.25 + 7 * n, ["Köln", "Oslo", "Bern"][n % 3], f"2024-02-{n + 1:02}", "ab"[n % 2]] for n in range(24)]

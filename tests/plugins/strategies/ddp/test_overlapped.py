@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from runner.internals.torch import after_backward
-from tests.support import parts
-from tests.support.parts import own
 from tests.support.runs import ddp
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
 
 JUMP = 1e8
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.support import resume_parts
-from tests.support.faults import faulty
 from tests.support.layouts import fsdp
 from tests.support.runs import REPOSITORY, ddp
+from tests.support.user_code.faults import faulty
 
 pytestmark = pytest.mark.slow
 

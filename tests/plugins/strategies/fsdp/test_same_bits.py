@@ -8,11 +8,12 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from tests.support import pretrained, sharded_parts, zoo
+from tests.support import pretrained
 from tests.support.layouts import fsdp
-from tests.support.parts import Buffered, Plain, callbacks, choice, own, points
 from tests.support.runs import ddp
-from tests.support.sharded_parts import Tangled
+from tests.support.user_code import sharded_parts, zoo
+from tests.support.user_code.parts import Buffered, Plain, callbacks, choice, own, points
+from tests.support.user_code.sharded_parts import Tangled
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,8 @@ import torch
 
 from tests.support.layouts import parameter_server
 from tests.support.oracle import history
-from tests.support.parts import callbacks, own
-from tests.support.server_parts import Tally, mean_output, numbered
+from tests.support.user_code.parts import callbacks, own
+from tests.support.user_code.server_parts import Tally, mean_output, numbered
 
 # Powers of two, so that every count is exact.
 ROWS, BATCH = 128, 8

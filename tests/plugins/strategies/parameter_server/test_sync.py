@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 
-from tests.support import parts
-from tests.support.faults import Faulty, faulty
 from tests.support.layouts import parameter_server
 from tests.support.oracle import history, outcome
-from tests.support.parts import own
 from tests.support.runs import is_alive, wait_until
-from tests.support.server_parts import LosesServer, Meddler, Relieved, Struck
+from tests.support.user_code import parts
+from tests.support.user_code.faults import Faulty, faulty
+from tests.support.user_code.parts import own
+from tests.support.user_code.server_parts import LosesServer, Meddler, Relieved, Struck
 
 # The digits' 1,257 rows end an epoch with a short batch, at step 6.
 EXPERIMENT = [

@@ -7,11 +7,11 @@ from runner.config.composition.compose import Composer
 from runner.engine.build.loader_batch import loader_batch
 from runner.errors import InputError
 from runner.runtime.assignment import Assignment
-from tests.support import projects
-from tests.support.clusters import Cluster
 from tests.support.runs import ddp
+from tests.support.stand_ins.clusters import Cluster
+from tests.support.user_code import projects
 
-PROJECTS = "tests.support.projects"
+PROJECTS = "tests.support.user_code.projects"
 MODEL = f"model._target_={PROJECTS}.Classifier"
 SIZED = [MODEL, f"data._target_={__name__}.Sized", "+data.rows=12", "trainer.precision=64", "trainer.max_epochs=1"]
 LOADER = "batch.size=loader"

@@ -7,10 +7,10 @@ from torch import nn
 
 from runner.engine.audit.auditor import is_due
 from runner.engine.lightning.datamodule import Loaded
-from tests.support import zoo
 from tests.support.oracle import ROUNDING, batches, plain_loop
-from tests.support.parts import Plain, choice, own, points
 from tests.support.runs import ddp
+from tests.support.user_code import zoo
+from tests.support.user_code.parts import Plain, choice, own, points
 
 STEPS = ["batch.size=16", "batch.slices=4", "batch.shuffle=false", "trainer.max_steps=6", "trainer.precision=64"]
 

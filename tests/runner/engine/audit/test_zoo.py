@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import zoo
 from tests.support.layouts import parameter_server
-from tests.support.parts import Plain, choice, own
 from tests.support.runs import ddp
+from tests.support.user_code import zoo
+from tests.support.user_code.parts import Plain, choice, own
 
 # Three steps an epoch, so that the resume begins inside the second.
 STEPS = ["batch.size=16", "batch.slices=4", "trainer.max_steps=8", "optimizer.lr=0.05", "trainer.timeout=60"]

@@ -19,10 +19,10 @@ from torch.nn.utils.parametrizations import spectral_norm
 from runner.engine.build.recomputation import COMPILED, checkpoint_blocks
 from runner.engine.device.randomness import seed_all
 from runner.errors import InputError
-from tests.support import parts
 from tests.support.layouts import parameter_server
 from tests.support.oracle import outcome
 from tests.support.runs import ddp
+from tests.support.user_code import parts
 
 
 class Block(nn.Module):

@@ -11,9 +11,9 @@ import torch
 
 from runner.engine.checkpoint.files import Damaged, Unloadable, load
 from runner.errors import InputError
-from tests.support.parts import own
 from tests.support.resume_parts import Ballasted, checkpoint_names, contents, plant, resume, small, steps
 from tests.support.runs import Result
+from tests.support.user_code.parts import own
 
 EVERY_4 = "trainer.checkpoint_every_n_steps=4"
 

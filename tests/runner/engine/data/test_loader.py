@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support import parts
 from tests.support.oracle import history
-from tests.support.parts import own
 from tests.support.runs import ddp
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
 
 
 @pytest.mark.slow

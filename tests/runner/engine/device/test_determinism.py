@@ -7,9 +7,9 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from tests.support import parts
-from tests.support.parts import choice, own
 from tests.support.runs import ddp
+from tests.support.user_code import parts
+from tests.support.user_code.parts import choice, own
 
 SERVER = ["strategy=parameter_server"]
 

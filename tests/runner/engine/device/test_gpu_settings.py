@@ -24,11 +24,11 @@ from runner.records.checks.facts import differences_in_arithmetic
 from runner.records.folder import StoredRun
 from runner.records.terminal.report import idle_hardware
 from runner.resume.stored import resumed_job
-from tests.support import parts
 from tests.support.oracle import outcome
-from tests.support.parts import own
-from tests.support.plugin_parts import choices
 from tests.support.runs import REPOSITORY, ddp
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
+from tests.support.user_code.plugin_parts import choices
 
 GPU = "trainer.accelerator=gpu"
 CNN = ["model=cnn", "model.channels=[4,8]", "model.batch_norm=true", "trainer.max_steps=5", "debug.eval_slices=1"]

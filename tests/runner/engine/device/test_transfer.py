@@ -13,7 +13,7 @@ from runner.engine import Contributor, Data, Splits, Work, on_host
 from runner.engine.lightning.effects.side_effects import SideEffects
 from runner.engine.lightning.task_learner import TaskLearner
 from runner.engine.step.precision import Precision
-from tests.support.plugin_parts import choices
+from tests.support.user_code.plugin_parts import choices
 
 META = torch.device("meta")
 SLICES = 4

@@ -12,11 +12,11 @@ from runner.engine import Data
 from runner.plugins.loggers.samples import as_html
 from runner.plugins.models.gpt import GPT
 from runner.plugins.models.huggingface import HuggingFace
-from tests.support import text_parts
 from tests.support.layouts import parameter_server
-from tests.support.parts import own
-from tests.support.plugin_parts import choices
 from tests.support.pretrained import tiny_gpt2
+from tests.support.user_code import text_parts
+from tests.support.user_code.parts import own
+from tests.support.user_code.plugin_parts import choices
 
 VERSE = "".join(f"<b\x1b>{number}\x1b& é\x1b[J\n" for number in range(40))
 VOCABULARY = sorted(set(VERSE))

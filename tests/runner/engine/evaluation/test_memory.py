@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torchmetrics.classification import MulticlassAUROC
 
-from tests.support import parts
-from tests.support.parts import own
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
 
 ONE_STEP = ["trainer.max_steps=1", "model=linear"]
 

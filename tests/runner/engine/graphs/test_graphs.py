@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from runner.engine.graphs.policy import Memory, Recaptures, Shapes, concurrency, is_audited
-from tests.support import graph_parts
 from tests.support.layouts import parameter_server
 from tests.support.oracle import history, outcome
-from tests.support.parts import choice, own
 from tests.support.runs import ddp
+from tests.support.user_code import graph_parts
+from tests.support.user_code.parts import choice, own
 
 GIB = 2**30
 # 150 rows end an epoch with 22, in 2 slices.
@@ -34,7 +34,9 @@ def graphed(train, device):
 
 
 def change(what, at=None):
-    return choice("callbacks", {"change": {"_target_": "tests.support.graph_parts.Change", "what": what, "at": at}})
+    return choice(
+        "callbacks", {"change": {"_target_": "tests.support.user_code.graph_parts.Change", "what": what, "at": at}}
+    )
 
 
 def most_at_once():

@@ -8,9 +8,9 @@ import pytorch_lightning as pl
 import torch
 from hydra.utils import instantiate
 
-from tests.support import projects
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp
+from tests.support.user_code import projects
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 SWA = {"_target_": "StochasticWeightAveraging", "swa_lrs": 0.05, "swa_epoch_start": 2, "annealing_epochs": 3}
@@ -36,8 +36,8 @@ class Project:
             "_target_": f"pytorch_lightning.callbacks.{self.callback['_target_']}"
         }
         return {
-            "model": {"_target_": f"tests.support.projects.{self.model}", **self.model_settings},
-            "data": {"_target_": f"tests.support.projects.{self.data}", **self.data_settings},
+            "model": {"_target_": f"tests.support.user_code.projects.{self.model}", **self.model_settings},
+            "data": {"_target_": f"tests.support.user_code.projects.{self.data}", **self.data_settings},
             "callbacks.own": callback or {},
             "trainer": {"max_epochs": 3, "precision": "64-true", **self.trainer},
         }

@@ -4,16 +4,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import projects
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp
+from tests.support.user_code import projects
 
 HERE = "tests.runner.engine.ranks.test_meetings"
-DATA = ["data._target_=tests.support.projects.Data", "batch.size=16", "trainer.max_epochs=1"]
+DATA = ["data._target_=tests.support.user_code.projects.Data", "batch.size=16", "trainer.max_epochs=1"]
 
 
 def model(name):
-    return f"model._target_={HERE if name in globals() else 'tests.support.projects'}.{name}"
+    return f"model._target_={HERE if name in globals() else 'tests.support.user_code.projects'}.{name}"
 
 
 class Parting(projects.Contrastive):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from runner.engine.step.buffers import Buffers
-from tests.support import parts
 from tests.support.oracle import ROUNDING, batches
-from tests.support.parts import own
 from tests.support.runs import ddp
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
 
 BATCH_NORM = ["model.batch_norm=true", "trainer.max_steps=1"]
 

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support import parts
 from tests.support.oracle import assert_same_training, plain_loop
-from tests.support.parts import own
 from tests.support.runs import ddp
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
 
 # 37 rows end each epoch with 5, in too few slices for 3 replicas.
 EXPERIMENT = ["trainer.precision=64", "batch.shuffle=false", "batch.size=16", "trainer.log_every_n_steps=1"]

@@ -2,10 +2,10 @@ import torch
 import torch.nn.functional as F
 
 from runner.engine.step.precision import Precision
-from tests.support import parts
 from tests.support.oracle import batches, history
-from tests.support.parts import own
 from tests.support.runs import ddp
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
 
 STEPS = 12
 OVERFLOWING = ["trainer.precision=16-mixed", "batch.size=16", "batch.shuffle=false", "optimizer.lr=0.01"]

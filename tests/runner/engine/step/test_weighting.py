@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from tests.support import parts
 from tests.support.layouts import on_layouts
 from tests.support.oracle import ROUNDING, assert_same_training, history, plain_loop
-from tests.support.parts import own
 from tests.support.runs import shared_data
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
 
 IN_ORDER = ["trainer.precision=64", "batch.shuffle=false", "trainer.log_every_n_steps=1"]
 ZERO, ONE = [1, 0], [0, 1]
@@ -39,7 +39,7 @@ def echo(train, layout):
 @on_layouts(2)
 def test_five_rows_are_counted_once_in_metrics_and_logged_values(echo):
     rows = [[ZERO, ONE, ONE, ZERO, ZERO], [1, 1, 1, 0, 0]]
-    run = echo(rows, "task.loss._target_=tests.support.parts.loss_with_a_constant")
+    run = echo(rows, "task.loss._target_=tests.support.user_code.parts.loss_with_a_constant")
     assert (run.metrics["test/accuracy"], run.metrics["test/samples"]) == (near(0.8), 5)
     assert history(run, "train/constant") == [run.metrics["test/constant"]] == [1.0]
     assert history(run, "train/ones") == [run.metrics["test/ones"]] == [near(0.6)]

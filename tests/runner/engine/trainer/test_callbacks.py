@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from tests.support import parts
 from tests.support.layouts import on_layouts
 from tests.support.oracle import history
-from tests.support.parts import callbacks, own
+from tests.support.user_code import parts
+from tests.support.user_code.parts import callbacks, own
 
 
 @on_layouts(2)

@@ -1,10 +1,10 @@
 import pytest
 import pytorch_lightning as pl
 
-from tests.support import diagnosis_parts
-from tests.support.diagnosis_parts import SMALL, Line, part, rows
-from tests.support.faults import faulty
 from tests.support.runs import ddp
+from tests.support.user_code import diagnosis_parts
+from tests.support.user_code.diagnosis_parts import SMALL, Line, part, rows
+from tests.support.user_code.faults import faulty
 
 
 class FreezesOnTheLeader(pl.Callback):

@@ -12,7 +12,7 @@ from runner.contracts import Placement
 from runner.errors import InputError
 from runner.launch.cluster import rendezvous
 from runner.launch.cluster.secret import Gate
-from tests.support.clusters import LOOPBACK
+from tests.support.stand_ins.clusters import LOOPBACK
 
 JOB = Job({}, {}, [], "run", False, ".")
 

@@ -18,7 +18,7 @@ from runner.errors import InputError
 from runner.launch.cluster import rendezvous
 from runner.launch.cluster.secret import Gate
 from runner.records.folder import RunFolder
-from tests.support.clusters import LOCAL_SSH, LOOPBACK, Braked, Cluster, family, wait_for
+from tests.support.stand_ins.clusters import LOCAL_SSH, LOOPBACK, Braked, Cluster, family, wait_for
 
 VARIABLE, SECRET = "LOCKSTEP_SECRET", "an-unmistakable-secret"
 CNN = ["data=digits", "batch.size=32", "batch.slices=2", "trainer.max_steps=100"]

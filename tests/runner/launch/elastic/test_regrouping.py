@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support import elastic_parts
 from tests.support.runs import ddp
+from tests.support.user_code import elastic_parts
 
 pytestmark = pytest.mark.slow
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from tests.support import hosts as network
-from tests.support.clusters import Braked, family, free_addresses, wait_for
-from tests.support.elastic import ElasticRun
 from tests.support.runs import records
+from tests.support.stand_ins import hosts as network
+from tests.support.stand_ins.clusters import Braked, family, free_addresses, wait_for
+from tests.support.stand_ins.elastic import ElasticRun
 
 pytestmark = pytest.mark.slow
 

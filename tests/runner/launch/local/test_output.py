@@ -7,9 +7,9 @@ import pytest
 
 from runner.launch.cluster import hosts
 from runner.launch.monitor import Monitor
-from tests.support import parts
-from tests.support.parts import own
 from tests.support.runs import ddp, wait_until
+from tests.support.user_code import parts
+from tests.support.user_code.parts import own
 
 LINES = 3_000_000
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support.clusters import LOCAL_SSH
+from tests.support.stand_ins.clusters import LOCAL_SSH
 
 CLUSTER = ["cluster=ssh", "cluster.hosts=[a]", f"cluster.command=[sh,'{LOCAL_SSH}']"]
 

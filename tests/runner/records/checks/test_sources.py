@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.clusters import Cluster
 from tests.support.layouts import parameter_server
 from tests.support.resume_parts import contents, plant, resume, small
 from tests.support.runs import DEADLINE, ddp
+from tests.support.stand_ins.clusters import Cluster
 
 slow = pytest.mark.slow
 
@@ -212,7 +212,7 @@ def test_hosts_with_other_folders_agree_unless_a_file_differs(launch, tmp_path, 
         write_project(tmp_path / f"worker-{index}")
     if change:
         edit(tmp_path / "worker-1" / change[0], *change[1:])
-    settings = ["model._target_=net.Net", "data._target_=tests.support.parts.points", "strategy=ddp"]
+    settings = ["model._target_=net.Net", "data._target_=tests.support.user_code.parts.points", "strategy=ddp"]
     cluster = Cluster(launch, tmp_path, [*settings, "batch.size=8", "batch.slices=2"], worker=2)
     run, _ = (task.wait(1 if change else 0) for task in [cluster.start("worker", index) for index in range(2)])
     if change:

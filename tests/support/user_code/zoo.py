@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, random_split
 
-from tests.support.parts import Plain, points
+from tests.support.user_code.parts import Plain, points
 
 ROWS = 48
 GLOBAL_GENERATOR = np.random.default_rng(0)

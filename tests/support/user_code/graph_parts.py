@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
-from tests.support import parts
+from tests.support.user_code import parts
 
 SETTINGS = {"weight": 1.0}
 

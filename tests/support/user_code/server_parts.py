@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from runner.runtime.process import Process
-from tests.support.faults import Faulty
 from tests.support.runs import wait_until
+from tests.support.user_code.faults import Faulty
 
 
 def is_first(name):

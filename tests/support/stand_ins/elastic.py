@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.clusters import family, tf_config, wait_for
 from tests.support.runs import is_alive, processes, records, wait_until
+from tests.support.stand_ins.clusters import family, tf_config, wait_for
 
 FAULTS = ("kill replica 0", "kill", "freeze", "cut")
 

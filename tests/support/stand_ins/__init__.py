@@ -1,0 +1,1 @@
+"""Clusters, hosts and servers on this machine."""
