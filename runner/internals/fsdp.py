@@ -62,6 +62,12 @@ class ParameterGroup:
                 entry.reset_sharded_param()
 
 
+def stay_in_forward(root: Any) -> None:
+    """A backward pass ends FSDP's forward pass, after which the root's return would free its weights."""
+    if group := root._get_fsdp_state()._fsdp_param_group:
+        group._training_state = type(group._training_state).FORWARD
+
+
 def end_pass(root: Any) -> None:
     """Reduce what is left and free every copy, also after a pass that raised or had no backward."""
     state = root._get_fsdp_state()
@@ -84,10 +90,19 @@ def nodes_made() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def is_made_last(output: Any) -> bool:
-    """Whether autograd's latest node is that of one of the tensors in `output`."""
-    nodes = [leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn]
-    return any(node._sequence_nr() + 1 == nodes_made() for node in nodes)
+def nodes_behind(loss: Tensor) -> dict[int, Any]:
+    """Those that its backward pass runs, each under the count of nodes that were made before it."""
+    seen, due = set(), [loss.grad_fn]
+    while due:
+        if (node := due.pop()) is not None and node not in seen:
+            seen.add(node)
+            due += [later for later, _ in node.next_functions]
+    return {node._sequence_nr(): node for node in seen}
+
+
+def gather_before(node: Any, module: Any) -> None:
+    """As FSDP does before the node of the module's output."""
+    node.register_prehook(module._get_fsdp_state()._pre_backward)
 
 
 def is_view(tensor: Tensor) -> bool:

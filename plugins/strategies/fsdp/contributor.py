@@ -54,6 +54,7 @@ class SketchingContributor(Contributor):
                 self.units.clear_gradients()
             self.collectives.on_gradients = on_gradients
             if measure.loss.requires_grad:
+                self.units.prepare_backward(measure.loss)
                 self.learner.backward(measure.loss, measure.loss.new_full(measure.loss.shape, multiplier))
             self.units.end_pass()
         finally:

@@ -23,6 +23,7 @@ from .units import OUTSIDE_ITS_UNIT, Units
 REDUCTIONS = (
     *("sum", "nansum", "mean", "prod", "var", "std", "var_mean", "std_mean", "logsumexp", "any", "all"),
     *("max", "min", "amax", "amin", "median", "norm", "linalg_vector_norm", "_foreach_norm", "mm", "addmm", "dot"),
+    "equal",
 )
 MOST_WATCHED_COPIES = 8
 

@@ -75,7 +75,7 @@ class ShardedStrategy(SlicedStrategy):
         self.gradients = ShardedGradients(self.contributor.parameters, self.shards, self.turns)
         for average in self.averages():
             self._shard_like(module, average)
-        for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in module.trainer.callbacks:
             if isinstance(callback, StochasticWeightAveraging):  # It would copy the model again for each evaluation.
                 callback.setup = lambda *_, **__: None  # type: ignore[method-assign]
         Operations(units)

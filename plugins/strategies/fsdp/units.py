@@ -65,6 +65,8 @@ class Units:
         self.collectives = collectives
         self.watch: Watch = lambda copies: lambda: None
         self._depth = 0
+        self._calls: list[tuple[nn.Module, range]] = []
+        """Each call of a block in this pass, with the autograd nodes that it made."""
         root: Any = Root(module)
         self._root = root
         built, blocks = dict(module.named_parameters()), blocks_of(module, classes)
@@ -109,10 +111,7 @@ class Units:
 
         def after(_: nn.Module, __: Any, output: Any) -> Any:
             call.check()
-            # The output's gradient has the weights gathered again. That is too late for what the block has computed
-            # since, such as a loss that it keeps.
-            is_covered = call.nodes == fsdp.nodes_made() or fsdp.is_made_last(output)
-            block.set_reshard_after_forward(is_covered, recurse=False)
+            self._calls.append((block, range(call.nodes, fsdp.nodes_made())))
             # Writing to a view, as ReLU(inplace=True) does, would drop the hook that gathers for the backward pass.
             is_at_risk = isinstance(output, Tensor) and output.requires_grad and fsdp.is_view(output)
             return output.clone() if is_at_risk and output.is_contiguous() else output
@@ -162,10 +161,15 @@ class Units:
     def call(self, forward: Callable[[], T]) -> T:
         """As one forward pass of the whole model, in which FSDP overlaps a unit's gathering with the one before."""
         results: list[T] = []
+
+        def run() -> None:
+            results.append(forward())
+            fsdp.stay_in_forward(self._root)
+
         # A backward pass inside it, as for a gradient penalty, leaves a graph that needs the weights again.
         self._hold(True)
         try:
-            self._root(lambda: results.append(forward()))
+            self._root(run)
         finally:
             self._hold(False)
         return results.pop()
@@ -178,7 +182,15 @@ class Units:
         for copy in (copy for unit in self.collectives.units for copy in unit.group.gathered if copy is not None):
             copy.grad = None
 
+    def prepare_backward(self, loss: Tensor) -> None:
+        """FSDP gathers a block when its output gets a gradient. A loss may also reach into it by another way."""
+        nodes = fsdp.nodes_behind(loss)
+        for block, made in self._calls:
+            if first := next((nodes[number] for number in reversed(made) if number in nodes), None):
+                fsdp.gather_before(first, block)
+
     def end_pass(self) -> None:
+        self._calls.clear()
         fsdp.end_pass(self._root)
         for unit in self.collectives.units:
             unit.group.is_awaited = False

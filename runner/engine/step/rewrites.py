@@ -68,6 +68,7 @@ class Rewrites:
     def discovering(self) -> Iterator[None]:
         """Take on each parameter that the block is about to write to, whether or not that changes its values."""
         owners = {_storage(parameter): name for name, parameter in self._parameters.items()}
+        owners.pop(None, None)
 
         def before_write(tensor: Tensor) -> None:
             name = owners.get(_storage(tensor))

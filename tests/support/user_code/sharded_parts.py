@@ -31,15 +31,19 @@ class Tangled(pl.LightningModule):
         super().__init__()
         self.first, self.tied, self.head = nn.Linear(4, 7), nn.Linear(4, 7), nn.Linear(7, 3)
         self.tied.weight = self.first.weight
-        self.blocks = nn.ModuleList(Block() for _ in range(4))
+        self.blocks = nn.ModuleList(Block() for _ in range(5))
         self.blocks[1].requires_grad_(False)
         self.tail = nn.Sequential(nn.Linear(7, 7), nn.ReLU(inplace=True), nn.Dropout(0.1), nn.Linear(7, 7))
         self.temperature = nn.Parameter(torch.tensor(1.5))
         self.fault = fault
         self.blocks[0].keeps_a_loss = True
+        self.blocks[4].own.register_forward_hook(self.keep_features)
         self.blocks[0].keys.weight.register_hook(torch.Tensor.triu)
         self.blocks[0].values.weight.rate = 0.1
         self.penalised = [self.head.weight]
+
+    def keep_features(self, layer, inputs, output):
+        self.features = output
 
     def forward(self, rows):
         memory = self.first(rows)
@@ -48,6 +52,8 @@ class Tangled(pl.LightningModule):
         if rows[0, 0] > 0:
             states = self.blocks[2](states, memory)
         states = self.blocks[3](self.blocks[3](states, memory), memory)
+        self.blocks[4](states, memory)  # Only its inner features count.
+        self.kept = self.kept + self.features.square().mean()
         return self.head(self.tail(states[:, None])[:, 0] + memory) / self.temperature
 
     def training_step(self, batch, batch_idx):
