@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +58,16 @@ class ListedRun:
     def config(self) -> Config:
         """YAML is slow to parse, so this is read only for a key that the summary lacks."""
         with suppress(OSError, AttributeError, yaml.YAMLError):
-            return flattened(
-                yaml.load((self.path / CONFIG).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-            )
+            text = (self.path / CONFIG).read_bytes()
+            sections = [text] if b"&" in text else re.split(rb"\n(?=\w)", text)  # An anchor may join two of them.
+            return flattened({key: value for section in sections for key, value in _parsed(section).items()})
         return {}
+
+
+@lru_cache(maxsize=1024)
+def _parsed(section: bytes) -> Config:
+    """Runs have most of their configs' top-level sections in common."""
+    return yaml.load(section, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
 
 
 def selected(runs: Sequence[ListedRun], conditions: Sequence[str]) -> list[ListedRun]:
