@@ -118,7 +118,10 @@ def deferred(content: Any) -> tuple[Any, dict[str, Callable[[], Tensor]]]:
 
 def _copy_of_mapped(tensor: Tensor) -> Tensor:
     """The pages of a mapped file would count as this process's memory until all of it was read."""
-    copied, start = tensor.clone(), tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+    # On the heap, the short-lived copies would leave holes between the shards that are cut from them.
+    copied = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE), dtype=tensor.dtype).view(tensor.shape)
+    copied.copy_(tensor.detach())
+    start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), MADV_PAGEOUT)
     return copied
 
