@@ -5,6 +5,7 @@ Run it from the repository's root: python -m benchmarks.links
 """
 
 import argparse
+import math
 import os
 import statistics
 import sys
@@ -33,7 +34,7 @@ MOST_OVER_FORMULA = 1.05
 MOST_OVER_FAST = 1.15
 EXPERIMENT = [
     *("data._target_=benchmarks.growth.synthetic", f"+data.rows={64 * STEPS}", "batch.size=64"),
-    *("model=mlp", "model.hidden=[1024,1024]", "strategy=ddp", "logger=none", "trainer.accelerator=cpu"),
+    *("model=mlp", "model.hidden=[1024,1024]", "logger=none", "trainer.accelerator=cpu"),
     *("trainer.threads=1", f"trainer.max_steps={STEPS}", "trainer.log_every_n_steps=1"),
 ]
 
@@ -41,6 +42,7 @@ EXPERIMENT = [
 class Job(NamedTuple):
     replicas: int
     parity: str
+    strategy: str
 
     @property
     def folder(self) -> str:
@@ -64,7 +66,7 @@ def serve(rank: int, jobs: Sequence[Job], slices: int) -> int:
                     MASTER_ADDR="host0", MASTER_PORT=str(port), WORLD_SIZE=str(job.replicas), RANK=str(rank)
                 )
                 settings = [f"parity={job.parity}", f"batch.slices={slices}", f"hydra.run.dir={job.folder}"]
-                if code := cli.main([*EXPERIMENT, *settings]):
+                if code := cli.main([*EXPERIMENT, f"strategy={job.strategy}", *settings]):
                     return code
     return 0
 
@@ -117,6 +119,10 @@ def measure(jobs: Sequence[Job]) -> dict[Job, Step]:
 
 def gradients_sent(job: Job, slices: int) -> float:
     """By the busiest replica in a step, as docs/design/traffic.md has it."""
+    if job.strategy == "fsdp":  # Each of the MLP's layers is a unit.
+        rounds = slices / job.replicas
+        scattered = rounds if job.parity == "exact" else 2 * math.ceil(rounds)
+        return (job.replicas - 1) / job.replicas * (2 * rounds + scattered) + 1 / job.replicas
     spans = tuple(tuple(tree.subtrees(held, slices)) for held in even_ranges(slices, job.replicas))
     is_like_a_ring = job.parity == "fast" or all(len(held) == 1 for held in spans)
     return 2 * (job.replicas - 1) / job.replicas if is_like_a_ring else busiest(lightest_routes(spans))
@@ -126,12 +132,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicas", type=int, nargs="+", default=[2, 3, 4, 8])
     parser.add_argument("--slices", type=int, default=8)
+    parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp")
     parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not all(2 <= replicas <= options.slices for replicas in options.replicas):
         parser.error(f"--replicas must each be from 2 to --slices, which is {options.slices}")
     # The largest first, so that no host starts up or waits while another job is timed.
-    jobs = [Job(replicas, parity) for replicas in sorted(set(options.replicas), reverse=True) for parity in PARITIES]
+    sizes = sorted(set(options.replicas), reverse=True)
+    jobs = [Job(replicas, parity, options.strategy) for replicas in sizes for parity in PARITIES]
     if options.serve is not None:
         return serve(options.serve, jobs, options.slices)
     try:
@@ -146,12 +154,13 @@ def main() -> int:
     over_fast, over_formula = [], []
     for job, step in sorted(steps.items()):
         fast = job._replace(parity="fast")
-        formula, ring = (gradients_sent(one, options.slices) * step.gradient for one in (job, fast))
+        in_a_ring = fast._replace(strategy="ddp")
+        formula, ring = (gradients_sent(one, options.slices) * step.gradient for one in (job, in_a_ring))
         over_fast.append(step.seconds / steps[fast].seconds)
         over_formula.append(max(step.sent) / formula)
         times = (f"{1000 * step.seconds:.0f}", f"{over_fast[-1]:.2f}", f"{8000 * formula / BITS_PER_SECOND:.0f}")
         sizes = (f"{size / 1e6:.2f}" for size in (statistics.mean(step.sent), max(step.sent), formula, ring))
-        show_row([*job, *times, *sizes])
+        show_row([job.replicas, job.parity, *times, *sizes])
     return verdict(
         max(over_fast) <= MOST_OVER_FAST and max(over_formula) <= MOST_OVER_FORMULA,
         f"a step takes at most {max(over_fast):.2f}× that of parity=fast, of {MOST_OVER_FAST}× allowed, and a replica "
