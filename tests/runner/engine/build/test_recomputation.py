@@ -273,7 +273,7 @@ def test_one_fingerprint_on_every_strategy(train, device):
         f"trainer.accelerator={device}",
     ]
     expected = outcome(train(*experiment))
-    for layout in (ddp(2), parameter_server(1), ["strategy=fsdp", "trainer.nodes=3"]):
+    for layout in (ddp(2), parameter_server(1), ["strategy=fsdp", "trainer.nodes=2"]):
         run = train(*experiment, *layout, ON)
         assert (outcome(run), run.summary["exact"]) == (expected, True), layout
 
