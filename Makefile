@@ -41,7 +41,7 @@ test-slow: install
 test-all: test test-slow
 
 # Each of these leans on a library that the main job uses little or not at all.
-LIBRARY_TESTS := tests/runner/internals tests/plugins/data/test_charsets.py tests/plugins/data/table/test_reading.py \
+LIBRARY_TESTS := tests/runner/internals tests/plugins/data/test_charsets.py tests/plugins/data/table \
 	tests/plugins/data/test_image_folder.py tests/plugins/loggers/test_tensorboard.py \
 	tests/plugins/data/test_conversations.py::test_every_answer_counts_with_the_end_of_its_turn \
 	tests/plugins/data/test_shards.py::test_urls_globs_and_formats_give_one_fingerprint \

@@ -174,9 +174,10 @@ def replace_shard(tensor: DTensor, new: Tensor) -> None:
     tensor._local_tensor = new
 
 
-def stored_places(metadata: Any) -> dict[str, list[tuple[str, int, int]]]:
-    """From what `torch.distributed.checkpoint.save` returned: the file, offset and length of each tensor's shards."""
+def stored_places(results: Iterable[Any]) -> dict[str, list[tuple[str, int, int]]]:
+    """From the WriteResults of `torch.distributed.checkpoint`: the file, offset and length of each tensor's shards."""
     places: dict[str, list[tuple[str, int, int]]] = {}
-    for item, place in sorted(metadata.storage_data.items(), key=lambda pair: pair[0].offset):
-        places.setdefault(item.fqn, []).append((place.relative_path, place.offset, place.length))
+    for result in sorted(results, key=lambda result: result.index.offset):
+        place = result.storage_data
+        places.setdefault(result.index.fqn, []).append((place.relative_path, place.offset, place.length))
     return places

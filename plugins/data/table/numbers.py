@@ -57,15 +57,15 @@ def parse_numbers(values: Sequence[str] | pa.Array, mark: str, amounts: bool = F
     # Python is slow, so it is spared plain numbers, words, and decimals whose point cannot be one that groups.
     others = matching(texts, r"^[^a-df-z]*[0-9][^a-df-z]*$") & ~plain.to_numpy(zero_copy_only=False)
     others &= ~matching(texts, r"^[+-]?[0-9]*\.([0-9]{1,2}|[0-9]{4,})$")
-    parsed[others] = [parse_number(text, mark) for text in texts.filter(others).to_pylist()]
+    parsed[others] = [parse_number(text, mark) for text in pc.filter(texts, others).to_pylist()]
     if amounts:
         others = np.isnan(parsed) & matching(texts, rf"(?i)\d ?({'|'.join(MAGNITUDES)})\b")
-        parsed[others] = [parse_amount(text, mark) for text in texts.filter(others).to_pylist()]
+        parsed[others] = [parse_amount(text, mark) for text in pc.filter(texts, others).to_pylist()]
     return np.where(np.isfinite(parsed), parsed, np.nan)
 
 
 def units(texts: pa.Array) -> set[str]:
-    return set(UNIT.findall(" ".join(texts.filter(~matching(texts, PLAIN)).to_pylist())))
+    return set(UNIT.findall(" ".join(pc.filter(texts, ~matching(texts, PLAIN)).to_pylist())))
 
 
 def matching(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:

@@ -28,6 +28,16 @@ PIECE_BYTES = 2**22
 Checkpoint = dict[str, Any]
 
 
+class Writer(dcp.FileSystemWriter):
+    """Keeps what all replicas wrote, on the leader. Older versions of torch leave it out of what `save` returns."""
+
+    results: tuple[Any, ...] = ()
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        self.results = tuple(result for of_replica in results for result in of_replica)
+        super().finish(metadata, results)
+
+
 class Saver:
     def __init__(self, shards: Shards) -> None:
         self.borrows = False
@@ -95,9 +105,9 @@ class Saver:
     def _write(self, staged: dict[str, Tensor], folder: Path, sees_folder: list[bool]) -> shard_files.Index:
         """A replica on a host that does not share the folder writes to its own disk, and sends the leader its file."""
         with tempfile.TemporaryDirectory() as own:
-            writer = dcp.FileSystemWriter(folder if sees_folder[self._group.rank] else own, per_thread_copy_ahead=0)
+            writer = Writer(folder if sees_folder[self._group.rank] else own, per_thread_copy_ahead=0)
             try:
-                metadata = dcp.save(staged, storage_writer=writer, process_group=self._background)
+                dcp.save(staged, storage_writer=writer, process_group=self._background)
             except dcp.CheckpointException as error:
                 rank, (cause, _) = min(error.failures.items())
                 raise _unsaved(folder, cause.__context__ or cause, f" by replica {rank}") from error
@@ -107,7 +117,7 @@ class Saver:
                     self._send(sorted(Path(own).glob("*.distcp")))
                 elif self._process.is_leader:
                     self._receive(rank, folder)
-        return stored_places(metadata)
+        return stored_places(writer.results)
 
     def _send(self, files: list[Path]) -> None:
         def send(data: bytes) -> None:
