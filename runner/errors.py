@@ -34,3 +34,7 @@ def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
     if nearest := get_close_matches(word, valid, n=1):
         return f"Did you mean {prefix}{nearest[0]}?"
     return f"Choose from: {', '.join(prefix + name for name in valid)}." if valid else ""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -16,6 +16,7 @@ from runner.engine.evaluation.generation import Prompt
 from runner.engine.step.contribution import Contribution, Contributor, Pass, Tensors, add_tensors
 from runner.engine.step.gradients import Gradients, norms
 from runner.engine.step.reports import Report
+from runner.engine.step.rewrites import sets_data, written_by
 from runner.engine.trainer.consistency import compare_frozen, compare_replicas
 from runner.engine.trainer.fit import fit
 from runner.engine.trainer.strategy import SlicedStrategy
@@ -51,8 +52,10 @@ __all__ = [
     "on_host",
     "probes",
     "repeated_blocks",
+    "sets_data",
     "shard_files",
     "share",
     "sync_folder",
     "to_device",
+    "written_by",
 ]

@@ -13,7 +13,6 @@ BatchNorm, Dropout = _BatchNorm, _DropoutNd
 # One kernel launch for a whole list of tensors.
 add_each, copy_each, multiply_each = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
 norm_each = torch._foreach_norm
-IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 # Where a module keeps the parts that its own attributes stand for.
 BUFFERS = "_buffers"
 MODULE_PARTS = ("_modules", "_parameters", BUFFERS)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from runner.contracts import ClientInfo, Config, RunInfo
+from runner.errors import first_line
 from runner.text import shown_path
 
 from ..samples import NAME, as_html
@@ -178,7 +179,7 @@ class Wandb:
         except (wandb.Error, TimeoutError) as error:
             if not self._is_online:
                 raise
-            self._go_offline(session.first_line(error))
+            self._go_offline(first_line(error))
             self._run = self._init_again()
         naming.store(self._info, self._run.settings)
 
@@ -248,7 +249,7 @@ class Wandb:
                 self._log_charts(summary)
                 self._log_weights(summary)
         except wandb.Error as error:
-            why_left_out = session.first_line(error)
+            why_left_out = first_line(error)
         finally:
             farewell = self._finish(summary, "the run")
         if why_left_out:

@@ -10,6 +10,8 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
+from runner.errors import first_line
+
 PROBE_SECONDS = 5
 
 # A sweep's jobs log from threads of one process, and wandb's import and init change state that they all share.
@@ -41,10 +43,6 @@ def has_login(server: str) -> bool:
     from wandb.sdk.lib import wbauth
 
     return bool(wbauth.authenticate_session(host=server, source="Lockstep", prompt=False, update_session=False))
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
 
 
 @contextmanager

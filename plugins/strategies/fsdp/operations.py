@@ -12,10 +12,10 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from runner.engine import Process, digest
-from runner.errors import InputError
+from runner.engine import Process, digest, sets_data, written_by
+from runner.errors import InputError, first_line
 from runner.internals import fsdp
-from runner.internals.torch import IN_PLACE_OPERATORS, is_sharded, own_part
+from runner.internals.torch import is_sharded, own_part
 
 from .units import OUTSIDE_ITS_UNIT, Units
 
@@ -49,15 +49,13 @@ class Operations:
         self._turns.meet(purpose)
 
     def _call(self, function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
-        name = getattr(function, "__name__", "")
-        if name == "__set__" and function.__self__.__name__ == "data":
+        if sets_data(function):
             return self._assign(*arguments)
-        if name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
-            targets = arguments[0] if isinstance(arguments[0], list | tuple) else arguments[:1]
-            if name == "__setitem__" or not any(map(is_sharded, targets)):
-                whole, named = apply_to_collection((arguments, named), DTensor, self.whole)
-                result = function(*whole, **named)
-                return arguments[0].copy_(whole[0]) if is_sharded(arguments[0]) else result
+        targets = written_by(function, arguments)
+        if targets and (function.__name__ == "__setitem__" or not any(map(is_sharded, targets))):
+            whole, named = apply_to_collection((arguments, named), DTensor, self.whole)
+            result = function(*whole, **named)
+            return arguments[0].copy_(whole[0]) if is_sharded(arguments[0]) else result
         return function(*arguments, **named)
 
     def _assign(self, tensor: Tensor, new: Tensor) -> None:
@@ -108,9 +106,8 @@ def explaining_unsharded_operations() -> Iterator[None]:
             raise
         ours = (Path(__file__), Path(fsdp.__file__))
         caller = next(one for one in reversed(frames[: is_inside.index(True)]) if Path(one.filename) not in ours)
-        reason = str(error).partition("\n")[0] or type(error).__name__
         raise InputError(
             f"{caller.filename}, line {caller.lineno}, cannot work on a sharded tensor: {caller.line}\n"
-            f"{reason}\n"
+            f"{first_line(error)}\n"
             "Read the tensor with .full_tensor() there, use an element-wise optimizer, or set strategy=ddp."
         ) from error

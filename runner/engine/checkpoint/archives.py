@@ -4,6 +4,8 @@ import stat
 import zipfile
 from typing import Any, BinaryIO
 
+from runner.errors import first_line
+
 Checkpoint = dict[str, Any]
 
 OURS = "lockstep"
@@ -28,7 +30,3 @@ def check_archive(file: BinaryIO) -> None:
         # No sum covers this flag, and torch fills the tensor of a part that has it with whatever was in memory.
         if part.file_size and part.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
             raise Damaged(f"its part {part.filename} is marked as a folder")
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__

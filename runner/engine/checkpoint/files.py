@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from runner.engine.checkpoint import relay, shard_files
-from runner.engine.checkpoint.archives import OURS, Damaged, check_archive, first_line
-from runner.errors import InputError, RunError
+from runner.engine.checkpoint.archives import OURS, Damaged, check_archive
+from runner.errors import InputError, RunError, first_line
 from runner.files import replacing
 from runner.records.folder import FORMAT
 

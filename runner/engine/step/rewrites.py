@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runner.errors import Restart
-from runner.internals.torch import IN_PLACE_OPERATORS, is_sharded, own_part, version
+from runner.internals.torch import is_sharded, own_part, version
 from runner.progress import warn
 
 SAMPLED_VALUES = 8
+IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 Marks = list[tuple[int, int]]
 """Each parameter's address and version."""
@@ -144,17 +145,27 @@ class WriteSpy(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Sequence[Any] = (), named: Any = None) -> Any:
         name, named = getattr(function, "__name__", ""), named or {}
-        targets = [named.get("out")]
-        sets_data = name == "__set__" and function.__self__.__name__ == "data"
-        is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-        if arguments and (sets_data or is_in_place or name in IN_PLACE_OPERATORS):
-            targets += arguments[0] if isinstance(arguments[0], list | tuple) else [arguments[0]]
+        targets = [named.get("out"), *written_by(function, arguments)]
         if name.startswith("embedding") and named.get("max_norm") is not None:
             targets += arguments[1:2]
         for target in targets:
             if isinstance(target, Tensor):
                 self._before_write(target)
         return function(*arguments, **named)
+
+
+def sets_data(function: Any) -> bool:
+    """Whether a function that `__torch_function__` is given is an assignment to `.data`."""
+    return getattr(function, "__name__", "") == "__set__" and function.__self__.__name__ == "data"
+
+
+def written_by(function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
+    """What such a function writes to through its first argument."""
+    name = getattr(function, "__name__", "")
+    is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    if not arguments or not (is_in_place or name in IN_PLACE_OPERATORS or sets_data(function)):
+        return ()
+    return arguments[0] if isinstance(arguments[0], list | tuple) else arguments[:1]
 
 
 def add_written(ours: Written, later: Written) -> Written:
