@@ -1,10 +1,12 @@
 import itertools
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
 
 from runner.launch.local.spawner import Spawner
+from tests.support import simulated_cuda
 from tests.support.runs import REPOSITORY, Command, in_this_process
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
@@ -16,11 +18,28 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+    if item.get_closest_marker("real_gpu") and not simulated_cuda.has_a_real_gpu():
+        pytest.skip("needs a real GPU")
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+
+@pytest.fixture(scope="session")
+def simulating_zygote():
+    with closing(Spawner()) as spawner:
+        yield spawner
+
+
+@pytest.fixture(autouse=True)
+def simulated_device(request):
+    """On a host without a GPU, every process that a `gpu` test starts gets two simulated ones."""
+    if not request.node.get_closest_marker("gpu") or simulated_cuda.has_a_real_gpu():
+        yield False
+        return
+    request.getfixturevalue("zygote")  # First, or it would take the one below for the whole session's.
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in simulated_cuda.environment().items():
+            patch.setenv(name, value)
+        with request.getfixturevalue("simulating_zygote").following():
+            yield True
 
 
 @pytest.fixture(scope="session")
