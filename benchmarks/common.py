@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.cli import main
+from runner.config.composition.compose import Composer
+from runner.contracts import Config
 from runner.launch.local.spawner import Spawner
 
 REPOSITORY = Path(__file__).parents[1]
@@ -50,6 +52,12 @@ def runs() -> Iterator[Runs]:
     """The runs share one import of torch, and their folders are removed at the end."""
     with tempfile.TemporaryDirectory(prefix="lockstep-benchmark-") as root, Spawner.kept():
         yield Runs(Path(root))
+
+
+def resolved(overrides: Sequence[str]) -> Config:
+    """The config that our run would get, from which a peer builds the same job."""
+    composer = Composer()
+    return composer.job(composer.compose(["logger=none", *overrides])).config
 
 
 def summary(folder: Path) -> dict[str, Any]:

@@ -17,10 +17,9 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any, NamedTuple
 
-from benchmarks.common import Runs, records, runs, show_heading, show_row, summary, verdict
+from benchmarks.common import Runs, records, resolved, runs, show_heading, show_row, summary, verdict
 from benchmarks.gpu_jobs import JOBS, PARTS, Job, TextJob, tiny
 from benchmarks.programs import OneDevicePeer
-from runner.config.composition.compose import Composer
 from runner.contracts import Config
 
 VALIDATE_EVERY = 5
@@ -110,7 +109,7 @@ class Bench:
         overrides = self._overrides(job, VALIDATE_EVERY * passes, log_every=1)
         overrides += [f"+data.val_rows={job.batch * job.val_batches}"]
         overrides += [f"trainer.validate_every_n_steps={VALIDATE_EVERY}", "task.monitor=null"]  # Saves no best.ckpt.
-        config = _config(overrides)
+        config = resolved(overrides)
         theirs = self._peer.turn("evaluate", config=config, passes=passes)
         parts = theirs.pop("seconds")[WARM_UP_PASSES:]
         overrides += [f"task.metrics.{name}=null" for name in OTHER_METRICS if name in config["task"]["metrics"]]
@@ -135,7 +134,7 @@ class Bench:
             self._peer.turn("write_text_job", **files)
         # One step more than is timed, since a run's last step has other work in it.
         schedule = [f"trainer.max_steps={steps + 1}", f"trainer.log_every_n_steps={log_every}"]
-        return [*job.overrides(self._folder), "trainer.graphs=auto", *self._settings, *schedule]
+        return [*job.overrides(self._folder), *self._settings, *schedule]
 
     def _ours(self, overrides: list[str]) -> Config:
         folder = self._run(*overrides)
@@ -144,13 +143,8 @@ class Bench:
         return found
 
     def _lightning(self, overrides: list[str]) -> Config:
-        config = _config(overrides)
+        config = resolved(overrides)
         return {**self._peer.turn("train", config=config), "batch": config["batch"]["size"]}
-
-
-def _config(overrides: Sequence[str]) -> Config:
-    composer = Composer()
-    return composer.job(composer.compose(["logger=none", *overrides])).config
 
 
 def measure(bench: Bench, job: Job, target: Target) -> Config:

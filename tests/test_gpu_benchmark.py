@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from benchmarks.gpu import step_time, validation_time
 from benchmarks.gpu_jobs import JOBS, PARTS, tiny
 from benchmarks.peers import models
+from tests.support import simulated_cuda
 from tests.support.runs import REPOSITORY
 
 
@@ -70,3 +72,16 @@ def test_we_and_lightning_train_the_same_tiny_job_after_another_has_failed(tmp_p
     ours, peer = (results["gpt2", "exact"][side] for side in ("ours", "peer"))
     # In float32 the two differ only in the order of sums.
     assert ours["loss"] == pytest.approx(peer["loss"], abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(simulated_cuda.has_a_real_gpu(), reason="needs the simulated device")
+def test_a_default_step_launches_no_more_than_lightnings_and_waits_once_at_most():
+    command = [sys.executable, "-m", "benchmarks.launches", "--details"]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=500, check=False)
+
+    rows = re.findall(r"^\| .+? \| (\d+), \d+ \| (\d+), (\d+) \|", re.sub(r",(?=\d)", "", done.stdout), re.MULTILINE)
+    assert len(rows) == 3, done.stdout + done.stderr
+    for lightning, ours, waits in rows:
+        assert 0 < int(ours) <= int(lightning) and int(waits) <= 1, done.stdout
+    assert done.returncode == 0
