@@ -7,7 +7,7 @@ from runner.contracts import Placement
 from runner.errors import InputError
 
 from . import slurm
-from .rendezvous import bind_address, number, token
+from .rendezvous import bind_address, number, replicas_per_pod, token
 
 
 def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
@@ -19,15 +19,15 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         return None  # An elastic job, which the PET_* variables describe better.
     # Newer operators multiply WORLD_SIZE by nprocPerNode, while RANK still counts pods.
     per_pod = environment.get("PET_NPROC_PER_NODE", "")
-    devices = int(per_pod) if per_pod.isdecimal() and int(per_pod) else None
+    devices = int(per_pod) if per_pod.isdecimal() and int(per_pod) else 1
     world = number(environment, "WORLD_SIZE")
-    pods = number(environment, "PET_NNODES") if "PET_NNODES" in environment else world // (devices or 1)
+    pods = number(environment, "PET_NNODES") if "PET_NNODES" in environment else world // devices
     host, port = environment["MASTER_ADDR"], number(environment, "MASTER_PORT", below=65536)
     if not (pods and port):
         raise InputError(
             f"WORLD_SIZE={world} and MASTER_PORT={port} describe no job. Unset them, or set cluster=local."
         )
-    replicas = devices or wanted.get("trainer.devices", 1)
+    replicas = replicas_per_pod(environment, wanted)
     return Placement(
         name="the PyTorchJob",
         tasks=["rank 0 (the master)", *(f"rank {rank} (worker {rank - 1})" for rank in range(1, pods))],

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from runner.contracts import Placement
 from runner.errors import InputError
 
-from .rendezvous import bind_address, number, token
+from .rendezvous import bind_address, number, replicas_per_pod, token
 
 
 def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
@@ -27,8 +27,7 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         return None
     else:
         raise _needs_torchrun(f"PET_NNODES={size} describes several pods, but nothing says which one this is")
-    per_pod = environment.get("PET_NPROC_PER_NODE", "")
-    replicas = (int(per_pod) if per_pod.isdecimal() else 0) or wanted.get("trainer.devices", 1)
+    replicas = replicas_per_pod(environment, wanted)
     return Placement(
         name=name,
         tasks=[f"pod {pod}" for pod in range(pods)],

@@ -1,0 +1,8 @@
+"""This host's CPU cores."""
+
+import os
+
+
+def usable() -> int:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
