@@ -174,7 +174,7 @@ _for_life = ExitStack()
 
 def begin_job() -> None:
     os.setsid()
-    _for_life.enter_context(Spawner.kept()).warm_up()
+    _for_life.enter_context(Spawner.kept()).warm_up({})
 
 
 def on_hosts(faults: Sequence[HostFault], root: Path) -> Outcome:

@@ -99,7 +99,7 @@ class RemoteConsole(Console):
 
 def main() -> int:
     with Interruption() as interruption, Spawner.kept() as spawner:
-        spawner.warm_up()
+        spawner.warm_up({})
         channel = _connect()
         order = next(iter(channel), {})
         if (plain := order.get("job")) is None:

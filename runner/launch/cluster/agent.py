@@ -33,7 +33,7 @@ class Agent:
     def serve(self) -> int:
         """Returns the exit status."""
         if self.members:
-            self.spawner.warm_up()
+            self.spawner.warm_up(self.job.environment)
         while channel := self._connect():
             self._relay(channel)
             if not self._comes_again():

@@ -18,9 +18,10 @@ from runner.config.identity import with_own_places
 from runner.config.job import Job
 from runner.contracts import Member
 from runner.launch.local.spawner import Spawner
-from runner.launch.local.zygote import FORK
+from runner.runtime import cores
 from runner.runtime.assignment import Assignment
 from runner.runtime.heartbeat import LOADING, STARTING, Heartbeat
+from runner.text import counted
 
 Emit = Callable[[Member, Message], None]
 
@@ -38,7 +39,8 @@ class Child:
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         with theirs, tempfile.TemporaryFile() as memory:
             self._heartbeat = Heartbeat(memory.fileno())
-            self._lease = spawner.spawn([theirs.fileno(), memory.fileno(), stdout_end, stderr_end])
+            descriptors = [theirs.fileno(), memory.fileno(), stdout_end, stderr_end]
+            self._lease = spawner.spawn(descriptors, assignment.environment)
         os.close(stdout_end)
         os.close(stderr_end)
         self.channel = Channel(ours)
@@ -57,10 +59,11 @@ class Child:
     def _watch(self) -> None:
         pid = code = None
         with closing(self._lease), suppress(OSError):
-            pid = self._lease.receive()["pid"]
+            started = self._lease.receive()
+            pid = started["pid"]
             self._emit({"kind": "started", "pid": pid, "host": socket.gethostname()})
             while not self._lease.has_message(BEAT_SECONDS):
-                self._emit({"kind": "heartbeat", **self._place(pid)})
+                self._emit({"kind": "heartbeat", **self._place(pid, started["is_warm"])})
             code = self._lease.receive()["code"]
         if pid is None:
             for text in self._spawner.output().splitlines():
@@ -73,11 +76,11 @@ class Child:
         self.channel.close()
         self._emit({"kind": "exit", "code": code, **self._heartbeat.read()})
 
-    def _place(self, pid: int) -> Message:
+    def _place(self, pid: int, is_warm: bool) -> Message:
         place = self._heartbeat.read()
         # The watchdog's long patience is for imports and downloads, and these processes are doing neither.
         # The changed counts restart its clocks.
-        if FORK and place["phase"] == STARTING:
+        if is_warm and place["phase"] == STARTING:
             place |= {"phase": "taking its assignment", "beats": -1, "ticks": -1}
         elif place["phase"] == LOADING and _is_stopped(pid):
             place |= {"phase": f"{LOADING} (stopped by a signal)", "beats": -1, "ticks": -1}
@@ -135,6 +138,13 @@ class Host:
             local_count=max(len(peers), job.placement.replicas_on_host if job.placement else 1),
         )
         self._children[member] = Child(self._spawner, here, self._emit)
+        # Only this task's replicas count, since another task on the host may be bound to other cores.
+        if job.placement and member == peers[0] and len(peers) > (usable := cores.usable()):
+            text = (
+                f"{len(peers)} {member.role}s share {counted(usable, 'CPU core')} on {socket.gethostname()}, which "
+                "slows them. Ask the cluster for at least one core for each, in Slurm with --cpus-per-task."
+            )
+            self._emit(member, {"kind": "note", "text": text})
 
     def kill_all(self) -> None:
         for child in self._children.values():

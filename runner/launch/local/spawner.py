@@ -8,18 +8,21 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from runner.comm import Channel, handshake
 from runner.launch.local.zygote import bootstrap, import_path
 
 # Each of these would otherwise let bits depend on the host.
-DEFAULT_ENVIRONMENT = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-# These are read as Python or the numerical libraries load, so a forked child would not heed a change.
-READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_", "ONEDNN_", "DNNL_", "TORCH_", "PYTORCH_")
+DEFAULT_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "USE_HUB_KERNELS": "0",
+}
 EXIT_SECONDS = 5
 WAKE_SECONDS = 0.5
 
@@ -49,14 +52,12 @@ class Spawner:
         self._lock = threading.Lock()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._environment: dict[str, str] = {}
-        """The one that the zygote started with."""
+        """This process's, when the zygote was started."""
         self._path: list[str] | None = None
 
     @contextmanager
     def following(self) -> Iterator[None]:
         """Be the kept spawner for the block, and give its processes the present import path and environment."""
-        if any(name.startswith(READ_AT_IMPORT) for name in self._changed_variables()):
-            self._end_zygote()
         self._path = import_path()
         outer, Spawner._kept = Spawner._kept, self
         try:
@@ -65,10 +66,6 @@ class Spawner:
             Spawner._kept = outer
 
     def close(self) -> None:
-        self._end_zygote()
-        self._output.close()
-
-    def _end_zygote(self) -> None:
         if self._zygote is not None:
             self._requests.close()
             self._zygote.send_signal(signal.SIGHUP)
@@ -77,43 +74,42 @@ class Spawner:
             except subprocess.TimeoutExpired:
                 self._zygote.kill()
             self._zygote = None
+        self._output.close()
 
-    def warm_up(self) -> None:
+    def warm_up(self, variables: Mapping[str, str]) -> None:
+        """Start the imports, with the variables that the first job is expected to set."""
         with self._lock:
             if self._zygote is None or self._zygote.poll() is not None:
                 started: Future[subprocess.Popen[bytes]] = Future()
-                threading.Thread(target=self._tend, args=(started,), daemon=True).start()
+                threading.Thread(target=self._tend, args=(started, variables), daemon=True).start()
                 self._zygote = started.result()
 
-    def spawn(self, descriptors: Sequence[int]) -> Channel:
-        """Request a process that owns these descriptors, and return its lease. This does not wait for the process."""
-        self.warm_up()
+    def spawn(self, descriptors: Sequence[int], variables: Mapping[str, str]) -> Channel:
+        """Request a process that owns these descriptors, and return its lease. This does not wait for the process.
+
+        `variables` are the job's own, which the process's libraries see as they are imported.
+        """
+        self.warm_up(variables)
         lease, other_end = socket.socketpair()
-        with self._lock, other_end, ExitStack() as stack:
-            if self._path is not None:
-                changes = stack.enter_context(tempfile.TemporaryFile("w+"))
-                json.dump({"path": self._path, "environment": self._changed_variables()}, changes)
-                changes.seek(0)
-                descriptors = [*descriptors, changes.fileno()]
+        with self._lock, other_end, tempfile.TemporaryFile("w+") as setup:
+            inherited = self._environment if self._path is None else _environment()
+            json.dump({"path": self._path, "environment": _for_imports(inherited, variables)}, setup)
+            setup.flush()
             with suppress(OSError):  # A zygote that has just died shows as a closed lease.
-                socket.send_fds(self._requests, [b"."], [other_end.fileno(), *descriptors])
+                socket.send_fds(self._requests, [b"."], [other_end.fileno(), setup.fileno(), *descriptors])
         return Channel(lease)
 
     def output(self) -> str:
         """What the zygote printed, which explains a failed import."""
         return os.pread(self._output.fileno(), 1 << 16, 0).decode(errors="replace")
 
-    def _changed_variables(self) -> dict[str, str | None]:
-        now, then = _environment(), self._environment
-        return {name: now.get(name) for name in now.keys() | then.keys() if now.get(name) != then.get(name)}
-
-    def _tend(self, started: Future[subprocess.Popen[bytes]]) -> None:
+    def _tend(self, started: Future[subprocess.Popen[bytes]], variables: Mapping[str, str]) -> None:
         """Linux sends the parent-death signal when the *thread* that started a process ends, so this one starts it.
 
         An executor's thread would end with the main thread, while another may still be training.
         """
         try:
-            started.set_result(zygote := self._start())
+            started.set_result(zygote := self._start(variables))
         except Exception as error:
             return started.set_exception(error)
         while zygote.poll() is None:
@@ -121,7 +117,7 @@ class Spawner:
             zygote.send_signal(signal.SIGCONT)
             time.sleep(WAKE_SECONDS)
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
         if self._zygote is not None:
             self._requests.close()
         self._requests, other_end = socket.socketpair()
@@ -133,9 +129,14 @@ class Spawner:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env=self._environment,
+                env=_for_imports(self._environment, variables),
                 process_group=0,
             )
+
+
+def _for_imports(inherited: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """A process chooses its GPUs only after the imports, so a sweep's jobs can share them."""
+    return {**inherited, **{name: value for name, value in variables.items() if name != "CUDA_VISIBLE_DEVICES"}}
 
 
 def _environment() -> dict[str, str]:

@@ -1,8 +1,11 @@
 """The process that imports the stack once, and forks every replica and sweep job from it.
 
 It builds no model and no data: after one parallel operation here, a forked child with two threads would hang.
-A request is one byte with five descriptors. The first is the child's lease: the child's pid and exit code are sent
-on it, and closing it kills the child's process group. A sixth may hold a newer import path and environment.
+A request is one byte with six descriptors. The first is the child's lease: the child's pid and exit code are sent
+on it, and closing it kills the child's process group. The second holds the child's import path and environment.
+
+A fork cannot heed a change to a variable that was read during the imports. For such a request the zygote starts afresh
+in the new environment. If it has other children to watch, the new child makes its own imports instead.
 """
 
 import gc
@@ -12,14 +15,22 @@ import select
 import signal
 import socket
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module, invalidate_caches
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import psutil
 
 from runner.comm import Channel
 from runner.runtime.parent_death import on_parent_death
 
 FORK = sys.platform == "linux"  # Forking after these imports is not safe on macOS.
+# Variables whose reading cannot be observed: native code reads them, or a library searches for their prefix.
+READ_UNSEEN = (
+    *("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ", "FSSPEC_", "TQDM_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ATEN_", "ONEDNN_", "DNNL_", "TORCH_", "PYTORCH_"),
+)
 
 
 def import_path() -> list[str]:
@@ -33,7 +44,8 @@ def bootstrap(module: str, *arguments: int) -> list[str]:
     return [sys.executable, "-c", code]
 
 
-def main(descriptor: int) -> NoReturn:
+def main(descriptor: int, *pending: int) -> NoReturn:
+    """`pending` is the request for which the zygote has started afresh."""
     requests = socket.socket(fileno=descriptor)
     leases: dict[int, socket.socket] = {}
 
@@ -51,15 +63,33 @@ def main(descriptor: int) -> NoReturn:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Our children, and whatever they start, inherit this.
     signal.signal(signal.SIGHUP, leave)
     on_parent_death(signal.SIGHUP)
-    if FORK:
-        gc.disable()
-        import_module("runner.engine.entry")
-        gc.freeze()  # Otherwise each child's first collection copies every page that holds an object.
-        gc.enable()
+    original = psutil.Process().environ()  # Without what Python and the libraries add to it.
+    read = _import_engine() if FORK else set()
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def serve(lease: int, setup: int, *descriptors: int, may_restart: bool) -> None:
+        wanted = json.loads(os.pread(setup, os.fstat(setup).st_size, 0))
+        environment = wanted["environment"]
+        changed = {name for name, _ in original.items() ^ environment.items()}
+        is_stale = any(name in read or name.startswith(READ_UNSEEN) for name in changed)
+        if FORK and is_stale and may_restart:
+            _execute(__name__, descriptor, lease, setup, *descriptors, environment=environment)
+        os.close(setup)
+        is_warm = FORK and not is_stale
+        if (pid := os.fork()) == 0:
+            for unused in (requests.fileno(), woken, wake, lease, *(s.fileno() for s in leases.values())):
+                os.close(unused)
+            _become_child(descriptors, wanted["path"], environment, changed, is_warm)
+        for unused in descriptors:
+            os.close(unused)
+        leases[pid] = socket.socket(fileno=lease)
+        Channel(leases[pid]).emit("started", pid=pid, is_warm=is_warm)
+
+    if pending:
+        serve(*pending, may_restart=False)
     ending: set[int] = set()
     while True:
         watched = [lease for pid, lease in leases.items() if pid not in ending]
@@ -76,18 +106,41 @@ def main(descriptor: int) -> NoReturn:
             message, descriptors, _, _ = socket.recv_fds(requests, 1, 6)
             if not message:
                 leave()
-            pid = os.fork()
-            if pid == 0:
-                for unused in (requests.fileno(), woken, wake, descriptors[0], *(s.fileno() for s in leases.values())):
-                    os.close(unused)
-                _become_child(*descriptors[1:])
-            for unused in descriptors[1:]:
-                os.close(unused)
-            leases[pid] = socket.socket(fileno=descriptors[0])
-            Channel(leases[pid]).emit("started", pid=pid)
+            serve(*descriptors, may_restart=not leases)
 
 
-def _become_child(channel: int, heartbeat: int, stdout: int, stderr: int, changes: int | None = None) -> NoReturn:
+def _import_engine() -> set[str]:
+    """Returns the names that were looked up in the environment meanwhile."""
+    names, plain = set(), type(os.environ)
+
+    class Listed(str):
+        """A name that came from going through the whole environment, which says nothing about what is read."""
+
+    def look_up(environment: Any, name: str) -> str:
+        if not isinstance(name, Listed):
+            names.add(name)
+        return plain.__getitem__(environment, name)
+
+    methods = {"__getitem__": look_up, "__iter__": lambda environment: map(Listed, plain.__iter__(environment))}
+    os.environ.__class__ = type("WatchedEnviron", (plain,), methods)
+    gc.disable()
+    import_module("runner.engine.entry")
+    gc.freeze()  # Otherwise each child's first collection copies every page that holds an object.
+    gc.enable()
+    os.environ.__class__ = plain
+    return names
+
+
+def _execute(module: str, *descriptors: int, environment: Mapping[str, str]) -> NoReturn:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    os.execve(sys.executable, bootstrap(module, *descriptors), environment)
+
+
+def _become_child(
+    descriptors: Sequence[int], path: list[str] | None, environment: Mapping[str, str], changed: set[str], is_warm: bool
+) -> NoReturn:
+    channel, heartbeat, stdout, stderr = descriptors
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -97,27 +150,17 @@ def _become_child(channel: int, heartbeat: int, stdout: int, stderr: int, change
         for source, target in ((stdout, 1), (stderr, 2)):
             os.dup2(source, target)
             os.close(source)
-        if changes is not None:
-            _catch_up(changes)
-        if FORK:
-            import_module("runner.engine.entry").main(channel, heartbeat)
-        for descriptor in (channel, heartbeat):
-            os.set_inheritable(descriptor, True)
-        os.execv(sys.executable, bootstrap("runner.engine.entry", channel, heartbeat))
+        if path is not None:
+            sys.path[:] = path
+            invalidate_caches()
+        if not is_warm:
+            _execute("runner.engine.entry", channel, heartbeat, environment=environment)
+        for name in changed:
+            os.environ.pop(name, None)
+        os.environ.update({name: environment[name] for name in changed & environment.keys()})
+        import_module("runner.engine.entry").main(channel, heartbeat)
     finally:
         os._exit(1)
-
-
-def _catch_up(descriptor: int) -> None:
-    with open(descriptor, "rb") as file:
-        changes = json.load(file)
-    sys.path[:] = changes["path"]
-    invalidate_caches()
-    for name, value in changes["environment"].items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def _reap(leases: dict[int, socket.socket]) -> None:

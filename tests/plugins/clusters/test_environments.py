@@ -1,5 +1,6 @@
 """Reading torchrun's and a PyTorchJob's variables, and the faults that show before any training."""
 
+import os
 import socket
 
 import pytest
@@ -160,6 +161,37 @@ def test_pods_with_pet_variables_alone_meet(describe, variables, first, place, d
     assert last.counts == {"trainer.nodes": 3, "trainer.devices": devices}
     describe(first)
     assert (joined().index, joined().token, joined().job_id) == (0, last.token, f"kubeflow-{place[0]}")
+
+
+@pytest.mark.parametrize("job", [TRAINJOB, {**POD, "PET_NNODES": "3"}], ids=["TrainJob", "PyTorchJob"])
+@pytest.mark.parametrize(
+    ("word", "gpus", "wanted", "devices"),
+    [
+        ("auto", "0,1,2,3", {}, 4),
+        ("gpu", "0,1,2", {}, 3),
+        ("cpu", "0", {}, 5),
+        ("auto", "", {}, 1),
+        ("auto", "0,1,2,3", {"trainer.devices": 1}, 1),
+    ],
+)
+def test_a_pod_counts_its_devices_where_it_is_given_a_word(describe, monkeypatch, job, word, gpus, wanted, devices):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(5)), raising=False)
+    describe({**job, "PET_NPROC_PER_NODE": word, "CUDA_VISIBLE_DEVICES": gpus})
+    assert joined(wanted).replicas == [devices] * 3
+
+
+def test_a_pod_that_lacks_the_gpus_that_it_is_to_count_is_refused(describe):
+    describe({**TRAINJOB, "PET_NPROC_PER_NODE": "gpu", "CUDA_VISIBLE_DEVICES": ""})
+    with pytest.raises(InputError, match="has no GPU"):
+        joined()
+
+
+@pytest.mark.parametrize(("cores", "notices"), [(1, 1), (2, 0)])
+def test_replicas_that_outnumber_a_tasks_cores_are_noticed(train, describe, monkeypatch, cores, notices):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)), raising=False)
+    describe({**SRUN, "SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NODELIST": LOOPBACK})
+    run = train("strategy=ddp", "trainer.devices=2", "trainer.max_steps=1")
+    assert run.output.count("2 replicas share 1 CPU core") == run.output.count("--cpus-per-task") == notices
 
 
 @pytest.mark.parametrize(
