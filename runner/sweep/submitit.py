@@ -1,6 +1,7 @@
 """Sweeps through Hydra's own submitit launcher, in which each job is a Slurm job."""
 
 import copy
+import math
 import os
 import threading
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from omegaconf import DictConfig, open_dict
 from runner.config.batching import Batching
 from runner.config.composition.compose import Composer, overrides_of, typed
 from runner.config.job import Job
+from runner.contracts import Config
 from runner.errors import InputError, RunError
 from runner.internals.hydra import returned_value
 from runner.launch.dry_run import ask_loader
@@ -65,7 +67,7 @@ class SubmittedJob:
 
 
 class Submitter:
-    """Stands between the sweeper and submitit's launcher, to check the jobs and ask for the nodes that each needs."""
+    """Stands between the sweeper and submitit's launcher, to check the jobs and ask for what each needs."""
 
     def __init__(self, launcher: Any, sweep: Sweep) -> None:
         from runner.internals.submitit import watch_the_queue  # It imports submitit, which is optional.
@@ -85,8 +87,8 @@ class Submitter:
                 entry.ended = Ended(job, 0, job.earlier)
             self.console.say(f"{'Skipping finished' if entry.ended else 'Submitting'} job {entry.number}: {entry.name}")
         # Hydra numbers an array's jobs consecutively, so a skipped job ends an array.
-        groups = groupby(entries, lambda entry: None if entry.ended else self._nodes(self.jobs[entry.number]))
-        arrays = [(nodes, list(group)) for nodes, group in groups if nodes is not None]
+        groups = groupby(entries, lambda entry: None if entry.ended else self._request(self.jobs[entry.number]))
+        arrays = [(request, list(group)) for request, group in groups if request is not None]
         self.task.names = {entry.number: entry.name for entry in entries}
         self.sweep.composer.loader.forget()  # It is pickled for each job.
         threads = [threading.Thread(target=self._submit, args=array, daemon=True) for array in arrays]
@@ -115,6 +117,16 @@ class Submitter:
             self.console.end_progress()
         self.sweep.add(entries, self.jobs[entries[0].number])
 
+    def _request(self, job: Job) -> Config:
+        """The job's nodes, and CPUs for each task's replicas and loader workers. Slurm's default is one for a task."""
+        asked, trainer, nodes = self.launcher.params, job.config["trainer"], self._nodes(job)
+        if asked.get("cpus_per_task") or asked.get("cpus_per_gpu"):
+            return {"nodes": nodes}
+        gpus = int(asked.get("gpus_per_node") or 1)
+        on_node = max(math.ceil(Batching.of(job.config).replicas / nodes), gpus if trainer["devices"] == 1 else 1)
+        replicas = math.ceil(on_node / asked["tasks_per_node"])
+        return {"nodes": nodes, "cpus_per_task": replicas * ((trainer["threads"] or 1) + trainer["loader_workers"])}
+
     def _nodes(self, job: Job) -> int:
         asked, nodes = self.launcher.params["nodes"], job.config["trainer"]["nodes"]
         if job.choices.get("cluster") == "local":
@@ -123,9 +135,9 @@ class Submitter:
             raise InputError(f"trainer.nodes={nodes} is set, and hydra.launcher.nodes={asked}. Set only trainer.nodes.")
         return asked if asked > 1 else min(nodes, Batching.of(job.config).replicas)
 
-    def _submit(self, nodes: int, entries: list[Entry]) -> None:
+    def _submit(self, request: Config, entries: list[Entry]) -> None:
         launcher = copy.copy(self.launcher)
-        launcher.params = {**launcher.params, "nodes": nodes}
+        launcher.params = {**launcher.params, **request}
         try:
             returns = launcher.launch([entry.overrides for entry in entries], entries[0].number)
         except Exception as error:  # Such as a refusal from sbatch.

@@ -1,6 +1,7 @@
 """Reading Slurm's variables, and what a user without Slurm is told. Nothing here needs Slurm."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -105,3 +106,23 @@ def test_a_sweep_without_sbatch_is_refused_and_writes_nothing(command, tmp_path,
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "sbatch, which is not on the PATH" in command(*SUBMIT, code=2).stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cpus"),
+    [
+        (["trainer.devices=4", "trainer.loader_workers=2"], "--cpus-per-task=12"),
+        (["hydra.launcher.gpus_per_node=4", "trainer.threads=2"], "--cpus-per-task=8"),
+        (["hydra.launcher.gpus_per_node=4", "hydra.launcher.tasks_per_node=4"], "--cpus-per-task=1"),
+        (["trainer.devices=4", "hydra.launcher.cpus_per_task=3"], "--cpus-per-task=3"),
+        (["hydra.launcher.gpus_per_node=4", "hydra.launcher.cpus_per_gpu=5"], "--cpus-per-gpu=5"),
+    ],
+)
+def test_a_submitted_job_asks_for_the_cpus_of_its_replicas(command, tmp_path, monkeypatch, overrides, cpus):
+    pytest.importorskip("submitit")
+    for name in ("sbatch", "srun"):  # It keeps the script, and refuses the job.
+        (tmp_path / name).write_text(f'#!/bin/sh\ncp "$1" {tmp_path}/script\nexit 1\n')
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    command(*SUBMIT, "logger=none", "strategy=ddp", "trainer.nodes=2", *overrides, code=1)
+    assert re.findall(r"#SBATCH (--cpus\S+)", (tmp_path / "script").read_text()) == [cpus]
