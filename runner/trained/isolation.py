@@ -1,5 +1,6 @@
-"""Leaving the caller's Hydra and import path as they were, where Lockstep is a guest in another program."""
+"""Leaving the caller's Hydra, import path and environment as they were, where Lockstep is a guest in a program."""
 
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -21,3 +22,15 @@ def own_import_path() -> Iterator[None]:
             yield
     finally:
         sys.path[:] = [entry for entry in sys.path if entry in before]
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """As in a training process, unless the caller has chosen. transformers reads this as it loads a model."""
+    is_chosen = "USE_HUB_KERNELS" in os.environ
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    try:
+        yield
+    finally:
+        if not is_chosen:
+            del os.environ["USE_HUB_KERNELS"]

@@ -25,7 +25,7 @@ from runner.records.checks.base_model import base_difference, pinned
 from runner.records.checks.facts import changed_files, listed
 from runner.records.folder import WEIGHTS, StoredRun
 from runner.resume.changes import migrated_data
-from runner.trained.isolation import own_import_path
+from runner.trained.isolation import own_import_path, without_hub_kernels
 
 MODEL_ARGUMENTS = {"input_shape", "num_outputs", "configured_task"}
 
@@ -44,7 +44,7 @@ def checked_weights(stored: StoredRun, weights: Path) -> Mapping[str, Any]:
 def trained_model(stored: StoredRun, weights: Path) -> nn.Module:
     """On the CPU and in evaluation mode. The caller's import path and random state are left as they were."""
     state = checked_weights(stored, weights)
-    with where_it_began(stored), own_randomness():
+    with where_it_began(stored), own_randomness(), without_hub_kernels():
         arguments = _model_arguments(stored)
         seed_all(stored.config["seed"])  # As in the run, so that values outside the state_dict come out the same too.
         model = build("model", pinned(stored.config["model"], stored.summary), **arguments)

@@ -11,13 +11,15 @@ import torch
 from runner.contracts import Config
 from runner.engine.device.determinism import prefer_deterministic_kernels
 from runner.errors import InputError
-from runner.runtime import gpus
+from runner.runtime import cores, gpus
 from runner.runtime.process import Process
 
 LIBRARIES = ("lockstep", "torch", "pytorch-lightning", "torchmetrics", "numpy")
 
 
 def choose_device(accelerator: str, process: Process) -> torch.device:
+    # Lightning sets this. With it, is_available() asks NVML, which also counts GPUs whose driver is too old for torch.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     if accelerator == "cpu":
         return torch.device("cpu")
     with warnings.catch_warnings(record=True) as caught:
@@ -40,12 +42,18 @@ def choose_device(accelerator: str, process: Process) -> torch.device:
 
 def set_kernels(config: Config, process: Process) -> None:
     exact = config["parity"] == "exact"
-    torch.set_num_threads(config["trainer"]["threads"] or max(1, _cores() // process.assignment.local_count))
+    torch.set_num_threads(config["trainer"]["threads"] or max(1, cores.usable() // process.assignment.local_count))
     torch.backends.cudnn.benchmark = not exact
     if (precision := config["trainer"]["matmul_precision"]) != "highest":  # Else a call in the user's code holds.
         torch.set_float32_matmul_precision(precision)
     if exact:
         prefer_deterministic_kernels()
+        # transformers would swap them in at a model's first eval() or train(), so a resumed run would differ.
+        if (hub := os.environ.get("USE_HUB_KERNELS", "0")).lower() not in ("0", "no", "false", "off"):
+            process.note(
+                f"USE_HUB_KERNELS={hub} is ignored, since those kernels change the bits. It needs parity=fast."
+            )
+        os.environ["USE_HUB_KERNELS"] = "0"
 
 
 def versions() -> dict[str, str]:
@@ -68,12 +76,8 @@ def hardware(device: torch.device) -> Config:
         "threads": torch.get_num_threads(),
         "host": platform.node(),
         "gpus": torch.cuda.device_count(),
-        "cores": _cores(),
+        "cores": cores.usable(),
     }
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _cpu_name() -> str:
