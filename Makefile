@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install run lint test test-slow test-all test-oldest bench bench-gpu
+.PHONY: install run lint test test-slow test-all test-oldest bench bench-gpu check-gpu
 
 install: $(INSTALLED)
 
@@ -67,3 +67,7 @@ bench: install
 # Us against stock Lightning on one GPU, which nothing else should be using.
 bench-gpu: install
 	$(BIN)/python -m benchmarks.gpu
+
+# What only a real GPU can settle, and a short bench-gpu, in under 9 minutes. It writes check-gpu.md.
+check-gpu: install
+	$(BIN)/python -m benchmarks.check_gpu

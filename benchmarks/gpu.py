@@ -18,7 +18,7 @@ from statistics import mean, median
 from typing import Any, NamedTuple
 
 from benchmarks.common import Runs, records, resolved, runs, show_heading, show_row, summary, verdict
-from benchmarks.gpu_jobs import JOBS, PARTS, Job, TextJob, tiny
+from benchmarks.gpu_jobs import JOBS, PARTS, Job, TextJob, short, tiny
 from benchmarks.programs import OneDevicePeer
 from runner.contracts import Config
 
@@ -27,6 +27,7 @@ WARM_UP_PASSES = 2
 # What the bare loop does not compute. A language model's perplexity stays, since it follows from the loss.
 OTHER_METRICS = ("f1", "auroc", "confusion_matrix")
 SHOWN_ERROR_LINES = 30
+HEADING = ("Measure", "Ours", "Peer", "Ratio", "Target", "")
 
 Figure = dict[str, Any]
 """One side's `value`, the `parts` that it was made from, and whatever else helps to explain it."""
@@ -190,6 +191,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=MEASURES)
     parser.add_argument("--json", type=Path, help="rewritten after each result, with each run's summary and output")
+    parser.add_argument("--short", action="store_true", help="five exact steps and GPT-2's memory, from fewer steps")
     parser.add_argument("--tiny", action="store_true", help="a dry run that needs no GPU; its figures mean nothing")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides, for us and the peers")
     parser.add_argument("--peak-tflops", type=float, help="the GPU's dense bf16 peak, if Lightning does not know it")
@@ -200,6 +202,8 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     targets = [one for one in TARGETS if one.job in options.jobs and one.measure in options.measures]
+    if options.short:
+        targets = [one for one in targets if one.job in EXACT and one.measure in ("exact", "memory")]
     if not targets:
         parser.error("none of these jobs has these measures: memory and compiled are gpt2's, and huggingface has exact")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
@@ -213,10 +217,10 @@ def main() -> int:
         if options.peak_tflops:
             machine["peak_flops"] = options.peak_tflops * 1e12
         print(f"{machine['gpu'] or 'No GPU'}, torch {machine['torch']}, Lightning {machine['lightning']}\n")
-        show_heading("Measure", "Ours", "Peer", "Ratio", "Target", "")
+        show_heading(*HEADING)
         bench = Bench(run, peer, Path(folder), settings, machine)
         for target in targets:
-            job = tiny(target.job) if options.tiny else JOBS[target.job]
+            job = tiny(target.job) if options.tiny else short(target.job) if options.short else JOBS[target.job]
             results.append(measure(bench, job, target))
             show(job, results[-1])
             if options.json:

@@ -159,3 +159,12 @@ def tiny(name: str) -> Job:
     job = replace(job, **{**changes, "sizes": job.sizes | changes.get("sizes", {})})
     job = replace(job, batch=16, train_batches=4, warm_up_steps=4, timed_steps=2 * PARTS, log_every=2)
     return replace(job, val_batches=40) if isinstance(job, TensorJob) else job
+
+
+def short(name: str) -> Job:
+    """The full job for about a fifth of its steps, or for as few as can be timed."""
+    job = JOBS[name]
+    unit = PARTS * job.log_every
+    return replace(
+        job, warm_up_steps=min(job.warm_up_steps, 50), timed_steps=max(1, job.timed_steps // unit // 5) * unit
+    )

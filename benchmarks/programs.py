@@ -45,6 +45,14 @@ class Program:
         self._process.stdin.close()
         self._process.wait()
 
+    @property
+    def code(self) -> int | None:
+        return self._process.poll()
+
+    @property
+    def output(self) -> str:
+        return self._log.read_text(errors="replace")
+
     def until(self, done: Callable[[], object], every: float = POLL_SECONDS) -> None:
         deadline = time.monotonic() + DEADLINE
         while True:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import step_time, validation_time
-from benchmarks.gpu_jobs import JOBS, PARTS, tiny
+from benchmarks.gpu_jobs import JOBS, PARTS, short, tiny
 from benchmarks.peers import models
 from tests.support import simulated_cuda
 from tests.support.runs import REPOSITORY
@@ -49,7 +49,7 @@ def test_a_validation_time_leaves_out_the_training_and_keeps_what_it_costs_the_n
     assert validation_time(lines(36, lambda step: costs.get(step % 5, 3) + 50 * (step <= 10)))["parts"] == [22] * 5
 
 
-@pytest.mark.parametrize("job", [*JOBS.values(), *map(tiny, JOBS)], ids=lambda job: job.title)
+@pytest.mark.parametrize("job", [*JOBS.values(), *map(tiny, JOBS), *map(short, JOBS)], ids=lambda job: job.title)
 def test_the_timed_steps_begin_and_end_on_logged_ones(job):
     assert job.warm_up_steps % job.log_every == job.timed_steps % (PARTS * job.log_every) == 0
 
