@@ -36,12 +36,12 @@ trainer:
   threads: null  # 1; under parity=fast, the cores are shared out.
   loader_workers: 0
   compile: false  # torch.compile the model.
-  graphs: false  # Replay slices from CUDA graphs: false, auto or true.
+  graphs: auto  # On a GPU, replay slices from CUDA graphs: auto, true or false.
   concurrent_slices: auto  # How many of them run at once on a GPU.
   activation_checkpointing: false  # Compute repeated blocks again to save memory: true, or a list of class names.
   matmul_precision: highest  # highest, high (TF32) or medium
   channels_last: false
-  rewritten_parameters: []  # Those that a step writes to. A run finds them, and lists here any that it found late.
+  rewritten_parameters: []  # And large buffers, if a step writes to them. A run finds them, and lists here any that it found late.
   virtual_ranks: auto  # Let the slices of a step meet, as DDP's ranks do: auto, true or false.
   max_epochs: 10
   min_epochs: null  # No callback stops the run before these.

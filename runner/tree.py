@@ -42,13 +42,11 @@ def fold(node: Span, leaf: Callable[[int], T], add: Callable[[T, T], T]) -> T:
 
 def finish(parts: Mapping[Span, T], count: int, add: Callable[[T, T], T], root: Span | None = None) -> T:
     """The sum of the whole tree, or of its node `root`, from the sums of nodes that cover it."""
-
-    def total(node: Span) -> T:
-        if node in parts:
-            return parts[node]
-        if node[1] - node[0] == 1:
-            raise KeyError(f"no part holds slice {node[0]}")
-        left, right = children(node)
-        return add(total(left), total(right))
-
-    return total(root or (0, count))
+    node = root or (0, count)
+    if node in parts:
+        return parts[node]
+    if node[1] - node[0] == 1:
+        raise KeyError(f"no part holds slice {node[0]}")
+    # An inner function that called itself would be a reference cycle, and keep old gradients alive.
+    left, right = children(node)
+    return add(finish(parts, count, add, left), finish(parts, count, add, right))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.contracts import Config
-from runner.engine import digest
+from runner.engine import checksum, to_host
 from runner.errors import InputError
 
 HASH = "base_model_hash"
@@ -22,8 +22,8 @@ class FrozenBase:
     def __init__(self, model: nn.Module, described: Config) -> None:
         self.described = described
         # trainer.precision may yet convert the model.
-        self._digests = {
-            name: (digest(weight), digest(weight.bfloat16()))
+        self._checksums = {
+            name: (checksum(weight).item(), checksum(weight.bfloat16()).item())
             for name, weight in model.named_parameters(remove_duplicate=False)
             if not weight.requires_grad
         }
@@ -32,7 +32,7 @@ class FrozenBase:
         model.register_load_state_dict_pre_hook(self._fill_in)
 
     def changed(self, model: nn.Module) -> list[str]:
-        return sorted(self._digests.keys() - self._unchanged(model).keys())
+        return sorted(self._checksums.keys() - self._unchanged(model).keys())
 
     def _leave_out(self, model: nn.Module, state: dict[str, Any], prefix: str, metadata: Config) -> None:
         for name, weight in self._unchanged(model).items():
@@ -56,10 +56,13 @@ class FrozenBase:
             state.setdefault(prefix + name, weight)
 
     def _unchanged(self, model: nn.Module) -> dict[str, Tensor]:
-        weights = model.named_parameters(remove_duplicate=False)
-        return {name: weight for name, weight in weights if name in self._digests and self._is_as_loaded(name, weight)}
+        named = model.named_parameters(remove_duplicate=False)
+        weights = {name: weight for name, weight in named if name in self._checksums}
+        found = to_host({name: _checksum(weight) for name, weight in weights.items()})
+        return {name: weight for name, weight in weights.items() if found[name].item() in self._checksums[name]}
 
-    def _is_as_loaded(self, name: str, weight: Tensor) -> bool:
-        if hasattr(weight, "full_tensor"):  # A shard. Every replica takes its state_dict at the same time.
-            weight = weight.full_tensor()
-        return digest(weight if weight.dtype == torch.bfloat16 else weight.float()) in self._digests[name]
+
+def _checksum(weight: Tensor) -> Tensor:
+    if hasattr(weight, "full_tensor"):  # A shard. Every replica takes its state_dict at the same time.
+        weight = weight.full_tensor()
+    return checksum(weight if weight.dtype == torch.bfloat16 else weight.float())

@@ -4,7 +4,7 @@ import json
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from runner import progress
 from runner.contracts import Config, Export, Task
 from runner.engine import digest, to_device
 from runner.errors import InputError, suggest
+from runner.internals.transformers import masks_without_waits
 from runner.text import first_few
 
 from ..tasks.language_model import LanguageModel
@@ -25,7 +26,6 @@ from .lora import merged, with_adapter
 
 UNLIMITED = 2**31
 PADDED_TO = 16
-MOST_PROBED_TOKENS = 8192
 NEEDS_TEXT = (
     "model=huggingface reads text, and the data's rows hold none.\n"
     "Set data=text or data=conversations with task=language_model, or data=table with a column of text."
@@ -130,11 +130,15 @@ class HuggingFace(nn.Module):
         if generation_cache is not None:
             return self._last_logits(inputs, generation_cache)
         if self.causal:
-            return self.network(input_ids=inputs, use_cache=False).logits
-        if isinstance(inputs, Mapping):
-            return self._with_square_mask(inputs)
-        tokens = self._tokenize(inputs)
-        return self.network(**{name: to_device(part, self.network.device) for name, part in tokens.items()}).logits
+            tokens: Mapping[str, Any] = {"input_ids": inputs}
+        elif isinstance(inputs, Mapping):
+            tokens = inputs
+        else:
+            tokens = {name: to_device(part, self.network.device) for name, part in self._tokenize(inputs).items()}
+        no_cache = {"use_cache": False} if self.causal or getattr(self.network.config, "use_cache", False) else {}
+        is_eager_on_gpu = self.network.device.type == "cuda" and not torch.compiler.is_compiling()
+        with masks_without_waits() if is_eager_on_gpu else nullcontext():
+            return self.network(**tokens, **no_cache).logits
 
     def _last_logits(self, tokens: Any, cache: Any) -> Tensor:
         """`cache` comes back with each further token, so that the earlier ones are not read again."""
@@ -147,9 +151,9 @@ class HuggingFace(nn.Module):
 
     def input_encoder(self) -> Callable[[Any], dict[str, Tensor]] | None:
         """On a GPU the engine applies this as it fetches a slice, so that a CUDA graph can serve the forward pass."""
-        if self.causal or not self._takes_square_masks():
-            return None
-        return partial(self._tokenize, multiple=PADDED_TO if self.max_tokens % PADDED_TO == 0 else None)
+        # Padding on the left would move the tokens to other positions.
+        may_pad = self.max_tokens % PADDED_TO == 0 and self.tokenizer.padding_side == "right"
+        return None if self.causal else partial(self._tokenize, multiple=PADDED_TO if may_pad else None)
 
     def _tokenize(self, texts: Any, multiple: int | None = None) -> dict[str, Tensor]:
         if isinstance(texts, Tensor) or not all(isinstance(row, str) for row in texts):
@@ -160,29 +164,6 @@ class HuggingFace(nn.Module):
         if any(row.overflowing for row in tokens.encodings or ()):
             progress.warn(f"Some texts are cut to their first {self.max_tokens} tokens (model.max_tokens).")
         return dict(tokens)
-
-    def _with_square_mask(self, tokens: Mapping[str, Tensor]) -> Tensor:
-        """Given a row of flags, transformers waits for the GPU to learn whether any token is padding."""
-        flags, dtype = tokens["attention_mask"], self.network.dtype
-        mask = torch.zeros_like(flags, dtype=dtype).masked_fill(flags == 0, -math.inf)
-        square = mask[:, None, None, :].expand(-1, 1, flags.shape[1], -1)
-        return self.network(**{**tokens, "attention_mask": square}).logits
-
-    @torch.no_grad()
-    def _takes_square_masks(self) -> bool:
-        """A causal or a local attention does not, since that mask takes the place of its own."""
-        modes, words = {part: part.training for part in self.modules()}, min(self.max_tokens, MOST_PROBED_TOKENS)
-        tokens = self.tokenizer(
-            ["a", "a b " * words], padding=True, truncation=True, max_length=words, return_tensors="pt"
-        ).to(self.network.device)
-        try:
-            expected = self.eval().network(**tokens).logits
-            return words == self.max_tokens and torch.allclose(self(tokens), expected, rtol=1e-4, atol=1e-5)
-        except (IndexError, RuntimeError, ValueError):
-            return False
-        finally:
-            for part, training in modes.items():
-                part.training = training
 
     def _described(self, name: str, revision: str | None, new_weights: Collection[str]) -> Config:
         """The hash covers the pretrained weights, the config and the vocabulary, wherever they lie."""

@@ -11,7 +11,7 @@ import torch
 
 from runner.comm import Channel, Message, challenge, respond, serve
 from runner.contracts import Member
-from runner.engine import Process, encode, probes
+from runner.engine import Process, encode, probes, to_host
 
 # The two directions of a link: from the process that connects, and back to it.
 OUT, BACK = 0, 1
@@ -22,7 +22,7 @@ Address = tuple[str | None, int, str]
 
 def packed(message: Message) -> bytes:
     """The message as it is now, whatever happens to its tensors later."""
-    return b"".join(encode(message))
+    return b"".join(encode(to_host(message)))
 
 
 def listen(process: Process, handle: Callable[[Channel, Member], None]) -> Address:

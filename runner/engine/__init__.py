@@ -9,12 +9,12 @@ from runner.engine.checkpoint.relay import sync as sync_folder
 from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.data.splits import Data, Splits, TensorRows
-from runner.engine.device.digests import Pieces, digest
-from runner.engine.device.transfer import ask_host, on_host, to_device
+from runner.engine.device.digests import Pieces, checksum, digest
+from runner.engine.device.transfer import ask_host, on_host, to_device, to_host
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Prompt
 from runner.engine.step.contribution import Contribution, Contributor, Pass, Tensors, add_tensors
-from runner.engine.step.gradients import Gradients, norms
+from runner.engine.step.gradients import Gradients, device_norms, norms
 from runner.engine.step.reports import Report
 from runner.engine.step.rewrites import sets_data, written_by
 from runner.engine.trainer.consistency import compare_frozen, compare_replicas
@@ -41,9 +41,11 @@ __all__ = [
     "Work",
     "add_tensors",
     "ask_host",
+    "checksum",
     "compare_frozen",
     "compare_replicas",
     "decode",
+    "device_norms",
     "digest",
     "encode",
     "fit",
@@ -57,5 +59,6 @@ __all__ = [
     "share",
     "sync_folder",
     "to_device",
+    "to_host",
     "written_by",
 ]

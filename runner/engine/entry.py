@@ -61,6 +61,8 @@ def _work(process: Process) -> None:
     peers = [member for member in assignment.members if member.role == process.member.role]
     ranks = {"RANK": peers.index(process.member), "LOCAL_RANK": assignment.local_rank, "WORLD_SIZE": len(peers)}
     os.environ.update({**assignment.environment, **{name: str(value) for name, value in ranks.items()}})
+    # A GPU's backward pass would run on a thread of autograd's, where hooks find none of their slice's thread-locals.
+    torch.autograd.set_multithreading_enabled(False)
     alias_always()
     serve_torch_distributed()
     serve_sync_batch_norm()
@@ -80,8 +82,11 @@ def _work(process: Process) -> None:
     if assignment.mode.checks_links:
         _examine(experiment, facts)
     else:
-        with experiment.contributor.yielding_memory():
+        try:
             experiment.batching.strategy.run(experiment)
+        except torch.OutOfMemoryError:
+            experiment.contributor.executor.give_up_memory()
+            raise
 
 
 def _examine(experiment: Experiment, facts: Config) -> None:

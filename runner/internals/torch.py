@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-BatchNorm, Dropout = _BatchNorm, _DropoutNd
+BatchNorm, NormBase, Dropout = _BatchNorm, _NormBase, _DropoutNd
 # One kernel launch for a whole list of tensors.
 add_each, copy_each, multiply_each = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
 norm_each = torch._foreach_norm

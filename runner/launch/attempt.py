@@ -32,6 +32,9 @@ class Outcome:
     """If set, new processes will get further with these `trainer` settings."""
     is_resized: bool = False
     """Whether the run is to go on with the replicas that it has now."""
+    used_graphs: bool = False
+    """Whether CUDA graphs could have caused the failure."""
+    was_killed: bool = False
 
 
 class Restarts:
@@ -91,7 +94,19 @@ class Attempt:
 
     def _end(self, status: str, code: int = 0, message: str = "", explained: bool = False) -> None:
         """The first outcome stands. An `explained` failure, such as a loss that is not finite, would happen again."""
-        self.outcome = self.outcome or Outcome(status, code, message, transient=code == 1 and not explained)
+        if self.outcome is None:
+            self.outcome = outcome = Outcome(status, code, message, transient=code == 1 and not explained)
+            processes = [process for process in self.monitor.processes.values() if not process.dropped]
+            if code == 1 and not any(process.is_lost for process in processes):
+                outcome.used_graphs = any(process.uses_graphs for process in processes)
+                outcome.was_killed = any(process.was_killed for process in processes)
+
+    def _on_fault(self, process: ProcessState, message: str) -> None:
+        """It has crashed or stalled. If its CUDA graphs may be the cause, the other processes would be next."""
+        is_own_fault = not (process.was_killed or process.is_frozen(time.monotonic(), self.timeout))
+        if process.uses_graphs and is_own_fault and not process.dropped:
+            return self._end("failed", 1, message)
+        self._lose(process, message)
 
     def _lose(self, process: ProcessState, message: str, code: int = 1) -> None:
         """End the run, unless it can do without this process."""
@@ -146,7 +161,7 @@ class Attempt:
             if vital or not others:  # The timeout has been waited for already.
                 self._end("failed", 1, self.monitor.diagnose(vital or stuck))
             else:
-                self._lose(stuck[0], self.monitor.diagnose(stuck[:1]))
+                self._on_fault(stuck[0], self.monitor.diagnose(stuck[:1]))
         elif self.quorum.is_sufficient and deadlocked(living, now, self.timeout):
             advice = "Every process waits for another. Check the network, and any collective that your own code calls."
             self._end("failed", 1, f"{advice}\n{self.monitor.diagnose(living)}")
@@ -183,6 +198,10 @@ class Attempt:
             self.run.train_on(self.run.batching.replicas, leader.facts["first_step"])
 
     def _let_train(self, process: ProcessState) -> None:
+        # By the GPU's UUID, since Slurm may show each task its own GPU as number 0.
+        peers = [other for other in self.monitor.living if other.member.role == process.member.role]
+        sharers = sum(other.facts.get("gpu") == process.facts["gpu"] for other in peers)
+        self.hosts.send(process.member, "share", key="gpu_sharers", value=sharers)
         self.hosts.send(process.member, "share", key="go", value=asdict(self.hosts.network(process.member)))
 
     def _newcomers(self) -> list[ProcessState]:
@@ -232,7 +251,7 @@ class Attempt:
             case "failed":
                 self._on_failed(process, message)
             case "exit":
-                self._lose(process, process.exit_message(message["code"]))
+                self._on_fault(process, process.exit_message(message["code"]))
             case "lost":
                 self._lose(process, process.lost_host_message(message["cause"]))
             case _:

@@ -95,12 +95,16 @@ def _attempt_until_over(run: Run, hosts: Hosts, interruption: Interruption) -> O
             outcome = Attempt(run, hosts, interruption, assign).watch()
         if interruption.number:
             return outcome
+        # A process that was killed says little against CUDA graphs, so they are kept while restarts are left.
+        count = outcome.transient and (outcome.was_killed or not outcome.used_graphs) and restarts.take()
+        if outcome.used_graphs and not count:
+            outcome.settings = {"graphs": False}
         if outcome.settings:
             job.config["trainer"] |= outcome.settings
             how = ", with " + " ".join(f"trainer.{k}={shown(v)}" for k, v in outcome.settings.items())
         elif outcome.is_resized:
             how = ", with the replicas that are there"
-        elif outcome.transient and (count := restarts.take()):
+        elif count:
             how = f" ({count})"
             absences.left_out.clear()
         else:

@@ -38,6 +38,9 @@ class ProcessState:
     dropped: bool = False
     """The run goes on without it."""
     ended: bool = False
+    is_lost: bool = False
+    """Its host has gone."""
+    uses_graphs: bool = False
     suspicion: tuple[float, str] | None = None
     """It has lost a peer. That is shown, with this message, only if no cause turns up before this time."""
     subscriptions: set[str] = field(default_factory=set)
@@ -56,6 +59,11 @@ class ProcessState:
     @property
     def waiting(self) -> bool:
         return bool(self.place.get("waiting"))
+
+    @property
+    def was_killed(self) -> bool:
+        """By a user, a scheduler or the system, rather than by a fault of its own."""
+        return self.place.get("code") == -signal.SIGKILL
 
     def observe(self, message: Message) -> None:
         """Keep what one of its events says about the process."""
@@ -78,8 +86,10 @@ class ProcessState:
                 self.facts = message["facts"]
             case "subscribe":
                 self.subscriptions.add(message["key"])
+            case "uses_graphs":
+                self.uses_graphs = message["value"]
             case "lost":
-                self.ended = True
+                self.ended = self.is_lost = True
             case "exit":
                 self.ended, self.place = True, message
 

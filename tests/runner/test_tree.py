@@ -1,3 +1,5 @@
+import gc
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -37,3 +39,18 @@ def test_a_replica_holds_few_partial_sums(count, data):
 def test_a_missing_slice_is_named():
     with pytest.raises(KeyError, match="slice 2"):
         tree.finish({(0, 2): 1, (3, 4): 1}, 4, pair)
+
+
+def test_finishing_leaves_no_cycle_that_keeps_the_parts_alive():
+    class Part:
+        pass
+
+    parts = {(index, index + 1): Part() for index in range(4)}
+    alive = weakref.WeakSet(parts.values())
+    gc.disable()
+    try:
+        total = tree.finish(parts, 4, lambda left, right: left)
+        del parts
+        assert list(alive) == [total]
+    finally:
+        gc.enable()

@@ -17,7 +17,7 @@ from runner import tree
 from .buckets import Bucket
 from .group import Group
 from .routes import Spans, root_of
-from .waiting import SUMMING, collective
+from .waiting import SUMMING
 
 # DistributedDataParallel's size.
 BUCKET_BYTES = 25 * 2**20
@@ -50,7 +50,8 @@ class CollectiveTransport:
             self._scattered = scattered
 
     def finish(self) -> None:
-        with collective(self._group.process, SUMMING, self._group.device):
+        # NCCL is not waited for. The step's message follows, and a replica that is late is waited for there.
+        with self._group.process.waiting(SUMMING):
             with self._aside():
                 self._gather()
                 self._await_gathering()

@@ -27,8 +27,9 @@ class EarlySum(OrderedSum):
         self._parameters, self._rank = parameters, group.rank
         self.outdated: list[int] = []
         self._started = 0
-        self._most_early = len(self._buckets) - 1
-        """The last bucket has nothing to overlap with."""
+        is_local = all(parameter.device == group.device for parameter in parameters.values())
+        self._most_early = len(self._buckets) - 1 if is_local else 0
+        """The last bucket has nothing to overlap with, and a copy to the host would stall the backward pass."""
         self._reached: set[str] = set()
         """The parameters that this step's last slice has given a gradient so far."""
         self._expected: set[str] = set()

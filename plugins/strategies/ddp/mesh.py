@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.comm import Channel, exchange
-from runner.engine import Process, decode, message_size
+from runner.engine import Process, decode, message_size, to_host
 
 from ..link import connect, listen, packed
 
@@ -38,6 +38,8 @@ class Mesh:
         return self._links[rank]
 
     def gather(self, value: Any) -> list[Any]:
+        """Each replica's value, with its tensors on the CPU."""
+        value = to_host(value)
         ours, links = memoryview(packed({"value": value}).ljust(FIRST_BYTES)), self._links.values()
         starts = {link: memoryview(bytearray(FIRST_BYTES)) for link in links}
         with self._process.waiting("waiting for the other replicas"):

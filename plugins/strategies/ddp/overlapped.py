@@ -49,6 +49,8 @@ class _Caller(nn.Module):
 class OverlappedContributor(Contributor):
     """Its contributions name the gradients that they used, and `summed` holds the values."""
 
+    holds_all_gradients = False
+
     def __init__(self, plain: Contributor, group: Group) -> None:
         vars(self).update(vars(plain))
         self.group = group

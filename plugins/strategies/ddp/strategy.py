@@ -27,6 +27,7 @@ class ReplicaStrategy(SlicedStrategy):
         self.local_rank = experiment.process.assignment.local_rank
         if experiment.config["parity"] == "fast" and group.size > 1 and not experiment.contributor.meets:
             self.contributor = OverlappedContributor(experiment.contributor, group)
+        self.contributor.sums_on_host = group.device.type == "cpu" and (group.size > 1 or self.process.regroups)
         self._sums: dict[str, OrderedSum] = {}
         self._has_stepped = False
 

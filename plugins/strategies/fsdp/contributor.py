@@ -24,9 +24,12 @@ class SketchingContributor(Contributor):
     No replica has room for those, so it gets a sketch of each: the sum of its shards, which every value reaches.
     """
 
+    holds_all_gradients = False
+
     def __init__(self, experiment: Experiment, units: Units) -> None:
         built = experiment.contributor
-        super().__init__(built.learner, built.precision, built.seed, built.tick)
+        written = [*built.rewrites.known, *built.rewrites.names]
+        super().__init__(built.learner, built.precision, built.seed, built.tick, written)
         self.units, self.collectives, self.tracer = units, units.collectives, built.tracer
 
     def alone(self, slices: int | None = None) -> AbstractContextManager[None]:

@@ -1,11 +1,12 @@
 """The summed gradient, of which each replica has some rows."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from runner.engine import Gradients, norms
+from runner.engine import Gradients, Tensors, device_norms, norms, to_host
 from runner.internals.torch import is_sharded
 
 from .shards import Shards
@@ -31,15 +32,21 @@ class ShardedGradients(Gradients):
 
     def norms(self) -> dict[str, float]:
         """A norm's bits follow the order of its sum, so each tensor is gathered, by one replica and for that long."""
-        held: dict[str, Any] = self._held()
+        held = self._held()
         sharded = sorted((name for name in held if is_sharded(held[name])), key=lambda name: held[name].numel())
-        found, group = norms({name: one for name, one in held.items() if not is_sharded(one)}), self._shards.group
-        self._turns.meet("take the gradients' norms")
-        ours: dict[str, float] = {}
-        for first in range(0, len(sharded), group.size):
-            names = sharded[first : first + group.size]
-            if (whole := self._shards.gather([held[name] for name in names])) is not None:
-                ours |= norms({names[group.rank]: whole})
-        for theirs in self._turns.exchange(ours, "norms"):
-            found |= theirs
+        found = norms({name: one for name, one in held.items() if not is_sharded(one)})
+        found |= self._of_whole_tensors(sharded, lambda named: device_norms(named)[0])
+        if overflowed := [name for name in sharded if not math.isfinite(found[name])]:
+            found |= self._of_whole_tensors(overflowed, lambda named: norms(named).popitem()[1])
         return {name: found[name] for name in held}
+
+    def _of_whole_tensors(self, names: Sequence[str], norm: Callable[[Tensors], Any]) -> dict[str, float]:
+        held: dict[str, Any] = self._held()
+        group, ours = self._shards.group, {}
+        self._turns.meet("take the gradients' norms")
+        for first in range(0, len(names), group.size):
+            turn = names[first : first + group.size]
+            if (whole := self._shards.gather([held[name] for name in turn])) is not None:
+                ours[turn[group.rank]] = norm({turn[group.rank]: whole})
+        messages = self._turns.exchange({name: float(value) for name, value in to_host(ours).items()}, "norms")
+        return {name: value for message in messages for name, value in message.items()}

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from runner.internals.torch import own_part
 
 from ..ddp.group import Group
-from ..ddp.waiting import collective
 
 BY_ROWS = (Shard(0),)
 
@@ -73,7 +72,7 @@ class Shards:
     def _all_to_all(self, outgoing: Tensor, sizes_in: list[int], sizes_out: list[int]) -> Tensor:
         group = self.group
         incoming = torch.empty(sum(sizes_in), dtype=torch.uint8, device=group.device)
-        with collective(group.process, "moving shards between the replicas", group.device):
+        with group.process.waiting("moving shards between the replicas"):
             dist.all_to_all_single(incoming, outgoing.to(group.device), sizes_in, sizes_out, group=group.tensors)
         return incoming
 

@@ -69,7 +69,7 @@ class Server(SlicedStrategy):
 
     def check_graphs(self) -> None:
         """All workers run the same code, so any one of them can stand for the rest."""
-        if self.pool.workers and self.experiment.contributor.uses_graphs:
+        if self.pool.workers and self.experiment.contributor.executor.uses_graphs:
             self.snapshots.expire()
             collect(self.pool, "audit", 1, self.order_details(), other=self.set_aside)
 

@@ -90,7 +90,7 @@ class Shard:
             self._pushed = {order: sent for order, sent in self._pushed.items() if order in awaited or order > newest}
         self.gradients.assign(tree.finish(parts, count, add_tensors))
 
-    def _do_multiply(self, factor: float) -> None:
+    def _do_multiply(self, factor: float | torch.Tensor) -> None:
         self.gradients.multiply(factor)
 
     def _do_drop(self) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from runner.comm import Message
-from runner.engine import Experiment
+from runner.engine import Experiment, to_device
 
 from ..link import packed
 from .pool import WorkerHandle
@@ -62,4 +62,4 @@ def load(experiment: Experiment, tensors: Mapping[str, Tensor]) -> None:
     ours = {**experiment.contributor.buffers.current(), **experiment.contributor.parameters}
     for name, value in tensors.items():
         if name in ours and ours[name].shape == value.shape:  # Any other is a cache that a step has resized.
-            ours[name].copy_(value)
+            ours[name].copy_(to_device(value, ours[name].device))

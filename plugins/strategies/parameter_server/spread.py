@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer
+from torch import Tensor
 from torch.optim import Optimizer
 
 from runner import tree
@@ -55,7 +56,7 @@ class SpreadGradients(Gradients):
     def sum(self, pieces: Mapping[tree.Span, Piece], count: int, awaited: Sequence[int]) -> None:
         self._calls = [("sum", [(piece.order, *span) for span, piece in pieces.items()], count, awaited)]
 
-    def multiply(self, factor: float) -> None:
+    def multiply(self, factor: float | Tensor) -> None:
         self._calls.append(("multiply", factor))
         super().multiply(factor)
 

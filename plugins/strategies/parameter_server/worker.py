@@ -28,6 +28,7 @@ class Worker:
         self._ahead: Work | None = None
         self._stream: Iterator[Work] | None = None
         experiment.contributor.tick = lambda: self._next_slice("computing a slice")
+        experiment.contributor.sums_on_host = True
         experiment.evaluator.tick = self._next_slice
 
     def serve(self) -> NoReturn:
@@ -87,7 +88,7 @@ class Worker:
         return [vars(part) for part in parts.values()]
 
     def _audit(self, order: Message, held: range) -> list[Message]:
-        self.experiment.contributor.check_graphs()
+        self.experiment.contributor.executor.audit()
         return [{}]
 
     def _take_owned(self, part: Contribution, server: int) -> Message:

@@ -11,6 +11,7 @@ from runner.engine.audit.objective import Objective
 from runner.engine.audit.purity import Purity
 from runner.engine.audit.replay import on_the_side
 from runner.engine.data.loader import Batches, Work
+from runner.engine.device.memory import ran_out_of_memory
 from runner.engine.device.randomness import own_randomness
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
@@ -73,8 +74,16 @@ class Auditor:
         """With hooks, each change is put down to them or to the slices. Without, it can wait for the next audit."""
         if self._hooks_read is not None:
             self._state.note_hooks()
-        with self._contributor.rewrites.guarding() if self._may_write else nullcontext():
+        contributor, device = self._contributor, self._contributor.precision.device
+        is_guarded = self._may_write or (device.type == "cuda" and contributor.buffers.constants())
+        with contributor.rewrites.guarding() if is_guarded else nullcontext():
             yield
+        if self._is_exact and ran_out_of_memory(device):
+            contributor.executor.give_up_memory()
+            self._fail(
+                "the GPU's memory ran out and the error was caught, as cuDNN does before it takes another algorithm; "
+                "free some memory, or set trainer.activation_checkpointing=true"
+            )
         if self._hooks_read is not None:
             for path in self._state.note_steps():
                 self._has_new_state = True

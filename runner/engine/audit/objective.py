@@ -15,7 +15,7 @@ from runner.contracts import Config
 from runner.engine.audit.replay import on_the_side
 from runner.engine.data.loader import Batches, Work
 from runner.engine.device.randomness import seed_all
-from runner.engine.device.transfer import map_tensors
+from runner.engine.device.transfer import tensors_in
 from runner.engine.state.snapshot import Snapshot
 from runner.engine.step.contribution import Contributor, Tensors, add_tensors
 from runner.internals.torch import BatchNorm, Dropout
@@ -53,8 +53,7 @@ class Objective:
         self._contributor, self._batches, self._work, self._state = contributor, batches, work, state
         self._switched_off: list[nn.Module] = []
         slices = [rows for rows in work.slices if len(rows)]
-        values: list[Tensor] = []
-        map_tensors(values.append, batches.split.fetch(slices[0], seed=0))
+        values = tensors_in(batches.split.fetch(slices[0], seed=0))
         weights = sum(parameter.numel() for parameter in contributor.parameters.values())
         is_small = 0 < len(slices) * sum(map(Tensor.numel, values)) < SMALL_BATCH_VALUES and weights < SMALL_MODEL
         if is_small and batches.plan.name != "file":  # There a replica opens only its own files.
@@ -112,7 +111,7 @@ class Objective:
                 weights.append(float(measure.weight))
                 taken[index] = contributor.buffers.take()
                 contributor.rewrites.take(0)
-            (changes,) = contributor.buffers.changes(taken, list(map(len, parts)), [(0, len(parts))]).values()
+            (changes,) = contributor.buffers.start_reading(taken, list(map(len, parts)), [(0, len(parts))])().values()
             buffers = contributor.buffers.means(*changes, len(self._rows))
         total = 1 if contributor.learner.summed else sum(weights) or 1
         means = [loss / weight for loss, weight in zip(losses, weights, strict=True) if weight]

@@ -6,14 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from runner.comm.wire import raw_bytes
 from runner.engine.data.loader import Work
 from runner.engine.device.determinism import strictly
-from runner.engine.device.digests import digest
+from runner.engine.device.digests import digest_on_device
 from runner.engine.device.randomness import seed_all
-from runner.engine.device.transfer import map_tensors
 from runner.engine.step.contribution import Contributor
 from runner.engine.step.logger_calls import SliceCalls
 
@@ -32,13 +30,13 @@ def replay(contributor: Contributor, work: Work, index: int) -> Replay:
 
     def compute() -> Replay:
         batch, rows = contributor.precision.prepare(work.fetch(index)), len(work.slices[index])
-        fetched = checksum(batch)
+        fetched = digest_on_device(batch)
         seed_all(contributor.slice_seed(work, index), contributor.precision.device)
         with on_the_side(contributor):
             multiplier = contributor.loss_multiplier(work.rows)
             measure, gradients = contributor.differentiate(batch, work.index_in_epoch, rows, multiplier)
-            left = [contributor.buffers.take(), contributor.rewrites.take(rows)]
-        result = checksum([measure.loss, measure.weight, gradients, left])
+            left = [contributor.buffers.changed_by(contributor.buffers.take()), contributor.rewrites.take(rows)]
+        result = digest_on_device([measure.loss, measure.weight, gradients, left])
         return Replay(fetched, result, list(measure.extra.get("items", ())))
 
     return strictly(compute)
@@ -58,24 +56,13 @@ def on_the_side(contributor: Contributor) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def checksum(value: Any) -> str:
-    """As `digest`, but a tensor on a GPU is summed there."""
-    return digest(map_tensors(lambda tensor: tensor if tensor.is_cpu else _sums(tensor), value))
-
-
-def _sums(tensor: Tensor) -> Tensor:
-    data = raw_bytes(tensor)
-    words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data.int()
-    return torch.stack([words.sum(), (words * words).sum()])
-
-
 @contextmanager
 def layer_outputs(model: nn.Module) -> Iterator[list[tuple[str, str]]]:
     """Each layer's name with a checksum of its output, in the order in which they finish."""
     found: list[tuple[str, str]] = []
 
     def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
-        found.append((name, checksum(output)))
+        found.append((name, digest_on_device(output)))
 
     layers = [(name, layer) for name, layer in model.named_modules() if not isinstance(layer, torch.jit.ScriptModule)]
     handles = [layer.register_forward_hook(partial(keep, name or type(layer).__name__)) for name, layer in layers]

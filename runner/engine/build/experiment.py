@@ -35,7 +35,7 @@ from runner.engine.device.digests import digest
 from runner.engine.device.randomness import seed_all
 from runner.engine.evaluation.evaluator import Evaluator
 from runner.engine.evaluation.monitor import Monitor
-from runner.engine.graphs.contributor import DEVICES, GraphedContributor
+from runner.engine.graphs.executor import GraphExecutor
 from runner.engine.lightning import callbacks, hooks
 from runner.engine.lightning.datamodule import Loaded
 from runner.engine.lightning.learner import LightningLearner, is_lightning
@@ -45,10 +45,10 @@ from runner.engine.lightning.task_learner import TaskLearner
 from runner.engine.lightning.trainer_proxy import TrainerProxy
 from runner.engine.ranks.contributor import RankedContributor
 from runner.engine.state.tracked import TrackedState
+from runner.engine.step.casts import WeightCasts
 from runner.engine.step.contribution import Contributor
 from runner.engine.step.learner import Learner
 from runner.engine.step.precision import Precision
-from runner.engine.step.rewrites import Rewrites
 from runner.engine.step.tracing import Tracer
 from runner.errors import InputError, suggest
 from runner.plan import last_batch
@@ -102,9 +102,14 @@ class Experiment:
         if self.total_steps:
             self.warnings += check_batch_norm(self.learner, self.data, self.plan, self.recipe, self._as_built)
         self._inexact_kernels = compile_model(self.learner, self.data, self.device) if trainer["compile"] else []
-        self.contributor = Contributor(self.learner, self.precision, seed, lambda: process.at("computing a slice"))
+        written = [*trainer["rewritten_parameters"], *max_norm_weights(self.module)]
+        self.contributor = Contributor(
+            self.learner, self.precision, seed, lambda: process.at("computing a slice"), written
+        )
         self._recomputes = self._checkpoint_activations()
-        self.evaluator = Evaluator(self.learner, self.data, plans, self.precision, seed, process)
+        self.evaluator = Evaluator(
+            self.learner, self.data, plans, self.precision, seed, process, self.contributor.rewrites
+        )
         if (mode := process.assignment.mode).evaluates:
             self._narrow_evaluation(mode.split, bool(mode.predictions))
         self.warnings += self.evaluator.memory.foresee(
@@ -147,8 +152,7 @@ class Experiment:
 
     def compute_with(self, contributor: Contributor) -> None:
         """For a strategy that has given the model new parameters, ahead of the first step."""
-        known, self.contributor = self.contributor.rewrites.names, contributor
-        contributor.rewrites = self.evaluator.rewrites = Rewrites(contributor.parameters, known)
+        self.contributor, self.evaluator.rewrites = contributor, contributor.rewrites
         self.state.begin()
         self._audit()
 
@@ -179,6 +183,7 @@ class Experiment:
             "last_batch": last_batch(self.plan),
             "versions": machine.versions(),
             "hardware": machine.hardware(self.device),
+            "gpu": str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else None,
             "warnings": self.warnings,
             "inexact": self._inexact(),
         }
@@ -218,10 +223,6 @@ class Experiment:
         self.learner.keeps_outputs = hooks.takes(self.module, everyone, "on_train_batch_end", 0)
 
     def _track_the_state(self) -> None:
-        contributor, known = self.contributor, self.config["trainer"]["rewritten_parameters"]
-        contributor.rewrites = self.evaluator.rewrites = Rewrites(
-            contributor.parameters, [*known, *max_norm_weights(self.module)]
-        )
         for split in self.data.splits.values():
             _ = split.hash  # What a data set sets up at its first read is there in every process.
         sets = {f"data.{name}": split.dataset for name, split in self.data.splits.items()}
@@ -264,7 +265,7 @@ class Experiment:
 
     def _use_the_device(self) -> None:
         trainer, process = self.config["trainer"], self.process
-        if self.device.type not in DEVICES:
+        if self.device.type == "cpu":
             if trainer["graphs"] is True:
                 self.warnings.append(f"trainer.graphs=true has no effect on a {self.device.type.upper()}.")
             return
@@ -277,9 +278,14 @@ class Experiment:
         elif self._recomputes:  # A graph could not put the generator back for a block's second run.
             process.emit("graphs", streams=0, reason="trainer.activation_checkpointing computes blocks again")
         elif trainer["graphs"] and self.config["parity"] == "exact" and not self.contributor.tracer:
-            self.contributor = GraphedContributor(self.contributor, process, trainer, self.has_hooks)
+            self.contributor.executor = GraphExecutor(self.contributor, process, trainer, self.has_hooks)
+        # The compiler casts inside its own kernels, and slices that meet may update the weights as they go.
+        if (dtype := self.precision.autocast_dtype) and not (
+            trainer["compile"] or self.is_sharded or self.contributor.meets
+        ):
+            self.contributor.casts = WeightCasts(self.contributor.parameters, dtype, self.device)
         if self.total_steps and not self.has_hooks:  # A hook may change the rows that are still to come.
-            self.batches.to_device = self.precision.prepare
+            self.batches.prefetch_to = self.device
             if not trainer["loader_workers"]:
                 self.data.train.keep_on(self.device, MOST_RESIDENT_BYTES)
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from runner.engine.audit.replay import checksum
 from runner.engine.build.blocks import repeated_blocks
 from runner.engine.device.determinism import is_strict
+from runner.engine.device.digests import digest_on_device
 from runner.engine.device.transfer import map_tensors
 from runner.engine.state.calls import Arguments, Surroundings
 from runner.engine.step.logger_calls import SliceCalls
@@ -87,7 +87,7 @@ class Checkpointed:
             self._repeats += 1
             with surroundings.restored(), SliceCalls(counts=False):
                 again = _tensors(given.call(forward))
-                if expected and expected != [checksum(again)]:
+                if expected and expected != [digest_on_device(again)]:
                     raise self._unrepeatable("gives other values when it is computed again")
             return None
 
@@ -96,7 +96,7 @@ class Checkpointed:
             output = checkpoint(run, torch.empty(0, device=given.device), use_reentrant=False, preserve_rng_state=False)
         given.end_first_call()
         if is_compared and any(tensor.requires_grad for tensor in _tensors(output)):
-            expected.append(checksum(_tensors(output)))
+            expected.append(digest_on_device(_tensors(output)))
         return output
 
     def _compiled_forward(self) -> Callable[..., Any]:

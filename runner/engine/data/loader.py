@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from runner.engine.data.splits import Split
 from runner.engine.data.streams import Stream
+from runner.engine.device.transfer import move_all
 from runner.plan import Plan, Rows
 from runner.runtime.parent_death import on_parent_death
 from runner.seeds import Purpose, derive
@@ -32,6 +33,7 @@ class Work:
     ends_epoch: bool = False
     meanwhile: Callable[[], None] = lambda: None
     """What the host does while the device computes these slices."""
+    _fetch_resident: Callable[[Sequence[Rows]], list[Any] | None] = lambda slices: None
 
     def __post_init__(self) -> None:
         self.rows = sum(map(len, self.slices))
@@ -47,9 +49,15 @@ class Work:
     def replace(self, batches: Mapping[int, Any]) -> None:
         """With each slice's part of a batch that a hook has changed."""
         self.fetched, self._fetch = {}, lambda rows, number, index: deepcopy(batches[index])
+        self._fetch_resident = lambda slices: None
 
-    def prefetch(self, held: Iterable[int]) -> None:
-        self.fetched = {index: self.batch(index) for index in held if len(self.slices[index])}
+    def prefetch(self, held: Iterable[int], device: torch.device | None = None) -> None:
+        """Read these slices together, and start moving them to any `device`."""
+        missing = [index for index in held if len(self.slices[index]) and index not in self.fetched]
+        batches = self._fetch_resident([self.slices[index] for index in missing]) or map(self.fetch, missing)
+        self.fetched.update(zip(missing, batches, strict=True))
+        if device:
+            self.fetched = move_all(self.fetched, device)
 
 
 class Batches(Dataset[dict[int, Any]]):
@@ -57,8 +65,8 @@ class Batches(Dataset[dict[int, Any]]):
         self.split, self.plan, self.seed = split, plan, seed
         self.encode: Callable[[Any], Any] | None = None
         """If set, what the model wants done to its inputs on the host."""
-        self.to_device: Callable[[Any], Any] | None = None
-        """If set, each step's slices are fetched and moved during the step before."""
+        self.prefetch_to: torch.device | None = None
+        """If set, each step's slices are fetched and moved there during the step before."""
         self.reading: Callable[[int], AbstractContextManager[Any]] = lambda number: nullcontext()
         """Entered while a batch's rows are read."""
         self.data_changes = 0
@@ -70,22 +78,22 @@ class Batches(Dataset[dict[int, Any]]):
         if self.is_sequential:  # Here, so that no audit takes back what reading does to the stream.
             with self.reading(number):
                 self.split.dataset.read_ahead(slices[-1][-1])
-        return Work(number, index, slices, self._fetch, ends_epoch=index + 1 == self.plan.steps_per_epoch)
+        ends_epoch = index + 1 == self.plan.steps_per_epoch
+        return Work(number, index, slices, self._fetch, {}, ends_epoch, _fetch_resident=self.split.fetch_resident)
 
     def stream(self, numbers: Sequence[int], held: Callable[[int], range], workers: int) -> Iterator[Work]:
         """The work of each batch in `numbers`. `held` gives the slices that we compute, from their count."""
         if self.is_sequential:
             return map(self.work, numbers)
         works = self._from_workers(numbers, held, workers) if workers else map(self.work, numbers)
-        return self._ahead(works, held, self.to_device) if self.to_device else works
+        return self._ahead(works, held) if self.prefetch_to else works
 
-    def _ahead(self, works: Iterator[Work], held: Callable[[int], range], move: Callable[[Any], Any]) -> Iterator[Work]:
+    def _ahead(self, works: Iterator[Work], held: Callable[[int], range]) -> Iterator[Work]:
         following: list[Work] = []
 
         def fetch_next() -> None:
             if not following and (work := next(works, None)):
-                work.prefetch(held(len(work.slices)))
-                work.fetched = {index: move(batch) for index, batch in work.fetched.items()}
+                work.prefetch(held(len(work.slices)), self.prefetch_to)
                 following.append(work)
 
         while work := following.pop() if following else next(works, None):

@@ -118,10 +118,14 @@ class Split:
     def fetch(self, rows: Rows, seed: int) -> Any:
         """The collated rows. Any randomness in reading them follows from `seed`."""
         if self._resident is not None:
-            return self._resident.fetch(rows)
+            return self._resident.fetch([rows])[0]
         if self._fetch_rows is not None:
             return self._fetch_rows(rows)
         return self._collate(self._items(rows, seed))
+
+    def fetch_resident(self, slices: Sequence[Rows]) -> list[Any] | None:
+        """The batch of each slice, if the rows are held on the device."""
+        return self._resident.fetch(slices) if self._resident and slices else None
 
     def fetch_together(self, slices: Sequence[Rows], seeds: Sequence[int]) -> Any:
         if self._fetch_rows is not None:

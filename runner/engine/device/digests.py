@@ -11,9 +11,11 @@ import xxhash
 from torch import Tensor
 
 from runner.comm.wire import raw_bytes
+from runner.engine.device.transfer import map_tensors, to_host
 from runner.internals.torch import own_part
 
 DIGITS = 12
+CHECKSUM_ROW_WORDS = 512
 
 
 @dataclass
@@ -49,6 +51,21 @@ def digest(value: Any) -> str:
     hasher = xxhash.xxh3_64()
     feed(hasher, value)
     return hasher.hexdigest()[:DIGITS]
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """One integer that follows every byte and its place. It is computed where the tensor is, alike on any device."""
+    data = raw_bytes(tensor)
+    data = data.clone() if data.storage_offset() % 8 else data
+    end = len(data) - len(data) % (8 * CHECKSUM_ROW_WORDS)
+    words = data[:end].view(torch.int64).view(-1, CHECKSUM_ROW_WORDS)
+    sums = torch.cat([words.sum(0), words.sum(1), data[end:].long()])
+    return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
+
+
+def digest_on_device(value: Any) -> str:
+    """As `digest`, but only the checksum of a tensor on a GPU is copied to the host."""
+    return digest(to_host(map_tensors(lambda tensor: tensor if tensor.is_cpu else checksum(tensor), value)))
 
 
 def fingerprint(state: Mapping[str, Any]) -> str:

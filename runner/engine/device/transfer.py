@@ -1,11 +1,13 @@
 """Moving tensors between the host and a device, with few copies and no needless wait."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,7 +17,9 @@ from runner.internals.torch import copy_each, version
 
 T = TypeVar("T")
 
-CPU = torch.device("cpu")
+# Smaller tensors cross in one copy, since launching a copy costs more than moving them.
+MAX_JOINED_BYTES = 2**20
+ALIGNMENT_BYTES = 64
 
 # For each tensor of a batch on a device: its version then, and a function that gives its values on the host.
 _originals = WeakIdKeyDictionary()
@@ -73,29 +77,87 @@ class ResidentRows:
         self._columns = columns
         self._on_host = cache(lambda number: columns[number].cpu())
 
-    def fetch(self, rows: NDArray[Any]) -> list[Tensor]:
-        index = torch.from_numpy(rows)
-        moved = to_device(index, self._columns[0].device)
-        parts = [column.index_select(0, moved) for column in self._columns]
-        for number, part in enumerate(parts):
-            remember_original(part, partial(self._rows_on_host, number, index))
-        return parts
+    def fetch(self, slices: Sequence[NDArray[Any]]) -> list[list[Tensor]]:
+        """Each slice's columns. The number of launches does not grow with the slices."""
+        index = to_device(torch.from_numpy(np.concatenate(slices)), self._columns[0].device)
+        sizes = list(map(len, slices))
+        columns = [clones(column.index_select(0, index).split(sizes)) for column in self._columns]
+        for number, parts in enumerate(columns):
+            for part, rows in zip(parts, slices, strict=True):
+                remember_original(part, partial(self._rows_on_host, number, torch.from_numpy(rows)))
+        return [list(parts) for parts in zip(*columns, strict=True)]
 
     def _rows_on_host(self, number: int, index: Tensor) -> Tensor:
         return self._on_host(number).index_select(0, index)
 
 
-def move_all(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """Each tensor on `device`, with one copy for all of a type. Those that were moved share their memory."""
-    moved, groups = list(tensors), defaultdict(list)
-    for place, tensor in enumerate(tensors):
-        if tensor.device != device:
-            groups[tensor.device, tensor.dtype].append(place)
-    for places in groups.values():
-        flat = torch.cat([tensors[place].detach().reshape(-1) for place in places]).to(device)
-        for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
-            moved[place] = part.view(tensors[place].shape)
-    return moved
+def move_all(value: T, device: torch.device) -> T:
+    """`value` with all its tensors on `device`, each in memory of its own. A GPU is not waited for."""
+    if device.type == "cpu":
+        return to_host(value)
+    tensors, moved = [tensor for tensor in tensors_in(value) if tensor.device != device], {}
+    if not tensors:
+        return value
+    for group in _joinable(tensors):
+        if len(group) > 1:
+            parts = clones(_split(to_device(_joined(group), device), group))
+            for tensor, part in zip(group, parts, strict=True):
+                moved[id(tensor)] = part
+                remember_original(part, partial(host_values, tensor))
+    # Unlike map_tensors, this keeps the class of a user's batch.
+    return apply_to_collection(
+        value, Tensor, lambda tensor: moved.pop(id(tensor)) if id(tensor) in moved else to_device(tensor, device)
+    )
+
+
+class Readback(Generic[T]):
+    """A value whose tensors are on their way to the host. One wait serves all readbacks that were begun before it."""
+
+    _streams: ClassVar[set[torch.cuda.Stream]] = set()
+    """Those with copies that have not been waited for."""
+
+    def __init__(self, value: T) -> None:
+        self._value, self._copies = value, []
+        if torch.cuda.is_initialized():
+            for group in _joinable(tensor for tensor in tensors_in(value) if not tensor.is_cpu):
+                source = group[0].detach() if len(group) == 1 else _joined(group)
+                self._copies.append((group, source.to("cpu", non_blocking=source.layout == torch.strided)))
+                self._streams.add(torch.cuda.current_stream(source.device))
+
+    def wait(self) -> T:
+        """The value, with all its tensors on the CPU."""
+        if not self._copies:
+            return self._value
+        while self._streams:
+            self._streams.pop().synchronize()
+        arrived: dict[int, Tensor] = {}
+        for group, copy in self._copies:
+            arrived |= zip(map(id, group), [copy] if len(group) == 1 else _split(copy, group), strict=True)
+        return map_tensors(lambda tensor: arrived.get(id(tensor), tensor), self._value)
+
+
+def to_host(value: T) -> T:
+    """`value` with all its tensors on the CPU, after one wait at most."""
+    return Readback(value).wait()
+
+
+def _joinable(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The groups that can each cross as one flat tensor."""
+    groups: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+    for tensor in tensors:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
+        joins = is_plain and tensor.is_contiguous() and tensor.nbytes <= MAX_JOINED_BYTES
+        groups[(tensor.device, tensor.dtype) if joins else id(tensor)][id(tensor)] = tensor
+    return [list(group.values()) for group in groups.values()]
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.view(-1) for tensor in tensors])
+
+
+def _split(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = flat.split([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
 
 @torch.no_grad()
@@ -107,9 +169,19 @@ def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for_each_dtype(copy_each, targets, sources)
+
+
+def for_each_dtype(operation: Callable[..., Any], targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Apply one of torch's foreach operations. Given several dtypes at once, it would launch a kernel per tensor."""
     for dtype in {target.dtype for target in targets}:
         pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0].dtype == dtype]
-        copy_each([target for target, _ in pairs], [source for _, source in pairs])
+        operation([target for target, _ in pairs], [source for _, source in pairs])
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A GPU kernel may sum in another order where a tensor starts in the middle of a vector, as a view can."""
+    return tensor.clone() if tensor.is_cuda and tensor.data_ptr() % ALIGNMENT_BYTES else tensor
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -125,9 +197,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-def to_host(value: T) -> T:
-    """`value` with all its tensors on the CPU. This is where a step or an evaluation waits for its device."""
-    tensors: list[Tensor] = []
-    map_tensors(tensors.append, value)
-    moved = iter(move_all(tensors, CPU))
-    return map_tensors(lambda _: next(moved), value)
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found

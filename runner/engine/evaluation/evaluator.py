@@ -21,7 +21,6 @@ from runner.engine.evaluation import metric_states
 from runner.engine.evaluation.memory import MetricMemory
 from runner.engine.evaluation.metric_states import States
 from runner.engine.step import reports
-from runner.engine.step.buffers import Buffers
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.precision import Precision
@@ -57,14 +56,14 @@ class Evaluator:
         precision: Precision,
         seed: int,
         process: Process,
+        rewrites: Rewrites,
     ) -> None:
         self.learner, self.data, self.plans, self.precision = learner, data, plans, precision
         self.seed, self.process = seed, process
-        self._buffers = Buffers(learner.module)
         self.memory = MetricMemory(plans, process.note)
         self.predicted_split: str | None = None
         self.predictions: dict[str, list[Any]] = {}
-        self.rewrites = Rewrites({})
+        self.rewrites = rewrites
         self.watching: Callable[[], AbstractContextManager[None]] = nullcontext
         self.alone: Callable[[], AbstractContextManager[None]] = nullcontext
         self.tick: Callable[[str], None] = process.at
@@ -83,29 +82,29 @@ class Evaluator:
 
         def compute() -> dict[tree.Span, Scores]:
             measures.clear()
-            self._buffers.begin_step()
+            self.rewrites.buffers.begin_step()
             self.rewrites.begin_step()
             return {span: tree.fold(span, score_slice, self.add) for span in spans}
 
         with self.rewrites.guarding() if count else self.watching(), self.alone():
             parts = strictly(compute)
-        # Only now is the device waited for.
-        found = reports.read(measures, self.process.member.rank)
-        for (start, stop), scores in parts.items():
-            scores.reports, scores.states = found[start - held.start : stop - held.start], to_host(scores.states)
+            read_reports = reports.start_reading(measures, self.process.member.rank)
+        states, found = to_host([scores.states for scores in parts.values()]), read_reports()
+        for ((start, stop), scores), its_states in zip(parts.items(), states, strict=True):
+            scores.reports, scores.states = found[start - held.start : stop - held.start], its_states
         return parts
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Around calls of the model that are no slice. They leave the generators, buffers and weights as they were."""
-        self._buffers.begin_step()
+        self.rewrites.buffers.begin_step()
         self.rewrites.begin_step()
         try:
             with torch.no_grad(), own_randomness(), self.alone(), SliceCalls(counts=False):
                 seed_all(self.seed, self.precision.device)
                 yield
         finally:
-            self._buffers.take()
+            self.rewrites.buffers.take()
             self.rewrites.take(0)
 
     def add(self, scores: Scores, later: Scores) -> Scores:
@@ -153,10 +152,10 @@ class Evaluator:
                 measure, metrics = self.learner.evaluate(batch, index, len(rows), split)
                 predictions = self.learner.predict(batch) if split == self.predicted_split else {}
         finally:  # Some modules, such as quantisation's observers, change buffers here too.
-            taken = self._buffers.take()
+            taken = self.rewrites.buffers.take()
             self.rewrites.take(0)
         if index == 0:
-            for name in self._buffers.changes({0: taken}, [1], [(0, 1)])[0, 1].sums:
+            for name in self.rewrites.buffers.changed_by(taken):
                 self.process.note(
                     f"Evaluation changes the buffer {name.removeprefix('model.')}. Every slice starts from the trained "
                     "value, which is then put back. To add up over the evaluated rows, use a Metric."

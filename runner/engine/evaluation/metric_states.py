@@ -72,6 +72,12 @@ def restore(metric: nn.Module, states: States, deep: bool = True) -> None:
             internals.never_sync(inner)  # Every replica already holds the whole state.
 
 
+def computes_on_host(metric: nn.Module) -> bool:
+    """Whether it is known to need no tensor but its states for its value."""
+    packages = ("torchmetrics.classification", "torchmetrics.regression", "torchmetrics.aggregation")
+    return type(metric).__module__.startswith(packages) and not [*metric.buffers(), *metric.children()]
+
+
 def results(name: str, metric: Any) -> dict[str, Any]:
     """The metric's value as plain numbers or lists, with one entry for each part of a mapping."""
     return _flat(name, metric.compute())

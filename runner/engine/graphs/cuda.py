@@ -1,39 +1,52 @@
 """Every CUDA call that graphs need."""
 
+import gc
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
-from runner.engine.device.capture import Uncapturable
+from runner.engine.device.capture import Uncapturable, prevent_capture
 from runner.engine.graphs.policy import Memory
+from runner.internals.cuda import CopySpy, intercepting_waits
 
 T = TypeVar("T")
 
+WAITS = "the step waits for the GPU"
 
-class Gpu:
-    def __init__(self, device: torch.device, processes_on_host: int) -> None:
-        self._device = device
-        self._sharers = -(-processes_on_host // torch.cuda.device_count())
 
-    def stream(self) -> "Stream":
-        return Stream(self._device)
+def measure_memory(device: torch.device, compute: Callable[[], Any]) -> Memory:
+    """What `compute` needs, and what the GPU has."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    compute()
+    needed = torch.cuda.max_memory_allocated(device) - before
+    release_memory(device)
+    return Memory(needed, *torch.cuda.mem_get_info(device))
 
-    def memory(self, compute: Callable[[], Any]) -> Memory:
-        """What `compute` needs, and what is left to this process."""
-        torch.cuda.reset_peak_memory_stats(self._device)
-        before = torch.cuda.memory_allocated(self._device)
-        compute()
-        needed = torch.cuda.max_memory_allocated(self._device) - before
-        self.release()
-        free, total = torch.cuda.mem_get_info(self._device)
-        return Memory(needed, free // self._sharers, total // self._sharers)
 
-    def release(self) -> None:
-        torch.cuda.synchronize(self._device)
-        torch.cuda.empty_cache()
+def release_memory(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+
+
+def kept_in_autograd(parameters: Mapping[str, nn.Parameter]) -> str | None:
+    """A parameter whose autograd node outlives the steps, as it does once a hook has kept `parameter.clone()`.
+
+    That node belongs to the stream on which it was made, and a capture may not depend on another stream.
+    """
+
+    def is_kept(parameter: nn.Parameter) -> bool:
+        get_gradient_edge(parameter).node.metadata[__name__] = True  # type: ignore[index]
+        return __name__ in get_gradient_edge(parameter).node.metadata  # type: ignore[operator]
+
+    if kept := [name for name, parameter in parameters.items() if parameter.requires_grad and is_kept(parameter)]:
+        gc.collect()
+    return next((name for name in kept if is_kept(parameters[name])), None)
 
 
 class Stream:
@@ -47,20 +60,27 @@ class Stream:
         self._default = torch.cuda.default_generators[device.index]
         self._generator = self._default.clone_state()
 
-    def rehearse(self, compute: Callable[[], Any]) -> None:
-        """Run eagerly, and refuse any wait for the GPU. In a capture, one would leave the process unsound."""
-        with self._current(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-            torch.cuda.set_sync_debug_mode("error")
-            try:
+    def dry_run(self, compute: Callable[[], Any], watches_copies: bool) -> None:
+        """Run eagerly, and refuse what a capture forbids. There it could leave the process unsound."""
+        try:
+            with self._current(), ExitStack() as stack:
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+                torch.cuda.set_sync_debug_mode("error")
+                stack.callback(torch.cuda.set_sync_debug_mode, "default")
+                stack.enter_context(intercepting_waits(lambda *_: prevent_capture(WAITS)))
+                if watches_copies:  # Compiled code would not run under the spy.
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                    stack.enter_context(
+                        CopySpy(lambda: prevent_capture("the step copies between the host and the GPU"))
+                    )
                 compute()
-            except RuntimeError as error:
-                if "synchronizing CUDA operation" in str(error):
-                    raise Uncapturable("the step waits for the GPU") from error
-                raise
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-                self._stream.synchronize()
+        except RuntimeError as error:
+            if "synchronizing CUDA operation" in str(error):
+                raise Uncapturable(WAITS) from error
+            raise
+        finally:
+            self._stream.synchronize()
 
     def capture(self, compute: Callable[[], T]) -> tuple[Any, T]:
         """The graph, and what `compute` returned. Each replay writes into those tensors."""

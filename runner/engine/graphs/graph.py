@@ -10,7 +10,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from runner.engine.device.capture import Capture, Guard, Uncapturable, UnknownIndex
-from runner.engine.device.transfer import ask_host, clones, copy_all, host_values, map_tensors, remember_original
+from runner.engine.device.transfer import ask_host, clones, copy_all, host_values, remember_original
 from runner.engine.graphs.cuda import Stream
 from runner.engine.step.contribution import Contributor, Pass, Tensors
 
@@ -82,10 +82,9 @@ class Graph:
         self._lane.stream.replay(self._graph, seed)
 
     def result(self) -> Pass:
-        """Of the last replay. Its gradients are the lane's own tensors, which the next replay overwrites."""
+        """Of the last replay. The next replay on this lane overwrites its tensors."""
         self._lane.stream.join()
-        measure, buffers = map_tensors(Tensor.clone, (self._result.measure, self._result.buffers))
-        return Pass(measure, dict(self._result.gradients), buffers, {})
+        return self._result
 
 
 def capturable_pass(contributor: Contributor, batch: Batch, multiplier: Tensor, capture: Capture) -> Pass:

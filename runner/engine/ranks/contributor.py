@@ -54,7 +54,7 @@ class RankedContributor(Contributor):
         finally:
             self.tracer = tracer
             rates.take()
-        (total,) = self.describe(work, sums, passes).values()
+        (total,) = self.start_reading(work, sums, passes)().values()
         total.gradients = world.rehearsed if self.is_manual else total.gradients
         return total
 
@@ -103,7 +103,7 @@ class RankedContributor(Contributor):
                 measure, found = self.forward_and_backward(batches[index], work, index)
                 taken = buffers.take()
             if tracer:
-                tracer.end_slice(measure, found, self.buffers.changes({0: taken}, [1], [(0, 1)])[0, 1].sums)
+                tracer.end_slice(measure, found, self.buffers.changed_by(taken))
             return Pass(calls.added_to(measure.detached()), found, taken, {})
 
         # A step in float64 sets the default type, which belongs to the whole process, and slices end in turn.

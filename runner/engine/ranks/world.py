@@ -89,7 +89,7 @@ class World:
         self._optimizers = optimizers
         self._contributor, self._work, self._held, self._peers = contributor, work, held, peers
         self._model = Model(contributor.learner.module, list(contributor.parameters.values()))
-        self._rewrites = Rewrites(contributor.parameters, contributor.rewrites.names)
+        self._rewrites = Rewrites(contributor.parameters, contributor.buffers, contributor.rewrites.names)
         self._count = len(work.slices)
         self._ranks: dict[int, ThreadRank] = {}
         self._answers: dict[int, Any] = {}

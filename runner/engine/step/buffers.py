@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from runner import tree
 from runner.engine.device.capture import is_capturing
-from runner.engine.device.transfer import clones, move_all
+from runner.engine.device.transfer import Readback, clones, move_all, to_device
 from runner.errors import InputError
-from runner.internals.torch import copy_each, is_persistent, multiply_each, own_buffers
+from runner.internals.torch import NormBase, copy_each, is_persistent, multiply_each, own_buffers
 
 # Buffers up to this size are handled together, since a ResNet has hundreds and each operation is a kernel launch.
-MOST_PACKED_VALUES = 2**16
+MAX_PACKED_VALUES = 2**12
+# Those up to this size are averaged on the host.
+MAX_HOST_VALUES = 2**16
 
-Taken = list[Tensor | None]
-"""What one slice left in each pack, or None if it is known to have left the pack alone."""
+Taken = dict[str, Tensor]
+"""What one slice left in each pack, by the pack's name. A pack that it is known to have left alone is absent."""
 
 
 class Changes(NamedTuple):
@@ -32,6 +34,8 @@ class Changes(NamedTuple):
 
 
 class Buffers:
+    """On a GPU, a large buffer is not copied until a slice is known to write to it. `Rewrites` watches for that."""
+
     def __init__(self, module: nn.Module) -> None:
         self._places = {
             f"{prefix}.{name}".lstrip("."): (owner, name)
@@ -39,7 +43,8 @@ class Buffers:
             for name in own_buffers(owner)
         }
         self._originals: dict[str, Tensor] = {}
-        self._packs: list[Pack] = []
+        self._packs: dict[str, Pack] = {}
+        self.written = {key for key, (owner, _) in self._places.items() if isinstance(owner, NormBase)}
 
     def current(self) -> dict[str, Tensor]:
         found = {key: own_buffers(owner)[name] for key, (owner, name) in self._places.items()}
@@ -51,14 +56,29 @@ class Buffers:
         self._originals = self.current()
         groups: dict[Any, dict[str, Tensor]] = defaultdict(dict)
         for key, buffer in (like or self._originals).items():
-            if buffer.layout == torch.strided and buffer.numel():
-                is_small = buffer.numel() <= MOST_PACKED_VALUES and buffer.is_contiguous()
+            if buffer.layout == torch.strided and buffer.numel() and not self._is_constant(key, buffer):
+                is_small = buffer.numel() <= MAX_PACKED_VALUES and buffer.is_contiguous()
                 groups[(buffer.device, buffer.dtype) if is_small else key][key] = self._originals[key]
-        self._packs = [Pack(group) for group in groups.values()]
+        self._packs = {next(iter(group)): Pack(group) for group in groups.values()}
+
+    def constants(self) -> dict[str, Tensor]:
+        """The buffers of which no copy is kept."""
+        return {key: buffer for key, buffer in self.current().items() if self._is_constant(key, buffer)}
+
+    def _is_constant(self, key: str, buffer: Tensor) -> bool:
+        is_large = buffer.is_cuda and buffer.layout == torch.strided and buffer.numel() > MAX_PACKED_VALUES
+        return is_large and key not in self.written
+
+    @torch.no_grad()
+    def keep(self, key: str) -> None:
+        """Copy a buffer from now on. It must still have the step's values."""
+        if key in self._originals and self._is_constant(key, self._originals[key]):
+            self._packs[key] = Pack({key: self._originals[key]})
+        self.written.add(key)
 
     def take(self) -> Taken:
         """What the last slice may have changed. The step's own values are put back."""
-        return self._take() if self._places else []
+        return self._take() if self._places else {}
 
     @torch.no_grad()
     def _take(self) -> Taken:
@@ -69,17 +89,18 @@ class Buffers:
                 continue
             if buffer is not None and original is not None and buffer.shape == original.shape:
                 own_buffers(owner)[name], now[key] = original, buffer.to(original)
+                self.keep(key)
             else:  # A cache stays, since an attribute beside it may hold its new length.
                 self._refuse_if_stored(key)
-        return [pack.take(now) for pack in self._packs]
+        return {name: flat for name, pack in self._packs.items() if (flat := pack.take(now)) is not None}
 
     @contextmanager
     def private(self) -> Iterator["Buffers"]:
         """Give the model copies for the length of the block, so that slices can run at the same time."""
         originals = self.current()
-        distinct = list({id(buffer): buffer for buffer in originals.values()}.values())
+        distinct = list({id(one): one for key, one in originals.items() if not self._is_constant(key, one)}.values())
         copies = dict(zip(map(id, distinct), clones(distinct), strict=True))
-        self._install({key: copies[id(buffer)] for key, buffer in originals.items()})
+        self._install({key: copies.get(id(buffer), buffer) for key, buffer in originals.items()})
         try:
             private = copy.copy(self)
             private.begin_step(like=originals)
@@ -87,15 +108,27 @@ class Buffers:
         finally:
             self._install(originals)
 
-    def changes(
+    def start_reading(
         self, taken: Mapping[int, Taken], rows: Sequence[int], spans: Sequence[tree.Span]
-    ) -> dict[tree.Span, Changes]:
-        """`taken` and `rows` are by slice. This waits for the device."""
-        found = {span: Changes({}, {}) for span in spans}
-        for number, pack in enumerate(self._packs):
-            if left := {index: flat for index, flats in taken.items() if (flat := flats[number]) is not None}:
-                pack.add_changes(left, rows, found)
-        return found
+    ) -> Callable[[], dict[tree.Span, Changes]]:
+        """`taken` and `rows` are by slice. The returned function waits for the device, and gives the changes."""
+        readings = [
+            (pack, list(left), pack.start_reading(list(left.values())))
+            for name, pack in self._packs.items()
+            if (left := {index: flats[name] for index, flats in taken.items() if name in flats})
+        ]
+
+        def finish() -> dict[tree.Span, Changes]:
+            found = {span: Changes({}, {}) for span in spans}
+            for pack, slices, read in readings:
+                pack.add_changes(slices, *read(), rows, found)
+            return found
+
+        return finish
+
+    def changed_by(self, taken: Taken) -> dict[str, Tensor]:
+        """The values of the buffers that one slice changed."""
+        return self.start_reading({0: taken}, [1], [(0, 1)])()[0, 1].sums
 
     def commit(self, sums: Mapping[str, Tensor], changed_rows: Mapping[str, int], rows: int) -> None:
         if not sums:
@@ -116,7 +149,7 @@ class Buffers:
         for key, total in sums.items():
             buffer = buffers[key]
             # On the same kind of processor, wherever the sum was made.
-            total = total.cpu() if total.numel() <= MOST_PACKED_VALUES else total.to(buffer.device)
+            total = total.cpu() if total.numel() <= MAX_HOST_VALUES else to_device(total, buffer.device)
             if is_averaged(buffer):
                 if (untouched := rows - changed_rows[key]) and total.shape == buffer.shape:
                     total = total + _widened(buffer.to(total.device)) * untouched
@@ -170,16 +203,33 @@ class Pack:
             copy_each([tensor for tensor, _ in pairs], [start for _, start in pairs])
         return flat
 
-    def add_changes(self, left: Mapping[int, Tensor], rows: Sequence[int], found: Mapping[tree.Span, Changes]) -> None:
-        """Add to each node's changes those in this pack. `left` holds what each slice left in it."""
-        values = torch.stack([self._start, *left.values()])
-        if max(self._sizes) <= MOST_PACKED_VALUES:
-            values = values.cpu()
-        changed = dict(zip(left, self._changed(values[1:], values[0]), strict=True))
-        if not any(map(any, changed.values())):
+    def start_reading(self, left: Sequence[Tensor]) -> Callable[[], tuple[Tensor, list[list[bool]]]]:
+        """The returned function gives what the slices `left` as rows, and for each which tensors it changed."""
+        values = torch.stack([self._start, *left])
+        if max(self._sizes) > MAX_HOST_VALUES:
+            flags = Readback(_differs(values).any(1, keepdim=True))
+            return lambda: (values[1:], flags.wait().tolist())
+        readback = Readback(values)
+
+        def finish() -> tuple[Tensor, list[list[bool]]]:
+            arrived, starts = readback.wait(), np.cumsum([0, *self._sizes[:-1]])
+            return arrived[1:], np.logical_or.reduceat(_differs(arrived).numpy(), starts, axis=1).tolist()
+
+        return finish
+
+    def add_changes(
+        self,
+        left: Sequence[int],
+        values: Tensor,
+        flags: list[list[bool]],
+        rows: Sequence[int],
+        found: Mapping[tree.Span, Changes],
+    ) -> None:
+        """Add to each node's changes those that the slices `left` in this pack."""
+        if not any(map(any, flags)):
             return
-        averaged = is_averaged(values)
-        terms = dict(zip(left, _widened(values[1:]) if averaged else values[1:], strict=True))
+        averaged, changed = is_averaged(values), dict(zip(left, flags, strict=True))
+        terms = dict(zip(left, _widened(values) if averaged else values, strict=True))
         for span, changes in found.items():
             inside = [index for index in range(*span) if index in left]
             changers = [[index for index in inside if changed[index][place]] for place in range(len(self._sizes))]
@@ -198,13 +248,6 @@ class Pack:
                     changes.sums[key] = sums[place] if averaged else firsts[some[0]][place]
                     changes.rows[key] = sum(rows[index] for index in some)
 
-    def _changed(self, values: Tensor, start: Tensor) -> list[list[bool]]:
-        """For each slice and each tensor, whether a value differs. A NaN equals itself."""
-        differs = (values != start) & ~(values.isnan() & start.isnan())
-        if len(self._sizes) == 1:
-            return differs.any(1, keepdim=True).tolist()
-        return np.logical_or.reduceat(differs.numpy(), np.cumsum([0, *self._sizes[:-1]]), axis=1).tolist()
-
     def _blank_unchanged(self, terms: Mapping[int, Tensor], inside: list[int], changers: list[list[int]]) -> None:
         for place, some in enumerate(changers):
             if some and some != inside:
@@ -219,6 +262,11 @@ class Pack:
 def is_averaged(buffer: Tensor) -> bool:
     """Any other buffer takes the value of the first slice that changed it."""
     return buffer.is_floating_point() or buffer.is_complex()
+
+
+def _differs(rows: Tensor) -> Tensor:
+    """Where each further row differs from the first. A NaN equals itself."""
+    return (rows[1:] != rows[0]) & ~(rows[1:].isnan() & rows[0].isnan())
 
 
 def _widened(values: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -15,8 +15,11 @@ from runner.contracts import Measure
 from runner.engine.data.loader import Work
 from runner.engine.device.determinism import strictly
 from runner.engine.device.randomness import seed_all
+from runner.engine.device.transfer import Readback
 from runner.engine.step import reports
 from runner.engine.step.buffers import Buffers, Taken, is_averaged
+from runner.engine.step.casts import WeightCasts
+from runner.engine.step.gradients import device_norms
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.precision import Precision
@@ -77,22 +80,64 @@ class Pass(NamedTuple):
     written: Written
 
 
+Computed = tuple[dict[tree.Span, Tensors], dict[int, Pass]]
+"""Each subtree's summed gradients, and the rest of what each slice left."""
+
+
+class Executor:
+    """Decides how a process launches its slices. This one runs them eagerly, one after another."""
+
+    uses_graphs = False
+
+    def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
+        passes: dict[int, Pass] = {}
+
+        def gradients_of(index: int) -> Tensors:
+            if not len(work.slices[index]):
+                return {}
+            found = contributor.run_slice(work, index, contributor.fetch(work, index))
+            passes[index] = found._replace(gradients={})
+            return found.gradients
+
+        count = len(work.slices)
+        sums = {span: tree.fold(span, gradients_of, add_tensors) for span in tree.subtrees(held[:-1], count)}
+        if held:
+            with contributor.around_last_slice(sums):
+                last = gradients_of(held[-1])
+            sums[held[-1], held.stop] = last
+        return {span: tree.finish(sums, count, add_tensors, span) for span in tree.subtrees(held, count)}, passes
+
+    def audit(self) -> None:
+        """Before a checkpoint: compare any graph that was replayed since its last audit with an eager slice."""
+
+    def give_up_memory(self) -> None:
+        """The GPU's memory has run out. Raises `Restart` if the run can go on with less."""
+
+
 class Contributor:
     """Computes contributions, each a pure function of the weights, the batch and the slice."""
 
-    uses_graphs = False
     meets = is_manual = False
     """Whether the slices of a step wait for each other, and whether the step makes its own updates."""
     can_repeat = True
     """Whether a step that raised can be begun again by this process alone."""
+    holds_all_gradients = True
+    """False if some leave a slice by another way than its contribution."""
     computing: ClassVar[Contributor | None] = None
     """The one that is among the slices of a training step."""
 
-    def __init__(self, learner: Learner, precision: Precision, seed: int, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, learner: Learner, precision: Precision, seed: int, tick: Callable[[], None], written: Collection[str] = ()
+    ) -> None:
+        """`written` names the parameters and buffers that a step is known to write to."""
         self.learner, self.precision, self.seed, self.tick = learner, precision, seed, tick
         self.parameters = dict(learner.module.named_parameters())
         self.buffers = Buffers(learner.module)
-        self.rewrites = Rewrites(self.parameters)
+        self.rewrites = Rewrites(self.parameters, self.buffers, written)
+        self.executor = Executor()
+        self.casts: WeightCasts | None = None
+        self.sums_on_host = False
+        """For a strategy that sums in main memory. The gradients then arrive there with the step's one wait."""
         self.tracer: Tracer | None = None
         self.plain = self
         """A subclass takes over this one's attributes, and so still has it."""
@@ -104,6 +149,8 @@ class Contributor:
         self.clear_gradients()
         self.buffers.begin_step()
         self.rewrites.begin_step()
+        if self.casts:
+            self.casts.refresh()
 
     def loss_multiplier(self, rows: int) -> float:
         """Dividing by the batch's rows up front keeps float16 in range, and usually leaves nothing to divide later."""
@@ -112,56 +159,58 @@ class Contributor:
     def contribute(self, work: Work, held: range, replica: int = 0) -> dict[tree.Span, Contribution]:
         """The sums of the whole subtrees among the slices `held`."""
 
-        def compute() -> tuple[dict[tree.Span, Tensors], dict[int, Pass]]:
+        def compute() -> Computed:
             self.begin_step()
+            if device.type != "cpu":
+                work.prefetch(held, device)
             return self.compute(work, held)
 
-        Contributor.computing = self
+        Contributor.computing, device = self, self.precision.device
         try:
             with self.auditing(work, held):
-                is_on_cpu = self.precision.device.type == "cpu" and not self.uses_graphs
-                sums, passes = (
-                    compute() if is_on_cpu else strictly(compute, can_repeat=self.can_repeat and not self.meets)
-                )
+                can_repeat = self.can_repeat and not self.meets
+                sums, passes = compute() if device.type == "cpu" else strictly(compute, can_repeat)
+                finish_reading = self.start_reading(work, sums, passes, replica)
                 work.meanwhile()
-                return self.describe(work, sums, passes, replica)
+            return finish_reading()
         finally:
             Contributor.computing = None
 
-    def compute(self, work: Work, held: range) -> tuple[dict[tree.Span, Tensors], dict[int, Pass]]:
-        """Each subtree's summed gradients, and the rest of what each slice left."""
-        passes: dict[int, Pass] = {}
+    def compute(self, work: Work, held: range) -> Computed:
+        return self.executor.compute(self, work, held)
 
-        def gradients_of(index: int) -> Tensors:
-            if not len(work.slices[index]):
-                return {}
-            found = self.run_slice(work, index, self.fetch(work, index))
-            passes[index] = found._replace(gradients={})
-            return found.gradients
-
-        count = len(work.slices)
-        sums = {span: tree.fold(span, gradients_of, add_tensors) for span in tree.subtrees(held[:-1], count)}
-        if held:
-            with self.around_last_slice(sums):
-                last = gradients_of(held[-1])
-            sums[held[-1], held.stop] = last
-        return {span: tree.finish(sums, count, add_tensors, span) for span in tree.subtrees(held, count)}, passes
-
-    def describe(
+    def start_reading(
         self, work: Work, sums: Mapping[tree.Span, Tensors], passes: Mapping[int, Pass], replica: int = 0
-    ) -> dict[tree.Span, Contribution]:
-        """Only here is the device waited for."""
+    ) -> Callable[[], dict[tree.Span, Contribution]]:
+        """Start copying all that the host needs from the device. The returned function makes the step's one wait."""
         rows, order = list(map(len, work.slices)), sorted(passes)
-        found = reports.read([(index, rows[index], passes[index].measure) for index in order], replica)
-        changes = self.buffers.changes({index: passes[index].buffers for index in order}, rows, list(sums))
-        parts = {span: Contribution(gradients, *changes[span]) for span, gradients in sums.items()}
-        for (start, stop), part in parts.items():
-            part.reports = [report for report in found if start <= report.slice < stop]
-            if self.rewrites.names:
-                part.written = tree.fold(
-                    (start, stop), lambda i: dict(passes[i].written) if i in passes else {}, add_written
-                )
-        return parts
+        read_reports = reports.start_reading([(index, rows[index], passes[index].measure) for index in order], replica)
+        read_buffers = self.buffers.start_reading({index: passes[index].buffers for index in order}, rows, list(sums))
+        readback = Readback((sums if self.sums_on_host else None, self._norms(sums)))
+
+        def finish() -> dict[tree.Span, Contribution]:
+            found, changes, (arrived, norms) = read_reports(), read_buffers(), readback.wait()
+            parts = {span: Contribution(gradients, *changes[span]) for span, gradients in (arrived or sums).items()}
+            for span, part in parts.items():
+                part.reports = [report for report in found if span[0] <= report.slice < span[1]]
+                if norms:
+                    bound = norms[span].sum().item()
+                    part.reports = [report._replace(gradient_bound=bound) for report in part.reports]
+                if self.rewrites.names:
+                    part.written = tree.fold(
+                        span, lambda i: dict(passes[i].written) if i in passes else {}, add_written
+                    )
+            return parts
+
+        return finish
+
+    def _norms(self, sums: Mapping[tree.Span, Tensors]) -> dict[tree.Span, Tensor]:
+        """On a GPU they show that the step's total is finite, with no second wait. That fails in float16."""
+        if self.precision.device.type == "cpu" or not self.holds_all_gradients:
+            return {}
+        if any(parameter.dtype == torch.float16 for parameter in self.parameters.values()):
+            return {}
+        return {span: device_norms(gradients) for span, gradients in sums.items()}
 
     def fetch(self, work: Work, index: int) -> Any:
         self.tick()
@@ -181,15 +230,14 @@ class Contributor:
         finally:
             taken, written = self.buffers.take(), self.rewrites.take(len(work.slices[index]))
         if self.tracer:
-            (changes,) = self.buffers.changes({0: taken}, [1], [(0, 1)]).values()
-            self.tracer.end_slice(measure, gradients, changes.sums)
+            self.tracer.end_slice(measure, gradients, self.buffers.changed_by(taken))
         return Pass(calls.added_to(measure.detached()), gradients, taken, written)
 
     def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, Tensors]:
         return self.differentiate(batch, work.index_in_epoch, len(work.slices[index]), self.loss_multiplier(work.rows))
 
     def differentiate(self, batch: Any, index: int, rows: int, multiplier: float | Tensor) -> tuple[Measure, Tensors]:
-        with self.precision.computing():
+        with self.precision.computing(), self.casts.shared(self.rewrites.names) if self.casts else nullcontext():
             measure = self.learner.measure(batch, index, rows)
         if self.learner.model is self.learner.module:
             self.clear_gradients()  # As Lightning does, after any backward pass of the step's own.
@@ -205,20 +253,16 @@ class Contributor:
         """Where slices meet: the sum over all of them, computed here and with no update."""
         raise NotImplementedError
 
-    def check_graphs(self) -> None:
-        """Before a checkpoint: compare any graph that was replayed since its last audit with an eager slice."""
-
-    def yielding_memory(self) -> AbstractContextManager[None]:
-        """Around a whole run. A contributor that keeps memory between steps gives it up rather than end the run."""
-        return nullcontext()
-
     def take_gradients(self) -> Tensors:
-        gradients = {}
+        gradients, storages = {}, set()
         for name, parameter in self.parameters.items():
             if (gradient := parameter.grad) is not None:
                 # One memory layout everywhere, since the order of a norm's sum follows it.
-                gradients[name] = gradient.to_dense() if gradient.is_sparse else gradient.contiguous()
-                parameter.grad = None
+                gradient = gradient.to_dense() if gradient.is_sparse else gradient.contiguous()
+                # Autograd may give two parameters the same memory, and gradients are added in place.
+                storage = gradient.untyped_storage()
+                gradients[name], parameter.grad = gradient.clone() if storage in storages else gradient, None
+                storages.add(storage)
         return gradients
 
     def clear_gradients(self) -> None:

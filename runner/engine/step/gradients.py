@@ -1,12 +1,13 @@
 """The summed gradient, between the sum and the optimizer's step."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from runner.internals.torch import multiply_each, norm_each, own_part
+from runner.engine.device.transfer import aligned, copy_all, for_each_dtype, move_all, to_device, to_host
+from runner.internals.torch import add_each, multiply_each, norm_each, own_part
 
 
 class Gradients:
@@ -17,43 +18,80 @@ class Gradients:
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """A parameter that no slice used keeps None, so that weight decay leaves it alone."""
+        if self._device().type != "cpu":
+            tensors = move_all(dict(tensors), self._device())
         for name, parameter in self.parameters.items():
-            parameter.grad = tensors[name].to(parameter.device) if name in tensors else None
+            parameter.grad = aligned(tensors[name].to(parameter.device)) if name in tensors else None
 
     def drop(self) -> None:
         self.assign({})
 
     def copies(self) -> dict[str, Tensor]:
         """A strategy may use the tensors themselves again, for its next sum."""
-        return {name: gradient.clone() for name, gradient in self._held().items()}
+        held = self._held()
+        copies = {name: torch.empty_like(gradient) for name, gradient in held.items()}
+        copy_all(list(map(own_part, copies.values())), list(map(own_part, held.values())))
+        return copies
 
     def add(self, earlier: Mapping[str, Tensor]) -> None:
-        for name, gradient in earlier.items():
-            parameter = self.parameters[name]
-            parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad.add_(gradient)
+        held = self._held() if earlier else {}
+        for name in earlier.keys() - held.keys():
+            self.parameters[name].grad = earlier[name].clone()
+        both = [name for name in earlier if name in held]
+        for_each_dtype(add_each, [own_part(held[name]) for name in both], [own_part(earlier[name]) for name in both])
 
-    def multiply(self, factor: float) -> None:
-        if factor != 1 and (held := list(self._held().values())):
+    def multiply(self, factor: float | Tensor) -> None:
+        """A tensor is first rounded to each gradient's dtype."""
+        if isinstance(factor, Tensor):
+            for group in _grouped(self._held()):
+                tensors = list(map(own_part, group.values()))
+                multiply_each(tensors, to_device(factor, tensors[0].device, tensors[0].dtype))
+        elif factor != 1 and (held := list(self._held().values())):
             multiply_each(list(map(own_part, held)), factor)
 
     def norms(self) -> dict[str, float]:
         """Each tensor's norm, which is finite exactly when the tensor is."""
         return norms(self._held())
 
-    def clip(self, largest: float, known_norms: Mapping[str, float] | None = None) -> None:
-        """As torch's clip_grad_norm_, but the norms are combined exactly, so their order and place do not matter."""
-        each = self.norms() if known_norms is None else known_norms
-        norm = math.sqrt(math.fsum(value * value for value in each.values()))
-        self.multiply(min(1.0, largest / (norm + 1e-6)))
+    def clip(
+        self, largest: float, known: Mapping[str, float] | None = None, only: Collection[str] | None = None
+    ) -> None:
+        """As torch's clip_grad_norm_, with a result that does not depend on where each gradient is held.
+
+        `known` has the norms, if they have been read. With `only`, just those gradients count for the total.
+        """
+        device, counted = self._device(), [name for name in self.parameters if only is None or name in only]
+        if known is None and (device.type == "cpu" or type(self).norms is not Gradients.norms):
+            known = self.norms()
+        if known is None:  # All are here, so the GPU need not be waited for.
+            held = self._held()
+            each = device_norms({name: held[name] for name in counted if name in held}).to(device, torch.float64)
+        elif device.type != "cpu":
+            values = [known[name] for name in counted if name in known]
+            each = to_device(torch.tensor(values, dtype=torch.float64), device)
+        else:
+            norm = math.sqrt(math.fsum(known[name] * known[name] for name in counted if name in known))
+            return self.multiply(min(1.0, largest / (norm + 1e-6)))
+        self.multiply((largest / (torch.linalg.vector_norm(each) + 1e-6)).clamp_(max=1))
+
+    def _device(self) -> torch.device:
+        return next((weight.device for weight in self.parameters.values()), torch.device("cpu"))
 
     def _held(self) -> dict[str, Tensor]:
         return {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None}
 
 
+def device_norms(tensors: Mapping[str, Tensor]) -> Tensor:
+    """Their norms in order, on the first one's device. A norm overflows if the sum of the squares does."""
+    found: dict[str, Tensor] = {}
+    for group in _grouped(tensors):
+        found |= zip(group, norm_each(list(map(aligned, group.values()))), strict=True)
+    each = [found[name] for name in tensors]
+    return torch.stack([one.to(each[0].device) for one in each]) if each else torch.zeros(0)
+
+
 def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    if not tensors:
-        return {}
-    found = dict(zip(tensors, torch.stack(norm_each(list(tensors.values()))).tolist(), strict=True))
+    found = dict(zip(tensors, to_host(device_norms(tensors)).tolist(), strict=True))
     for name in not_finite(found):  # The squares may have overflowed where the values did not.
         found[name] = torch.linalg.vector_norm(tensors[name].abs().double()).item()
     return found
@@ -61,3 +99,11 @@ def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
 
 def not_finite(values: Mapping[str, float]) -> Iterable[str]:
     return [name for name, value in values.items() if not math.isfinite(value)]
+
+
+def _grouped(tensors: Mapping[str, Tensor]) -> Iterable[dict[str, Tensor]]:
+    """By device and dtype. On a mixed list, a foreach operation takes other kernels, which sum in another order."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault((tensor.device, tensor.dtype), {})[name] = tensor
+    return groups.values()

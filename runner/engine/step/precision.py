@@ -21,9 +21,9 @@ TRUE_TYPES: dict[int | str, torch.dtype] = {64: torch.float64, "bf16-true": torc
 class Precision:
     def __init__(self, precision: int | str, device: torch.device) -> None:
         self.name = f"{precision}-true" if isinstance(precision, int) else precision
-        self.device, self._is_on_cpu = device, device.type == "cpu"
+        self.device = device
         self.dtype = TRUE_TYPES.get(precision, torch.float32)
-        self._autocast = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(str(precision))
+        self.autocast_dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(str(precision))
         self.scales = precision == "16-mixed"
         self.scale = FIRST_SCALE if self.scales else 1.0
         self.good_steps = 0
@@ -37,12 +37,12 @@ class Precision:
 
     def _prepare(self, tensor: Tensor) -> Tensor:
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
-        is_ready = self._is_on_cpu and tensor.is_cpu and dtype == tensor.dtype
+        is_ready = tensor.device == self.device and dtype == tensor.dtype
         return tensor if is_ready else to_device(tensor, self.device, dtype)
 
     def computing(self) -> AbstractContextManager[Any]:
-        if self._autocast is not None:
-            return torch.autocast(self.device.type, self._autocast, cache_enabled=self.caches_casts)
+        if self.autocast_dtype is not None:
+            return torch.autocast(self.device.type, self.autocast_dtype, cache_enabled=self.caches_casts)
         return self.default_type()
 
     def default_type(self) -> AbstractContextManager[Any]:

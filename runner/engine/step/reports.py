@@ -1,13 +1,13 @@
 """The numbers that each slice reports, and their means over a step or an evaluation."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from runner.contracts import Measure
-from runner.engine.device.transfer import to_host
+from runner.engine.device.transfer import Readback
 
 
 class Report(NamedTuple):
@@ -19,16 +19,16 @@ class Report(NamedTuple):
     weight: float
     logged: dict[str, float]
     extra: dict[str, Any]
+    gradient_bound: float = math.inf
+    """No value in the subtree's sum that holds this slice is larger. Infinite if that is not known."""
 
 
-def read(measures: Sequence[tuple[int, int, Measure]], replica: int) -> list[Report]:
-    """Turn (slice, rows, measure) into plain numbers and CPU tensors. This is where a step waits for its device."""
-    found: list[Any] = [(one.loss, one.weight, dict(one.logged), dict(one.extra)) for *_, one in measures]
-    if any(one.extra or not one.loss.is_cpu for *_, one in measures):
-        found = to_host(found)
-    return [
+def start_reading(measures: Sequence[tuple[int, int, Measure]], replica: int) -> Callable[[], list[Report]]:
+    """From (slice, rows, measure). The returned function waits for the device, and gives numbers and CPU tensors."""
+    readback = Readback([(one.loss, one.weight, dict(one.logged), dict(one.extra)) for *_, one in measures])
+    return lambda: [
         Report(index, replica, rows, _number(loss), _number(weight), {k: _number(v) for k, v in logged.items()}, extra)
-        for (index, rows, _), (loss, weight, logged, extra) in zip(measures, found, strict=True)
+        for (index, rows, _), (loss, weight, logged, extra) in zip(measures, readback.wait(), strict=True)
     ]
 
 

@@ -2,35 +2,37 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from runner.engine.device.transfer import to_host
+from runner.engine.step.buffers import Buffers
+from runner.engine.step.write_detection import Sampler, Watch, same
 from runner.errors import Restart
-from runner.internals.torch import is_sharded, own_part, version
+from runner.internals.torch import is_sharded
 from runner.progress import warn
 
-SAMPLED_VALUES = 8
 IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
-Marks = list[tuple[int, int]]
-"""Each parameter's address and version."""
 Written = dict[str, tuple[Tensor, int]]
 """For each parameter that slices wrote to: their values, with NaN where none changed it, and their rows."""
 
 
 class Rewrites:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], known: Collection[str] = ()) -> None:
-        self._parameters = parameters
+    """`known` names the parameters, and the large buffers, that a step is known to write to."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], buffers: Buffers, known: Collection[str] = ()) -> None:
+        self._parameters, self.buffers = parameters, buffers
         self.names = [name for name in parameters if name in known]
+        self.known = list(known)
+        buffers.written.update(known)
         self._start: dict[str, tuple[Tensor, Tensor]] = {}
         self._last: Written = {}
-        self._addresses: list[int] = []
-        self._samples: list[Tensor] = []
-        self._guards: list[tuple[Marks, Tensor]] = []
+        self._sampler = Sampler(parameters)
+        self._guards: list[list[Watch]] = []
 
     def begin_step(self) -> None:
         self._start, self._last = {}, {}
@@ -50,7 +52,7 @@ class Rewrites:
                 value = parameter.where(parameter != start, torch.nan)
                 # Slices usually agree, and then share one copy.
                 earlier = self._last.get(name, (value,))[0]
-                written[name] = earlier if _same(earlier, value) else value, rows
+                written[name] = earlier if same(earlier, value) else value, rows
             parameter.data = storage  # The step may have assigned another, even a student's own.
             if name in written:
                 storage.copy_(start)
@@ -67,11 +69,14 @@ class Rewrites:
 
     @contextmanager
     def discovering(self) -> Iterator[None]:
-        """Take on each parameter that the block is about to write to, whether or not that changes its values."""
+        """Take on each parameter or buffer that the block is about to write to, even with the values that it has."""
         owners = {_storage(parameter): name for name, parameter in self._parameters.items()}
         owners.pop(None, None)
+        constants = {key: _storage(buffer) for key, buffer in self.buffers.constants().items()}
 
         def before_write(tensor: Tensor) -> None:
+            for key in [key for key, storage in constants.items() if storage == _storage(tensor)]:
+                self.buffers.keep(key)
             name = owners.get(_storage(tensor))
             if name is not None and name not in self._start and self._parameters[name].is_floating_point():
                 self.names.append(name)
@@ -83,59 +88,43 @@ class Rewrites:
     @contextmanager
     def guarding(self) -> Iterator[None]:
         """Around slices. One that writes to any other parameter has spoilt it, so the run goes back and takes it on."""
-        self._guards.append(self._begin())
+        self._guards.append([self._watch()])
         try:
             yield
-            self._check(*self._guards[-1])
+            self._check(self._guards[-1])
         finally:
             self._guards.pop()
 
     def watching(self, copies: Mapping[str, nn.Parameter]) -> Callable[[], None]:
-        """Inside `guarding`, the same check of these short-lived copies of parameters, to be called after their use."""
+        """Inside `guarding`, watch these short-lived copies of parameters too, until the result is called."""
         if not self._guards:
             return lambda: None
-        guard = Rewrites(copies)
-        guard.names = self.names
-        return partial(Rewrites._check, guard, *Rewrites._begin(guard))
+        watch, watches = Watch(Sampler(copies), {}), self._guards[-1]
+        return lambda: watches.append(watch.stop())
 
     @contextmanager
     def excused(self) -> Iterator[None]:
         """Around an update that a step makes itself, inside `guarding`."""
         if self._guards:
-            self._check(*self._guards[-1])
+            self._check(self._guards[-1])
         yield
-        self._guards[:] = [self._begin()] * len(self._guards)
+        self._guards[:] = [[self._watch()] for _ in self._guards]
 
-    def _begin(self) -> tuple[Marks, Tensor]:
-        return (marks := self._marks()), self._sample(marks)
+    def _watch(self) -> Watch:
+        return Watch(self._sampler, self.buffers.constants())
 
-    def _check(self, before: Marks, sample: Tensor) -> None:
-        after = self._marks()
-        if after == before and _same(sample, now := self._sample(after)):
-            return
-        changed = {name for name, old, new in zip(self._parameters, before, after, strict=True) if old != new}
-        if after == before:  # A write through .data leaves no trace but the values.
-            sizes = list(map(len, self._samples))
-            pairs = zip(self._parameters, sample.split(sizes), now.split(sizes), strict=True)
-            changed = {name for name, old, new in pairs if not _same(old, new)}
-        if unknown := sorted(changed - set(self.names)):
-            message = f"A step has begun to write to the parameter {unknown[0].removeprefix('model.')}."
-            raise Restart(message, {"rewritten_parameters": [*self.names, *unknown]})
+    def _check(self, watches: Sequence[Watch]) -> None:
+        watches[0].stop()
+        samples = to_host([watch.samples for watch in watches])
+        changed = {name for watch, found in zip(watches, samples, strict=True) for name in watch.changed(*found)}
+        if unknown := sorted(changed - {*self.names, *self.buffers.written}):
+            kind = "parameter" if unknown[0] in self._parameters else "buffer"
+            message = f"A step has begun to write to the {kind} {unknown[0].removeprefix('model.')}."
+            raise Restart(message, {"rewritten_parameters": list(dict.fromkeys([*self.known, *self.names, *unknown]))})
 
     def _keep(self, name: str) -> None:
         storage = self._parameters[name].data
         self._start[name] = storage, storage.clone()
-
-    def _marks(self) -> Marks:
-        return [(own_part(parameter).data_ptr(), version(parameter)) for parameter in self._parameters.values()]
-
-    def _sample(self, marks: Marks) -> Tensor:
-        addresses = [address for address, _ in marks]
-        if addresses != self._addresses:
-            self._addresses, self._samples = addresses, list(map(_sampled, self._parameters.values()))
-            device = next((sample.device for sample in self._samples), None)
-            self._samples = [one if one.device == device else one.new_empty(0, device=device) for one in self._samples]
-        return torch.cat(self._samples) if self._samples else torch.empty(0)
 
 
 class WriteSpy(TorchFunctionMode):
@@ -186,18 +175,6 @@ def add_written(ours: Written, later: Written) -> Written:
                 left = mean.to(left.dtype).where(differs, left)
         ours[name] = left, rows
     return ours
-
-
-def _same(left: Tensor, right: Tensor) -> bool:
-    """A NaN equals itself."""
-    return left is right or torch.equal(left, right) or torch.equal(left.nan_to_num(), right.nan_to_num())
-
-
-def _sampled(parameter: Tensor) -> Tensor:
-    """A view of a few values, spread over its memory."""
-    parameter = own_part(parameter)
-    count = min(SAMPLED_VALUES, parameter.numel())
-    return parameter.detach().as_strided((count,), (parameter.numel() // max(1, count),))
 
 
 def _storage(tensor: Tensor) -> int | None:

@@ -13,6 +13,9 @@ from runner.engine.step import divergence, reports
 from runner.engine.step.contribution import Contribution, Contributor
 from runner.engine.step.gradients import Gradients, not_finite
 
+# No sum of values below this overflows, nor does the sum of their squares.
+MAX_SAFE_VALUE = 1e12
+
 
 class Distribution(Protocol):
     """Where a step's slices are computed and summed. `SlicedStrategy` describes each part."""
@@ -81,14 +84,14 @@ def sum_slices(step: int, planned: Work, strategy: Distribution, hooks: Hooks) -
 
 def _assign_gradients(
     place: Place, work: Work, total: Contribution, earlier: Mapping[str, Tensor], strategy: Distribution
-) -> dict[str, float]:
-    """Returns their norms. A batch whose weight is zero adds nothing, and an overflow leaves no gradient at all."""
+) -> dict[str, float] | None:
+    """Returns their norms, if it read them. A batch of weight zero adds nothing, and an overflow leaves none."""
     gradients, contributor, precision = strategy.gradients, strategy.contributor, strategy.contributor.precision
     gradients.assign(total.gradients)
-    total.gradients = {}
+    total.gradients, factor = {}, 0.0
     if place.learns and (weight := reports.total(report.weight for report in total.reports)):
         mean = 1 if contributor.learner.summed else work.rows / weight
-        gradients.multiply(mean / precision.scale / place.accumulation)
+        gradients.multiply(factor := mean / precision.scale / place.accumulation)
     else:
         gradients.drop()
         if not earlier:
@@ -96,8 +99,10 @@ def _assign_gradients(
     gradients.add(earlier)
     if precision.scales and not place.ends_step:  # An overflow stays in the sum, and skips the whole step.
         return {}
-    norms = gradients.norms()
-    if overflowed := list(not_finite(norms)):
+    # The bounds came with the losses, so that a GPU is not waited for again. They say nothing of earlier batches.
+    bound = max(1, abs(factor)) * sum(report.gradient_bound for report in total.reports)
+    norms = None if bound < MAX_SAFE_VALUE and not (precision.scales and earlier) else gradients.norms()
+    if overflowed := list(not_finite(norms or {})):
         if not precision.can_back_off:
             strategy.fetch_weights()
             divergence.blame_gradient(place.step, work, total.reports, overflowed[0], contributor)

@@ -11,6 +11,7 @@ from runner.engine.data.calendar import Place
 from runner.engine.data.loader import Work
 from runner.engine.device.digests import digest
 from runner.engine.device.randomness import own_randomness, seed_all
+from runner.engine.device.transfer import move_all, to_device
 from runner.engine.lightning import whole_batch
 from runner.engine.lightning.hooks import TRANSFER_HOOKS, overrides, takes
 from runner.engine.step.contribution import Contribution
@@ -103,7 +104,8 @@ class Calling(Recording):
 
     def after_sum(self, work: Work, total: Contribution) -> Tensor:
         loss = super().after_sum(work, total)
-        self._loss, self._reports = loss / self._place.accumulation, total.reports
+        self._loss = to_device(loss / self._place.accumulation, self.strategy.root_device)
+        self._reports = total.reports
         return loss
 
     def before_backward(self) -> None:
@@ -120,6 +122,6 @@ class Calling(Recording):
             raise InputError("optimizer_step did not call its closure. Pass that to optimizer.step, or call it.")
 
     def after_batch(self, work: Work) -> None:
-        outputs = {**whole_batch.joined_outputs(self._reports), "loss": self._loss}
+        outputs = {**move_all(whole_batch.joined_outputs(self._reports), self.strategy.root_device), "loss": self._loss}
         lightning.call_hook(self.trainer, "on_train_batch_end", outputs, self._batch, self._place.batch_idx)
         lightning.end_logging(self.trainer)

@@ -94,7 +94,7 @@ class SlicedStrategy(Strategy):
         weights = {weight for group in optimizer.param_groups for weight in group["params"]}
         own = {name: weight for name, weight in self.gradients.parameters.items() if weight in weights}
         gradients = Gradients(own) if self.contributor.is_manual else self.gradients
-        gradients.clip(largest, {name: norm for name, norm in gradients.norms().items() if name in own})
+        gradients.clip(largest, only=own)
 
     def validation_step(self, *_: Any) -> Any:
         return self.evaluation.step()
@@ -119,7 +119,7 @@ class SlicedStrategy(Strategy):
 
     def check_graphs(self) -> None:
         """Before a checkpoint, have a process that computes slices make sure of its graphs."""
-        self.experiment.contributor.check_graphs()
+        self.experiment.contributor.executor.audit()
 
     def fetch_weights(self) -> None:
         """Bring this process's model up to date, where others hold parts of it."""
@@ -135,7 +135,15 @@ class SlicedStrategy(Strategy):
 
     def final_weights(self) -> Mapping[str, Any] | None:
         """The model's state_dict on the leader's host. Nothing is trained or evaluated afterwards."""
-        return self.experiment.learner.model.cpu().state_dict() if self.process.is_leader else None
+        if not self.process.is_leader:
+            return None
+        state = self.experiment.learner.model.state_dict()
+        copies: dict[Any, Tensor] = {}
+        for name, value in state.items():
+            if isinstance(value, Tensor) and not value.is_cpu:  # Tied weights stay one tensor.
+                key = (value.data_ptr(), value.shape, value.stride()) if value.layout == torch.strided else name
+                state[name] = copies[key] = copies[key] if key in copies else value.cpu()
+        return state
 
     def share_origin(self, origin: dict[str, Any]) -> dict[str, Any]:
         """What the leader has read: a checkpoint, or first weights."""

@@ -48,6 +48,8 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
             ["Sharding", f"off: {repeats} independent orders of all rows, so an epoch sees each row {repeats} times"]
         )
     trainer = config["trainer"]
+    if facts["hardware"]["device"] == "cuda" and not trainer["graphs"] and config["parity"] == "exact":
+        rows.append(["Note", "trainer.graphs=false. trainer.graphs=auto is usually faster, and gives the same weights"])
     if replicas != trainer["nodes"] * trainer["devices"]:
         ignored = f"trainer.nodes={trainer['nodes']} and trainer.devices={trainer['devices']}"
         rows.append(["Note", f"strategy={strategy} ignores {ignored}"])

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 from runner.errors import InputError
 from runner.plugins.models.huggingface import HuggingFace
+from tests.support import pretrained
+from tests.support.devices import GPU
 from tests.support.runs import ddp, shared_data
 from tests.support.user_code import graph_parts
 from tests.support.user_code.parts import own
@@ -160,21 +162,30 @@ def test_texts_that_are_encoded_ahead_keep_their_logits_and_take_few_lengths(enc
     torch.testing.assert_close(model(tokens), model(texts), rtol=0, atol=1e-12)
 
 
-def test_a_causal_classifier_keeps_its_own_mask(encoder, tmp_path):
-    from transformers import AutoTokenizer, GPT2Config, GPT2Model
-
-    sizes = {"n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 16, "initializer_range": 0.5}
-    GPT2Model(GPT2Config(vocab_size=len(WORDS), **sizes)).save_pretrained(tmp_path)
-    AutoTokenizer.from_pretrained(encoder).save_pretrained(tmp_path)
-
-    assert classifier(tmp_path).input_encoder() is None
+def assert_replayed_with_the_weights_of_the_cpu(train, *experiment):
+    experiment = ["model=huggingface", *experiment, "batch.size=16", "batch.slices=2", "trainer.max_steps=4"]
+    run, eager = (
+        train(*experiment, GPU, "trainer.precision=bf16-mixed", *more) for more in ([], ["trainer.graphs=false"])
+    )
+    assert (run.fingerprint, run.summary["graphs"]) == (eager.fingerprint, {"streams": 2, "reason": None})
+    on_gpu, on_cpu = (train(*experiment, "trainer.precision=64", *device) for device in ([GPU], []))
+    # Some of these models compute their norms and rotations in float32.
+    torch.testing.assert_close(on_gpu.weights, on_cpu.weights, rtol=0, atol=1e-5)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_classifier_of_padded_text_is_replayed_from_graphs(train, encoder, device):
-    rows = own("data", graph_parts.sentences, recorded=device == "cpu")
-    experiment = ["model=huggingface", f"model.name={encoder}", rows, f"trainer.accelerator={device}", "batch.size=16"]
-    run, eager = (train(*experiment, "trainer.max_steps=6", f"trainer.graphs={on}") for on in ("auto", "false"))
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [pytest.param("bert", marks=pytest.mark.check_gpu), "gpt2", "mistral"])
+def test_a_classifier_of_padded_text_is_replayed_from_graphs(train, tmp_path, kind):
+    folder = pretrained.tiny(tmp_path / kind, kind)
+    assert_replayed_with_the_weights_of_the_cpu(train, f"model.name={folder}", own("data", graph_parts.sentences))
 
-    assert (run.fingerprint, run.summary["graphs"]) == (eager.fingerprint, {"streams": 8, "reason": None})
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "rank"), [pytest.param("gpt2", 0, marks=pytest.mark.check_gpu), ("llama", 2), ("qwen3", 0), ("gemma2", 0)]
+)
+def test_a_language_model_is_replayed_from_graphs(train, tmp_path, kind, rank):
+    model = [f"model.name={pretrained.tiny(tmp_path / kind, kind)}", f"model.lora.r={rank}", "task=language_model"]
+    assert_replayed_with_the_weights_of_the_cpu(train, *model, own("data", pretrained.windows, rows=64))

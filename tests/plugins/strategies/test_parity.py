@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.devices import GPU, gpu_count
 from tests.support.oracle import outcome
 from tests.support.runs import ddp, processes
 from tests.support.user_code import parts
@@ -23,7 +24,6 @@ MODELS = {
     ],
 }
 WIDE = [*STEPS, "model.hidden=[512,512]"]  # 1.2 MB of float32.
-GPU = "trainer.accelerator=gpu"
 
 
 class Reentrant(nn.Sequential):
@@ -86,21 +86,31 @@ def test_mixed_precision_keeps_parity(train, precision):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [32, "bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("model", MODELS)
 def test_replicas_that_share_gpus_keep_parity(train, model, precision):
     experiment = [*MODELS[model], GPU, f"trainer.precision={precision}", "batch.slices=16"]
-    shared = train(*experiment, *ddp(1, torch.cuda.device_count() + 1))
+    shared = train(*experiment, *ddp(1, gpu_count() + 1))
     assert "over Gloo" in shared.output
     assert outcome(shared) == outcome(train(*experiment))
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
+def test_an_elastic_run_on_gpus_keeps_parity(train):
+    experiment = [*MODELS["cnn"], GPU]
+    assert outcome(train(*experiment, *ddp(2), "strategy.min_replicas=1")) == outcome(train(*experiment))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
 class TestNCCL:
     """On a host with one GPU the replicas share it, which tries NCCL's network path."""
 
     NCCL = (GPU, *ddp(1, 2), "strategy.backend=nccl")
 
+    @pytest.mark.check_gpu
     @pytest.mark.parametrize("model", MODELS)
     def test_exact(self, train, model):
         run = train(*MODELS[model], *self.NCCL)
@@ -121,9 +131,9 @@ class TestNCCL:
         )
 
     def test_a_killed_replica(self, train, launch):
-        experiment = [GPU, "trainer.max_steps=600", "trainer.checkpoint_every_n_steps=50", "trainer.max_restarts=1"]
+        experiment = [GPU, "trainer.max_steps=120", "trainer.checkpoint_every_n_steps=10", "trainer.max_restarts=1"]
         run = launch(*experiment, *self.NCCL)
-        run.wait_for_step(60)
+        run.wait_for_step(20)
         os.kill(processes(run.folder)[1]["pid"], signal.SIGKILL)
         ended = run.wait()
         assert "replica 1" in ended.stderr

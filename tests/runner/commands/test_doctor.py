@@ -4,6 +4,7 @@ import socket
 import pytest
 import torch
 
+from tests.support.devices import gpu_count
 from tests.support.runs import ddp
 from tests.support.user_code.diagnosis_parts import SERVER, GpuFault, Line, part, rows, zeroing_link
 
@@ -100,7 +101,7 @@ def test_a_fault_between_gpus_says_what_to_try(train):
 
 
 @pytest.mark.gpu
-def test_gpus_are_examined_over_nccl(launch):
-    result = launch("doctor", *ddp(1, devices=2), "strategy.backend=nccl", plain=True).wait()
+def test_gpus_are_examined_over_nccl(command):
+    result = command("doctor", *ddp(1, devices=2), "strategy.backend=nccl")
     assert links(result) == {("replica 0", "replica 1"): ("NCCL", "correct")}
-    assert f"cuda:{min(1, torch.cuda.device_count() - 1)}" in result.stdout
+    assert f"cuda:{min(1, gpu_count() - 1)}" in result.stdout

@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import re
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
@@ -127,3 +129,12 @@ def test_every_private_name_is_still_there(library):
 
     gone = sorted(name for name in private if not any(hasattr(owner, name) for owner in owners))
     assert private and not gone, f"{library} no longer has {gone}. Mend runner/internals/{library}.py."
+
+
+def test_the_private_names_for_cuda_are_still_there():
+    """A CPU build lacks them, but declares them for type checkers."""
+    import torch
+
+    declared = Path(torch._C.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+    used = set(re.findall(r"\b_(?:cuda|accelerator)_\w+", (REPOSITORY / "runner/internals/cuda.py").read_text()))
+    assert used and not [name for name in used if f"def {name}(" not in declared]

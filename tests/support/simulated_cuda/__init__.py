@@ -18,8 +18,8 @@ is NaN until it is written, as is the target of a non-blocking copy to the host 
 
 It cannot show: a GPU's bits, or whether cuBLAS, cuDNN and flash attention repeat theirs; time; fragmentation; which
 attention kernel is chosen; NCCL's own set-up, hangs and failures; a pinned source that is overwritten during its copy.
-It lacks recurrent layers, sparse tensors, torch.compile, the profiler's device side and functional collectives. An "op"
-is one ATen call that computes, which may be several real kernels.
+It lacks cuDNN's recurrent layers, sparse tensors, torch.compile, the profiler's device side and functional collectives.
+An "op" is one ATen call that computes, which may be several real kernels.
 """
 
 import functools

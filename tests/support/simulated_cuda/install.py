@@ -123,8 +123,9 @@ def install_module():
 
 
 def log_counts(*_):
-    with open(os.environ["SIMULATED_CUDA_LOG"], "a") as log:
-        log.write(json.dumps({"pid": os.getpid(), "peak_bytes": state.peak, **counts}) + "\n")
+    if path := os.environ.get("SIMULATED_CUDA_LOG"):
+        with open(path, "a") as log:
+            log.write(json.dumps({"pid": os.getpid(), "peak_bytes": state.peak, **counts}) + "\n")
     counts.clear()
 
 
@@ -134,5 +135,4 @@ def install():
         install_kernels()
         install_module()
         install_nccl()
-        if "SIMULATED_CUDA_LOG" in os.environ:
-            register_optimizer_step_post_hook(log_counts)
+        register_optimizer_step_post_hook(log_counts)

@@ -182,7 +182,7 @@ def kernel(op, *arguments, **named):
     result = launch(name, device, compute, read + workspace(name, device), written)
     for tensor, view in zip(written, tensors_in([value for key, value in views.items() if key in outs]), strict=False):
         if tensor.shape != view.shape:  # An out= argument has been resized.
-            on_host(tensor.resize_(view.shape)).copy_(view)
+            view.set_(on_host(tensor.resize_(view.shape)).copy_(view))  # A replay writes through this view.
     if name.startswith("_foreach"):
         torch.autograd.graph.increment_version(written)
     return result if not returned else written[0] if returned == 1 else tuple(written)
@@ -251,6 +251,20 @@ def choose_attention(query, key, value, mask=None, p=0.0, is_causal=False, *, sc
     return aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, p, is_causal, scale=scale)[0]
 
 
+def lstm_cell(gates, hidden_gates, cell, bias=None, hidden_bias=None):
+    admit, forget, new, emit = (gates + hidden_gates + (0 if bias is None else bias + hidden_bias)).chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * new.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, cell.detach()
+
+
+def gru_cell(gates, hidden_gates, hidden, bias=None, hidden_bias=None):
+    if bias is not None:
+        gates, hidden_gates = gates + bias, hidden_gates + hidden_bias
+    (reset, keep, new), (hidden_reset, hidden_keep, hidden_new) = gates.chunk(3, 1), hidden_gates.chunk(3, 1)
+    new = (new + (reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return new + (keep + hidden_keep).sigmoid() * (hidden - new), hidden.detach()
+
+
 STAND_INS = {  # For calls that only CUDA's kernels take.
     "native_dropout": dropout,
     "_foreach_norm": norms,
@@ -290,3 +304,5 @@ def install_kernels():
     register("record_stream", record_stream)
     for key in ("CUDA", "AutogradCUDA"):
         register("scaled_dot_product_attention", choose_attention, key)
+        register("_thnn_fused_lstm_cell", lstm_cell, key)
+        register("_thnn_fused_gru_cell", gru_cell, key)

@@ -1,8 +1,11 @@
 """Steps that a CUDA graph can serve, and steps that it would freeze."""
 
-import importlib
 import os
 import random
+import signal
+import sys
+import time
+from contextlib import suppress
 
 import numpy as np
 import pytorch_lightning as pl
@@ -17,10 +20,7 @@ from tests.support.user_code import parts
 SETTINGS = {"weight": 1.0}
 
 
-def rows(recorded, ignored=False, wrong_row=None):
-    """With `recorded`, the process captures on a CPU."""
-    if recorded:
-        importlib.import_module("tests.support.recorded_graphs")
+def rows(ignored=False, wrong_row=None):
     splits = parts.points(rows=150)
     inputs, targets = splits["train"].tensors
     if ignored:
@@ -30,8 +30,7 @@ def rows(recorded, ignored=False, wrong_row=None):
     return {**splits, "train": TensorDataset(inputs, targets)}
 
 
-def sentences(recorded):
-    rows(recorded)
+def sentences():
     return {"train": [(" ".join(["my card is late"] * (1 + row % 3)), row % 3) for row in range(48)]}
 
 
@@ -61,8 +60,74 @@ class Mixup(Net):
 
 
 class Waits(Net):
+    def __init__(self, how="item"):
+        super().__init__()
+        self.how, self.on_host = how, torch.ones(4)
+
     def forward(self, inputs):
-        return super().forward(inputs / inputs.abs().max().item())
+        if self.how == "item":
+            inputs = inputs / inputs.abs().max().item()
+        elif self.how == "device":
+            torch.cuda.synchronize()
+        elif self.how == "event":
+            (event := torch.cuda.Event()).record()
+            event.synchronize()
+        elif self.how == "copy":
+            inputs = inputs * self.on_host.to(inputs.device, non_blocking=True)
+        return super().forward(inputs)
+
+
+def fail(how):
+    if how == "abort":
+        os.abort()
+    elif how == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif how == "stall":
+        time.sleep(600)
+    elif how == "error":
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    elif how == "memory":
+        torch.empty(2**45, device="cuda")
+    elif how == "caught memory":  # As in cuDNN's convolutions.
+        with suppress(torch.OutOfMemoryError):
+            fail("memory")
+
+
+class Fragile(Net):
+    """Fails in a dry run or a capture. It leaves word of a capture in the environment, where no audit looks."""
+
+    def __init__(self, how=None, when=None):
+        super().__init__()
+        self.how, self.when = how, when
+
+    def forward(self, inputs):
+        if torch.cuda.is_current_stream_capturing():
+            os.environ["HAS_CAPTURED"] = "1"
+            if self.when == "capture":
+                fail(self.how)
+        elif self.when == "dry run" and torch.cuda.current_stream() != torch.cuda.default_stream():
+            fail(self.how)
+        return super().forward(inputs)
+
+
+class Hungry(Net):
+    """On the simulated device, a slice seems to take 50 GiB."""
+
+    def forward(self, inputs):
+        sys.modules["tests.support.simulated_cuda.memory"].state.peak = 50 * 2**30
+        return super().forward(inputs)
+
+
+class Fails(pl.Callback):
+    """From step 7, on the last replica: in a process that has captured a `Fragile`, or else `always`."""
+
+    def __init__(self, how, always=False):
+        self.how, self.always = how, always
+
+    def on_train_batch_start(self, trainer, *_):
+        is_last = int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"])
+        if trainer.global_step >= 6 and is_last and (self.always or "HAS_CAPTURED" in os.environ):
+            fail(self.how)
 
 
 class Module(pl.LightningModule):
@@ -122,6 +187,10 @@ class Change(pl.Callback):
             module.net[1].eval()
         elif self.what == "dropout":
             module.net[3].p = 0.6
+        elif self.what == "workspaces":  # As a model compiled with mode="reduce-overhead" does.
+            torch._C._cuda_clearCublasWorkspaces()
+        elif self.what == "clone":
+            self.kept = [weight.clone() for weight in module.parameters()]
 
     def on_train_start(self, trainer, module):
         if self.what == "unseen" and trainer.global_step >= self.at:

@@ -219,7 +219,7 @@ class Contrastive(Classifier):
 
     def training_step(self, batch, batch_idx):
         queries, (keys, rank) = self(batch[0]), self.everyones(self.other(batch[0]))
-        return F.cross_entropy(queries @ keys.T, torch.arange(len(queries)) + rank * len(queries))
+        return F.cross_entropy(queries @ keys.T, torch.arange(len(queries), device=keys.device) + rank * len(queries))
 
 
 class GatherLayer(torch.autograd.Function):
@@ -294,7 +294,7 @@ class Translating(Classifier):
         source = batch[0].abs().long().clamp(max=3)
         target = source.flip(1)
         decoded, _ = self.decoder(self.words(target[:, :-1]), self.encoder(self.words(source))[1])
-        return F.cross_entropy(self(decoded).transpose(1, 2), target[:, 1:])
+        return F.cross_entropy(self(decoded).flatten(0, 1), target[:, 1:].flatten())
 
     validation_step = training_step
 

@@ -59,7 +59,7 @@ class Attention(nn.Module):
 
     def forward(self, inputs):
         if (length := inputs.shape[1]) not in self._positions:
-            self._positions[length] = torch.arange(length).sin()[:, None, None]
+            self._positions[length] = torch.arange(length, device=inputs.device).sin()[:, None, None]
         states = self.embed(inputs.T[..., None]) + self._positions[length]
         states, weights = self.attend(states, states, states)
         self.last_attention = weights.detach()
@@ -77,7 +77,7 @@ class GrowingTable(Plain):
     def forward(self, inputs):
         if inputs.shape[1] > self.length:
             self.length = inputs.shape[1]
-            self.register_buffer("table", torch.arange(self.length).cos(), persistent=False)
+            self.register_buffer("table", torch.arange(self.length, device=inputs.device).cos(), persistent=False)
         return super().forward(inputs * self.table[: inputs.shape[1]])
 
 
@@ -180,7 +180,7 @@ class OwnGenerator(Plain):
         self.generator = torch.Generator().manual_seed(0)
 
     def forward(self, inputs):
-        return super().forward(inputs + 0.1 * torch.randn(inputs.shape, generator=self.generator))
+        return super().forward(inputs + 0.1 * torch.randn(inputs.shape, generator=self.generator).to(inputs))
 
 
 class Ramps(Plain):
@@ -242,7 +242,7 @@ class CarriesItsState(Plain):
         self.hidden = torch.zeros(4)
 
     def forward(self, inputs):
-        inputs = inputs + self.hidden
+        inputs = inputs + self.hidden.to(inputs)
         self.hidden = 0.1 * inputs.mean(0).detach()
         return super().forward(inputs)
 
@@ -450,7 +450,7 @@ class Objective(pl.LightningModule):
             counted = (inputs[:, :3] > 0).float()
             return (logits.square() * counted).sum() / counted.sum()
         if self.kind == "negatives":
-            return F.cross_entropy(logits @ inputs[:, :3].T, torch.arange(len(inputs)))
+            return F.cross_entropy(logits @ inputs[:, :3].T, torch.arange(len(inputs), device=inputs.device))
         return F.cross_entropy(logits + torch.randn_like(logits), targets)
 
     def training_step(self, batch, batch_idx):

@@ -14,7 +14,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from runner.comm.wire import as_received
-from runner.engine.device.transfer import map_tensors
+from runner.engine.device.transfer import map_tensors, move_all, to_host
 from runner.engine.lightning.replacements import REPLACED
 from runner.engine.ranks.rank import current
 from runner.errors import InputError
@@ -65,7 +65,8 @@ class Attributes:
         vars(self._module).update(self._on_device(lists))
 
     def _on_device(self, items: Any) -> Any:
-        return map_tensors(lambda item: item.to(self._module.device, copy=True), items)
+        device = self._module.device
+        return map_tensors(torch.clone, items) if device.type == "cpu" else move_all(to_host(items), device)
 
     def _users_own(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self._module).items() if name not in self._lightnings_own}

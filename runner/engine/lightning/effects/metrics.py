@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from runner.engine.device.capture import is_capturing
+from runner.engine.device.transfer import move_all
 from runner.engine.evaluation import metric_states
 from runner.engine.evaluation.metric_states import States
 from runner.internals import torchmetrics as internals
@@ -56,8 +57,10 @@ class Metrics:
         if not inner:
             return {}
         with self._set_aside({*inner, path}):
+            on_host = metric_states.computes_on_host(self._metrics[path])  # Reading its value would wait for a GPU.
             for other in inner:
-                metric_states.restore(self._metrics[other], merged[other], deep=False)
+                states = merged[other] if on_host else self._on_device(other, merged[other])
+                metric_states.restore(self._metrics[other], states, deep=False)
             return metric_states.results(name, self._metrics[path])
 
     def gather(self, merged: Mapping[str, States]) -> None:
@@ -65,6 +68,7 @@ class Metrics:
         for path, states in merged.items():
             earlier = None if self._is_reset(path) else self._held.get(path)
             self._spent.discard(path)
+            states = self._on_device(path, states)
             self._held[path] = metric_states.merge(self._metrics[path], earlier, states, deep=False)
             metric_states.restore(self._metrics[path], self._held[path], deep=False)
         if merged:
@@ -86,9 +90,14 @@ class Metrics:
         return {"held": held, "from_slices": list(self._held)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        for path, states in state["held"].items():
+        held = {path: self._on_device(path, states) for path, states in state["held"].items()}
+        for path, states in held.items():
             metric_states.restore(self._metrics[path], states, deep=False)
-        self._held = {path: states for path, states in state["held"].items() if path in state["from_slices"]}
+        self._held = {path: states for path, states in held.items() if path in state["from_slices"]}
+
+    def _on_device(self, path: str, states: States) -> States:
+        """Hooks find a metric's states where the metric is, as under Lightning."""
+        return move_all(states, self._metrics[path].device)
 
     @contextmanager
     def _set_aside(self, paths: Iterable[str]) -> Iterator[None]:

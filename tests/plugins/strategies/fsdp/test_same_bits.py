@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 
 from tests.support import pretrained
+from tests.support.devices import GPU
 from tests.support.layouts import fsdp
 from tests.support.runs import ddp
 from tests.support.user_code import sharded_parts, zoo
@@ -18,7 +19,6 @@ from tests.support.user_code.sharded_parts import Tangled
 pytestmark = pytest.mark.slow
 
 STEPS = ["trainer.max_steps=3", "batch.size=16", "optimizer=adamw", "trainer.gradient_clip_val=0.1"]
-GPU = "trainer.accelerator=gpu"
 
 
 def text():
@@ -62,8 +62,14 @@ def test_one_fingerprint_on_every_size(train, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["nccl", "gloo"])
-@pytest.mark.parametrize("model", [gpt, hugging_face, lora, cnn])
+@pytest.mark.parametrize(
+    ("model", "backend"),
+    [
+        pytest.param(gpt, "nccl", marks=pytest.mark.check_gpu),
+        *[(gpt, "gloo"), (hugging_face, "nccl"), (lora, "nccl"), (lora, "gloo"), (cnn, "nccl"), (cnn, "gloo")],
+        (hugging_face, "gloo"),
+    ],
+)
 def test_one_fingerprint_on_gpus(train, command, model, backend):
     experiment, sharded = [*model(), *STEPS, GPU], ["strategy=fsdp", f"strategy.backend={backend}"]
     half = train(*experiment, *sharded, "trainer.devices=3", "trainer.max_steps=2")

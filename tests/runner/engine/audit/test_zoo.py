@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.devices import GPU
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp
 from tests.support.user_code import zoo
@@ -108,6 +109,21 @@ def test_one_fingerprint_or_a_named_cause(train, command, name):
     resumed = command(f"resume={half.folder}", "trainer.max_steps=8", folder=half.folder)
     assert resumed.summary["exact"] == (case.cause is None)
     assert case.cause or {run.fingerprint for run in runs} == {resumed.fingerprint}
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_the_same_on_gpus_with_graphs_and_without(train, command, name):
+    case = CASES[name]
+    half = train(*case.overrides(), GPU, *ddp(1, 2), "trainer.max_steps=4")
+    check(half, case)
+    if case.cause is None:
+        later = ["trainer.max_steps=8", *parameter_server(1), "trainer.devices=1"]
+        resumed = command(f"resume={half.folder}", *later, folder=half.folder)
+        eager = train(*case.overrides(), GPU, "trainer.graphs=false")
+        assert (resumed.fingerprint, resumed.summary["exact"]) == (eager.fingerprint, True)
+        assert "trainer.graphs=false" not in half.stderr + resumed.stderr
 
 
 @pytest.mark.parametrize("name", ["counters that nothing reads", "a module's generator", "a data set's generator"])

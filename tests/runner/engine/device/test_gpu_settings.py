@@ -24,13 +24,13 @@ from runner.records.checks.facts import differences_in_arithmetic
 from runner.records.folder import StoredRun
 from runner.records.terminal.report import idle_hardware
 from runner.resume.stored import resumed_job
+from tests.support.devices import GPU
 from tests.support.oracle import outcome
 from tests.support.runs import REPOSITORY, ddp
 from tests.support.user_code import parts
 from tests.support.user_code.parts import own
 from tests.support.user_code.plugin_parts import choices
 
-GPU = "trainer.accelerator=gpu"
 CNN = ["model=cnn", "model.channels=[4,8]", "model.batch_norm=true", "trainer.max_steps=5", "debug.eval_slices=1"]
 
 
@@ -68,7 +68,7 @@ def test_a_copy_of_an_earlier_primary_config_still_composes(tmp_path, monkeypatc
     (tmp_path / "conf").mkdir()
     lines = (REPOSITORY / "conf/lockstep.yaml").read_text().splitlines()
     (tmp_path / "conf/lockstep.yaml").write_text("\n".join(line for line in lines if "graphs:" not in line))
-    assert job().config["trainer"]["graphs"] is False
+    assert job().config["trainer"]["graphs"] == "auto"
 
 
 def test_another_release_moves_bits_on_a_gpu_alone():
@@ -126,7 +126,7 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(monkeypatch):
         machine.choose_device("gpu", None)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.real_gpu)])
 def test_rows_that_are_kept_on_the_device_are_the_rows(device):
     inputs, targets, rows = torch.randn(3000, 2), torch.arange(3000), np.array([2500, 1, 1030])
     split = Data({"train": Subset(TensorDataset(inputs, targets), range(2999, -1, -1))}).train
@@ -165,11 +165,14 @@ class Attends(nn.Module):
 
 @pytest.mark.gpu
 class TestOnAGpu:
+    @pytest.mark.real_gpu
+    @pytest.mark.check_gpu
     def test_attention_is_deterministic(self, train):
         experiment = [own("model", Attends), own("data", parts.points), GPU, "trainer.precision=bf16-mixed"]
-        one, three = train(*experiment, "trainer.graphs=auto"), train(*experiment, *ddp(3))
+        one, three = train(*experiment, "trainer.graphs=false"), train(*experiment, *ddp(3))
         assert (outcome(one), one.summary["exact"]) == (outcome(three), True)
 
+    @pytest.mark.real_gpu
     def test_a_visible_gpu_leaves_a_cpu_run_its_bits(self, train):
         experiment = [own("model", Attends), own("data", parts.points), "trainer.max_steps=2"]
         hidden = train(*experiment, "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=''")
@@ -181,10 +184,12 @@ class TestOnAGpu:
         for name, value in on_cpu.items():
             np.testing.assert_allclose(on_gpu[name], value, rtol=1e-9)  # The devices round float64 differently.
 
+    @pytest.mark.real_gpu
+    @pytest.mark.check_gpu
     def test_compiled_bits_follow_neither_the_process_nor_its_cache(self, train, tmp_path):
         def compiled(cache, *layout):
             folder = f"+hydra.job.env_set.TORCHINDUCTOR_CACHE_DIR={tmp_path / cache}"
             return train(*CNN, GPU, "trainer.compile=true", "trainer.precision=bf16-mixed", folder, *layout)
 
-        runs = [compiled("a"), compiled("a"), compiled("b", "trainer.graphs=auto"), compiled("c", *ddp(2))]
+        runs = [compiled("a"), compiled("a"), compiled("b", "trainer.graphs=false"), compiled("c", *ddp(2))]
         assert {(run.fingerprint, run.summary["exact"]) for run in runs} == {(runs[0].fingerprint, True)}

@@ -1,68 +1,103 @@
-"""No slice waits for its device. A meta tensor has no values, so on that device every such wait raises."""
+"""What a steady step launches, copies and waits for. The simulated device counts all three."""
 
-import numpy as np
+import json
+from collections import Counter
+
 import pytest
-import pytorch_lightning as pl
-import torch
-from torch import nn
-from torch.utils.data import TensorDataset
-from torchmetrics import MeanSquaredError
 
-from runner.config.build import build
-from runner.engine import Contributor, Data, Splits, Work, on_host
-from runner.engine.lightning.effects.side_effects import SideEffects
-from runner.engine.lightning.task_learner import TaskLearner
-from runner.engine.step.precision import Precision
-from tests.support.user_code.plugin_parts import choices
+from tests.support import pretrained
+from tests.support.devices import GPU
+from tests.support.layouts import fsdp
+from tests.support.runs import ddp
+from tests.support.user_code import gpu_parts, graph_parts
+from tests.support.user_code.parts import own
 
-META = torch.device("meta")
-SLICES = 4
-CLASSES = torch.tensor([0, 1, -100, 1] * SLICES)
-STANDARDISED = torch.tensor([0.5, -1, float("nan"), 2] * SLICES)
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+EAGER = "trainer.graphs=false"
+CLIPPED = ["trainer.gradient_clip_val=0.1", "optimizer=adamw"]
+
+
+@pytest.fixture
+def seventh_step(train, simulated_device, tmp_path):
+    """One process's counts in step 7 of 8, which has no capture, audit or validation in it."""
+    if not simulated_device:
+        pytest.skip("only the simulated device counts")
+    log = tmp_path / "counts.jsonl"
+
+    def seventh_step(*overrides):
+        log.write_text("")
+        train(GPU, "batch.size=16", "trainer.max_steps=8", f"+hydra.job.env_set.SIMULATED_CUDA_LOG={log}", *overrides)
+        lines = [json.loads(line) for line in log.read_text().splitlines()]
+        return [Counter(line) for line in lines if line["pid"] == lines[0]["pid"]][-2]
+
+    return seventh_step
+
+
+def waits(step):
+    return {name: count for name, count in step.items() if name.startswith("sync ")}
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "targets"),
+    "overrides",
     [
-        ("classification", {}, CLASSES.abs() % 2),
-        ("classification", {"class_weights": [1, 2]}, CLASSES),
-        ("classification", {"loss": {"_target_": "torch.nn.BCEWithLogitsLoss"}}, CLASSES),
-        ("regression", {}, STANDARDISED),
+        ["model=cnn", "model.batch_norm=true", *CLIPPED],
+        ["model=cnn", "model.batch_norm=true", *CLIPPED, EAGER],
+        ["model=cnn", "model.batch_norm=true", *CLIPPED, *ddp(1, 2)],
+        ["model=cnn", "model.batch_norm=true", *CLIPPED, *ddp(3), EAGER],
+        [*CLIPPED, *ddp(2), "strategy.min_replicas=1"],
+        [*CLIPPED, "callbacks=early_stopping", "trainer.precision=bf16-mixed"],
+        ["task.class_weights=[1,2,1,2,1,2,1,2,1,2]", "trainer.precision=16-mixed"],
     ],
+    ids=" ".join,
 )
-def test_the_device_is_first_waited_for_after_the_last_slice(name, settings, targets):
-    rows = TensorDataset(torch.ones(len(targets), 3), targets)
-    data = Data(Splits({"train": rows}, encoding={"target": {"mean": 0, "scale": 1}}))
-    task = build("task", choices("task")[name] | settings, data=data)
-    model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, task.num_outputs))
-    learner = TaskLearner(model, task, optimizers=None)
-    learner.module.to(META)
-    backward_passes = []
-    model[0].weight.register_hook(backward_passes.append)
-    work = Work(0, 0, np.split(np.arange(len(rows)), SLICES), lambda numbers, *_: data.train.fetch(numbers, 0))
-
-    with pytest.raises(NotImplementedError, match="meta tensor"):
-        Contributor(learner, Precision(32, META), 0, lambda: None).contribute(work, range(SLICES))
-    assert len(backward_passes) == SLICES
+def test_a_step_waits_once(seventh_step, overrides):
+    step = seventh_step(*overrides)
+    assert step["syncs"] == 1, waits(step)
 
 
-def test_what_a_lightning_step_leaves_behind_stays_on_the_device():
-    module = pl.LightningModule()
-    module.error, module.outputs = MeanSquaredError().to(META), []
-    values = torch.ones(3, device=META)
-
-    with SideEffects(module, on_stray_change=pytest.fail).of_slice(training=True, rows=3) as traces:
-        module.error.update(values, values)
-        module.outputs.append(values)
-        module.log("mean", values.mean())
-
-    states = traces.extra["states"][".error"]
-    assert all(kept.is_meta for kept in (*states[".total"], *traces.extra["items"]["outputs"], traces.logged["mean"]))
+def test_a_lightning_step_with_logs_metrics_and_lists_waits_once(seventh_step):
+    step = seventh_step(own("model", graph_parts.Module), own("data", graph_parts.rows), "batch.slices=4")
+    assert (step["syncs"], step["replays"]) == (1, 4), waits(step)
 
 
-def test_a_tensor_that_was_changed_on_the_device_is_read_from_there():
-    (moved,) = Precision(32, META).prepare([CLASSES])
-    assert torch.equal(on_host(moved), CLASSES)
-    moved[0] = -100
-    with pytest.raises(NotImplementedError, match="meta tensor"):
-        on_host(moved)
+@pytest.mark.parametrize("graphs", ["auto", "false"])
+def test_the_weights_are_cast_once_for_a_step(seventh_step, graphs):
+    def copies(hidden):
+        step = seventh_step(f"model.hidden={hidden}", "trainer.precision=bf16-mixed", f"trainer.graphs={graphs}")
+        return step["ops"] + step["replayed_ops"]
+
+    def plain(hidden):
+        step = seventh_step(f"model.hidden={hidden}", f"trainer.graphs={graphs}")
+        return step["ops"] + step["replayed_ops"]
+
+    # All that autocast adds for a further layer is the cast of its two gradients, in each of 8 slices.
+    assert copies([8, 8]) - copies([8]) == plain([8, 8]) - plain([8]) + 2 * 8
+
+
+@pytest.mark.parametrize("graphs", ["auto", "false"])
+def test_constant_buffers_are_not_copied(seventh_step, graphs):
+    step = seventh_step(own("model", gpu_parts.WithTables), own("data", graph_parts.rows), f"trainer.graphs={graphs}")
+    tables = 8 * 512 * 512 * 4
+    assert (tables < step["peak_bytes"] < 1.1 * tables, step["syncs"]) == (True, 1), step["peak_bytes"]
+
+
+def language_model(tmp_path, layers=2):
+    folder = pretrained.tiny_gpt2(tmp_path / f"gpt-{layers}", layers=layers)
+    return [
+        "model=huggingface",
+        f"model.name={folder}",
+        own("data", pretrained.windows, rows=160),
+        "task=language_model",
+    ]
+
+
+def test_the_waits_of_fsdp_do_not_grow_with_the_blocks(seventh_step, tmp_path):
+    few, many = (seventh_step(*language_model(tmp_path, layers), *fsdp(2), "batch.slices=2") for layers in (2, 6))
+    assert many["syncs"] == few["syncs"] <= 2, waits(many)
+
+
+def test_a_checkpoint_of_an_adapter_copies_none_of_its_base(seventh_step, tmp_path):
+    adapted = [*language_model(tmp_path), "model.lora.r=1", "batch.slices=1", "trainer.checkpoint_every_n_steps=6"]
+    base = (tmp_path / "gpt-2" / "model.safetensors").stat().st_size
+    assert seventh_step(*adapted)["bytes_to_host"] < base / 4

@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from hydra.utils import instantiate
 
+from tests.support.devices import GPU
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp
 from tests.support.user_code import projects
@@ -160,6 +161,19 @@ def test_stock_weights_and_one_fingerprint(train, command, name):
     assert (spread.fingerprint, spread.metrics, spread.summary["exact"]) == (fingerprint, metrics, True)
     again = resumed(command, spread, *later)
     assert (again.fingerprint, again.metrics, again.summary["exact"]) == (fingerprint, metrics, True)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ALL)
+def test_stock_weights_and_one_fingerprint_on_gpus(train, name):
+    project = ALL[name]
+    run = train(*project.overrides, GPU)
+    assert run.summary["exact"] and "Restarting" not in run.stderr, run.output
+    if not project.is_random:
+        assert_as_stock(run, project)
+    spread = train(*project.overrides, GPU, *(ddp(1, 2) if project.slices > 1 else ["trainer.graphs=false"]))
+    assert (spread.fingerprint, spread.metrics, spread.summary["exact"]) == (run.fingerprint, run.metrics, True)
 
 
 @pytest.mark.slow

@@ -118,6 +118,7 @@ def test_a_gan_in_mixed_precision_passes_verify(command, precision):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Contrastive", "ThroughALibrary", "GAN"])
 def test_slices_meet_inside_a_backward_pass_on_a_gpu(train, name):
     on_gpu = [model(name), *DATA, "trainer.accelerator=gpu", "trainer.precision=64", "trainer.timeout=60"]

@@ -40,7 +40,7 @@ def test_a_buffer_that_holds_nan_counts_as_changed_only_when_it_is():
     buffers.begin_step()
 
     def changed():
-        return buffers.changes({0: buffers.take()}, [1], [(0, 1)])[0, 1].sums
+        return buffers.changed_by(buffers.take())
 
     assert changed() == {}
     module.table[1] = 2

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.oracle import assert_same_training, plain_loop
 from tests.support.runs import ddp
-from tests.support.user_code import parts
+from tests.support.user_code import gpu_parts, parts
 from tests.support.user_code.parts import own
 
 # 37 rows end each epoch with 5, in too few slices for 3 replicas.
@@ -30,6 +30,15 @@ def test_momentum_and_weight_decay(train, layout):
     run = train(own("model", parts.Plain), own("data", parts.points), *EXPERIMENT, *settings, *layout)
     optimizer = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)
     assert_same_training(run, *plain_loop(parts.Plain, optimizer, parts.points()["train"], 16, 9))
+
+
+@LAYOUTS
+def test_two_parameters_that_autograd_gives_one_gradient(train, layout):
+    run = train(
+        own("model", gpu_parts.AddsViews), own("data", parts.points), *EXPERIMENT, "trainer.max_steps=3", *layout
+    )
+    optimizer = partial(torch.optim.SGD, lr=0.1)
+    assert_same_training(run, *plain_loop(gpu_parts.AddsViews, optimizer, parts.points()["train"], 16, 3))
 
 
 @LAYOUTS

@@ -1,0 +1,304 @@
+"""Replaying slices from CUDA graphs. A slice that no graph serves runs eagerly, and either way it has the same bits."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner import tree
+from runner.contracts import Config
+from runner.engine.data.loader import Work
+from runner.engine.device.capture import Capture, Uncapturable
+from runner.engine.device.determinism import is_strict, strictly
+from runner.engine.device.digests import digest, first_difference
+from runner.engine.device.memory import excuse_failed_allocation, ran_out_of_memory
+from runner.engine.device.randomness import drawn_on_the_host, own_randomness, seed_all
+from runner.engine.device.transfer import clones, copy_all, for_each_dtype, map_tensors, tensors_in
+from runner.engine.graphs import cuda, policy
+from runner.engine.graphs.graph import Batch, Graph, Lane, capturable_pass
+from runner.engine.state.snapshot import Snapshot
+from runner.engine.step.contribution import Computed, Contributor, Executor, Pass, Tensors
+from runner.errors import Restart, first_line
+from runner.internals.cuda import on_freeing_cublas_workspaces
+from runner.internals.torch import add_each, gradient_hooks
+from runner.runtime.process import Process
+
+NO_GRAPHS = {"graphs": False}
+
+
+class GraphExecutor(Executor):
+    uses_graphs = True
+
+    def __init__(self, contributor: Contributor, process: Process, settings: Config, has_hooks: bool) -> None:
+        self._contributor, self._process, self._settings, self._has_hooks = contributor, process, settings, has_hooks
+        self._device = contributor.precision.device
+        self._multiplier, self._multiplier_value = torch.zeros((), dtype=torch.float64, device=self._device), 0.0
+        self._shapes, self._recaptures = policy.Shapes(), policy.Recaptures()
+        self._is_eager = False
+        self._lanes: list[Lane] = []
+        self._state: Snapshot
+        """What the graphs were captured with."""
+        self._due: dict[Any, int] = {}
+        """The shapes to capture after this step, each with a slice that has it."""
+        self._replayed: int | None = None
+        """A slice of this step that was replayed."""
+        self._unproven: set[int] = set()
+        """The numbers of the graphs that no audit has seen."""
+        self._steps = 0
+        """Those replayed since the lanes were made."""
+        self._has_trained_on_replays = self._lost_workspaces = False
+        self._unaudited: tuple[Work, int] | None = None
+        """The last slice that was replayed, unless its step was audited."""
+        on_freeing_cublas_workspaces(partial(setattr, self, "_lost_workspaces", True))
+
+    def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
+        if not self._is_eager:
+            try:
+                if not is_strict():
+                    raise Uncapturable("a kernel that is not deterministic cannot be audited")
+                if contributor.rewrites.names:
+                    raise Uncapturable(f"the step writes to the parameter {contributor.rewrites.names[0]}")
+                self._drop_if_changed()
+                return self._compute_in_rounds(work, held)
+            except Uncapturable as obstacle:
+                self._run_eagerly(str(obstacle))
+        return super().compute(contributor, work, held)
+
+    def audit(self) -> None:
+        if self._unaudited is None or self._lost_workspaces or self._state.changes():
+            return
+        (work, index), self._unaudited = self._unaudited, None
+        gradients = {parameter: parameter.grad for parameter in self._contributor.parameters.values()}
+        with own_randomness(), torch.enable_grad():
+            self._contributor.begin_step()
+            strictly(lambda: self._run_round(work, range(index, index + 1), audited=True))
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+    def give_up_memory(self) -> None:
+        if streams := len(self._lanes):
+            fewer = {"concurrent_slices": streams // 2} if streams > 1 else NO_GRAPHS
+            raise Restart(f"The GPU ran out of memory with {streams} slices at once.", fewer)
+
+    def _compute_in_rounds(self, work: Work, held: range) -> Computed:
+        """A round runs one slice on each lane. Its gradients are then added as far as the tree allows."""
+        count, width = len(work.slices), max(1, len(self._lanes))
+        self._steps += bool(self._lanes)
+        # Hooks at an epoch's end may change the model, after which its graphs could no longer be audited.
+        audited = policy.is_audited(self._steps) or (self._has_hooks and work.ends_epoch)
+        self._due, self._replayed = {}, None
+        sums: dict[tree.Span, Tensors] = {}
+        passes: dict[int, Pass] = {}
+        for start in range(held.start, held.stop, width):
+            indices = range(start, min(start + width, held.stop))
+            found = self._run_round(work, indices, audited and self._replayed is None)
+            sums |= {(index, index + 1): found[index].gradients if index in found else {} for index in indices}
+            sums = _sum_by_level(sums, count, tree.subtrees(range(held.start, indices.stop), count))
+            sums, rest = self._owned(sums, {index: one._replace(gradients={}) for index, one in found.items()})
+            passes |= rest
+            del found
+        for index in self._due.values():
+            self._capture(work, index, len(held))
+        if self._replayed is not None:
+            self._has_trained_on_replays = True
+            self._unaudited = (work, self._replayed) if self._lanes and not audited else None
+        return sums, passes
+
+    def _run_round(self, work: Work, indices: range, audited: bool) -> dict[int, Pass]:
+        contributor = self._contributor
+        batches = {index: self._batch(work, index) for index in indices if len(work.slices[index])}
+        graphs = {
+            index: graph
+            for (index, batch), lane in zip(batches.items(), self._lanes, strict=False)
+            if (graph := lane.graph_for(batch))
+        }
+        if graphs:
+            if (multiplier := contributor.loss_multiplier(work.rows)) != self._multiplier_value:
+                self._multiplier, self._multiplier_value = self._multiplier.fill_(multiplier), multiplier
+            targets = [tensor for graph in graphs.values() for tensor in graph.inputs.tensors]
+            copy_all(targets, [tensor for index in graphs for tensor in batches[index].tensors])
+        for index, graph in graphs.items():
+            graph.replay(contributor.slice_seed(work, index))
+        found = {index: graph.result() for index, graph in graphs.items()}
+        # Eager slices write to the buffers that the graphs read, so they come after.
+        sampled = list(graphs)[work.number % len(graphs)] if graphs else None
+        for index, batch in batches.items():
+            if index not in graphs:
+                found[index] = self._run_and_watch(work, index, batch)
+            elif graphs[index].number in self._unproven or (audited and index == sampled):
+                self._compare(work, index, found[index], contributor.run_slice(work, index, batch.content))
+                self._unproven.discard(graphs[index].number)
+        self._replayed = self._replayed if sampled is None else sampled
+        return found
+
+    def _batch(self, work: Work, index: int) -> Batch:
+        return Batch(self._contributor.fetch(work, index), len(work.slices[index]))
+
+    def _run_and_watch(self, work: Work, index: int, batch: Batch) -> Pass:
+        """Run eagerly. If the shape is due for a capture, see that the slice leaves no trace on the host."""
+        contributor, captured = self._contributor, len(self._due) + (self._lanes[0].count if self._lanes else 0)
+        if self._is_eager or batch.shape in self._due or not self._shapes.is_due(batch.shape, work.number, captured):
+            return contributor.run_slice(work, index, batch.content)
+        # By value, so that a write in place counts.
+        before = Snapshot(contributor.learner.roots(), self._by_value(), contributor.learner.untracked)
+        result = contributor.run_slice(work, index, batch.content)
+        if source := drawn_on_the_host(contributor.slice_seed(work, index), self._device):
+            self._run_eagerly(f"the step draws from {source}")
+        elif changed := before.changes():
+            self._run_eagerly(f"the step changes {changed[0]}")
+        self._due[batch.shape] = index
+        return result
+
+    def _capture(self, work: Work, index: int, held: int) -> None:
+        """After the step's own slices, whose results stand whatever happens here."""
+        if self._is_eager:
+            return
+        batch, is_first = self._batch(work, index), not self._lanes
+        self._process.emit("uses_graphs", value=True)  # From here on, the supervisor puts a failure down to them.
+        try:
+            if name := cuda.kept_in_autograd(self._contributor.parameters):
+                raise Uncapturable(f"a tensor made from {name.removeprefix('model.')} is kept without detach()")
+            first = Lane(cuda.Stream(self._device)) if is_first else self._lanes[0]
+            self._dry_run(first, batch, watches_copies=True)
+            memory = cuda.measure_memory(self._device, partial(self._dry_run, first, batch))
+            if is_first:
+                self._make_lanes(first, batch, held, memory)
+        except Uncapturable as obstacle:
+            return self._run_eagerly(str(obstacle))
+        try:
+            for lane in self._lanes:
+                self._process.at("capturing a graph")
+                graph = Graph(self._contributor, lane, batch, self._multiplier)
+                lane.graphs[batch.shape].append(graph)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # After that, torch's allocator may believe that a capture is still under way.
+            raise Restart(f"A slice could not be captured: {_described(error)}", NO_GRAPHS) from error
+        self._unproven.add(graph.number)
+        if is_first and self._process.member.rank == 0:
+            self._process.emit("graphs", streams=len(self._lanes))
+
+    def _make_lanes(self, first: Lane, batch: Batch, held: int, memory: policy.Memory) -> None:
+        sharers = self._process.shared("gpu_sharers", "waiting for the others to load")
+        memory = memory._replace(free=memory.free // sharers, total=memory.total // sharers)
+        streams, wanted = policy.concurrency(held, memory), self._settings["concurrent_slices"]
+        if wanted != "auto":
+            streams = min(wanted, held)
+        elif self._settings["graphs"] is True:
+            streams = max(1, streams)
+        if not streams:
+            raise Uncapturable(f"a slice takes {_gib(memory.slice)}, and only {_gib(memory.free)} are free")
+        self._lanes = [first, *(Lane(cuda.Stream(self._device)) for _ in range(streams - 1))]
+        for lane in self._lanes[1:]:  # cuBLAS makes a workspace for each stream.
+            self._dry_run(lane, batch)
+        self._state, self._steps, self._lost_workspaces = self._snapshot(), 0, False
+
+    def _dry_run(self, lane: Lane, batch: Batch, watches_copies: bool = False) -> None:
+        self._process.at("preparing a graph")
+        seed_all(0, self._device)  # After a seeding, cuDNN's dropout waits for the GPU.
+        try:
+            copy = batch.copy()
+            compute = partial(capturable_pass, self._contributor, copy, self._multiplier, Capture(copy.tensors))
+            lane.stream.dry_run(compute, watches_copies)
+        except Uncapturable:
+            raise
+        except torch.OutOfMemoryError as error:
+            excuse_failed_allocation()
+            if ran_out_of_memory(self._device):
+                raise Restart("The GPU ran out of memory while a graph was prepared.", NO_GRAPHS) from error
+            raise Uncapturable("the GPU's memory ran out while one was prepared") from error
+        except Exception as error:  # The same slice has just run eagerly.
+            raise Uncapturable(f"a dry run of the step raised {_described(error)}") from error
+
+    def _compare(self, work: Work, index: int, replayed: Pass, eager: Pass) -> None:
+        span = (index, index + 1)
+        ours, theirs = (
+            vars(self._contributor.start_reading(work, {span: one.gradients}, {index: one})()[span])
+            for one in (replayed, eager)
+        )
+        if difference := first_difference(ours, theirs):
+            reason = f"a graph gave other bits than the eager slice, first in {difference}"
+            if self._has_trained_on_replays:
+                raise Restart(f"At step {self._process.step} {reason}.", NO_GRAPHS)
+            raise Uncapturable(reason)
+
+    def _drop_if_changed(self) -> None:
+        if not self._lanes:
+            return
+        earlier, self._state = self._state, self._state.again()
+        if changed := earlier.changes(self._state) or ["cuBLAS's workspace"] * self._lost_workspaces:
+            self._drop()
+            if not self._recaptures.is_worthwhile(self._steps):
+                raise Uncapturable(f"{changed[0]} keeps changing between steps")
+
+    def _by_value(self) -> Any:
+        """A mark for tensors that leaves out the model's own, which are watched elsewhere."""
+        own = set(map(id, [*self._contributor.parameters.values(), *self._contributor.buffers.current().values()]))
+        return lambda value: None if id(value) in own else digest(value)
+
+    def _snapshot(self) -> Snapshot:
+        def mark(value: Any) -> Any:
+            """A graph reads a tensor on its device afresh, wherever it lay at the capture."""
+            if isinstance(value, Tensor) and value.layout != torch.strided:
+                return id(value)
+            if not isinstance(value, Tensor) or value.device != self._device:
+                return digest(value)
+            return value.data_ptr(), value.shape, value.dtype, value.requires_grad, gradient_hooks(value)
+
+        return Snapshot(self._contributor.learner.roots(), mark, self._contributor.learner.untracked)
+
+    def _owned(self, sums: dict[tree.Span, Tensors], passes: dict[int, Pass]) -> Computed:
+        """With copies of the tensors that the next replay would overwrite."""
+        if not self._lanes:
+            return sums, passes
+        tensors = tensors_in(passes) + [
+            tensor
+            for gradients in sums.values()
+            for name, tensor in gradients.items()
+            if any(lane.gradients.get(name) is tensor for lane in self._lanes)
+        ]
+        copies = dict(zip(map(id, tensors), clones(tensors), strict=True))
+        return map_tensors(lambda tensor: copies.get(id(tensor), tensor), (sums, passes))
+
+    def _run_eagerly(self, reason: str) -> None:
+        self._is_eager = True
+        self._drop()
+        self._process.emit("graphs", streams=0, reason=reason)
+        if not self._has_trained_on_replays:
+            self._process.emit("uses_graphs", value=False)
+
+    def _drop(self) -> None:
+        cuda.release_memory(self._device)  # No replay may be under way when its memory is freed.
+        for lane in self._lanes:
+            lane.graphs.clear()
+        self._lanes, self._unproven, self._unaudited = [], set(), None
+        cuda.release_memory(self._device)
+
+
+def _sum_by_level(
+    parts: Mapping[tree.Span, Tensors], count: int, nodes: Sequence[tree.Span]
+) -> dict[tree.Span, Tensors]:
+    """The sums of these nodes of the tree, in place, with one launch for all the additions of a level."""
+    levels: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def add(left: tuple[Tensors, int], right: tuple[Tensors, int]) -> tuple[Tensors, int]:
+        level = max(left[1], right[1]) + 1
+        levels[level] += [(left[0][name], tensor) for name, tensor in right[0].items() if name in left[0]]
+        return right[0] | left[0], level
+
+    leaves = {span: (tensors, 0) for span, tensors in parts.items()}
+    sums = {node: tree.finish(leaves, count, add, node)[0] for node in nodes}
+    for _, pairs in sorted(levels.items()):
+        for_each_dtype(add_each, [left for left, _ in pairs], [right for _, right in pairs])
+    return sums
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

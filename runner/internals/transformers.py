@@ -1,0 +1,21 @@
+"""Our patch of transformers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def masks_without_waits() -> Iterator[None]:
+    """Around a forward pass on rows that each hold one sequence.
+
+    transformers reads a GPU to learn whether any token is padding, and whether several sequences share a row. During a
+    capture it does not, and so takes other kernels. Within the block it never reads, and always takes the same ones.
+    """
+    from transformers import masking_utils
+
+    originals = masking_utils.is_tracing, masking_utils.find_packed_sequence_indices
+    vars(masking_utils).update(is_tracing=lambda *_: True, find_packed_sequence_indices=lambda *_: None)
+    try:
+        yield
+    finally:
+        masking_utils.is_tracing, masking_utils.find_packed_sequence_indices = originals
