@@ -23,10 +23,10 @@ resume_changed_code: false  # Go on although your source files have changed. The
 init_from: null  # A run folder or a weights file to start a new experiment from.
 
 batch:
-  size: 64  # Global, before scaling. loader takes that of a Lightning train_dataloader.
+  size: null  # Global, before scaling. Unset: that of a Lightning train_dataloader, or else 64.
   slices: null  # min(8, size); under parity=fast, one per replica.
-  shuffle: null  # true; under size=loader, the loader's own.
-  eval_rows: null  # Rows per evaluation slice: those of 8 training slices (1 for conversations), 256 at most.
+  shuffle: null  # As a Lightning train_dataloader does, or else true.
+  eval_rows: null  # Per evaluation slice: a loader's own batches, or 8 training slices (1 for conversations), 256 at most.
 
 trainer:
   nodes: 1
@@ -43,7 +43,7 @@ trainer:
   channels_last: false
   rewritten_parameters: []  # And large buffers, if a step writes to them. A run finds them, and lists here any that it found late.
   virtual_ranks: auto  # Let the slices of a step meet, as DDP's ranks do: auto, true or false.
-  max_epochs: 10
+  max_epochs: null  # 10, unless max_steps is set.
   min_epochs: null  # No callback stops the run before these.
   max_time: null  # DD:HH:MM:SS
   accumulate_grad_batches: 1
@@ -51,7 +51,7 @@ trainer:
   limit_val_batches: null
   limit_test_batches: null
   num_sanity_val_steps: 0
-  max_steps: null  # Wins over max_epochs.
+  max_steps: null  # With max_epochs, the run ends at whichever comes first.
   gradient_clip_val: null  # The largest norm of the whole gradient.
   gradient_clip_algorithm: norm  # norm, or value to clip each number.
   log_every_n_steps: 10

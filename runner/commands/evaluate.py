@@ -77,7 +77,7 @@ def _score_only(job: Job, stored: StoredRun, options: Namespace) -> None:
     weights = weights_file(stored, options.weights, WEIGHTS_CHOICES, option="--weights ")
     predictions = str(options.predictions.absolute()) if options.predictions else None
     job.config |= {"init_from": str(weights), "callbacks": {}}
-    job.config["trainer"]["max_steps"] = 0
+    job.config["trainer"] |= {"max_steps": 0, "max_epochs": None}
     job.config["debug"]["profile"] = False
     offered = _saved_encoding(stored, job.config, options.overrides, options.split)
     job.mode = Mode(

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from runner.cli import experiment_parser
 from runner.commands.train import prepare
 from runner.config.batching import Batching
+from runner.config.composition.chosen import void_settings
 from runner.config.composition.compose import Composer
+from runner.errors import InputError
 from runner.launch.dry_run import ask_loader, dry_run
 from runner.launch.local.spawner import Spawner
 from runner.records.terminal import report
@@ -17,10 +19,13 @@ def main(arguments: Sequence[str]) -> int:
     options = experiment_parser("plan", __doc__).parse_intermixed_args(arguments)
     composer = Composer(options.config_dir, options.config_name, ask_loader)
     _, job = prepare(composer, options.overrides)
-    batching = Batching.of(job.config)
     console = Console()
     with Spawner.kept() as spawner:
         facts = dry_run(job, spawner, console)
+    if refusal := void_settings(job, facts):
+        raise InputError(refusal)
+    job.config["batch"] = facts["config"]["batch"]
+    batching = Batching.of(job.config)
     members = batching.strategy.members(batching.replicas)
     console.say(report.opening(job, batching, facts, counted(len(members), "process")))
     console.say()

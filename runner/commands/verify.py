@@ -48,6 +48,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.steps < 1:
         raise InputError(f"--steps {options.steps} leaves nothing to compare. Give 1 or more.")
     composer, console = Composer(options.config_dir, options.config_name, ask_loader), Console()
+    composer.always_asks_loader = True  # The layouts follow from the slices.
     _, job = prepare(composer, options.overrides)
     if job.config["trainer"]["max_steps"] == 0:
         raise InputError("trainer.max_steps=0 leaves nothing to compare. Set it to 1 or more, or to null.")

@@ -97,6 +97,11 @@ def as_released(prefix: str, defaults: Config) -> Config:
     }
 
 
+def steps_overrule_epochs(summary: Config, trainer: Any) -> bool:
+    """Until release 0.3, a run that had trainer.max_steps ignored trainer.max_epochs."""
+    return "ends_at_first_limit" not in summary and isinstance(trainer, dict) and trainer.get("max_steps") is not None
+
+
 def is_layout(key: str, config: Config) -> bool:
     group, _, name = key.partition(".")
     is_listed = key in LAYOUT_KEYS or group in LAYOUT_GROUPS

@@ -74,7 +74,7 @@ class Batch(Schema):
     size: Annotated[Count, _should_be("a valid integer from 1, or loader")]
     slices: Count | None
     shuffle: bool
-    eval_rows: Count | None
+    eval_rows: Annotated[Count | Literal["loader"] | None, _should_be("a whole number from 1, loader or null")]
 
 
 class Generation(Schema):
@@ -103,7 +103,7 @@ class Trainer(Schema):
     channels_last: bool
     rewritten_parameters: list[str]
     virtual_ranks: Switch
-    max_epochs: Count
+    max_epochs: Count | None
     min_epochs: Natural | None
     max_time: Duration
     accumulate_grad_batches: Count

@@ -34,7 +34,7 @@ def dry_run(job: Job, spawner: Spawner, console: Console) -> Config:
     # cluster.interface may name one that only the cluster's hosts have.
     monitor = Monitor(Hosts(replace(job, config={**job.config, "cluster": {}}), [members[:1]], spawner), on_event)
     try:
-        leader = monitor.start(Assignment(members[0], members, job.config, job.tasks, None, job.mode))
+        leader = monitor.start(Assignment(members[0], members, job.config, job.tasks, None, job.mode, unset=job.unset))
         while not leader.facts:
             if failures:
                 raise error_for(*failures[0])
@@ -54,9 +54,8 @@ def ask_loader(job: Job) -> Config:
         try:
             return dry_run(replace(job, config=config, mode=Mode(reads_loader=True)), spawner, Console())["batch"]
         except (InputError, RunError) as error:
-            if "batch.size=loader" in str(error):
-                raise
             # A launcher for ssh or Slurm may lack data that the run's hosts have.
             raise type(error)(
-                f"{error}\nbatch.size=loader builds the data on this host. If only others have it, give a number."
+                f"{error}\nThe data was built on this host to read its loader's batch. "
+                "If only others have it, give batch.size a number and set batch.shuffle."
             ) from error

@@ -81,7 +81,7 @@ def _attempt_until_over(run: Run, hosts: Hosts, interruption: Interruption) -> O
     def assign(member: Member, members: list[Member]) -> Assignment:
         folder = str(run.folder.path) if member == members[0] else None
         assignment = Assignment(
-            member, members, job.config, job.tasks, folder, job.mode, run.sources.files, run.logger_client
+            member, members, job.config, job.tasks, folder, job.mode, run.sources.files, run.logger_client, job.unset
         )
         assignment.logs_replicas = hosts.is_elastic or run.has_been_resized
         if hosts.is_elastic:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import yaml
 
+from runner.config.identity import steps_overrule_epochs
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.files import to_json, write_text
@@ -67,6 +68,8 @@ class StoredRun:
                     f"{self.shown} has format {self.summary['format']}, which is newer than {FORMAT}. Upgrade Lockstep."
                 )
             self.config: Config = dict(yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8")))
+            if steps_overrule_epochs(self.summary, self.config.get("trainer")):
+                self.config["trainer"]["max_epochs"] = None
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
             raise InputError(
                 f"The {SUMMARY} or {CONFIG} of {self.shown} cannot be read: {error!r}.\n"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from runner.comm import Message
 from runner.config.batching import Batching
 from runner.config.comparable import experiment_hash
+from runner.config.composition.chosen import void_settings
 from runner.config.identity import fixed_settings
 from runner.config.job import Job
 from runner.contracts import Config
@@ -75,7 +76,8 @@ class Run:
     def objection(self, facts: Config) -> str | None:
         """Why the loaded experiment is not the one that this folder holds."""
         return (
-            changed_inputs(self.summary, facts, self.job.config)
+            void_settings(self.job, facts)
+            or changed_inputs(self.summary, facts, self.job.config)
             or self.sources.objection(facts["sources"], self.started)
             or (None if self.started else unrecorded_edits(self.job, self.batching, facts))
             or foreign_checkpoint(self.summary, facts, self.folder.path)
@@ -185,8 +187,11 @@ class Run:
         return Ended(self.job, code, self.summary, self._findings)
 
     def _adopt(self, facts: Config) -> None:
-        """Take over what only the loaded data could settle, such as the task and the number of steps."""
-        self.job.config, self.job.tasks = facts["config"], {}
+        """Take over what only the loaded data could settle, such as the task, the batch and the number of steps."""
+        self.job.config, self.job.tasks, self.job.unset = facts["config"], {}, []
+        self.batching = Batching.of(self.job.config)
+        recipe = self.batching.recipe
+        self.summary |= {"global_batch": recipe.size, "slices": recipe.slices, "lr": recipe.lr}
         self.job.choices.update(facts["choices"])
         del self.summary["task_candidates"]
         self.summary |= {"choices": self.job.choices, **recorded_facts(facts)}

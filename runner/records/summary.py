@@ -43,6 +43,7 @@ def first_summary(job: Job, batching: Batching) -> Config:
         "exact": True,
         "inexact_because": [],
         "overrides": job.overrides,
+        "unset": job.unset,
         "code": None,
         "checkpoints_name_run": job.earlier is None,
     }
@@ -51,6 +52,7 @@ def first_summary(job: Job, batching: Batching) -> Config:
         summary |= {"format": FORMAT, "status": "running"}  # Its next checkpoint has the present format.
         summary |= {"resumes": [*job.earlier.get("resumes", []), job.overrides]}
     return summary | {
+        "ends_at_first_limit": True,
         "replicas": batching.replicas,
         "global_batch": batching.recipe.size,
         "slices": batching.recipe.slices,

@@ -38,6 +38,11 @@ def carry_on(job: Job, stored: StoredRun) -> None:
         config["scheduler"]["total_steps"] = earlier["scheduler"].get("total_steps")
     if job.tasks and isinstance(node := job.tasks.get(stored.summary["choices"].get("task")), dict):
         config["task"], job.choices["task"], job.tasks = node, stored.summary["choices"]["task"], {}
+    if "task_candidates" not in stored.summary:  # Its data has been built, and has settled what was unset.
+        config["batch"] |= {
+            name: earlier["batch"][name] for name in stored.summary.get("unset", job.unset) if name in job.unset
+        }
+        job.unset = []
     changes = differences(experiment_settings(earlier), experiment_settings(config))
     if refused := {key: pair for key, pair in changes.items() if key not in LENGTH}:
         lines = [f"  {key} was {shown(old)}, and would be {shown(new)}" for key, (old, new) in refused.items()]
@@ -48,18 +53,20 @@ def carry_on(job: Job, stored: StoredRun) -> None:
     if changes:
         _refuse_shortening(changes, earlier, config, stored.summary)
     migrate(job, stored)
-    job.earlier = stored.summary
+    job.earlier, job.chosen = stored.summary, {}  # It has no setting that the stored run lacked.
 
 
 def _refuse_shortening(changes: dict[str, tuple[Any, Any]], earlier: Config, config: Config, summary: Config) -> None:
-    """Also refuses a new trainer.max_epochs that trainer.max_steps leaves without effect."""
+    """Also refuses a new limit that the other one leaves without effect."""
     old, new = planned_steps(earlier, summary), planned_steps(config, summary)
     if old is None or new is None or new > old:
         return
-    key, (_, value) = next(iter(changes.items()))
-    is_overruled = key == "trainer.max_epochs" and config["trainer"]["max_steps"] is not None
-    if new < old or is_overruled:
-        hint = " trainer.max_steps wins when it is set." if is_overruled else ""
+    limits = {key: config["trainer"][key.removeprefix("trainer.")] for key in LENGTH}
+    key, value = next(((key, limits[key]) for key in changes if limits[key] is not None), next(iter(limits.items())))
+    has_both = None not in limits.values()
+    if new < old or has_both:
+        both = " and ".join(f"{name}={limit}" for name, limit in limits.items())
+        hint = f" It ends at the first of {both}: raise both, or set one to null." if has_both else ""
         raise InputError(
             f"{key}={shown(value)} gives {new} steps, and the run has {old}.{hint}\nA run can only be made longer."
         )

@@ -27,7 +27,7 @@ def edits(stored: StoredRun) -> Changes | None:
     try:
         # A longer run is no other experiment.
         if (steps := planned_steps(config, summary)) is not None and steps < summary.get("total_steps", 0):
-            key = LENGTH[config["trainer"]["max_steps"] is None]
+            key = LENGTH[config["trainer"]["max_steps"] != steps]
             return {f"the number of steps, by {key},": (summary["total_steps"], steps)}
         if "settings" in summary:
             return changed_settings(summary["settings"], config) or None
@@ -42,14 +42,13 @@ def edits(stored: StoredRun) -> Changes | None:
 
 
 def planned_steps(config: Config, summary: Config) -> int | None:
-    trainer = config["trainer"]
-    if trainer["max_steps"] is not None:
-        return cast(int, trainer["max_steps"])
-    if "epochs" in summary:  # Its epochs differ in their number of steps.
-        return cast(
-            int, summary["total_steps"] + (trainer["max_epochs"] - summary["epochs"]) * summary["steps_per_epoch"]
-        )
-    return trainer["max_epochs"] * summary["steps_per_epoch"] if "steps_per_epoch" in summary else None
+    epochs, steps = config["trainer"]["max_epochs"], config["trainer"]["max_steps"]
+    if epochs is None or "steps_per_epoch" not in summary or steps == summary["total_steps"]:
+        return cast(int | None, steps)
+    # The summary has "epochs" if they differ in their number of steps.
+    whole = (epochs - summary.get("epochs", 0)) * summary["steps_per_epoch"]
+    whole += summary["total_steps"] if "epochs" in summary else 0
+    return cast(int, whole if steps is None else min(steps, whole))
 
 
 def _since_it_was_composed(stored: StoredRun, config: Config) -> Changes:

@@ -44,6 +44,8 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
     # A user may repeat the first command with resume= added.
     first = stored.summary["overrides"]
     may_change = [item for item in first if is_layout(key_of(item), stored.config) or key_of(item) in LENGTH]
+    if completed(stored.config)["trainer"]["max_epochs"] is None:  # Its length is in steps by now.
+        may_change = [item for item in may_change if key_of(item) != "trainer.max_epochs"]
     overrides = [item for item in overrides if item not in first or item in may_change]
     # A key that the first command added is in the stored config by now.
     overrides = [f"++{item.lstrip('+')}" if item in first and item.startswith("+") else item for item in overrides]
@@ -55,7 +57,7 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
 
 def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) -> tuple[DictConfig, Job]:
     """The stored config with these overrides. It needs none of the config files that the run was composed from."""
-    with _offered(composer, stored):
+    with _offered(composer, stored, overrides):
         composed = composer.compose(overrides, config_name=STORED)
     job = composer.job(composed, adaptable=True)
     job.choices = {
@@ -64,6 +66,8 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
         **{k: v for k, v in job.choices.items() if v and v != STORED},
     }
     job.tasks = job.tasks or stored.summary.get("task_candidates", {})
+    if "task_candidates" in stored.summary:  # It ended before its data was built.
+        job.unset = [name for name in stored.summary.get("unset", ()) if f"batch.{name}" not in map(key_of, overrides)]
     # The user's modules and relative paths are found from the folder where the run began.
     if not job.placement and os.path.isdir(first := stored.summary["working_folder"]) and first != job.working_folder:
         for name in declared("paths", "data", job.config):
@@ -76,7 +80,7 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
 
 
 @contextmanager
-def _offered(composer: Composer, stored: StoredRun) -> Iterator[None]:
+def _offered(composer: Composer, stored: StoredRun, overrides: Sequence[str]) -> Iterator[None]:
     """Offer Hydra the stored config, with each group's node as a choice, so that overrides work as they always do."""
 
     def defaults_of(name: str) -> Any:
@@ -84,6 +88,10 @@ def _offered(composer: Composer, stored: StoredRun) -> Iterator[None]:
         return OmegaConf.to_container(found.config) if found else {}
 
     store, config = ConfigStore.instance(), escaped(stored.config)
+    limits = {key.removeprefix("trainer."): key in map(key_of, overrides) for key in LENGTH}
+    if any(is_typed and config["trainer"].get(name) is None for name, is_typed in limits.items()):
+        # A length in steps replaces one in epochs, and the other way round.
+        config["trainer"] |= dict.fromkeys(limits)
     for group in GROUPS:
         node, built_in = config.pop(group), defaults_of(f"{group}/{stored.summary['choices'].get(group)}")
         known = built_in.get("_target_") == node.get("_target_") and str(node.get("_target_")).startswith("runner.")

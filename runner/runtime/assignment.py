@@ -12,7 +12,7 @@ class Mode:
     checks_links: bool = False
     """For doctor, in place of training."""
     reads_loader: bool = False
-    """For batch.size=loader: build the data alone, and report how its training loader makes batches."""
+    """Build the data alone, and report how its training loader makes batches."""
     traced_steps: int = 0
     """For verify: train only this many steps, and send the hashes of all that they read and compute."""
     evaluates: bool = False
@@ -48,6 +48,8 @@ class Assignment:
     sources: Config = field(default_factory=dict)
     """The user's source files that the run has imported before, by module."""
     logger_client: ClientInfo | None = None
+    unset: list[str] = field(default_factory=list)
+    """The keys under `batch` that the data's loaders decide, if it has any."""
     logs_replicas: bool = False
     """Whether their number may change, so that the history gives it."""
     run_folder: str | None = None

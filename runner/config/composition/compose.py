@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -30,22 +31,24 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from runner.config import discovery, limits
 from runner.config.batching import check, with_defaults
 from runner.config.build import build
-from runner.config.composition import loader_batch, resolvers, template, user_files
+from runner.config.composition import resolvers, template, user_files
 from runner.config.composition.choices import choices_of
+from runner.config.composition.chosen import chosen_settings, is_read, references
 from runner.config.composition.explain import explained
-from runner.config.composition.loader_batch import AskLoader, LoaderBatches
+from runner.config.composition.loader_batch import USUAL, AskLoader, LoaderBatches
 from runner.config.composition.placement import place
-from runner.config.identity import as_released, key_of
+from runner.config.identity import as_released, key_of, steps_overrule_epochs
 from runner.config.job import Job
 from runner.config.places import local_path
-from runner.config.schema import Root
+from runner.config.schema import Batch, Root
 from runner.config.trainer_keys import equivalent
-from runner.config.validate import schema_of, validated
+from runner.config.validate import schema_of, schemas, validated
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.internals.hydra import Hydra, Loader, create_config_search_path, get_omega_conf_dumper
 
 PRIMARY = "lockstep"
+DEFAULT_EPOCHS = 10
 TASKS = ("classification", "regression")
 # Their keys are the user's to name, so adding one needs no +.
 OPEN_MAPPINGS = ("callbacks.", "callbacks={", "task.metrics.", "task.metrics={", "task.loss.", "task.loss={")
@@ -60,7 +63,14 @@ class Composer:
     def __init__(
         self, config_dirs: Sequence[str] = (), config_name: str | None = None, ask_loader: AskLoader | None = None
     ) -> None:
+        self.always_asks_loader = False
+        """Whether a job's batch must be final before any of its processes starts."""
+        self._summary: Config | None = None
+        """That of the run whose config.yaml is the primary config."""
         if config_name and os.path.dirname(config_name) and os.path.isfile(config_name):  # Such as a run's config.yaml.
+            with suppress(OSError, ValueError):
+                if Path(config_name).name == "config.yaml":
+                    self._summary = json.loads(Path(config_name).with_name("summary.json").read_bytes())
             config_dirs, config_name = [os.path.dirname(config_name), *config_dirs], os.path.basename(config_name)
         self._loader_batches = LoaderBatches(ask_loader)
         self.config_dirs, self.config_name = config_dirs, config_name or PRIMARY
@@ -117,8 +127,15 @@ class Composer:
                 self._warn(f"{choice} is the built-in choice. {file} is for Lightning's own Trainer, and is not read.")
         with explained(self.loader):
             placement = place(composed, overrides, adaptable)
-            if folder is None:  # hydra.run.dir may read ${hydra:…}.
-                HydraConfig.instance().set_config(composed)
+            HydraConfig.instance().set_config(composed)  # hydra.run.dir may read ${hydra:…}.
+            batch = {name: _setting(composed, f"batch.{name}") for name in Batch.model_fields}
+            unset = [name for name, value in batch.items() if value is None or (name, value) == ("size", "loader")]
+            length = self._length(composed, overrides)
+
+            def filled(loaders: Config) -> Config:
+                return length | {f"batch.{name}": loaders.get(name, USUAL[name]) for name in USUAL if name in unset}
+
+            _write(composed, filled({}))
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
             folder = os.path.abspath(folder or local_path(str(composed.hydra.run.dir), "hydra.run.dir"))
             if folder_is_default and placement and placement.job_id:
@@ -130,31 +147,51 @@ class Composer:
             HydraConfig.instance().set_config(composed)
             environment = dict(composed.hydra.job.env_set)  # It holds those of env_copy too.
             template.refuse_secret(environment)
-            follows_loader = OmegaConf.select(composed, "batch.size") == "loader"
-        job = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=environment)
-
-        def trial(size: int) -> Job:
-            return self._resolved_job(job, deepcopy(composed), {"size": size})
-
-        batch = self._loader_batches.of(trial, completed({})["batch"]["size"]) if follows_loader else {}
-        job = self._resolved_job(job, composed, batch)
+        bare = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=environment)
+        job = self._resolved_job(bare, composed, filled({}))
+        job.chosen = chosen_settings(job, composed, self.loader, self.config_name, self._built_in)
+        is_users = job.config["data"]["_target_"] not in schemas()
+        # Usually the run's own processes take the loaders' settings, which saves building the data twice.
+        if batch["size"] == "loader" or (is_users and self._needs_loader(composed, job.config, unset)):
+            loaders = self._loader_batches.of(
+                lambda tried: self._resolved_job(job, deepcopy(composed), filled(tried)), batch["size"] == "loader"
+            )
+            job = self._resolved_job(job, composed, filled(loaders))
+        job.unset = unset if is_users else []
         check(job.config, allow_idle=adaptable)
         for message in filter(None, (equivalent(key_of(item)) for item in overrides if not item.startswith("~"))):
             self._warn(message)  # Only a key that the template's trainer group has, and that is ignored, gets here.
+        if job.unset:  # So that Hydra's copy of the config does not pin what a loader may yet replace.
+            _write(composed, {f"batch.{name}": batch[name] for name in USUAL if name in unset})
         job.hydra_files, job.placement = hydra_files(composed) if files else {}, placement
         return job
 
-    def _resolved_job(self, bare: Job, composed: DictConfig, batch: Config) -> Job:
-        """`batch` has what stands in for batch.size=loader."""
+    def _length(self, composed: DictConfig, overrides: Sequence[str]) -> Config:
+        trainer = {name: _setting(composed, f"trainer.{name}") for name in ("max_epochs", "max_steps")}
+        if all(limit is None for limit in trainer.values()):
+            return {"trainer.max_epochs": DEFAULT_EPOCHS}
+        is_stored = self._summary is not None and "trainer.max_epochs" not in map(key_of, overrides)
+        return {"trainer.max_epochs": None} if is_stored and steps_overrule_epochs(self._summary or {}, trainer) else {}
+
+    def _needs_loader(self, composed: DictConfig, config: Config, unset: list[str]) -> bool:
+        """Whether the job can be neither resolved nor checked without the training loader's settings."""
+        if not (names := USUAL.keys() & unset):
+            return False
+        read = references(composed, ("hydra", "data"))
+        lacks_rows = "size" in names and (config["batch"]["slices"] or 0) > USUAL["size"]
+        return self.always_asks_loader or lacks_rows or any(is_read(f"batch.{name}", read) for name in names)
+
+    def _resolved_job(self, bare: Job, composed: DictConfig, filled: Config) -> Job:
+        """`filled` has the values of unset keys."""
         with explained(self.loader):
-            config = with_defaults(self._validated(composed, batch))
+            config = with_defaults(self._validated(composed, filled))
         job = replace(bare, config=config, choices=choices_of(composed, config, self.loader), tasks={})
         if job.choices.get("task") == "auto":
-            self._offer_tasks(job, batch)
+            self._offer_tasks(job, filled)
         return job
 
-    def _validated(self, composed: DictConfig, batch: Config) -> Config:
-        loader_batch.write(composed, batch)
+    def _validated(self, composed: DictConfig, filled: Config) -> Config:
+        _write(composed, filled)
         config = template.without_stock_trainer(_resolved(composed))
         return validated(completed(config) if self._user else config)  # The primary config may be the user's.
 
@@ -170,7 +207,7 @@ class Composer:
             self._warned.add(text)
             print(f"Warning: {text}", file=sys.stderr)
 
-    def _offer_tasks(self, job: Job, batch: Config) -> None:
+    def _offer_tasks(self, job: Job, filled: Config) -> None:
         """For task=auto: take the data's own task, or compose each task, for a choice once the data is read."""
         own = getattr(schema_of(job.config["data"]["_target_"]), "task", None)
         others = [override for override in job.overrides if not override.startswith("task=")]
@@ -178,7 +215,7 @@ class Composer:
             try:
                 # task=auto is composed as the first task.
                 is_composed = name == TASKS[0]
-                config = job.config if is_composed else self._validated(self.compose([f"task={name}", *others]), batch)
+                config = job.config if is_composed else self._validated(self.compose([f"task={name}", *others]), filled)
                 job.tasks[name] = config["task"]
             except InputError as error:
                 if own:
@@ -196,6 +233,19 @@ def completed(config: Config) -> Config:
         if isinstance(config.get(key), dict):
             added[key] = defaults[key] | config[key]
     return config | added
+
+
+def _setting(composed: DictConfig, key: str) -> Any:
+    group, _, name = key.partition(".")
+    return node[name] if isinstance(node := composed.get(group), DictConfig) and name in node.keys() else None  # noqa: SIM118
+
+
+def _write(composed: DictConfig, settings: Config) -> None:
+    """Into the config itself, so that ${batch.size} reads a number."""
+    for key, value in settings.items():
+        group = key.partition(".")[0]
+        if group not in composed or isinstance(composed[group], DictConfig):  # Else its schema reports it.
+            OmegaConf.update(composed, key, value, force_add=True)
 
 
 def _built_in() -> Path:

@@ -1,8 +1,6 @@
-"""batch.size=loader, replaced by the training loader's own numbers before anything else reads it."""
+"""The training loader's own batch, where it must be known before the run's processes build the data."""
 
 from collections.abc import Callable
-
-from omegaconf import DictConfig, OmegaConf
 
 from runner.config.job import Job
 from runner.config.validate import schemas
@@ -10,8 +8,10 @@ from runner.contracts import Config
 from runner.errors import InputError
 from runner.files import to_json
 
+USUAL: Config = {"size": 64, "shuffle": True}
+
 AskLoader = Callable[[Job], Config]
-"""The keys under `batch` that the job's training loader sets. Only a process that builds the data can tell."""
+"""The keys under `batch` that the job's loaders set, if it has any. Only a process that builds the data can tell."""
 
 
 class LoaderBatches:
@@ -21,38 +21,32 @@ class LoaderBatches:
         self._ask = ask
         self._known: dict[str, Config] = {}
 
-    def of(self, trial: Callable[[int], Job], usual_size: int) -> Config:
-        """`trial` gives the job as it would be with that batch.size. A loader that has none keeps the usual one."""
-        job = trial(usual_size)
+    def of(self, trial: Callable[[Config], Job], is_required: bool) -> Config:
+        """`trial` gives the job as it would be with such a loader. batch.size=loader requires that there is one."""
+        job = trial({})
         if (target := job.config["data"]["_target_"]) in schemas():
-            raise no_loader(target)
-        if (source := _source(job)) != _source(trial(2 * usual_size)):
+            found = {}
+        elif (source := _source(job)) != _source(trial({"size": 2 * USUAL["size"]})):
+            if is_required:
+                raise InputError(
+                    "batch.size=loader reads the loader's size, and the data's settings read ${batch.size}.\n"
+                    "Write a number in one of the two places."
+                )
+            found = {}
+        elif self._ask is None:
+            if is_required:
+                raise InputError("batch.size=loader needs a process that builds the data. Here, give a number.")
+            found = {}
+        else:
+            if source not in self._known:
+                self._known[source] = self._ask(job)
+            found = self._known[source]
+        if is_required and not found:
             raise InputError(
-                "batch.size=loader reads the loader's size, and the data's settings read ${batch.size}.\n"
-                "Write a number in one of the two places."
+                f"batch.size=loader takes the size of a train_dataloader, and the data, {target}, has none.\n"
+                "Give the rows of a step, as in batch.size=64."
             )
-        if self._ask is None:
-            raise InputError("batch.size=loader needs a process that builds the data. Here, give a number.")
-        if source not in self._known:
-            self._known[source] = self._ask(job)
-        return {"size": usual_size, **self._known[source]}
-
-
-def no_loader(target: str) -> InputError:
-    return InputError(
-        f"batch.size=loader takes the size of a train_dataloader, and the data, {target}, has none.\n"
-        "Give the rows of a step, as in batch.size=64."
-    )
-
-
-def write(composed: DictConfig, batch: Config) -> None:
-    """Into the config itself, so that ${batch.size} reads a number. A batch.shuffle that is set wins."""
-    if "batch" in composed and not isinstance(composed.batch, DictConfig):
-        return  # Its schema reports it.
-    if "size" in batch:
-        OmegaConf.update(composed, "batch.size", batch["size"])
-    if OmegaConf.select(composed, "batch.shuffle") is None:
-        OmegaConf.update(composed, "batch.shuffle", batch.get("shuffle", True), force_add=True)
+        return found
 
 
 def _source(job: Job) -> str:

@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning import LightningDataModule, LightningModule
 from pytorch_lightning.callbacks import Timer
 
-from runner.config.batching import Batching
+from runner.config.batching import Batching, check
 from runner.config.build import build, locate, parameters
 from runner.contracts import Config, Task
 from runner.engine.audit.auditor import Auditor, has_custom_layers
@@ -161,7 +161,7 @@ class Experiment:
         hashes = {name: split.hash for name, split in self.data.splits.items()}
         if self._order:
             hashes["train"] = digest([hashes["train"], self._order])
-        is_uneven = self.calendar.accumulates and self.config["trainer"]["max_steps"] is None
+        is_uneven = self.calendar.accumulates and self.config["trainer"]["max_steps"] != self.total_steps
         return {
             "config": self.config,
             "choices": self.choices,
@@ -316,7 +316,10 @@ class Experiment:
 
     def _data(self) -> Data:
         assignment = self.process.assignment
-        self.source = datasets(self.config, not assignment.tasks, **assignment.mode.data_arguments)
+        self.source = datasets(self.config, not assignment.tasks, assignment.unset, **assignment.mode.data_arguments)
+        if "size" in assignment.unset:  # A loader may have set it.
+            self.batching = check(self.config, allow_idle=not assignment.mode.only_trains)
+            self.recipe = self.batching.recipe
         if isinstance(self.source, Loaded):
             self.warnings += self.source.warnings
             self._more_facts["was_split_again"] = self.source.was_split_again
@@ -347,7 +350,8 @@ class Experiment:
         )
         self.monitor = learner.monitor(self.config["task"])
         self._more_facts["monitor_guessed"] = bool(self.monitor.name) and not self.config["task"].get("monitor_mode")
-        self._more_facts["unused_settings"] = ["task.loss", "task.metrics", "task.class_weights"]
+        unused = [] if "configured_task" in named else ["task.loss", "task.metrics", "task.class_weights"]
+        self._more_facts["unused_settings"] = unused
         return learner
 
     @cached_property

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from runner.config.build import build
 from runner.contracts import Config, Recipe
 from runner.engine.data.calendar import Calendar
-from runner.engine.data.plans import FirstBatches, Streamed
+from runner.engine.data.plans import FirstBatches, Streamed, UnevenEvaluation
 from runner.engine.data.splits import Data, kind_of
 from runner.engine.data.streams import Stream
 from runner.engine.lightning.datamodule import Loaded
@@ -23,7 +23,7 @@ class Length(NamedTuple):
     @classmethod
     def of(cls, trainer: Config, plan: Plan, accumulation: dict[int, int], adds_an_epoch: bool = False) -> "Length":
         batches, steps, epochs = plan.steps_per_epoch, trainer["max_steps"], trainer["max_epochs"]
-        if steps is not None:
+        if epochs is None:
             calendar = Calendar(batches, accumulation)
             return cls(calendar, steps, -(-calendar.batches_in(steps) // batches))
         if adds_an_epoch:
@@ -31,7 +31,8 @@ class Length(NamedTuple):
                 epochs: batches + 1
             }
         calendar = Calendar(batches, accumulation)
-        return cls(calendar, calendar.steps_in(epochs + adds_an_epoch), epochs)
+        whole = calendar.steps_in(epochs + adds_an_epoch)
+        return cls(calendar, whole if steps is None else min(steps, whole), epochs)
 
 
 def training_plan(config: Config, source: Any, data: Data, recipe: Recipe) -> tuple[Plan, str | None]:
@@ -64,15 +65,20 @@ def training_plan(config: Config, source: Any, data: Data, recipe: Recipe) -> tu
 
 def evaluation_plans(config: Config, source: Any, data: Data) -> dict[str, EvaluationPlan]:
     """A limit counts batches of the loader's size, as in Lightning, and without a loader those of batch.size."""
-    plans = {}
+    plans: dict[str, EvaluationPlan] = {}
+    eval_rows, most_slices = config["batch"]["eval_rows"], config["debug"]["eval_slices"]
+    keeps_batches = eval_rows == "loader"
     for name, split in data.splits.items():
         loader = source.loaders[name] if isinstance(source, Loaded) else None
+        if keeps_batches and (sizes := source.batch_sizes.get(name)):
+            plans[name] = UnevenEvaluation(sizes[: _limited(config, name, len(sizes))], most_slices)
+            continue
         is_batched = loader is not None and loader.batch_sampler is None
-        size = 1 if is_batched else getattr(loader, "batch_size", None) or config["batch"]["size"]
-        rows = split.rows if name == "train" else min(split.rows, size * _limited(config, name, -(-split.rows // size)))
-        plans[name] = EvaluationPlan(
-            rows, 1 if is_batched else config["batch"]["eval_rows"], config["debug"]["eval_slices"]
-        )
+        rows, size = split.rows, 1 if is_batched else getattr(loader, "batch_size", None) or config["batch"]["size"]
+        if name != "train":
+            rows -= rows % size if keeps_batches and source.loaders[name].drop_last else 0
+            rows = rows and min(rows, size * _limited(config, name, -(-rows // size)))
+        plans[name] = EvaluationPlan(rows, size if is_batched or keeps_batches else eval_rows, most_slices)
     return plans
 
 

@@ -1,6 +1,6 @@
 """Calling a config's data `_target_`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,9 @@ from pytorch_lightning import LightningModule
 from pytorch_lightning.core.hooks import DataHooks
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from runner.config.batching import Batching
+from runner.config.batching import Batching, with_defaults
 from runner.config.build import build, locate
+from runner.config.composition.loader_batch import USUAL
 from runner.contracts import Config
 from runner.engine.data.splits import kind_of
 from runner.engine.data.streams import Reading, Stream
@@ -19,11 +20,28 @@ from runner.engine.lightning.effects.attributes import engine_attributes
 from runner.engine.state.snapshot import Snapshot
 
 
-def datasets(config: Config, task_is_chosen: bool, **offered: Any) -> Any:
-    """What the target returns, with a LightningDataModule opened into its data sets, and streams given numbers."""
+def datasets(config: Config, task_is_chosen: bool, unset: Collection[str] = (), **offered: Any) -> Any:
+    """What the target returns, with a LightningDataModule opened into its data sets, and streams given numbers.
+
+    Its loaders' own settings take the place of the `unset` keys of `config["batch"]`.
+    """
+
+    def settle(settings: Config) -> None:
+        config["batch"] = with_defaults({**config, "batch": config["batch"] | settings})["batch"]
+
+    def follow(loaders: Config) -> None:
+        settle({name: value for name, value in {"slices": None, **loaders}.items() if name in unset})
+
     source = source_of(config, task_is_chosen, **offered)
     if has_loaders(source):
-        return Loaded(source, config["batch"], partial(_stream, config))
+        loaded = Loaded(source, follow, partial(_stream, config))
+        if loaded.makes_own_batches and any(config["batch"][name] != usual for name, usual in USUAL.items()):
+            loaded.warnings.append(
+                "batch.size and batch.shuffle have no effect: train_dataloader makes its own batches."
+            )
+        return loaded
+    if config["batch"]["eval_rows"] == "loader":  # A stored run may be evaluated on other data.
+        settle({"eval_rows": None})
     if isinstance(source, dict):
         for split, dataset in source.items():
             if isinstance(dataset, IterableDataset):
@@ -67,7 +85,8 @@ def _stream(config: Config, split: str, dataset: Any, collate: Callable[[Any], A
     batches = limit if type(limit) is int else None
     if split == "train" and batches is None and trainer["max_steps"] is not None:
         batches = trainer["max_steps"] * trainer["accumulate_grad_batches"] + 1
-    block = ours if split == "train" or size is None else config["batch"]["eval_rows"]
+    eval_rows = size if config["batch"]["eval_rows"] == "loader" else config["batch"]["eval_rows"]
+    block = ours if split == "train" or size is None else eval_rows or ours
     most = None if batches is None else batches * (ours if split == "train" else size or ours)
     return Stream(dataset, collate, Reading(config["seed"], block, most, trainer["timeout"]), _undoing)
 

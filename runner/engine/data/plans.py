@@ -7,7 +7,7 @@ import numpy as np
 from runner.engine.device.digests import digest
 from runner.engine.device.randomness import own_randomness, seed_all
 from runner.errors import InputError, RunError
-from runner.plan import Plan, Rows
+from runner.plan import EvaluationPlan, Plan, Rows
 from runner.seeds import Purpose, derive
 
 # Beyond the first epoch and the last two. An asynchronous worker may ask for a batch that is several steps old.
@@ -76,6 +76,17 @@ class Sampled:
             if len(self._epochs) > 3 and len(self._epochs) * self.rows_per_epoch > MOST_KEPT_ROWS:
                 del self._epochs[list(self._epochs)[1]]
         return self._epochs[epoch]
+
+
+class UnevenEvaluation(EvaluationPlan):
+    """Every row once, in order, in slices of these sizes."""
+
+    def __init__(self, sizes: Sequence[int], limit: int | None) -> None:
+        self._starts = np.cumsum([0, *sizes[:limit]])
+        self.total, self.count = int(self._starts[-1]), len(self._starts) - 1
+
+    def rows(self, index: int) -> Rows:
+        return np.arange(self._starts[index], self._starts[index + 1])
 
 
 class Streamed:

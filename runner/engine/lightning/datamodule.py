@@ -52,9 +52,12 @@ class GivenLoaders(DataHooks):
 class Loaded(Splits):
     """The splits of `source`, a LightningDataModule or a LightningModule that has loaders of its own."""
 
-    def __init__(self, source: Any, batch: Config, streaming: Streaming) -> None:
-        self.source, self._streaming = source, streaming
-        self.was_split_again = self.has_other_layers = False
+    def __init__(self, source: Any, follow: Callable[[Config], None], streaming: Streaming) -> None:
+        """`follow` is given the loaders' own values for the keys under `batch`, before any stream is read."""
+        self.source, self._follow, self._streaming = source, follow, streaming
+        self.was_split_again = self.has_other_layers = self.makes_own_batches = False
+        self.batch_sizes: dict[str, list[int]] = {}
+        """For each split whose evaluation follows a sampler."""
         self.given: dict[str, Any] = {}
         """What each of the source's methods returned."""
         self.loaders: dict[str, Loader] = {}
@@ -70,7 +73,7 @@ class Loaded(Splits):
             for kind in wanted:
                 if (given := getattr(source, f"{kind}_dataloader")()) is not None:
                     self.given[kind] = given
-                    datasets |= self._open(kind, given, batch)
+                    datasets |= self._open(kind, given)
         replace(source, "teardown")  # Its data sets serve until the process ends.
         super().__init__(datasets)
 
@@ -85,17 +88,23 @@ class Loaded(Splits):
         loader = self.loaders["train"]
         return loaders.sampled_plan(loader, self.source, recipe, seed) if loaders.has_own_order(loader) else None
 
-    def _open(self, kind: str, given: Any, batch: Config) -> dict[str, Any]:
+    def _open(self, kind: str, given: Any) -> dict[str, Any]:
         found = loaders.flattened(given, kind)
-        if kind == "train" and (len(found) > 1 or isinstance(given, dict | CombinedLoader)):
+        is_combined = kind == "train" and (len(found) > 1 or isinstance(given, dict | CombinedLoader))
+        if kind == "train" and found:
+            self.makes_own_batches = is_combined or loaders.has_own_batches(found[0])
+            self._follow(
+                {"eval_rows": "loader", **({} if self.makes_own_batches else loaders.batch_settings(found[0]))}
+            )
+        if is_combined:
             self.loaders[kind] = found[0]
             combined = given if isinstance(given, CombinedLoader) else CombinedLoader(given, "max_size_cycle")
-            self.warnings.append("batch.size and batch.shuffle have no effect: combined loaders keep their own.")
             return {kind: Combined(combined, self._transfer(kind, 0))}
         datasets = {}
         for number, loader in enumerate(found):
             self.loaders[split := f"{kind}_{number}" if number else kind] = loader
-            self.warnings += _warnings_about(loader, kind, batch)
+            if loader.worker_init_fn is not None:
+                self.warnings.append(f"{kind}_dataloader's worker_init_fn is not called: each slice is seeded for you.")
             datasets[split] = self._unwrap(loader, split, self._transfer(kind, number))
         return datasets
 
@@ -106,9 +115,9 @@ class Loaded(Splits):
         if split != "train" and loaders.has_own_order(loader):  # Every evaluation reads the same rows.
             with own_randomness():
                 seed_all(0)
-                dataset = Subset(
-                    dataset, np.concatenate([[], *loaders.Order(loader, self.source).batches(0)]).astype(int).tolist()
-                )
+                batches = list(loaders.Order(loader, self.source).batches(0))
+            self.batch_sizes[split] = list(map(len, batches))
+            dataset = Subset(dataset, np.concatenate([[], *batches]).astype(int).tolist())
         return (
             dataset if collate is default_collate and transfer is loaders.same else Collated(dataset, collate, transfer)
         )
@@ -151,24 +160,3 @@ class Loaded(Splits):
             set_host_state(first_state)
             self.source.setup("test")
             self.was_split_again = True
-
-
-def _warnings_about(loader: Loader, split: str, batch: Config) -> list[str]:
-    """One for each of the loader's settings that has no effect."""
-    warnings = []
-    if split == "train" and loaders.has_own_batches(loader):
-        warnings.append("batch.size and batch.shuffle have no effect: train_dataloader makes its own batches.")
-    elif split == "train":
-        for key, theirs in loaders.batch_settings(loader).items():
-            argument, unset = ("batch_size", "") if key == "size" else (key, " with batch.shuffle unset")
-            if theirs != batch[key]:
-                warnings.append(
-                    f"batch.{key}={str(batch[key]).lower()} takes the place of train_dataloader's {argument}={theirs}. "
-                    f"To train as that loader would, set batch.{key}={str(theirs).lower()}, "
-                    f"or batch.size=loader{unset}."
-                )
-    elif loader.drop_last:
-        warnings.append(f"{split}_dataloader has drop_last=True, but evaluation counts every row.")
-    if loader.worker_init_fn is not None:
-        warnings.append(f"{split}_dataloader's worker_init_fn is not called: each slice is seeded for you.")
-    return warnings

@@ -164,8 +164,6 @@ def has_own_order(loader: Loader) -> bool:
 
 def batch_settings(loader: Loader) -> Config:
     """The keys under `batch` that take the place of a training loader's arguments, with the loader's own values."""
-    if has_own_batches(loader):
-        return {}
     shuffles = {"shuffle": isinstance(loader.sampler, RandomSampler)}
     return {"size": loader.batch_size, **(shuffles if is_numbered(loader) and not has_own_order(loader) else {})}
 

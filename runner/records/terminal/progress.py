@@ -50,11 +50,6 @@ class Progress:
         idle = batching.replicas - batching.recipe.slices
         if idle > 0 and batching.strategy.shares_batches and not job.scratch:
             self.warn_once(f"The experiment has {batching.recipe.slices} slices, so {idle} of the replicas will idle.")
-        for override in job.overrides:
-            if override.lstrip("+").startswith(tuple(facts.get("unused_settings", ()))):
-                self.warn_once(
-                    f"{override} has no effect: the LightningModule has its own. Set the model's arguments instead."
-                )
         if job.earlier and (text := _outlasted_schedule(job, batching, facts)):
             self.warn_once(text)
         for text in facts["warnings"]:

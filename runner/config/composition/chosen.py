@@ -1,0 +1,86 @@
+"""Which settings the user has set, and which their config reads through ${…}."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config.identity import key_of
+from runner.config.job import Job
+from runner.contracts import Config
+from runner.internals.hydra import Loader
+from runner.text import shown
+
+# The groups whose settings a LightningModule can make void.
+REPLACEABLE = ("optimizer", "scheduler", "task")
+REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w.]+)\s*[,}]")
+
+
+def is_read(key: str, references: Collection[str]) -> bool:
+    return any(_is_under(key, other) or _is_under(other, key) for other in references)
+
+
+def references(composed: DictConfig, without: Collection[str]) -> set[str]:
+    """The keys that are interpolated outside the top-level nodes `without`."""
+    nodes: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, [str(k) for k in composed if k not in without]))
+    return set(REFERENCE.findall(str(nodes)))
+
+
+def chosen_settings(job: Job, composed: DictConfig, loader: Loader, primary: str, built_in: Path) -> dict[str, str]:
+    """Those in `REPLACEABLE`, for `Job.chosen`."""
+    keys = [key_of(item) for item in job.overrides if not item.startswith("~")]
+    for path, package, file in loader.latest_user_files():
+        keys += [entry.get_group_path() for entry in file.defaults_list or () if entry.is_override()]
+        settings = dict(_leaves(OmegaConf.to_container(file.config), package))
+        if path.removesuffix(".yaml") == primary.removesuffix(".yaml"):  # It may have to spell out our defaults.
+            usual = [item for group in REPLACEABLE for item in _options(built_in, group)]
+            settings = {key: value for key, value in settings.items() if (key, value) not in usual}
+        keys += settings
+    if not (keys := [key for key in keys if key.partition(".")[0] in REPLACEABLE]):
+        return {}
+    # A run's name or folder does nothing with a value.
+    read = references(composed, ("hydra", "logger", *REPLACEABLE))
+    return {key: shown(job.choices.get(key) or _value(job.config, key)) for key in keys if not is_read(key, read)}
+
+
+def void_settings(job: Job, facts: Config) -> str | None:
+    """A refusal, if the model has turned out to be a LightningModule that does without some of `job.chosen`."""
+    unused = facts.get("unused_settings", ())
+    void = {key: value for key, value in job.chosen.items() if any(_is_under(key, one) for one in unused)}
+    lines = [
+        f"{key}={value} would have no effect, since {job.config['model']['_target_']} "
+        + ("computes its own loss and metrics." if key.startswith("task") else "has its own configure_optimizers.")
+        for key, value in void.items()
+    ]
+    if not lines:
+        return None
+    example = next((key for key in void if "." in key and not key.endswith("_target_")), "optimizer.lr")
+    return "\n".join(lines) + (
+        "\nLeave that out and set the module's own arguments under model, or pass it on to one of them, as in "
+        f"'++model.{example.rpartition('.')[2]}=${{{example}}}'."
+    )
+
+
+def _is_under(key: str, node: str) -> bool:
+    return f"{key}.".startswith(f"{node}.")
+
+
+def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(node, dict):
+        yield key, node
+        return
+    for name, value in node.items():
+        yield from _leaves(value, f"{key}.{name}".lstrip("."))
+
+
+def _options(built_in: Path, group: str) -> Iterator[tuple[str, Any]]:
+    for file in (built_in / group).glob("*.yaml"):
+        yield from _leaves(OmegaConf.to_container(OmegaConf.load(file)), group)
+
+
+def _value(node: Any, key: str) -> Any:
+    for name in key.split("."):
+        node = node.get(name) if isinstance(node, dict) else node
+    return node
