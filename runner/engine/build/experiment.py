@@ -228,6 +228,8 @@ class Experiment:
         sets = {f"data.{name}": split.dataset for name, split in self.data.splits.items()}
         roots = {name: one.source if isinstance(one, Stream) else one for name, one in sets.items()}
         roots |= {"datamodule": self.datamodule, **self.learner.roots()}
+        if isinstance(self.source, Loaded) and self.has_hooks:
+            roots |= self.source.follow_hooks(self.module, self.hooks_reach_slices)
         self.state = TrackedState(roots, self.learner.untracked, self.module, self.device)
         if isinstance(self.source, Loaded):
             self.batches.reading = self.source.reading

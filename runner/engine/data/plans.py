@@ -1,6 +1,7 @@
 """Plans that follow a user's sampler or stream, and plans that are made from another."""
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -45,12 +46,15 @@ class Sampled:
     """Each process draws every epoch's batches in turn, under the plan's seed.
 
     So a sampler that keeps a generator or a counter of its own gives one order on any layout, and after a resume.
+    `draw` takes the epoch, and whether to ask the user's own samplers rather than copies that no hook can reach.
     """
 
     def __init__(
-        self, name: str, draw: Callable[[int], list[Rows]], cut: Callable[[Rows], Sequence[Rows]], seed: int
+        self, name: str, draw: Callable[[int, bool], list[Rows]], cut: Callable[[Rows], Sequence[Rows]], seed: int
     ) -> None:
         self.name, self._draw, self._cut, self._seed = name, draw, cut, seed
+        self.present = SimpleNamespace(epoch=-1, rows=None, starts=None)
+        """The last order that `begin_epoch` drew. It cannot be drawn again, so checkpoints carry it."""
         self._epochs: dict[int, list[Rows]] = {}
         first = self._batches(0)
         if not first:
@@ -61,18 +65,36 @@ class Sampled:
 
     def slices(self, number: int) -> Sequence[Rows]:
         epoch, index = divmod(number, self.steps_per_epoch)
-        if len(batches := self._batches(epoch)) != self.steps_per_epoch:
+        if epoch == (present := self.present).epoch:
+            return self._cut(present.rows[present.starts[index] : present.starts[index + 1]])
+        batches = self._batches(epoch)
+        if present.epoch < 0:  # Otherwise this is a guess, for reading ahead.
+            self._check_count(batches, epoch)
+        return self._cut(batches[index % len(batches)])
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Draw from the samplers as the hooks have left them. Rows that were read ahead may be the wrong ones."""
+        for due in range(self.present.epoch + 1, epoch + 1):
+            self._check_count(batches := self._drawn(due, True), due)
+            vars(self.present).update(
+                epoch=due, rows=np.concatenate(batches), starts=np.cumsum([0, *map(len, batches)])
+            )
+
+    def _check_count(self, batches: list[Rows], epoch: int) -> None:
+        if len(batches) != self.steps_per_epoch:
             raise RunError(
                 f"train_dataloader's sampler gives {len(batches)} batches in epoch {epoch}, and gave "
-                f"{self.steps_per_epoch} in the first.\nHave it give the same number in every epoch."
+                f"{self.steps_per_epoch} at the start.\nHave it give the same number in every epoch."
             )
-        return self._cut(batches[index])
+
+    def _drawn(self, epoch: int, is_live: bool) -> list[Rows]:
+        with own_randomness():
+            seed_all(derive(self._seed, Purpose.ORDER, epoch))
+            return self._draw(epoch, is_live)
 
     def _batches(self, epoch: int) -> list[Rows]:
         while (due := next(reversed(self._epochs), -1) + 1) <= epoch:
-            with own_randomness():
-                seed_all(derive(self._seed, Purpose.ORDER, due))
-                self._epochs[due] = self._draw(due)
+            self._epochs[due] = self._drawn(due, False)
             if len(self._epochs) > 3 and len(self._epochs) * self.rows_per_epoch > MOST_KEPT_ROWS:
                 del self._epochs[list(self._epochs)[1]]
         return self._epochs[epoch]

@@ -21,6 +21,7 @@ from runner.engine.lightning.loaders import Collated, Combined, Loader
 from runner.engine.lightning.preparing import prepare_once
 from runner.engine.lightning.replacements import replace
 from runner.engine.lightning.trainer_proxy import TrainerProxy
+from runner.engine.state.snapshot import Snapshot
 from runner.errors import InputError, suggest
 
 STAGES = {"fit": ("train", "val"), "test": ("test",)}
@@ -56,6 +57,7 @@ class Loaded(Splits):
         """`follow` is given the loaders' own values for the keys under `batch`, before any stream is read."""
         self.source, self._follow, self._streaming = source, follow, streaming
         self.was_split_again = self.has_other_layers = self.makes_own_batches = False
+        self._sampled: Sampled | None = None
         self.batch_sizes: dict[str, list[int]] = {}
         """For each split whose evaluation follows a sampler."""
         self.given: dict[str, Any] = {}
@@ -84,9 +86,39 @@ class Loaded(Splits):
     def own_plan(self, recipe: Recipe, seed: int) -> Sampled | None:
         """Where the training loader chooses the rows."""
         if isinstance(self["train"], Combined):
-            return self["train"].plan(self.source, recipe, seed)
-        loader = self.loaders["train"]
-        return loaders.sampled_plan(loader, self.source, recipe, seed) if loaders.has_own_order(loader) else None
+            self._sampled = self["train"].plan(self.source, recipe, seed)
+        elif loaders.has_own_order(loader := self.loaders["train"]):
+            self._sampled = loaders.sampled_plan(loader, self.source, recipe, seed)
+        return self._sampled
+
+    def follow_hooks(self, module: LightningModule, reach_slices: bool) -> dict[str, Any]:
+        """Have each epoch's order drawn after its first hooks, as in Lightning. Returns the state that this adds."""
+        if (plan := self._sampled) is None:
+            return {}
+        samplers = [loaders.sampler_of(one) for one in loaders.flattened(self.given["train"], "train")]
+        shared = {id(one) for one in (self.source, self.proxy, *(one.dataset for one in self.loaders.values()))}
+        before = (
+            None
+            if reach_slices
+            else Snapshot(
+                {"samplers": samplers}, digest, lambda owner: vars(owner) if id(owner) in shared else ("epoch",)
+            )
+        )
+        hook = module.on_train_epoch_start
+
+        def then_draw() -> None:
+            hook()
+            if before is None:
+                plan.begin_epoch(module.current_epoch)
+            elif changed := before.changes():
+                raise InputError(
+                    f"A hook has changed the training loader's {changed[0]}, and this strategy's workers have drawn "
+                    "their rows already.\n"
+                    "Set strategy=ddp or strategy=single, or make the change in the sampler's set_epoch."
+                )
+
+        replace(module, "on_train_epoch_start", then_draw)
+        return {"samplers": samplers, "order": plan.present} if reach_slices else {}
 
     def _open(self, kind: str, given: Any) -> dict[str, Any]:
         found = loaders.flattened(given, kind)

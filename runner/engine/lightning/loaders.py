@@ -14,11 +14,9 @@ from runner.contracts import Config, Recipe
 from runner.engine.data.plans import Sampled
 from runner.engine.data.splits import Split
 from runner.engine.device.digests import digest
-from runner.engine.state.snapshot import Snapshot
 from runner.errors import InputError
 from runner.internals.lightning import combination_mode
 from runner.plan import Rows
-from runner.progress import warn
 from runner.shares import even_sizes, slice_count
 
 Loader = DataLoader[Any]
@@ -81,9 +79,11 @@ class Combined:
     def plan(self, source: Any, recipe: Recipe, seed: int) -> Sampled:
         orders = [Order(loader, source) for loader in self._loaders]
 
-        def draw(epoch: int) -> list[Rows]:
+        def draw(epoch: int, is_live: bool) -> list[Rows]:
             # A shorter loader begins again, and no loader needs more passes than there are batches.
-            cycles = [chain.from_iterable(map(one.batches, repeat(epoch, self._batches))) for one in orders]
+            cycles = [
+                chain.from_iterable(map(one.batches, repeat(epoch, self._batches), repeat(is_live))) for one in orders
+            ]
             passes = [islice(one, self._batches) for one in cycles]
             return [np.concatenate(list(map(np.add, parts, self._firsts))) for parts in zip(*passes, strict=False)]
 
@@ -97,31 +97,30 @@ class Combined:
 
 
 class Order:
-    """A loader's samplers, copied so that neither an audit nor a checkpoint moves their generators and counters."""
+    """A loader's samplers, and copies of them, so that reading ahead moves none of their generators and counters."""
 
     def __init__(self, loader: Loader, source: Any) -> None:
         shared = [loader.dataset, source, source.trainer]
-        self._rows, self._batches = deepcopy((loader.sampler, loader.batch_sampler), {id(one): one for one in shared})
-        self._originals = Snapshot(
-            {"sampler": loader.batch_sampler or loader.sampler},
-            digest,
-            lambda owner: vars(owner) if any(owner is one for one in shared) else ("epoch",),
-        )
+        self._has_batches, self._live = loader.batch_sampler is not None, sampler_of(loader)
+        self._copy = deepcopy(self._live, {id(one): one for one in shared})
 
-    def batches(self, epoch: int) -> Iterator[Rows]:
-        self._begin(epoch)
-        return map(_numbers, ([row] for row in self._rows) if self._batches is None else self._batches)
+    def batches(self, epoch: int, is_live: bool = False) -> Iterator[Rows]:
+        sampler = self._begin(epoch, is_live)
+        return map(_numbers, sampler if self._has_batches else ([row] for row in sampler))
 
-    def rows(self, epoch: int) -> Rows:
-        self._begin(epoch)
-        return _numbers(self._rows)
+    def rows(self, epoch: int, is_live: bool) -> Rows:
+        return _numbers(self._begin(epoch, is_live).sampler)
 
-    def _begin(self, epoch: int) -> None:
-        if changed := self._originals.changes():
-            warn(f"A hook has changed the loader's {changed[0]}, to no effect. Derive it from the epoch in set_epoch.")
-        for sampler in {id(one): one for one in (self._rows, getattr(self._batches, "sampler", None))}.values():
-            if callable(set_epoch := getattr(sampler, "set_epoch", None)):  # Where Lightning calls it.
-                set_epoch(epoch)
+    def _begin(self, epoch: int, is_live: bool) -> Any:
+        outer = self._live if is_live else self._copy
+        inner = getattr(outer, "sampler", None) if self._has_batches else outer
+        if callable(set_epoch := getattr(inner, "set_epoch", None)):  # Where Lightning calls it.
+            set_epoch(epoch)
+        return outer
+
+
+def sampler_of(loader: Loader) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def same(value: Any) -> Any:
@@ -171,10 +170,10 @@ def batch_settings(loader: Loader) -> Config:
 def sampled_plan(loader: Loader, source: Any, recipe: Recipe, seed: int) -> Sampled:
     samplers = Order(loader, source)
 
-    def draw(epoch: int) -> list[Rows]:
+    def draw(epoch: int, is_live: bool) -> list[Rows]:
         if has_own_batches(loader):
-            return list(samplers.batches(epoch))
-        order = samplers.rows(epoch)
+            return list(samplers.batches(epoch, is_live))
+        order = samplers.rows(epoch, is_live)
         stop = len(order) - (recipe.size - 1 if loader.drop_last else 0)
         return [order[start : start + recipe.size] for start in range(0, stop, recipe.size)]
 
