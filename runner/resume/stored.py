@@ -88,7 +88,8 @@ def _offered(composer: Composer, stored: StoredRun, overrides: Sequence[str]) ->
         return OmegaConf.to_container(found.config) if found else {}
 
     store, config = ConfigStore.instance(), escaped(stored.config)
-    limits = {key.removeprefix("trainer."): key in map(key_of, overrides) for key in LENGTH}
+    numbers = [key_of(item) for item in overrides if not item.endswith("=null")]
+    limits = {key.removeprefix("trainer."): key in numbers for key in LENGTH}
     if any(is_typed and config["trainer"].get(name) is None for name, is_typed in limits.items()):
         # A length in steps replaces one in epochs, and the other way round.
         config["trainer"] |= dict.fromkeys(limits)

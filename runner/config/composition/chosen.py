@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from hydra.core.default_element import GroupDefault
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.identity import key_of
@@ -32,7 +33,11 @@ def chosen_settings(job: Job, composed: DictConfig, loader: Loader, primary: str
     """Those in `REPLACEABLE`, for `Job.chosen`."""
     keys = [key_of(item) for item in job.overrides if not item.startswith("~")]
     for path, package, file in loader.latest_user_files():
-        keys += [entry.get_group_path() for entry in file.defaults_list or () if entry.is_override()]
+        keys += [
+            str(one.group).lstrip("/")
+            for one in file.defaults_list or ()
+            if isinstance(one, GroupDefault) and one.override
+        ]
         settings = dict(_leaves(OmegaConf.to_container(file.config), package))
         if path.removesuffix(".yaml") == primary.removesuffix(".yaml"):  # It may have to spell out our defaults.
             usual = [item for group in REPLACEABLE for item in _options(built_in, group)]

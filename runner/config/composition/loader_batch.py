@@ -23,24 +23,19 @@ class LoaderBatches:
 
     def of(self, trial: Callable[[Config], Job], is_required: bool) -> Config:
         """`trial` gives the job as it would be with such a loader. batch.size=loader requires that there is one."""
-        job = trial({})
-        if (target := job.config["data"]["_target_"]) in schemas():
-            found = {}
-        elif (source := _source(job)) != _source(trial({"size": 2 * USUAL["size"]})):
-            if is_required:
+        job, found = trial({}), Config()
+        if (target := job.config["data"]["_target_"]) not in schemas():
+            is_circular = (source := _source(job)) != _source(trial({"size": 2 * USUAL["size"]}))
+            if is_required and is_circular:
                 raise InputError(
                     "batch.size=loader reads the loader's size, and the data's settings read ${batch.size}.\n"
                     "Write a number in one of the two places."
                 )
-            found = {}
-        elif self._ask is None:
-            if is_required:
+            if is_required and self._ask is None:
                 raise InputError("batch.size=loader needs a process that builds the data. Here, give a number.")
-            found = {}
-        else:
-            if source not in self._known:
+            if self._ask and not is_circular and source not in self._known:
                 self._known[source] = self._ask(job)
-            found = self._known[source]
+            found = {} if is_circular else self._known.get(source, {})
         if is_required and not found:
             raise InputError(
                 f"batch.size=loader takes the size of a train_dataloader, and the data, {target}, has none.\n"

@@ -71,9 +71,6 @@ class Meeting(pl.LightningModule):
     def validation_step(self, batch, _):
         self.log("val/loss", cross_entropy(self.net(batch[0]), batch[1]))
 
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters())
-
 
 class Talkative(pl.Callback):
     """Calls collectives at set-up, at each epoch and at each step, and has state that moves the weights."""

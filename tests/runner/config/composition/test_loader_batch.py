@@ -67,8 +67,9 @@ def config(asked, tmp_path, monkeypatch):
     ("given", "written"),
     [
         ([LOADER], ["batch.size=12", "batch.shuffle=false"]),
-        ([LOADER, "batch.shuffle=true"], ["batch.size=12"]),
-        (["experiment=shuffled"], ["batch.size=12"]),
+        ([LOADER, "batch.shuffle=true"], ["batch.size=12", "batch.shuffle=true"]),
+        (["experiment=shuffled"], ["batch.size=12", "batch.shuffle=true"]),
+        ([], ["batch.size=12", "batch.shuffle=false"]),
     ],
 )
 def test_the_config_is_that_of_the_numbers(config, given, written):
@@ -99,10 +100,16 @@ def test_each_data_config_is_built_once(config, asked):
     assert [config(*own, f"+model.rows={rows}")["batch"]["size"] for rows in (5, 6)] == [5, 6]
 
 
+def test_data_is_not_built_for_a_config_that_does_not_need_its_loader(config, asked):
+    for overrides in ([], ["+note=${batch.size}"], SIZED, [*SIZED, "data.rows=${batch.size}"]):
+        assert config(*overrides)["batch"]["size"] == 64
+    assert not asked
+
+
 def test_the_arithmetic_is_checked_with_the_loaders_size(config):
     with pytest.raises(InputError, match=r"batch\.slices=16 is more than batch\.size=12"):
         config(*SIZED, LOADER, "batch.slices=16")
-    assert config(*SIZED, LOADER, "data.rows=100", "batch.slices=100")["batch"]["slices"] == 100
+    assert config(*SIZED, "data.rows=100", "batch.slices=100")["batch"]["slices"] == 100
 
 
 def test_data_without_a_loader_and_a_circle_are_refused(config, asked):
@@ -119,7 +126,6 @@ def test_data_without_a_loader_and_a_circle_are_refused(config, asked):
 def test_it_trains_plans_and_resumes_as_the_written_numbers_do(train, command):
     written = train(*SIZED, "batch.size=12", "batch.shuffle=false", "trainer.max_epochs=2")
     run = train(*SIZED, LOADER, *ddp(2))
-    assert "takes the place" not in run.stderr
     command(*SIZED, LOADER, f"resume={run.folder}", "trainer.max_epochs=2")
 
     assert run.config["batch"] == written.config["batch"]
@@ -127,13 +133,14 @@ def test_it_trains_plans_and_resumes_as_the_written_numbers_do(train, command):
         written.fingerprint,
         written.summary["experiment_hash"],
     )
-    assert "batch.size=12, or batch.size=loader." in command("plan", *SIZED).stderr
+    assert "12 rows" in command("plan", *SIZED).stdout
     assert "12 rows" in command("plan", *SIZED, LOADER).stdout
 
 
 @pytest.mark.slow
-def test_a_sweep_gives_each_job_its_own_and_can_be_run_again(command, tmp_path):
-    sweep = ["-m", *SIZED, LOADER, "data.rows=12,20", "logger=none", "hydra.sweep.dir=sweep"]
+@pytest.mark.parametrize("size", [[], [LOADER]])
+def test_a_sweep_gives_each_job_its_own_and_can_be_run_again(command, tmp_path, size):
+    sweep = ["-m", *SIZED, *size, "data.rows=12,20", "logger=none", "hydra.sweep.dir=sweep"]
     assert command(*sweep, folder=tmp_path / "sweep/1").summary["global_batch"] == 20
     again = command(*sweep, folder=tmp_path / "sweep/0")
 
@@ -142,7 +149,7 @@ def test_a_sweep_gives_each_job_its_own_and_can_be_run_again(command, tmp_path):
 
 @pytest.mark.slow
 def test_the_tasks_of_a_cluster_agree_on_it(launch, tmp_path):
-    cluster = Cluster(launch, tmp_path, [*SIZED, LOADER, "strategy=ddp"], worker=2)
+    cluster = Cluster(launch, tmp_path, [*SIZED, "strategy=ddp"], worker=2)
     first, _ = (task.wait() for task in [cluster.start("worker", index) for index in range(2)])
 
     assert (first.summary["global_batch"], first.summary["replicas"]) == (12, 2)

@@ -84,7 +84,7 @@ def test_data_sees_the_real_epoch(train):
 
 def test_a_random_split_in_setup_keeps_the_test_rows_apart():
     torch.manual_seed(0)
-    splits = Loaded(zoo.SplitsAtRandom(), {"size": 16, "shuffle": False}, streaming=None)
+    splits = Loaded(zoo.SplitsAtRandom(), lambda batch: None, streaming=None)
     assert sorted([*splits["train"].indices, *splits["test"].indices]) == list(range(85))
 
 

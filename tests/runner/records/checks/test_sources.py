@@ -168,7 +168,7 @@ def test_a_modules_new_rate_is_not_recorded_over_the_checkpoints(train, command)
         "    def training_step(self, batch): return self.line(batch[0]).square().mean()\n"
         "    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), lr=0.25)\n"
     )
-    run = train(*experiment("trainer.max_steps=2"))
+    run = train(*(one for one in experiment("trainer.max_steps=2") if not one.startswith("optimizer")))
     edit("net.py", "0.25", "0.01")
     assert "keeps its checkpoint's 0.25" in resume(command, run, LONGER, FORCED).stderr
     assert {run.summary["lr"], *(record["lr"] for record in run.records)} == {0.25}
