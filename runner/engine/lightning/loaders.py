@@ -173,6 +173,11 @@ def sampled_plan(loader: Loader, source: Any, recipe: Recipe, seed: int) -> Samp
     def draw(epoch: int, is_live: bool) -> list[Rows]:
         if has_own_batches(loader):
             return list(samplers.batches(epoch, is_live))
+        if (size := sampler_of(loader).batch_size) != loader.batch_size:
+            raise InputError(
+                f"A hook has set the training loader's batch_size to {size}, and the steps of a run are planned at its "
+                "start.\nTo grow the batch, use the callback GradientAccumulationScheduler."
+            )
         order = samplers.rows(epoch, is_live)
         stop = len(order) - (recipe.size - 1 if loader.drop_last else 0)
         return [order[start : start + recipe.size] for start in range(0, stop, recipe.size)]

@@ -108,6 +108,14 @@ def test_a_recipe_that_sets_the_usual_values_wins_over_the_loaders(train):
     assert run.summary["steps"] == 10
 
 
+@pytest.mark.slow
+def test_verify_takes_its_layouts_from_the_loader_and_plan_refuses_what_training_would(command):
+    experiment = project("Scored", "Loaders", "trainer.accelerator=cpu")
+
+    assert "a batch of 8 rows" in command("verify", "--steps=2", *experiment).stdout
+    assert "optimizer=adam" in command("plan", *experiment, "optimizer=adam", code=2).stderr
+
+
 def test_a_length_in_steps_replaces_one_in_epochs_and_stored_runs_keep_theirs(train):
     run = train("model=linear", "trainer.max_epochs=1")
     steps = run.summary["steps"]
