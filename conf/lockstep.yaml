@@ -24,7 +24,8 @@ init_from: null  # A run folder or a weights file to start a new experiment from
 
 batch:
   size: null  # Global, before scaling. Unset: that of a Lightning train_dataloader, or else 64.
-  slices: null  # min(8, size); under parity=fast, one per replica.
+  slices: null  # min(8, size), or with BatchNorm as many as leave 32 rows; under parity=fast, one per replica.
+  slicing: auto  # What each slice runs: the whole step, or only the calls of its networks. auto, step or networks.
   shuffle: null  # As a Lightning train_dataloader does, or else true.
   eval_rows: null  # Per evaluation slice: a loader's own batches, or 8 training slices (1 for conversations), 256 at most.
 
@@ -42,7 +43,7 @@ trainer:
   matmul_precision: highest  # highest, high (TF32) or medium
   channels_last: false
   rewritten_parameters: []  # And large buffers, if a step writes to them. A run finds them, and lists here any that it found late.
-  virtual_ranks: auto  # Let the slices of a step meet, as DDP's ranks do: auto, true or false.
+  sync_batchnorm: false  # Normalise over the whole batch, rather than within each slice.
   max_epochs: null  # 10, unless max_steps is set.
   min_epochs: null  # No callback stops the run before these.
   max_time: null  # DD:HH:MM:SS

@@ -135,7 +135,7 @@ class Strategy(ABC):
     """Decides which processes a run has, and what each of them does."""
 
     lets_slices_meet: ClassVar[bool] = False
-    """Whether its `SlicedStrategy` serves steps whose slices wait for each other."""
+    """Whether its `SlicedStrategy` serves batch.slicing=networks, for which every replica must run a Trainer."""
     shards_model: ClassVar[bool] = False
     """Whether each of several replicas keeps a part of the model. It then gets the model on the host, to move it."""
     min_replicas: int | None = None

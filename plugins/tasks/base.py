@@ -15,6 +15,13 @@ from runner.contracts import Config, Measure
 from runner.engine import Data, to_device
 from runner.errors import InputError
 
+# torch's losses, as classes or functions, that give every element the same weight.
+ROW_LOSSES = {
+    *("l1", "mse", "huber", "smoothl1", "poissonnll", "kldiv", "bce", "bcewithlogits", "binarycrossentropy"),
+    *("binarycrossentropywithlogits", "softmargin", "multilabelsoftmargin", "multimargin", "multilabelmargin"),
+    "hingeembedding",
+}
+
 
 class ConfiguredTask(nn.Module):
     """A module, so that a loss's own tensors follow the model to its device and type."""
@@ -23,6 +30,8 @@ class ConfiguredTask(nn.Module):
         super().__init__()
         self.loss = _build_loss(loss)
         self.summed = getattr(self.loss, "reduction", loss.get("reduction")) == "sum"
+        self.is_sum_over_rows = _is_standard(loss["_target_"])
+        """Whether that is known. A loss also declares it by returning a pair (sum, weight)."""
         self.monitor = monitor
         self._nodes = {name: node for name, node in metrics.items() if node is not None}
         self._metrics: dict[int, dict[str, Metric]] = {}
@@ -86,6 +95,7 @@ class ConfiguredTask(nn.Module):
             logged.pop("loss", None)
             result = result.get("loss")
         if isinstance(result, tuple) and len(result) == 2:
+            self.is_sum_over_rows = True
             return Measure(result[0], result[1].detach() if isinstance(result[1], Tensor) else result[1], logged)
         if not isinstance(result, Tensor):
             raise InputError(
@@ -112,6 +122,11 @@ class ConfiguredTask(nn.Module):
         if not isinstance(metric, Metric | MetricCollection):
             raise InputError(f"{key} is a {type(metric).__name__}. Name a torchmetrics.Metric.")
         return metric.set_dtype(torch.float64)  # type: ignore[return-value]
+
+
+def _is_standard(target: str) -> bool:
+    name = target.rpartition(".")[2].lower().replace("_", "").removesuffix("loss")
+    return target.startswith("torch.nn.") and name in ROW_LOSSES
 
 
 def _runs_anywhere(metric: nn.Module) -> bool:

@@ -36,6 +36,7 @@ class Classification(ConfiguredTask):
     ) -> None:
         super().__init__(loss, metrics, monitor)
         self._weighted = type(self.loss) in WEIGHTED_LOSSES
+        self.is_sum_over_rows |= self._weighted
         self._binary = isinstance(self.loss, BINARY_LOSSES)
         if self._weighted and data.task == "regression":
             raise InputError(

@@ -83,9 +83,9 @@ def _verify(composer: Composer, job: Job, console: Console) -> dict[str, Verdict
     console.say(
         f"\n{single.label:<{LABEL_WIDTH}} trained  {summary['fingerprint']}, {counted(summary['steps'], 'step')}"
     )
-    # Only the data could tell the task and the schedule's horizon.
-    settled = {key: reference.job.config[key] for key in ("task", "scheduler")}
-    job = replace(job, config={**job.config, **settled}, tasks={})
+    # Only the data and the model could tell the task, the schedule's horizon and the slices.
+    settled = {key: reference.job.config[key] for key in ("task", "scheduler", "batch")}
+    job = replace(job, config={**job.config, **settled}, tasks={}, unset=[])
 
     def compared(layout: Layout, repeated: bool = False) -> dict[str, Verdict]:
         verdict = judge(reference, _run(layout.place(job), warnings), repeated)
@@ -97,8 +97,8 @@ def _verify(composer: Composer, job: Job, console: Console) -> dict[str, Verdict
         console.say("The other layouts are left out, since one device does not repeat itself.")
         return verdicts
     for layout in layouts.distributed(composer, job):
-        if summary.get("virtual_ranks") and not Batching.of(layout.place(job).config).strategy.lets_slices_meet:
-            console.say(f"{layout.label:<{LABEL_WIDTH}} left out, since its slices cannot wait for each other")
+        if summary["slicing"] == "networks" and not Batching.of(layout.place(job).config).strategy.lets_slices_meet:
+            console.say(f"{layout.label:<{LABEL_WIDTH}} left out, since it cannot run batch.slicing=networks")
         else:
             verdicts |= compared(layout)
     return verdicts

@@ -35,7 +35,8 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
     settings["scaling.warmup_steps"] = warmup_steps
     settings["sharding"] = summary.get("plan")
     settings["trainer.max_steps"] = summary.get("total_steps")
-    if summary.get("virtual_ranks"):
+    if summary.get("virtual_ranks"):  # Such a stored run keeps its hash.
+        settings.pop("batch.slicing", None)
         settings["trainer.virtual_ranks"] = True
     settings["init_from"] = summary.get("init_fingerprint")
     if base := summary.get("base_model"):

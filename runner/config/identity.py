@@ -22,7 +22,6 @@ LAYOUT_KEYS = (
     "trainer.loader_workers",
     "trainer.graphs",
     "trainer.rewritten_parameters",
-    "trainer.virtual_ranks",
     "trainer.concurrent_slices",
     "trainer.activation_checkpointing",
     "trainer.log_every_n_steps",
@@ -45,7 +44,8 @@ ABSENT = "(not set)"
 ADDED: Config = {
     "trainer.matmul_precision": "highest",
     "trainer.channels_last": False,
-    "trainer.virtual_ranks": False,
+    "trainer.sync_batchnorm": False,
+    "batch.slicing": "step",
     "trainer.min_epochs": None,
     "trainer.max_time": None,
     "trainer.accumulate_grad_batches": 1,
@@ -102,6 +102,13 @@ def steps_overrule_epochs(summary: Config, trainer: Any) -> bool:
     return "ends_at_first_limit" not in summary and isinstance(trainer, dict) and trainer.get("max_steps") is not None
 
 
+def add_slicing(summary: Config, config: Any) -> None:
+    """Until release 0.3 there was no batch.slicing. A step was sliced whole, or else ran as virtual ranks."""
+    if "trainer" in config and "batch" in config and "slicing" not in config["batch"]:
+        config["trainer"].pop("virtual_ranks", None)
+        config["batch"]["slicing"] = "networks" if summary.get("virtual_ranks") else "step"
+
+
 def is_layout(key: str, config: Config) -> bool:
     group, _, name = key.partition(".")
     is_listed = key in LAYOUT_KEYS or group in LAYOUT_GROUPS
@@ -151,8 +158,9 @@ def fixed_settings(config: Config) -> Config:
     return {key: value for key, value in settings.items() if key not in LENGTH}
 
 
-def changed_settings(fixed: Config, config: Config) -> dict[str, tuple[Any, Any]]:
+def changed_settings(fixed: Config, config: Config, summary: Config) -> dict[str, tuple[Any, Any]]:
     """Against `fixed_settings` as they were stored. A plugin may since have declared one of them layout."""
+    fixed = {"batch.slicing": "networks", **fixed} if summary.get("virtual_ranks") else fixed
     kept = {key: value for key, value in fixed.items() if not is_layout(key, config)}
     return differences(kept, fixed_settings(config))
 

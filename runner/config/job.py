@@ -22,7 +22,7 @@ class Job:
     tasks: dict[str, Config | str] = field(default_factory=dict)
     """Where only the data can tell its task: each task's node, or why the overrides do not fit it."""
     unset: list[str] = field(default_factory=list)
-    """The keys under `batch` whose values hold only if the data, once it is built, has no loaders."""
+    """The keys under `batch` that the data's loaders or the model may yet settle otherwise, once they are built."""
     chosen: dict[str, str] = field(default_factory=dict)
     """The settings and groups that the user has set and their config does not read, each with its value as shown."""
     placement: Placement | None = None

@@ -73,6 +73,7 @@ class DataSchema(Schema):
 class Batch(Schema):
     size: Annotated[Count, _should_be("a valid integer from 1, or loader")]
     slices: Count | None
+    slicing: Literal["auto", "step", "networks"]
     shuffle: bool
     eval_rows: Annotated[Count | Literal["loader"] | None, _should_be("a whole number from 1, loader or null")]
 
@@ -102,7 +103,7 @@ class Trainer(Schema):
     matmul_precision: Literal["highest", "high", "medium"]
     channels_last: bool
     rewritten_parameters: list[str]
-    virtual_ranks: Switch
+    sync_batchnorm: bool
     max_epochs: Count | None
     min_epochs: Natural | None
     max_time: Duration

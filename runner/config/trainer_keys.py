@@ -29,8 +29,6 @@ EQUIVALENTS = {
     "reload_dataloaders_every_n_epochs": f"{NONE}: loaders are made once. A sampler is drawn anew in each epoch, "
     "and its set_epoch is called.",
     "strategy": "Set strategy=ddp, strategy=fsdp, strategy=single or strategy=parameter_server.",
-    "sync_batchnorm": "Use torch.nn.SyncBatchNorm in the model, as its convert_sync_batchnorm does. It normalises "
-    "over all slices of a batch.",
     "use_distributed_sampler": f"{NONE}, and none is needed: each batch is cut into slices for the replicas. "
     "sharding=off lets each read all rows.",
 }

@@ -10,7 +10,7 @@ from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.data.splits import Data, Splits, TensorRows
 from runner.engine.device.digests import Pieces, checksum, digest
-from runner.engine.device.transfer import ask_host, on_host, to_device, to_host
+from runner.engine.device.transfer import ask_host, clones, on_host, to_device, to_host
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Prompt
 from runner.engine.step.contribution import Contribution, Contributor, Pass, Tensors, add_tensors
@@ -42,6 +42,7 @@ __all__ = [
     "add_tensors",
     "ask_host",
     "checksum",
+    "clones",
     "compare_frozen",
     "compare_replicas",
     "decode",

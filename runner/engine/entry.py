@@ -20,8 +20,6 @@ from runner.engine.build.loader_batch import loader_batch
 from runner.engine.checkpoint.source_files import SourceFiles
 from runner.engine.lightning.logging.logger import pass_for_lightnings_logger
 from runner.engine.lightning.logging.wandb_globals import serve_wandb
-from runner.engine.ranks.collectives import serve_sync_batch_norm
-from runner.engine.ranks.distributed import serve_torch_distributed
 from runner.errors import InputError, Restart, RunError
 from runner.runtime.assignment import Assignment
 from runner.runtime.heartbeat import LOADING, Heartbeat
@@ -64,8 +62,6 @@ def _work(process: Process) -> None:
     # A GPU's backward pass would run on a thread of autograd's, where hooks find none of their slice's thread-locals.
     torch.autograd.set_multithreading_enabled(False)
     alias_always()
-    serve_torch_distributed()
-    serve_sync_batch_norm()
     serve_wandb()
     pass_for_lightnings_logger()
     if assignment.mode.reads_loader:
@@ -84,8 +80,13 @@ def _work(process: Process) -> None:
     else:
         try:
             experiment.batching.strategy.run(experiment)
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             experiment.contributor.executor.give_up_memory()
+            if experiment.is_whole:
+                error.add_note(
+                    "Under batch.slicing=networks each replica holds the whole batch's inputs and outputs. If the loss "
+                    "is a weighted sum over independent rows, batch.slicing=step holds one slice's at a time."
+                )
             raise
 
 

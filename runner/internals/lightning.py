@@ -3,6 +3,7 @@
 This is why Lightning's version range is narrow.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, Protocol
@@ -91,10 +92,12 @@ def count_update(trainer: pl.Trainer, updates: int = 1) -> None:
         loop.manual_optimization.optim_step_progress.total.increment_by(updates)
 
 
-def counting_optimizers(trainer: pl.Trainer) -> list[Any]:
-    """Those that `self.optimizers()` gives. From now on their steps count as the Trainer's."""
-    trainer.fit_loop.epoch_loop.manual_optimization.on_run_start()
-    return trainer.strategy._lightning_optimizers
+def optimize(trainer: pl.Trainer, batch: Any, index: int) -> Any:
+    """Lightning's whole step, automatic or manual, around the strategy's `training_step`. Returns its outputs."""
+    loop, arguments = trainer.fit_loop.epoch_loop, OrderedDict(batch=batch, batch_idx=index)
+    if trainer.lightning_module.automatic_optimization:
+        return loop.automatic_optimization.run(trainer.optimizers[0], index, arguments)
+    return loop.manual_optimization.run(arguments)
 
 
 def skips_backward(trainer: pl.Trainer) -> bool:

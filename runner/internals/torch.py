@@ -1,6 +1,7 @@
 """torch's private names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,10 +24,64 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def flat_weights(layer: nn.RNNBase, replacements: Mapping[Tensor, Tensor]) -> dict[str, Any]:
+    """The attributes with which a recurrent layer takes other weights, and does not move them to new memory."""
+    weights = [replacements.get(getattr(layer, name, None)) for name in layer._flat_weights_names]  # type: ignore[arg-type]
+    return {"_flat_weights": weights, "_flat_weight_refs": [None] * len(weights)}
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Apart from our own."""
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(hooks) and not all(
+        getattr(hook, "__module__", "").startswith("runner.") for some in hooks for hook in some.values()
+    )
+
+
 def has_own_code(module: nn.Module) -> bool:
     """Whether calling it runs more than its class's forward."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(hooks) or "forward" in vars(module)
+    return has_hooks(module) or "forward" in vars(module)
+
+
+def entry_point(module: nn.Module) -> str:
+    """The attribute that a call of the module goes through."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def custom_function(node: Any) -> type | None:
+    """The autograd.Function that made a node of the backward graph, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_plain_autograd() -> bool:
+    """False in a backward pass, an autograd.Function, activation checkpointing, inference mode and torch.func."""
+    return (
+        torch._C._current_graph_task_id() == -1
+        and torch._C._is_fwd_grad_enabled()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+def keeps_graph() -> bool:
+    """Inside a backward pass: whether it has retain_graph=True."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@contextmanager
+def default_group(group: Any) -> Iterator[None]:
+    """With None, code that asks torch.distributed finds that it runs on one device."""
+    world = torch.distributed.distributed_c10d._world
+    before, world.default_pg = world.default_pg, group
+    try:
+        yield
+    finally:
+        world.default_pg = before
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

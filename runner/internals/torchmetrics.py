@@ -22,6 +22,11 @@ def mark_updated(metric: Metric) -> None:
     metric._update_count, metric._computed = 1, None
 
 
+def value_of_last_call(metric: Metric) -> Any:
+    """What `metric(…)` returned for its batch alone. None after a plain `update`."""
+    return metric._forward_cache
+
+
 def forget_value(metric: Metric) -> None:
     metric._computed = None
 

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+_phrases: list[str] = []
+
 
 def intercept(phrase: str, take: Callable[[str], None]) -> None:
     """For good, hand `take` each warning that holds `phrase`, whatever filters and handlers are set, now or later."""
-    ours = ("always", re.compile(f".*{re.escape(phrase)}", re.DOTALL), Warning, None, 0)
+    _phrases.append(re.escape(phrase))
+    ours = ("always", re.compile(f".*({'|'.join(_phrases)})", re.DOTALL), Warning, None, 0)
     names = vars(warnings)
 
     def filters(_: ModuleType) -> list[Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from runner.config.identity import steps_overrule_epochs
+from runner.config.identity import add_slicing, steps_overrule_epochs
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.files import to_json, write_text
@@ -70,6 +70,7 @@ class StoredRun:
             self.config: Config = dict(yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8")))
             if steps_overrule_epochs(self.summary, self.config.get("trainer")):
                 self.config["trainer"]["max_epochs"] = None
+            add_slicing(self.summary, self.config)
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
             raise InputError(
                 f"The {SUMMARY} or {CONFIG} of {self.shown} cannot be read: {error!r}.\n"

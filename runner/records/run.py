@@ -96,6 +96,13 @@ class Run:
                 self.mark_inexact(f"the run was resumed with {what} {now}, and began with {before}")
         if has_corrected_test_split(self.summary, facts):
             self.note("The run's earlier test rows overlapped its training rows. It is now tested on the others.")
+        if self.summary.get("virtual_ranks"):
+            facts["plan"] = self.summary["plan"]  # It is part of the run's hash.
+            if facts["first_step"] and "slicing" not in self.summary:
+                self.mark_inexact(
+                    f"the run began with virtual ranks, and its bits change at step {facts['first_step']}, from which "
+                    "it goes on under batch.slicing=networks"
+                )
         self._keep_restored_rate(facts)
         self._adopt(facts)
         self._progress.opening(self.job, self.batching, facts)
@@ -150,6 +157,8 @@ class Run:
                 self._take_samples(message["step"], message["samples"])
             case "logger_call":
                 self._tracker.receive(message["text"], message["step"])
+            case "say":
+                self._progress.say_once(message["text"])
             case "graphs":
                 self.summary["graphs"] = {key: message.get(key) for key in ("streams", "reason")}
                 self._progress.graphs(**self.summary["graphs"])
@@ -192,6 +201,7 @@ class Run:
         self.batching = Batching.of(self.job.config)
         recipe = self.batching.recipe
         self.summary |= {"global_batch": recipe.size, "slices": recipe.slices, "lr": recipe.lr}
+        self.summary["slicing"] = self.job.config["batch"]["slicing"]
         self.job.choices.update(facts["choices"])
         del self.summary["task_candidates"]
         self.summary |= {"choices": self.job.choices, **recorded_facts(facts)}

@@ -27,7 +27,7 @@ RECORDED_FACTS = (
     "lr",
     "model_arguments",
 )
-RECORDED_IF_ANY = ("init_fingerprint", "base_model", "class_names", "epochs", "virtual_ranks")
+RECORDED_IF_ANY = ("init_fingerprint", "base_model", "class_names", "epochs")
 
 
 def first_summary(job: Job, batching: Batching) -> Config:
@@ -99,11 +99,6 @@ def changed_inputs(summary: Config, facts: Config, config: Config) -> str | None
         revision = summary["base_model"]["revision"]
         remedy = f"Set model.revision={revision}" if revision else "Put it back"
         return f"The base model has changed since this run began: {difference}.\n{remedy}, or start a new run."
-    if "data" in summary and summary.get("virtual_ranks", False) != facts.get("virtual_ranks", False):
-        return (
-            f"The slices of a step {'no longer' if summary.get('virtual_ranks') else 'now'} meet, which is another "
-            f"experiment.\nSet trainer.virtual_ranks={str(not facts['virtual_ranks']).lower()}, or start a new run."
-        )
     data = summary.get("data")
     if data and has_corrected_test_split(summary, facts):
         data = {**data, "test": facts["data"]["test"]}

@@ -30,7 +30,7 @@ def edits(stored: StoredRun) -> Changes | None:
             key = LENGTH[config["trainer"]["max_steps"] != steps]
             return {f"the number of steps, by {key},": (summary["total_steps"], steps)}
         if "settings" in summary:
-            return changed_settings(summary["settings"], config) or None
+            return changed_settings(summary["settings"], config, summary) or None
         if "experiment_hash" not in summary:
             return None
         changes = _since_it_was_composed(stored, config)

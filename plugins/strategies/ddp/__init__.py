@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -19,9 +20,8 @@ class DDP(Strategy):
     min_replicas: int | None = None
 
     def regroups(self, experiment: Experiment) -> bool:
-        # A manual step updates as it goes, so it cannot be repeated. torch's own sums cannot be abandoned.
-        is_repeatable = not experiment.contributor.is_manual
-        return is_repeatable and experiment.config["parity"] == "exact" and self.backend != "nccl"
+        # torch's own sums cannot be abandoned.
+        return experiment.config["parity"] == "exact" and self.backend != "nccl"
 
     def examine(self, experiment: Experiment) -> None:
         from .checks import time_links
@@ -32,6 +32,7 @@ class DDP(Strategy):
 
     def run(self, experiment: Experiment) -> None:
         from runner.engine import fit
+        from runner.internals.torch import default_group
 
         from .elastic import ElasticStrategy
         from .group import Group
@@ -40,5 +41,8 @@ class DDP(Strategy):
 
         if experiment.process.regroups:
             fit(ElasticStrategy(experiment, RegroupingGroup(experiment.process)))
-        else:
-            fit(ReplicaStrategy(experiment, Group(experiment.process, experiment.device, self.backend)))
+            return
+        strategy = ReplicaStrategy(experiment, Group(experiment.process, experiment.device, self.backend))
+        # Whole steps and their hooks run as on one device, whatever library asks.
+        with default_group(None) if experiment.is_whole else nullcontext():
+            fit(strategy)

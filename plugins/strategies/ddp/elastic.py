@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pytorch_lightning.utilities import rank_zero_only
 
@@ -11,6 +11,8 @@ from runner.engine import Contribution, Experiment, Scores, Work, compare_replic
 
 from .regrouping import RegroupingGroup
 from .strategy import ReplicaStrategy
+
+T = TypeVar("T")
 
 REGROUP = "regroup"
 """The flag with which the leader has all replicas save, and then wait for newcomers."""
@@ -48,6 +50,9 @@ class ElasticStrategy(ReplicaStrategy):
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
         contribute, combine = super().contribute, super().combine
         return self.group.atomically(lambda: combine(work, contribute(work)))
+
+    def repeatable(self, part: Callable[[], T]) -> T:
+        return self.group.atomically(part)
 
     def scores(self, split: str) -> Mapping[tree.Span, Scores]:
         return self.group.atomically(partial(super().scores, split))

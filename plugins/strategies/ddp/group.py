@@ -12,6 +12,7 @@ import torch.distributed as dist
 from runner.comm import LOOPBACK
 from runner.engine import Process, decode, encode, message_size
 from runner.errors import InputError
+from runner.internals.torch import default_group
 
 from .checks import check_collectives
 from .interfaces import peer_variables, socket_variables
@@ -34,6 +35,7 @@ class Group:
         store = self._store()
         with process.waiting("connecting to the other replicas"):
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
+        self.world = dist.group.WORLD
         check_collectives(process, dist.group.WORLD, torch.device("cpu"))
         self._capacities: dict[str, int] = {}
         # By identity, since Slurm may show each task its own GPU as number 0.
@@ -75,7 +77,7 @@ class Group:
         while True:
             ours = torch.frombuffer(message[:capacity].ljust(capacity), dtype=torch.uint8)
             everyone = torch.empty(self.size, capacity, dtype=torch.uint8)
-            with self.process.waiting("waiting for the other replicas"):
+            with self.process.waiting("waiting for the other replicas"), default_group(self.world):
                 dist.all_to_all_single(everyone, ours.repeat(self.size).view(self.size, capacity))
             needed = max(message_size(row) for row in everyone.numpy())
             if needed <= capacity:
@@ -88,7 +90,7 @@ class Group:
         ours = self.rank == source
         message = torch.frombuffer(bytearray().join(encode(value if ours else None)), dtype=torch.uint8)
         size = torch.tensor([len(message)])
-        with self.process.waiting(f"waiting for {self.process.assignment.members[source]}"):
+        with self.process.waiting(f"waiting for {self.process.assignment.members[source]}"), default_group(self.world):
             dist.broadcast(size, source)
             message = message if ours else torch.empty(int(size), dtype=torch.uint8)
             dist.broadcast(message, source)

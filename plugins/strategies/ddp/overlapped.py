@@ -75,8 +75,11 @@ class OverlappedContributor(Contributor):
         return {name: parameter.grad for name, parameter in self.trained.items() if parameter.grad is not None}
 
     def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, dict[str, Tensor]]:
-        rows = len(work.slices[index])
-        return self._run(lambda: self.learner.measure(batch, work.index_in_epoch, rows), work, index == self._last), {}
+        def measure() -> Measure:
+            with self.alone():
+                return self.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
+
+        return self._run(measure, work, index == self._last), {}
 
     def _run(self, compute: Callable[[], Measure], work: Work, sync: bool) -> Measure:
         with nullcontext() if sync else self._ddp.no_sync():

@@ -94,7 +94,7 @@ class RegroupingGroup(Group):
     """Its collectives must be called inside `atomically`."""
 
     def __init__(self, process: Process) -> None:
-        self.process, self.device, self.tensors = process, torch.device("cpu"), None
+        self.process, self.device, self.tensors, self.world = process, torch.device("cpu"), None, None
         self.is_newcomer = process.member not in process.assignment.members
         self.rank, self.size = 0, 1
         self.on_change: Callable[[], None] = lambda: None

@@ -6,7 +6,18 @@ from typing import Any
 import torch
 
 from runner import tree
-from runner.engine import Contribution, Experiment, Scores, SlicedStrategy, Tensors, Work, compare_frozen, digest
+from runner.engine import (
+    Contribution,
+    Experiment,
+    Scores,
+    SlicedStrategy,
+    Tensors,
+    Work,
+    clones,
+    compare_frozen,
+    digest,
+)
+from runner.internals.torch import default_group
 from runner.plan import even_ranges
 
 from .early_sum import EarlySum
@@ -15,8 +26,8 @@ from .ordered_sum import OrderedSum
 from .overlapped import OverlappedContributor
 from .routes import Spans
 
-# Each backward pass of a manual step has buffers of its own for its sum.
-MOST_KEPT_SUMS = 4
+# Each sliced network has buffers of its own for its sum.
+MOST_KEPT_SUMS = 128
 
 
 class ReplicaStrategy(SlicedStrategy):
@@ -25,7 +36,7 @@ class ReplicaStrategy(SlicedStrategy):
         self.group = group
         self.global_rank, self.world_size = group.rank, group.size
         self.local_rank = experiment.process.assignment.local_rank
-        if experiment.config["parity"] == "fast" and group.size > 1 and not experiment.contributor.meets:
+        if experiment.config["parity"] == "fast" and group.size > 1 and not experiment.is_whole:
             self.contributor = OverlappedContributor(experiment.contributor, group)
         self.contributor.sums_on_host = group.device.type == "cpu" and (group.size > 1 or self.process.regroups)
         self._sums: dict[str, OrderedSum] = {}
@@ -36,7 +47,7 @@ class ReplicaStrategy(SlicedStrategy):
         if self.world_size > 1 and (self.experiment.has_hooks or not self._has_stepped):
             compare_frozen(self)
         self._has_stepped = True
-        if self.world_size == 1 or self.contributor.is_manual or isinstance(self.contributor, OverlappedContributor):
+        if self.world_size == 1 or isinstance(self.contributor, OverlappedContributor):
             return super().contribute(work)
         with self._early_sum().following(self.contributor, self._spans(len(work.slices))):
             return super().contribute(work)
@@ -46,7 +57,7 @@ class ReplicaStrategy(SlicedStrategy):
             return super().combine(work, ours)
         count, parts = len(work.slices), list(ours.values())
         spans = self._spans(count)
-        gradients, unused = ({}, []) if self.contributor.is_manual else self._sum_gradients(parts, spans)
+        gradients, unused = self._sum_gradients(parts, spans)
 
         # Among a few replicas the changed buffers travel in the step's message. Among many they are summed apart.
         averaged = [{} if self.group.mesh else _pop_averaged(part.buffers) for part in parts]
@@ -71,7 +82,7 @@ class ReplicaStrategy(SlicedStrategy):
         return _by_span(self._spans(count), self.group.gather([vars(part) for part in ours.values()], split), Scores)
 
     def exchange(self, value: Any) -> list[Any]:
-        return self._gather_each_step(value, "meeting") if self.world_size > 1 else [value]
+        return self._gather_each_step(value, "exchange") if self.world_size > 1 else [value]
 
     def sum_gradients(self, work: Work, ours: Mapping[tree.Span, Tensors], names: Sequence[str]) -> Tensors:
         if self.world_size == 1:
@@ -80,8 +91,9 @@ class ReplicaStrategy(SlicedStrategy):
         kind = digest(names)
         if kind not in self._sums and len(self._sums) >= MOST_KEPT_SUMS:
             del self._sums[next(iter(self._sums))]
-        summed = self._sum(kind, like, list(ours.values()), self._spans(len(work.slices)))
-        return {name: summed[name].clone() for name in names}
+        with default_group(self.group.world):
+            summed = self._sum(kind, like, list(ours.values()), self._spans(len(work.slices)))
+        return dict(zip(names, clones([summed[name] for name in names]), strict=True))
 
     def gather(self, value: Any) -> list[Any]:
         return self.group.gather(value)

@@ -32,7 +32,7 @@ class SketchingContributor(Contributor):
         super().__init__(built.learner, built.precision, built.seed, built.tick, written)
         self.units, self.collectives, self.tracer = units, units.collectives, built.tracer
 
-    def alone(self, slices: int | None = None) -> AbstractContextManager[None]:
+    def alone(self) -> AbstractContextManager[None]:
         return self.units.entered()
 
     def differentiate(self, batch: Any, index: int, rows: int, multiplier: float | Tensor) -> tuple[Measure, Tensors]:

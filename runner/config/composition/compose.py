@@ -26,7 +26,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import get_valid_filename
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from runner.config import discovery, limits
 from runner.config.batching import check, with_defaults
@@ -37,7 +37,7 @@ from runner.config.composition.chosen import chosen_settings, is_read, reference
 from runner.config.composition.explain import explained
 from runner.config.composition.loader_batch import USUAL, AskLoader, LoaderBatches
 from runner.config.composition.placement import place
-from runner.config.identity import as_released, key_of, steps_overrule_epochs
+from runner.config.identity import add_slicing, as_released, key_of, steps_overrule_epochs
 from runner.config.job import Job
 from runner.config.places import local_path
 from runner.config.schema import Batch, Root
@@ -128,9 +128,14 @@ class Composer:
         with explained(self.loader):
             placement = place(composed, overrides, adaptable)
             HydraConfig.instance().set_config(composed)  # hydra.run.dir may read ${hydra:…}.
+            if self._summary is not None:
+                with open_dict(composed):
+                    add_slicing(self._summary, composed)
             batch = {name: _setting(composed, f"batch.{name}") for name in Batch.model_fields}
-            unset = [name for name, value in batch.items() if value is None or (name, value) == ("size", "loader")]
-            length = self._length(composed, overrides)
+            unset = [
+                name for name, value in batch.items() if value in (None, "auto") or (name, value) == ("size", "loader")
+            ]
+            length = self._length(composed, overrides) | ({"batch.slicing": "auto"} if "slicing" in unset else {})
 
             def filled(loaders: Config) -> Config:
                 return length | {f"batch.{name}": loaders.get(name, USUAL[name]) for name in USUAL if name in unset}
@@ -157,11 +162,11 @@ class Composer:
                 lambda tried: self._resolved_job(job, deepcopy(composed), filled(tried)), batch["size"] == "loader"
             )
             job = self._resolved_job(job, composed, filled(loaders))
-        job.unset = unset if is_users else []
+        job.unset = [name for name in unset if is_users or name in ("slices", "slicing")]
         check(job.config, allow_idle=adaptable)
         for message in filter(None, (equivalent(key_of(item)) for item in overrides if not item.startswith("~"))):
             self._warn(message)  # Only a key that the template's trainer group has, and that is ignored, gets here.
-        if job.unset:  # So that Hydra's copy of the config does not pin what a loader may yet replace.
+        if is_users:  # So that Hydra's copy of the config does not pin what a loader may yet replace.
             _write(composed, {f"batch.{name}": batch[name] for name in USUAL if name in unset})
         job.hydra_files, job.placement = hydra_files(composed) if files else {}, placement
         return job

@@ -9,20 +9,17 @@ from torch import nn
 
 from runner.engine.audit.objective import Objective
 from runner.engine.audit.purity import Purity
-from runner.engine.audit.replay import on_the_side
+from runner.engine.audit.replay import dry_run, replay, replay_rows
 from runner.engine.data.loader import Batches, Work
 from runner.engine.device.memory import ran_out_of_memory
 from runner.engine.device.randomness import own_randomness
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
+from runner.errors import first_line
 from runner.internals.torch import has_own_code
 from runner.runtime.process import Process
+from runner.schedule import is_audited
 from runner.text import number
-
-
-def is_due(count: int) -> bool:
-    """Whether the `count`-th step of a process, or the `count`-th change by a hook, is audited: 1, 2, 16, 256, …"""
-    return count == 2 or (count.bit_count() == 1 and count.bit_length() % 4 == 1)
 
 
 def has_custom_layers(module: nn.Module) -> bool:
@@ -35,7 +32,10 @@ def _is_custom(layer: nn.Module) -> bool:
 
 
 class Auditor:
-    """`hooks_read` holds the names that hooks read, or is None in a run without hooks."""
+    """`hooks_read` holds the names that hooks read, or is None in a run without hooks.
+
+    Where the step runs whole, every replica has its effects and checkpoints carry them. Only the data is audited then.
+    """
 
     def __init__(
         self,
@@ -47,10 +47,12 @@ class Auditor:
         total_batches: int,
         is_exact: bool,
         is_custom: bool,
+        is_whole: bool,
     ) -> None:
         self._process, self._contributor, self._batches, self._state = process, contributor, batches, state
         self._hooks_read, self._total_batches, self._is_exact = hooks_read, total_batches, is_exact
-        self._purity = Purity(contributor, batches, state)
+        self._is_whole = is_whole
+        self._purity = Purity(batches, state, contributor, replay_rows if is_whole else replay)
         self._steps = self._changes = 0
         self._may_write = hooks_read is not None or is_custom
         self._has_new_state = False
@@ -59,9 +61,9 @@ class Auditor:
     def around_step(self, work: Work, held: range) -> Iterator[None]:
         """Around the slices `held`, which may be none."""
         self._steps += 1
-        with self.around_slices():
-            is_audited = self._note_changes(work) or self._has_new_state
-            if is_audited or is_due(self._steps) or work.number + 1 == self._total_batches:
+        with self.around_slices(runs_model=not self._is_whole):
+            has_changed = self._note_changes(work) or self._has_new_state
+            if has_changed or is_audited(self._steps) or work.number + 1 == self._total_batches:
                 filled = [index for index, rows in enumerate(work.slices) if len(rows)]
                 ours = [index for index in filled if index in held] or filled
                 self._process.at("computing a slice")
@@ -70,13 +72,13 @@ class Auditor:
             yield
 
     @contextmanager
-    def around_slices(self) -> Iterator[None]:
+    def around_slices(self, runs_model: bool = True) -> Iterator[None]:
         """With hooks, each change is put down to them or to the slices. Without, it can wait for the next audit."""
         if self._hooks_read is not None:
             self._state.note_hooks()
         contributor, device = self._contributor, self._contributor.precision.device
         is_guarded = self._may_write or (device.type == "cuda" and contributor.buffers.constants())
-        with contributor.rewrites.guarding() if is_guarded else nullcontext():
+        with contributor.rewrites.guarding() if is_guarded and runs_model else nullcontext():
             yield
         if self._is_exact and ran_out_of_memory(device):
             contributor.executor.give_up_memory()
@@ -99,14 +101,15 @@ class Auditor:
         roots = tuple(f"{root}." for root in self._contributor.learner.roots())
         if any(not path.startswith(roots) for path in news):
             self._batches.forget_fetched(work)
+        news = [path for path in news if not (self._is_whole and path.startswith(roots))]
         self._changes += bool(news)
-        return bool(news) and is_due(self._changes)
+        return bool(news) and is_audited(self._changes)
 
     def _audit(self, work: Work, index: int) -> None:
         self._has_new_state = False
         if self._hooks_read is None:
-            self._state.note_steps()
-        if self._steps == 1:
+            self._state.note_whole_steps() if self._is_whole else self._state.note_steps()
+        if self._steps == 1 and not self._is_whole:
             self._look_ahead(work, index)
         if self._is_exact:
             with self._contributor.rewrites.guarding():  # A write that is about to be served is no fault.
@@ -118,13 +121,15 @@ class Auditor:
         """A fault in the user's code is left for the step itself to raise."""
         contributor, before = self._contributor, self._state.snapshot()
         with torch.compiler.set_stance("force_eager"):
-            with suppress(Exception), on_the_side(contributor), contributor.precision.computing():
+            with suppress(Exception), dry_run(contributor), contributor.precision.computing():
                 batch = contributor.precision.prepare(work.fetch(index))
                 with contributor.rewrites.discovering(), contributor.alone():
                     contributor.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
             if self._process.is_leader and work.number == 0 and sum(len(rows) > 0 for rows in work.slices) > 1:
-                with suppress(Exception):
+                try:
                     self._report(*Objective(contributor, self._batches, work, before).findings())
+                except Exception as error:
+                    self._process.note(f"Whether slicing changes the objective could not be tried: {first_line(error)}")
         before.restore()
 
     def _report(self, change: dict[str, float] | None, buffers: list[str]) -> None:

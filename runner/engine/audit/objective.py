@@ -4,15 +4,15 @@ This switches layers to evaluation mode, and the caller puts the state back.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.contracts import Config
-from runner.engine.audit.replay import on_the_side
+from runner.engine.audit.replay import dry_run
 from runner.engine.data.loader import Batches, Work
 from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import tensors_in
@@ -37,7 +37,7 @@ OTHER_MEAN = (
 )
 COUPLED = (
     "The loss seems to couple rows, as in-batch negatives do, and sees one slice at a time. "
-    "Gather the other slices' rows with self.all_gather, or set batch.slices=1."
+    "Set batch.slicing=networks, which runs the step on the whole batch."
 )
 
 
@@ -59,9 +59,7 @@ class Objective:
         if is_small and batches.plan.name != "file":  # There a replica opens only its own files.
             self._rows, self._parts = np.concatenate(slices), even_ranges(work.rows, len(slices))
         else:
-            self._rows = np.concatenate(slices)[
-                : max(2, len(slices[0]) // 2 * 2 if contributor.meets else len(slices[0]))
-            ]
+            self._rows = np.concatenate(slices)[: max(2, len(slices[0]))]
             self._parts = even_ranges(len(self._rows), 2)
 
     def findings(self) -> tuple[Config | None, list[str]]:
@@ -94,11 +92,9 @@ class Objective:
         contributor, precision = self._contributor, self._contributor.precision
         self._state.restore()
         items = self._batches.split.reader(self._rows, seed=0)
-        if contributor.meets:
-            return self._rehearsed(items, parts, seed)
         gradients: Tensors = {}
         taken, losses, weights = {}, [], []
-        with on_the_side(contributor):
+        with dry_run(contributor):
             for index, part in enumerate(parts):
                 self._state.restore()
                 for layer in self._switched_off:
@@ -116,23 +112,6 @@ class Objective:
         total = 1 if contributor.learner.summed else sum(weights) or 1
         means = [loss / weight for loss, weight in zip(losses, weights, strict=True) if weight]
         return Outcome(sum(losses) / total, {name: one.div_(total) for name, one in gradients.items()}, buffers, means)
-
-    def _rehearsed(self, items: Callable[[range], Any], parts: Sequence[range], seed: int) -> Outcome:
-        contributor, slices = self._contributor, [self._rows[part.start : part.stop] for part in parts]
-        for layer in self._switched_off:
-            layer.training = False
-        work = Work(seed, 0, slices, lambda rows, number, index: self._batches.encoded(items(parts[index])))
-        with on_the_side(contributor):
-            total = contributor.rehearse(work)
-            buffers = contributor.buffers.means(total.buffers, total.buffer_rows, work.rows)
-        weight = sum(report.weight for report in total.reports) or 1
-        divisor = 1 if contributor.is_manual or contributor.learner.summed else weight / work.rows
-        return Outcome(
-            sum(report.loss for report in total.reports) / weight,
-            {name: one / divisor for name, one in total.gradients.items()},
-            buffers,
-            [report.loss / report.weight for report in total.reports if report.weight],
-        )
 
     def _agree(self, ours: Outcome, theirs: Outcome) -> bool:
         tolerance = TOLERANCES.get(self._contributor.precision.name, HALF_PRECISION_TOLERANCE)

@@ -4,10 +4,11 @@ A slice is computed twice: as the process stands, and as a process would stand t
 another slice first. State that a step only writes, or a cache of constants, passes. Any that reaches the result fails.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 
-from runner.engine.audit.replay import Replay, layer_outputs, replay
+from runner.engine.audit.replay import Replay, layer_outputs
 from runner.engine.audit.unread import Unread, WasRead
 from runner.engine.data.loader import Batches, Work
 from runner.engine.state.snapshot import Slot, Snapshot, can_be_put_back
@@ -21,7 +22,10 @@ OF_HOOKS = "keep it as tensors and plain data, which checkpoints and workers are
 
 
 class Purity:
-    def __init__(self, contributor: Contributor, batches: Batches, state: TrackedState) -> None:
+    def __init__(
+        self, batches: Batches, state: TrackedState, contributor: Contributor, replay: Callable[..., Replay]
+    ) -> None:
+        self._replay = partial(replay, contributor)
         self._contributor, self._batches, self._state = contributor, batches, state
         self._unread: set[str] = set()
 
@@ -31,7 +35,7 @@ class Purity:
         before = state.snapshot()
         carried = state.capture(without=state.by_steps) if state.by_hooks else None
         try:
-            first = replay(self._contributor, work, index)
+            first = self._replay(work, index)
             stepped = [*dict.fromkeys([*before.changes(), *state.by_steps])]
             hooked = [path for path in state.by_hooks if path not in (carried or {}).get("values", ())]
             second = self._as_resumed(work, index, carried, is_stateful=bool(stepped))
@@ -54,22 +58,22 @@ class Purity:
                     self._state.apply(carried)
                 if is_stateful:
                     self._disturb(work, index)
-                return replay(self._contributor, work, index)
+                return self._replay(work, index)
             now.restore()
-        return replay(self._contributor, work, index)
+        return self._replay(work, index)
 
     def _disturb(self, work: Work, index: int) -> None:
         """Fill any cache from other rows, and from these rows under another seed."""
         other = work if self._batches.is_sequential else self._batches.work(work.number + 1)
         filled = [one for one, rows in enumerate(other.slices) if len(rows)]
-        replay(self._contributor, other, index if index in filled else filled[0])
+        self._replay(other, index if index in filled else filled[0])
         self._batches.split.fetch(work.slices[index], seed=work.number)
 
     def _accumulating(self, work: Work, index: int, first: Replay) -> str | None:
         """State that grows with every slice may not matter yet, and will once it passes some limit, if it is read."""
-        replay(self._contributor, work, index)
+        self._replay(work, index)
         once = self._state.snapshot()
-        replay(self._contributor, work, index)
+        self._replay(work, index)
         twice = self._state.snapshot()
         slots = {path: _slot(twice, path) for path in once.changes(twice)}
         slots |= {f"self.{name}": Slot(vars(self._contributor.learner.module), name) for name in first.appended}
@@ -83,7 +87,7 @@ class Purity:
         value = slot.get()
         slot.set(Unread())
         try:
-            replay(self._contributor, work, index)
+            self._replay(work, index)
         except (WasRead, Exception):
             return True
         finally:
@@ -105,7 +109,7 @@ class Purity:
         passes = []
         for _ in range(2):
             with layer_outputs(self._contributor.learner.model) as outputs:
-                replay(self._contributor, work, index)
+                self._replay(work, index)
             passes.append(outputs)
         layer = next((ours[0] for ours, theirs in zip(*passes, strict=False) if ours != theirs), None)
         place = f"the output of {layer}" if layer else "its loss or its gradients"

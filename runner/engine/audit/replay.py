@@ -1,4 +1,4 @@
-"""Computing a slice on the side, and telling where two such passes part."""
+"""Computing a slice as a dry run, and telling where two such passes part."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ def replay(contributor: Contributor, work: Work, index: int) -> Replay:
         batch, rows = contributor.precision.prepare(work.fetch(index)), len(work.slices[index])
         fetched = digest_on_device(batch)
         seed_all(contributor.slice_seed(work, index), contributor.precision.device)
-        with on_the_side(contributor):
+        with dry_run(contributor):
             multiplier = contributor.loss_multiplier(work.rows)
             measure, gradients = contributor.differentiate(batch, work.index_in_epoch, rows, multiplier)
             left = [contributor.buffers.changed_by(contributor.buffers.take()), contributor.rewrites.take(rows)]
@@ -42,8 +42,13 @@ def replay(contributor: Contributor, work: Work, index: int) -> Replay:
     return strictly(compute)
 
 
+def replay_rows(contributor: Contributor, work: Work, index: int) -> Replay:
+    return Replay(digest_on_device(work.fetch(index)), "", [])
+
+
 @contextmanager
-def on_the_side(contributor: Contributor) -> Iterator[None]:
+def dry_run(contributor: Contributor) -> Iterator[None]:
+    """Around passes that are no part of training. They leave the weights, buffers and gradients as they were."""
     gradients = {parameter: parameter.grad for parameter in contributor.parameters.values()}
     contributor.begin_step()
     try:

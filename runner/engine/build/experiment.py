@@ -12,14 +12,15 @@ from runner.config.batching import Batching, check
 from runner.config.build import build, locate, parameters
 from runner.contracts import Config, Task
 from runner.engine.audit.auditor import Auditor, has_custom_layers
-from runner.engine.build import optimizers
+from runner.engine.build import optimizers, slicing
 from runner.engine.build.compiling import compile_model
 from runner.engine.build.length import Length, evaluation_plans, training_plan
-from runner.engine.build.meetings import foresee
 from runner.engine.build.models import (
     build_model,
     check_batch_norm,
     described_base,
+    lazy_layers,
+    materialize,
     max_norm_weights,
     use_channels_last,
 )
@@ -27,23 +28,22 @@ from runner.engine.build.recomputation import NO_BLOCKS, checkpoint_blocks
 from runner.engine.build.sources import datasets, own_module
 from runner.engine.checkpoint import origin
 from runner.engine.data.loader import Batches
-from runner.engine.data.plans import EqualSlices
 from runner.engine.data.splits import Data
 from runner.engine.data.streams import Stream
 from runner.engine.device import machine
+from runner.engine.device.determinism import keep_attention_strict
 from runner.engine.device.digests import digest
-from runner.engine.device.randomness import seed_all
+from runner.engine.device.randomness import generator_states, own_randomness, seed_all, set_generator_states
 from runner.engine.evaluation.evaluator import Evaluator
 from runner.engine.evaluation.monitor import Monitor
 from runner.engine.graphs.executor import GraphExecutor
-from runner.engine.lightning import callbacks, hooks
+from runner.engine.lightning import callbacks, hooks, loaders
 from runner.engine.lightning.datamodule import Loaded
 from runner.engine.lightning.learner import LightningLearner, is_lightning
 from runner.engine.lightning.optimizers import adopt
 from runner.engine.lightning.replacements import replace
 from runner.engine.lightning.task_learner import TaskLearner
 from runner.engine.lightning.trainer_proxy import TrainerProxy
-from runner.engine.ranks.contributor import RankedContributor
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.casts import WeightCasts
 from runner.engine.step.contribution import Contributor
@@ -90,6 +90,13 @@ class Experiment:
         elif self.precision.dtype == torch.bfloat16:
             self.module.bfloat16()
         self.module.to(self._as_built.device)
+        if lazy_layers(self.module):
+            work = self.batches.work(0)
+            with own_randomness():
+                batch = self._as_built.prepare(self.batches.whole(work))
+            self.draw_loader_seeds("train")
+            materialize(self.learner, batch, work.rows, self._as_built)
+        self._choose_slices()
         if trainer["channels_last"]:
             use_channels_last(self.module)
         plans = evaluation_plans(config, self.source, self.data)
@@ -98,9 +105,8 @@ class Experiment:
         ]
         if isinstance(self.learner, LightningLearner):
             self._choose_optimizer(self.learner)
+        generators = generator_states()
         self.origin = origin.find(process, config["init_from"], self.learner.model, mapped=self.is_sharded)
-        if self.total_steps:
-            self.warnings += check_batch_norm(self.learner, self.data, self.plan, self.recipe, self._as_built)
         self._inexact_kernels = compile_model(self.learner, self.data, self.device) if trainer["compile"] else []
         written = [*trainer["rewritten_parameters"], *max_norm_weights(self.module)]
         self.contributor = Contributor(
@@ -124,11 +130,18 @@ class Experiment:
         self.total_batches = self.calendar.batches_in(self.total_steps)
         self.data.rewind()
         self._track_the_state()
-        self._let_slices_meet()
+        self._choose_slicing()
+        if self.total_steps and not trainer["sync_batchnorm"]:
+            with own_randomness():
+                self.warnings += check_batch_norm(
+                    self.learner, self.data, self.plan, self.recipe, self._as_built, self.is_whole
+                )
         self.data.rewind()
         self._is_custom = has_custom_layers(self.module)
         self._audit()
         self._use_the_device()
+        if self.is_whole:  # The step draws on from where building the model left off, as in a script.
+            set_generator_states(generators)
 
     @property
     def arithmetic(self) -> Batching:
@@ -149,6 +162,15 @@ class Experiment:
     def hooks_reach_slices(self) -> bool:
         """Whether the processes that compute slices are those that run the hooks."""
         return self.batching.strategy.lets_slices_meet or self.batching.strategy.shards_model
+
+    def draw_loader_seeds(self, *kinds: str) -> None:
+        """Each pass over a DataLoader draws a seed. So do we, so that a whole step draws what it does in Lightning."""
+        for kind in kinds:
+            given = getattr(self.source, "given", None)
+            found = [None] * (kind in self.data.splits) if given is None else loaders.flattened(given.get(kind), kind)
+            if kind == "train" or kind in self.scored_splits:
+                for _ in (one for one in found if getattr(one, "generator", None) is None):
+                    torch.empty((), dtype=torch.int64).random_()
 
     def compute_with(self, contributor: Contributor) -> None:
         """For a strategy that has given the model new parameters, ahead of the first step."""
@@ -178,7 +200,6 @@ class Experiment:
             "total_steps": self.total_steps,
             "steps_per_epoch": self.calendar.steps_in(1),
             "epochs": self.epochs if is_uneven else None,
-            "virtual_ranks": self.contributor.meets,
             "rows_per_epoch": self.plan.rows_per_epoch,
             "last_batch": last_batch(self.plan),
             "versions": machine.versions(),
@@ -234,22 +255,30 @@ class Experiment:
         if isinstance(self.source, Loaded):
             self.batches.reading = self.source.reading
 
-    def _let_slices_meet(self) -> None:
-        setting, slices = self.config["trainer"]["virtual_ranks"], self.recipe.slices
-        trial = copy.copy(self.contributor)
-        trial.precision = self._as_built
-        cause, gathers, is_certain = foresee(setting, slices, trial, self.batches, self.state)
-        if cause is None or not (is_certain or self.batching.strategy.lets_slices_meet):
-            return
-        if not self.batching.strategy.lets_slices_meet:
-            raise InputError(
-                f"The step {cause}, so its slices must wait for each other, and this strategy computes each alone.\n"
-                "Set strategy=ddp or strategy=single."
-            )
-        self.contributor = RankedContributor(self.contributor, slices, not self.module.automatic_optimization)
-        self.evaluator.alone = partial(self.contributor.alone, 1)
-        if gathers:
-            self.plan = self.batches.plan = EqualSlices(self.plan)
+    def _choose_slices(self) -> None:
+        batch = self.config["batch"]
+        is_unset = "slices" in self.process.assignment.unset and batch["slices"] and self.plan.name != "file"
+        if is_unset and (slices := slicing.slices_for_batch_norm(self.module, self.config)):
+            self.config["batch"] = batch | {"slices": slices}
+            self.batching = check(self.config, allow_idle=True)
+            self.recipe = self.batching.recipe
+            self.plan, self._order = training_plan(self.config, self.source, self.data, self.recipe)
+            self.batches.plan = self.plan
+            self._more_facts["slices_follow_batch_norm"] = True
+
+    def _choose_slicing(self) -> None:
+        setting, cause = self.config["batch"]["slicing"], None
+        requirement = slicing.requires_whole_step(self.module, self.config, self.all_callbacks)
+        if setting == "auto":
+            trial = copy.copy(self.contributor)
+            trial.precision = self._as_built
+            cause = requirement or slicing.doubt(trial, self.batches, self.source, self.state)
+            self.config["batch"] = self.config["batch"] | {"slicing": (setting := "networks" if cause else "step")}
+        if not self.process.assignment.mode.evaluates:
+            slicing.refuse_unserved(setting, requirement, cause, self.batching.strategy)
+        self.is_whole = setting == "networks" and self.batching.strategy.lets_slices_meet
+        self.batches.collates_whole = self.is_whole and not self.data.train.is_read_in_bulk
+        self._more_facts["slicing_cause"] = requirement or cause
 
     def _audit(self) -> None:
         read = hooks.names_in_hooks(self.module, self.all_callbacks) if self.has_hooks else None
@@ -262,6 +291,7 @@ class Experiment:
             self.total_batches,
             not self._inexact(),
             self._is_custom,
+            self.is_whole,
         )
         self.contributor.auditing, self.evaluator.watching = auditor.around_step, auditor.around_slices
 
@@ -271,20 +301,18 @@ class Experiment:
             if trainer["graphs"] is True:
                 self.warnings.append(f"trainer.graphs=true has no effect on a {self.device.type.upper()}.")
             return
+        if self.is_whole:
+            return keep_attention_strict() if self.config["parity"] == "exact" else None
         if self.total_steps and hasattr(self.learner.model, "input_encoder"):
             self.batches.encode = cast(Any, self.learner.model).input_encoder()
-        if self.contributor.meets:
-            process.emit("graphs", streams=0, reason="they wait for each other")
-        elif self.is_sharded:
+        if self.is_sharded:
             process.emit("graphs", streams=0, reason="they wait for the other replicas' shards")
         elif self._recomputes:  # A graph could not put the generator back for a block's second run.
             process.emit("graphs", streams=0, reason="trainer.activation_checkpointing computes blocks again")
         elif trainer["graphs"] and self.config["parity"] == "exact" and not self.contributor.tracer:
             self.contributor.executor = GraphExecutor(self.contributor, process, trainer, self.has_hooks)
-        # The compiler casts inside its own kernels, and slices that meet may update the weights as they go.
-        if (dtype := self.precision.autocast_dtype) and not (
-            trainer["compile"] or self.is_sharded or self.contributor.meets
-        ):
+        # The compiler casts inside its own kernels.
+        if (dtype := self.precision.autocast_dtype) and not (trainer["compile"] or self.is_sharded):
             self.contributor.casts = WeightCasts(self.contributor.parameters, dtype, self.device)
         if self.total_steps and not self.has_hooks:  # A hook may change the rows that are still to come.
             self.batches.prefetch_to = self.device
@@ -339,7 +367,8 @@ class Experiment:
         self._more_facts["model_arguments"] = {name: offered.get(name) for name in ("input_shape", "num_outputs")}
         self._seed()
         with_loaders = own_module(self.config, self.source)
-        model = build_model(self.config["model"], self.data, **offered) if with_loaders is None else with_loaders
+        if (model := cast(Any, with_loaders)) is None:
+            model = build_model(self.config["model"], self.data, self.config["batch"]["slicing"], **offered)
         if not is_lightning(model):
             self.monitor = Monitor.of(self.config["task"], self._task)
             return TaskLearner(model, self._task, partial(optimizers.configure, self.config, self.recipe))

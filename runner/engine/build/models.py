@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,25 @@ from torch.nn.parameter import is_lazy
 from runner.config.build import build
 from runner.contracts import Config, Recipe
 from runner.engine.data.splits import Data
+from runner.engine.lightning.hooks import overrides
+from runner.engine.lightning.learner import is_lightning
+from runner.engine.state.snapshot import Snapshot
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.precision import Precision
-from runner.errors import InputError
+from runner.errors import InputError, first_line
 from runner.internals.torch import BatchNorm
 from runner.plan import Plan
 
 FEW_ROWS = 8
 
 
-def build_model(node: Config, data: Data, **offered: Any) -> nn.Module:
+def build_model(node: Config, data: Data, slicing: str, **offered: Any) -> nn.Module:
     model = build("model", node, **offered)
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_={node['_target_']} returned a {type(model).__name__}. Return an nn.Module.")
-    if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+    waits_for_a_step = is_lightning(model) and not (slicing == "step" and overrides(model, "forward"))
+    if lazy_layers(model) and not waits_for_a_step:
         modes = {part: part.training for part in model.modules()}
         with torch.no_grad():
             model.eval()(Precision(32, torch.device("cpu")).prepare(data.example[0]))
@@ -36,6 +41,37 @@ def build_model(node: Config, data: Data, **offered: Any) -> nn.Module:
         if isinstance(part, nn.Embedding | nn.EmbeddingBag):
             part.sparse = False  # Its gradient would be made dense anyway, and NCCL carries no other kind.
     return model
+
+
+def lazy_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if any(map(is_lazy, (*layer.parameters(recurse=False), *layer.buffers(recurse=False))))
+    }
+
+
+def materialize(learner: Learner, batch: Any, rows: int, precision: Precision) -> None:
+    """Give a LightningModule's lazy layers their shapes, by trying its steps. Nothing else is changed."""
+    module, lazy = learner.module, list(lazy_layers(learner.module).values())
+    before = Snapshot(learner.roots(), lambda _: None, lambda one: vars(one) if one in lazy else learner.untracked(one))
+    values = {
+        name: one.clone() for name, one in module.state_dict().items() if torch.is_tensor(one) and not is_lazy(one)
+    }
+    modes, cause = {layer: layer.training for layer in module.modules()}, "no step calls it"
+    module.eval()
+    for step in (learner.measure, partial(learner.evaluate, split="val"), lambda batch, *_: module(batch[0])):
+        try:
+            with torch.no_grad(), precision.computing(), SliceCalls(counts=False):
+                lazy_layers(module) and step(batch, 0, rows)
+        except Exception as error:
+            cause = f"a trial raised an error ({first_line(error)})"
+    if names := list(lazy_layers(module)):
+        raise InputError(f"The lazy layer {names[0]} has no shape, since {cause}.\nGive the layer its input size.")
+    before.restore()
+    module.load_state_dict(values, strict=False)
+    for layer, training in modes.items():
+        layer.training = training
 
 
 def described_base(model: Any) -> Config | None:
@@ -65,17 +101,15 @@ def max_norm_weights(module: nn.Module) -> list[str]:
     return [name for name, weight in module.named_parameters() if id(weight) in limited]
 
 
-def check_batch_norm(learner: Learner, data: Data, plan: Plan, recipe: Recipe, precision: Precision) -> list[str]:
+def check_batch_norm(
+    learner: Learner, data: Data, plan: Plan, recipe: Recipe, precision: Precision, is_whole: bool
+) -> list[str]:
     """Refuse a slice that BatchNorm cannot normalise, and return a warning for one that it normalises badly."""
     layers = [part for part in learner.model.modules() if not isinstance(part, nn.SyncBatchNorm)]
     if not any(isinstance(part, BatchNorm) and part.training for part in layers):
         return []
     usual = recipe.size // recipe.slices
-    if (
-        plan.smallest_slice == 1
-        and learner.module.automatic_optimization
-        and not _normalises_one_row(learner, data, precision)
-    ):
+    if plan.smallest_slice == 1 and not is_whole and not _normalises_one_row(learner, data, precision):
         if plan.rows_per_epoch == 1:
             cause, remedy = "An epoch has only 1 row", "Add training rows, or use a model without BatchNorm."
         elif usual > 1:
@@ -86,11 +120,11 @@ def check_batch_norm(learner: Learner, data: Data, plan: Plan, recipe: Recipe, p
             cause = f"{recipe.size} rows in {recipe.slices} slices leave a slice of 1 row"
             remedy = f"Lower batch.slices, to {max(1, recipe.size // FEW_ROWS)} for one, or raise batch.size."
         raise InputError(f"{cause}, which the model's BatchNorm cannot normalise.\n{remedy}")
-    if usual >= FEW_ROWS:
+    if usual >= FEW_ROWS or recipe.slices == 1:
         return []
     return [
         f"BatchNorm normalises within a slice, and a slice has only {usual} rows. Below {FEW_ROWS} that costs "
-        "accuracy: lower batch.slices or raise batch.size."
+        "accuracy: lower batch.slices, raise batch.size, or set trainer.sync_batchnorm=true."
     ]
 
 

@@ -55,7 +55,7 @@ class Checkpointed:
         self, block: nn.Module, name: str, is_rewritten: Callable[[], bool], on_inexact: Callable[[str], None]
     ) -> None:
         self._block, self._name, self._is_rewritten, self._on_inexact = block, name, is_rewritten, on_inexact
-        self.__wrapped__ = block.forward
+        self.__wrapped__ = self.without_checkpointing = block.forward
         self._repeats = 0
         self._compiled: Callable[..., Any] | None = None
         self._outside_the_compiler = torch.compiler.disable(self._run)
@@ -91,7 +91,7 @@ class Checkpointed:
                     raise self._unrepeatable("gives other values when it is computed again")
             return None
 
-        with set_checkpoint_early_stop(False):  # To have an output to compare, and every slice at every meeting.
+        with set_checkpoint_early_stop(False):  # To have an output to compare.
             # torch looks at the inputs to see whose autocast to restore.
             output = checkpoint(run, torch.empty(0, device=given.device), use_reentrant=False, preserve_rng_state=False)
         given.end_first_call()

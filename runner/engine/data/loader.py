@@ -69,6 +69,8 @@ class Batches(Dataset[dict[int, Any]]):
         """If set, each step's slices are fetched and moved there during the step before."""
         self.reading: Callable[[int], AbstractContextManager[Any]] = lambda number: nullcontext()
         """Entered while a batch's rows are read."""
+        self.collates_whole = False
+        """Whether a slice's rows are fetched as a list, for `collate` to make one batch of."""
         self.data_changes = 0
         self.is_sequential = isinstance(split.dataset, Stream)
         """Whether a batch may be read only when its turn has come."""
@@ -138,6 +140,12 @@ class Batches(Dataset[dict[int, Any]]):
         with self.reading(work.number):
             return self.split.fetch_together(work.slices, seeds)
 
+    def collate(self, work: Work, parts: Sequence[Any]) -> Any:
+        if not all(isinstance(part, list) for part in parts):  # The data set makes its own batches.
+            return self.whole(work)
+        with self.reading(work.number):
+            return self.split.collate(parts, derive(self.seed, Purpose.FETCH, work.number))
+
     def encoded(self, batch: Any) -> Any:
         return [self.encode(batch[0]), batch[1]] if self.encode else batch
 
@@ -147,8 +155,9 @@ class Batches(Dataset[dict[int, Any]]):
         return work.fetched
 
     def _fetch(self, rows: Rows, number: int, index: int) -> Any:
+        seed = derive(self.seed, Purpose.FETCH, number, index)
         with self.reading(number):
-            return self.encoded(self.split.fetch(rows, derive(self.seed, Purpose.FETCH, number, index)))
+            return self.split.items(rows, seed) if self.collates_whole else self.encoded(self.split.fetch(rows, seed))
 
 
 class Epochs:

@@ -28,20 +28,6 @@ class FirstBatches:
         return self._plan.slices(epoch * self._plan.steps_per_epoch + index)
 
 
-class EqualSlices:
-    """For steps that gather. Their tensors must have one shape, and they find a slice's rows by its number."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self.name = plan, f"{plan.name}, in equal slices"
-        self.steps_per_epoch, self.rows_per_epoch = plan.steps_per_epoch, plan.rows_per_epoch
-        self.smallest_slice = min(len(self.slices(number)[0]) for number in (0, plan.steps_per_epoch - 1))
-
-    def slices(self, number: int) -> Sequence[Rows]:
-        planned = self._plan.slices(number)
-        rows = np.concatenate(planned)
-        return np.split(rows, next(count for count in range(len(planned), 0, -1) if len(rows) % count == 0))
-
-
 class Sampled:
     """Each process draws every epoch's batches in turn, under the plan's seed.
 

@@ -121,7 +121,7 @@ class Split:
             return self._resident.fetch([rows])[0]
         if self._fetch_rows is not None:
             return self._fetch_rows(rows)
-        return self._collate(self._items(rows, seed))
+        return self._collate(self.items(rows, seed))
 
     def fetch_resident(self, slices: Sequence[Rows]) -> list[Any] | None:
         """The batch of each slice, if the rows are held on the device."""
@@ -130,19 +130,24 @@ class Split:
     def fetch_together(self, slices: Sequence[Rows], seeds: Sequence[int]) -> Any:
         if self._fetch_rows is not None:
             return self.fetch(np.concatenate(slices), seeds[0])
-        parts = [self._items(rows, seed) for rows, seed in zip(slices, seeds, strict=True) if len(rows)]
+        parts = [self.items(rows, seed) for rows, seed in zip(slices, seeds, strict=True) if len(rows)]
         if not all(isinstance(part, list) for part in parts):  # The data set makes its own batches.
             return self.fetch(np.concatenate(slices), seeds[0])
+        return self._collate([item for part in parts for item in part])
+
+    def collate(self, parts: Sequence[Any], seed: int) -> Any:
+        """One batch from the `items` of several slices."""
+        seed_all(seed)
         return self._collate([item for part in parts for item in part])
 
     def reader(self, rows: Rows, seed: int) -> Callable[[range], Any]:
         """Reads the rows once, and returns a function that makes a batch of any stretch of them."""
         if self._fetch_rows is not None:
             return lambda part: self.fetch(rows[part.start : part.stop], seed)
-        items = self._items(rows, seed)
+        items = self.items(rows, seed)
         return lambda part: self._collate(items[part.start : part.stop])
 
-    def _items(self, rows: Rows, seed: int) -> Any:
+    def items(self, rows: Rows, seed: int) -> Any:
         seed_all(seed)
         numbers, several = rows.tolist(), getattr(self.dataset, "__getitems__", None)
         return several(numbers) if several else [self.dataset[number] for number in numbers]

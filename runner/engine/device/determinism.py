@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from functools import wraps
+from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from runner.errors import RunError
 from runner.internals.torch import guard_determinism
@@ -15,6 +18,7 @@ from runner.runtime.process import Process
 T = TypeVar("T")
 
 NO_SUCH_FORM = " does not have a deterministic implementation"
+NOT_BY_DEFAULT = " defaults to a non-deterministic algorithm"
 _kernels_found: set[str] = set()
 _is_our_call = False
 
@@ -51,6 +55,33 @@ def strictly(compute: Callable[[], T], can_repeat: bool = True) -> T:
                     "again, since others wait for its slices.\nUse another operation, or set parity=fast."
                 ) from error
     return compute()
+
+
+def is_repeatable(device: torch.device) -> bool:
+    """Whether the same operations on the same values are known to give the same bits."""
+    return (device.type == "cpu" or torch.are_deterministic_algorithms_enabled()) and not _kernels_found
+
+
+def keep_attention_strict() -> None:
+    """For steps that `strictly` could not repeat. Only attention then runs as it does there, in both passes."""
+    attention = F.scaled_dot_product_attention
+
+    @wraps(attention)
+    def strict_attention(*arguments: Any, **named: Any) -> Tensor:
+        if torch.compiler.is_compiling() or is_strict():
+            return attention(*arguments, **named)
+        with kernels(deterministic=True):
+            output = attention(*arguments, **named)
+        node: Any = output.grad_fn
+        while node and "Attention" not in node.name() and len(node.next_functions) == 1:  # Heads may be padded.
+            node = node.next_functions[0][0]
+        if node and "Attention" in node.name():
+            node.register_prehook(lambda _: _switch(True, warn_only=False))
+            node.register_hook(lambda *_: _switch(True, warn_only=True))
+        return output
+
+    F.scaled_dot_product_attention = strict_attention
+    intercept(NOT_BY_DEFAULT, lambda message: _name_kernel(message.replace(NOT_BY_DEFAULT, NO_SUCH_FORM)))
 
 
 def is_strict() -> bool:

@@ -26,6 +26,7 @@ from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.precision import Precision
 from runner.engine.step.reports import Report
 from runner.engine.step.rewrites import Rewrites
+from runner.internals.torch import default_group
 from runner.plan import EvaluationPlan
 from runner.runtime.process import Process
 from runner.seeds import Purpose, derive
@@ -65,7 +66,7 @@ class Evaluator:
         self.predictions: dict[str, list[Any]] = {}
         self.rewrites = rewrites
         self.watching: Callable[[], AbstractContextManager[None]] = nullcontext
-        self.alone: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.alone: Callable[[], AbstractContextManager[None]] = partial(default_group, None)
         self.tick: Callable[[str], None] = process.at
 
     @torch.no_grad()

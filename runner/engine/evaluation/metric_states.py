@@ -80,7 +80,7 @@ def computes_on_host(metric: nn.Module) -> bool:
 
 def results(name: str, metric: Any) -> dict[str, Any]:
     """The metric's value as plain numbers or lists, with one entry for each part of a mapping."""
-    return _flat(name, metric.compute())
+    return flattened(name, metric.compute())
 
 
 def _states(metric: nn.Module, deep: bool) -> Iterator[tuple[str, Metric, str]]:
@@ -98,9 +98,9 @@ def _pairwise(metric: Metric, state: str) -> Any:
     return None if _is_list(metric, state) else PAIRWISE.get(internals.reduction(metric, state))
 
 
-def _flat(name: str, value: Any) -> dict[str, Any]:
+def flattened(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
-        return {key: item for part in value for key, item in _flat(f"{name}/{part}", value[part]).items()}
+        return {key: item for part in value for key, item in flattened(f"{name}/{part}", value[part]).items()}
     return {name: _plain(value)}
 
 

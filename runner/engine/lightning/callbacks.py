@@ -13,7 +13,6 @@ REFUSED = {
     callbacks.ProgressBar: "is a progress bar, and a run has its own. Leave it out.",
     callbacks.BatchSizeFinder: "would choose the batch by this machine's memory. Set batch.size.",
     callbacks.LearningRateFinder: "trains on the side, outside the plan. Sweep the rate with -m instead.",
-    callbacks.ModelPruning: "renames parameters while the run goes on. Prune weights.pt, and go on with init_from.",
     callbacks.OnExceptionCheckpoint: "would wait for replicas that have failed. A run keeps checkpoints of its own.",
 }
 

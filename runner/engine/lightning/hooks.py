@@ -70,9 +70,10 @@ def names_in_hooks(
     return names_in([module, *callbacks], hooks, find)
 
 
-def follow_evaluation(module: LightningModule, callbacks: Sequence[Any]) -> bool:
-    """Whether hooks must see every evaluated slice: they are given each, or read an attribute that its step sets."""
+def follow_evaluation(module: LightningModule, callbacks: Sequence[Any], is_whole: bool) -> bool:
+    """Whether every replica must evaluate every slice: hooks are given each, or its step sets what is read later."""
     for hook in EVALUATION_BATCH_HOOKS:
         if overrides(module, hook) or any(hook in vars(one) or overrides(one, hook, Callback) for one in callbacks):
             return True
-    return bool(names_in([module], ("validation_step", "test_step"), names_written) & names_in_hooks(module, callbacks))
+    read = names_in_hooks(module, callbacks) | names_in([module], ["training_step"] * is_whole)
+    return bool(names_in([module], ("validation_step", "test_step"), names_written) & read)

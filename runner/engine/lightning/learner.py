@@ -1,4 +1,4 @@
-"""A user's LightningModule as what the engine trains. Its own steps are called once per slice."""
+"""A user's LightningModule as what the engine trains. Its training step is called once, or once for each slice."""
 
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from runner.engine.data.splits import kind_of, number_of
 from runner.engine.evaluation.monitor import Monitor
 from runner.engine.lightning import hooks
 from runner.engine.lightning.effects.attributes import engine_attributes
-from runner.engine.lightning.effects.side_effects import SideEffects
+from runner.engine.lightning.effects.side_effects import SideEffects, SliceEffects
 from runner.engine.lightning.preparing import prepare_once
 from runner.engine.lightning.replacements import replace
 from runner.engine.lightning.trainer_proxy import TrainerProxy
@@ -34,7 +34,7 @@ def is_lightning(model: nn.Module) -> bool:
 
 
 class LightningLearner:
-    summed = keeps_outputs = False
+    summed = keeps_outputs = gave_loss_weight = False
     output: Any = None
 
     def __init__(
@@ -69,9 +69,9 @@ class LightningLearner:
         self.effects = SideEffects(module, self._report_stray)
 
     @contextmanager
-    def behind_proxy(self, split: str = "train", is_training_step: bool = False) -> Iterator[None]:
+    def behind_proxy(self, split: str = "train", is_in_slice: bool = False) -> Iterator[None]:
         proxy, step = self.proxy, self.process.step
-        proxy.real, proxy.strategy.is_training_step = trainer_of(self.module), is_training_step
+        proxy.real, proxy.is_in_slice = trainer_of(self.module), is_in_slice
         proxy.split = "sanity" if proxy.real and proxy.real.sanity_checking else split
         # Lightning counts the updates that are done, and `step` includes the one that is being computed.
         proxy.place = max(0, step - 1) if split == "train" else step, proxy.calendar.epoch_of(step)
@@ -96,10 +96,18 @@ class LightningLearner:
     def measure(self, batch: Any, index: int, rows: int) -> Measure:
         return self._run("training_step", "train", batch, index, rows)
 
+    def run_whole(self, batch: Any, index: int, rows: int) -> tuple[Any, Measure]:
+        with self.behind_proxy(), self.effects.of_whole_step(rows) as effects:
+            output = self._call("training_step", batch, index)
+        self._note_requests(effects.extra)
+        self._transferred = None
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        return output, self._measure_of(loss, rows, effects, must_be_loss=output is not None)
+
     def backward(self, loss: Tensor, gradient: Tensor) -> None:
         if not self._has_own_backward:
             return loss.backward(gradient)
-        with self.behind_proxy(is_training_step=True):
+        with self.behind_proxy(is_in_slice=True):
             self.module.backward(loss * gradient)
 
     def evaluate(self, batch: Any, index: int, rows: int, split: str) -> Evaluated:
@@ -160,13 +168,17 @@ class LightningLearner:
         weight: Tensor | float = rows
         if isinstance(output, Mapping):
             loss, weight = output.get("loss"), output.get("loss_weight", rows)
+            self.gave_loss_weight |= training and "loss_weight" in output
         if not training:  # It may return anything, and often only logs its loss.
             logged = (effects.logged.get(name) for name in (f"{kind}/loss{suffix}", f"{kind}_loss{suffix}"))
             loss = next((torch.as_tensor(value) for value in logged if value is not None), loss)
+        return self._measure_of(loss, weight, effects, must_be_loss=training and output is not None)
+
+    def _measure_of(self, loss: Any, weight: Tensor | float, effects: SliceEffects, must_be_loss: bool) -> Measure:
         if isinstance(loss, Tensor) and loss.numel() == 1:
             weight = weight.detach() if isinstance(weight, Tensor) else weight
             return Measure(loss.reshape(()) * weight, weight, effects.logged, effects.extra)
-        if training and output is not None and self.module.automatic_optimization:
+        if must_be_loss and self.module.automatic_optimization:
             raise InputError("training_step must return one loss, a mapping that holds it under 'loss', or None.")
         return Measure(torch.zeros((), device=self.module.device), 0, effects.logged, effects.extra)
 
@@ -190,7 +202,7 @@ class LightningLearner:
         if rates and rates.have_changed():
             raise InputError(
                 "training_step changes the optimizer's settings, which every slice would do again.\n"
-                "Set trainer.virtual_ranks=true, or change them in a hook such as on_train_batch_start."
+                "Set batch.slicing=networks, or change them in a hook such as on_train_batch_start."
             )
 
     def _sendable(self, output: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,8 +48,8 @@ def _configure(own: Callable[[], Any], learner: LightningLearner, batching: Batc
     optimized = {weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
     if is_manual and optimized - set(learner.module.parameters()):
         raise InputError(
-            f"{name} optimizes a tensor that is none of its parameters, so the slices' gradients for it would not be "
-            "summed.\nMake it an nn.Parameter of the module."
+            f"{name} optimizes a tensor that is none of its parameters, so no checkpoint would hold it.\n"
+            "Make it an nn.Parameter of the module."
         )
     scales = recipe.lr != batching.base.lr
     if (schedulers and scales) or (recipe.warmup_steps and (schedulers or is_manual or not optimizers)):

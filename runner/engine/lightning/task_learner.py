@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from torch import Tensor, nn
 
 from runner.contracts import Measure, Task
@@ -70,6 +71,12 @@ class TaskLearner:
     def measure(self, batch: Any, index: int, rows: int) -> Measure:
         inputs, target = batch
         return self.task.measure(self.model(inputs), target)
+
+    def run_whole(self, batch: Any, index: int, rows: int) -> tuple[Tensor, Measure]:
+        measure = self.measure(batch, index, rows)
+        if not measure.weight:  # No row counts, so no weight gets a gradient.
+            return torch.zeros((), requires_grad=True), measure
+        return measure.loss if self.summed else measure.loss / measure.weight, measure
 
     def evaluate(self, batch: Any, index: int, rows: int, split: str) -> Evaluated:
         inputs, target = batch

@@ -1,22 +1,17 @@
-"""What `self.trainer` is inside a slice, where the answers must be the same in every process."""
+"""What `self.trainer` is inside a step, where the answers must be the same in every process."""
 
 import math
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor
 
 from runner.contracts import Config
 from runner.engine.data.calendar import Calendar
 from runner.engine.device.capture import prevent_capture
 from runner.engine.lightning.logging.logger import RunLogger
-from runner.engine.ranks import collectives
-from runner.engine.ranks.manual import once
-from runner.engine.ranks.rank import current, required
-from runner.engine.ranks.views import Rates
+from runner.engine.step.rates import Rates
 from runner.errors import InputError
 from runner.runtime.process import Process
 
@@ -26,13 +21,13 @@ class Unavailable(InputError, AttributeError):
 
 
 class TrainerProxy:
-    """Answers as a Trainer on one device would, or among virtual ranks as that of a DDP rank.
-
-    What it does not know, it asks of the real one, if there is one.
-    """
+    """Answers as a Trainer on one device would. What it does not know, it asks of the real one, if there is one."""
 
     predicting = fast_dev_run = barebones = False
-    num_nodes, node_rank = 1, 0
+    num_nodes = num_devices = world_size = 1
+    node_rank = global_rank = local_rank = 0
+    is_global_zero = True
+    is_in_slice = False
     wants_to_stop = False
     """Whether the present slice has set `should_stop`."""
     progress_bar_callback = None
@@ -48,7 +43,7 @@ class TrainerProxy:
         self.real: Any = None
         """The Trainer, in a process that has one."""
         self.rates: Rates | None = None
-        """As they were when a slice that is no rank first reached the Trainer."""
+        """As they were when a slice first reached the Trainer."""
         self._module = module
         self.strategy = StrategyProxy(self, module)
 
@@ -83,20 +78,6 @@ class TrainerProxy:
         return self.calendar.place(self._place()[1] * self.num_training_batches).accumulation
 
     @property
-    def world_size(self) -> int:
-        return rank.count if (rank := current()) else 1
-
-    @property
-    def global_rank(self) -> int:
-        return rank.index if (rank := current()) else 0
-
-    num_devices, local_rank = world_size, global_rank
-
-    @property
-    def is_global_zero(self) -> bool:
-        return self.global_rank == 0
-
-    @property
     def training(self) -> bool:
         return self.split == "train"
 
@@ -121,11 +102,6 @@ class TrainerProxy:
         prevent_capture("the step sets trainer.should_stop")
         self.wants_to_stop |= bool(value)
 
-    @property
-    def precision_plugin(self) -> Any:
-        plugin = self.of_the_trainer("precision_plugin")
-        return SimpleNamespace(precision=plugin.precision, clip_gradients=once("clip_gradients", plugin.clip_gradients))
-
     def of_the_trainer(self, name: str) -> Any:
         if self.real is None:
             raise Unavailable(
@@ -133,7 +109,7 @@ class TrainerProxy:
                 "Use it in a hook such as on_train_start, or pass the value as a setting."
             )
         prevent_capture(f"the step reads trainer.{name}")
-        if self.strategy.is_training_step and not current() and not self.rates:
+        if self.is_in_slice and not self.rates:
             self.rates = Rates(self.real.optimizers)
         return getattr(self.real, name)
 
@@ -148,42 +124,28 @@ class TrainerProxy:
 
 
 class StrategyProxy:
-    """Its collectives are among the slices of a training step. Anywhere else they do what they do on one device."""
+    """Its collectives do what they do on one device."""
 
     def __init__(self, trainer: TrainerProxy, module: LightningModule | None) -> None:
         self._trainer, self._module = trainer, module
-        self.is_training_step = False
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """Gradients always flow back, as they do through the tensor itself on one device."""
-        rank = self._rank("all_gather")
-        return collectives.AllGather.apply(tensor, rank, "all_gather") if rank else tensor
+    def all_gather(self, tensor: Any, *_: Any, **__: Any) -> Any:
+        return tensor
 
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not isinstance(tensor, Tensor) or not (rank := self._rank("strategy.reduce")):
-            return tensor
-        parts = collectives.AllGather.apply(tensor, rank, "strategy.reduce").unbind()
-        return collectives.reduced(parts, collectives.reduction_name(reduce_op))
+    reduce = all_gather
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        rank = self._rank("strategy.broadcast")
-        return collectives.gather(rank, "strategy.broadcast", obj)[src] if rank else obj
+        return obj
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision
 
     def barrier(self, name: str | None = None) -> None:
-        """Slices take turns anyway."""
-
-    def backward(self, loss: Tensor, optimizer: Any, *arguments: Any, **named: Any) -> Tensor:
-        assert self._module
-        self._module.backward(loss, *arguments, **named)
-        return loss.detach()
+        pass
 
     @property
     def root_device(self) -> torch.device:
         return self._module.device if self._module else torch.device("cpu")
-
-    def _rank(self, call: str) -> Any:
-        rank = required(call) if self.is_training_step else None
-        return rank if rank and rank.count > 1 else None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_trainer" not in vars(self):

@@ -24,7 +24,7 @@ class Arguments:
     def __init__(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
         self._found: dict[int, tuple[Tensor, int]] = {}
         """Each tensor, with its version."""
-        self._kept = _copied((arguments, named), self._note, {})
+        self._kept = replace_tensors((arguments, named), self._note)
         self.device = next((tensor.device for tensor, _ in self._found.values()), torch.device("cpu"))
         direct = [one for one in (*arguments, *named.values()) if isinstance(one, Tensor) and _can_be_written(one)]
         self._spares = {id(one): one.detach().clone().requires_grad_(one.requires_grad) for one in direct}
@@ -34,7 +34,7 @@ class Arguments:
         changed = [key for key in self._spares if version(self._found[key][0]) != self._found[key][1]]
         spares = {key: self._spares[key] for key in changed}
         if spares:  # A changed tensor now belongs to the call's own graph, which must not hold it in turn.
-            self._kept = _copied(self._kept, lambda tensor: spares.get(id(tensor), tensor), {})
+            self._kept = replace_tensors(self._kept, lambda tensor: spares.get(id(tensor), tensor))
         self._found = {key: pair for key, pair in self._found.items() if key not in spares}
         self._spares = {id(spare): spare for spare in spares.values()}
 
@@ -42,7 +42,7 @@ class Arguments:
         return any(version(tensor) != first for tensor, first in self._found.values())
 
     def call(self, function: Callable[..., Any]) -> Any:
-        arguments, named = _copied(self._kept, lambda one: one.clone() if id(one) in self._spares else one, {})
+        arguments, named = replace_tensors(self._kept, lambda one: one.clone() if id(one) in self._spares else one)
         return function(*arguments, **named)
 
     def _note(self, tensor: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class Surroundings:
         self, attributes: Sequence[Mapping[str, Any]], trained: Mapping[nn.Parameter, bool], dtype: torch.dtype
     ) -> None:
         for layer, own in zip(self._layers, attributes, strict=True):
-            vars(layer).clear()  # In place, since a slice that meets others has a dict of its own there.
+            vars(layer).clear()
             vars(layer).update(own)
         for parameter, flag in trained.items():
             if parameter.requires_grad != flag:
@@ -113,7 +113,28 @@ def _own_copies(layers: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any
     return copies, clones
 
 
-def _copied(value: Any, of_tensor: Callable[[Tensor], Tensor], copies: dict[int, Any]) -> Any:
+def replace_tensors(value: Any, of_tensor: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of nested containers and objects, with `of_tensor` applied once to each distinct tensor, in order."""
+    return _replaced(value, of_tensor, {})
+
+
+def outline(value: Any, of_leaf: Callable[[Any], Any], depth: int = 8) -> Any:
+    """What `replace_tensors` walks through, as nested lists that can be compared."""
+    if not depth or isinstance(value, Tensor) or not (isinstance(value, tuple) or _is_holder(value)):
+        return of_leaf(value) if depth else None
+    items = (
+        enumerate(value)
+        if isinstance(value, list | tuple)
+        else (value if isinstance(value, dict) else vars(value)).items()
+    )
+    return [type(value).__name__, *((key, outline(item, of_leaf, depth - 1)) for key, item in items)]
+
+
+def _is_holder(value: Any) -> bool:
+    return isinstance(value, list | dict) or (has_state(value) and not callable(value) and not isinstance(value, Enum))
+
+
+def _replaced(value: Any, of_tensor: Callable[[Tensor], Tensor], copies: dict[int, Any]) -> Any:
     """`copies` holds those made so far, by the original's `id`."""
     if id(value) in copies:
         return copies[id(value)]
@@ -122,14 +143,14 @@ def _copied(value: Any, of_tensor: Callable[[Tensor], Tensor], copies: dict[int,
     elif is_generator(value):
         copies[id(value)] = copy.deepcopy(value)
     elif isinstance(value, tuple):
-        items = [_copied(item, of_tensor, copies) for item in value]
+        items = [_replaced(item, of_tensor, copies) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return tuple.__new__(type(value), items)
-    elif isinstance(value, list | dict) or (has_state(value) and not callable(value) and not isinstance(value, Enum)):
+    elif _is_holder(value):
         copies[id(value)] = made = copy.copy(value)
         holder: Any = made if isinstance(made, list | dict) else vars(made)
         for key, item in list(enumerate(holder) if isinstance(holder, list) else holder.items()):
-            if (new := _copied(item, of_tensor, copies)) is not item:
+            if (new := _replaced(item, of_tensor, copies)) is not item:
                 holder[key] = new
     return copies.get(id(value), value)
 

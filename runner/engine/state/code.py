@@ -34,8 +34,10 @@ def names_read(code: CodeType) -> set[str]:
     return {one.argval for part in _with_inner(code) for one in dis.get_instructions(part) if one.opname in reads}
 
 
-def operations(code: CodeType) -> set[str]:
-    return {one.opname for part in _with_inner(code) for one in dis.get_instructions(part)}
+def texts(code: CodeType) -> set[str]:
+    """Its string constants, which include the keys of the dicts that it builds."""
+    constants = [one for part in _with_inner(code) for one in part.co_consts]
+    return {text for one in constants for text in (one if type(one) is tuple else [one]) if type(text) is str}
 
 
 def names_written(code: CodeType) -> set[str]:

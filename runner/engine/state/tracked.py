@@ -1,6 +1,6 @@
 """Who has changed the state since the process loaded it. What hooks change is carried to checkpoints and workers."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -72,6 +72,18 @@ class TrackedState:
         new = [path for path in self._advance() if path not in self.by_steps]
         self.by_steps |= dict.fromkeys(new)
         return new
+
+    def note_whole_steps(self) -> None:
+        """Without hooks. Every replica runs the whole step, so its changes are carried. Those in the data are not."""
+        for path in self._advance():
+            (self.by_steps if path.startswith("data") else self.by_hooks)[path] = None
+
+    def uncarried(self, captured: Mapping[str, Any]) -> list[str]:
+        """What has changed and is no plain data, and iterators, whose changes cannot be seen."""
+        entries = self._latest.entries
+        changed = [path for path in self.by_hooks if path in entries and path not in self.by_steps]
+        lost = [path for path in changed if self._settable(path) not in captured["values"]]
+        return lost + [path for path, entry in entries.items() if isinstance(entry.value, Iterator)]
 
     def take_news(self) -> list[str]:
         """What hooks have changed since this was last called."""

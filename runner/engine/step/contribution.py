@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from runner.engine.step.precision import Precision
 from runner.engine.step.reports import Report
 from runner.engine.step.rewrites import Rewrites, Written, add_written
 from runner.engine.step.tracing import Tracer
-from runner.internals.torch import add_each
+from runner.internals.torch import add_each, default_group
 from runner.seeds import Purpose, derive
 
 Tensors = dict[str, Tensor]
@@ -117,14 +117,10 @@ class Executor:
 class Contributor:
     """Computes contributions, each a pure function of the weights, the batch and the slice."""
 
-    meets = is_manual = False
-    """Whether the slices of a step wait for each other, and whether the step makes its own updates."""
     can_repeat = True
     """Whether a step that raised can be begun again by this process alone."""
     holds_all_gradients = True
     """False if some leave a slice by another way than its contribution."""
-    computing: ClassVar[Contributor | None] = None
-    """The one that is among the slices of a training step."""
 
     def __init__(
         self, learner: Learner, precision: Precision, seed: int, tick: Callable[[], None], written: Collection[str] = ()
@@ -165,16 +161,12 @@ class Contributor:
                 work.prefetch(held, device)
             return self.compute(work, held)
 
-        Contributor.computing, device = self, self.precision.device
-        try:
-            with self.auditing(work, held):
-                can_repeat = self.can_repeat and not self.meets
-                sums, passes = compute() if device.type == "cpu" else strictly(compute, can_repeat)
-                finish_reading = self.start_reading(work, sums, passes, replica)
-                work.meanwhile()
-            return finish_reading()
-        finally:
-            Contributor.computing = None
+        device = self.precision.device
+        with self.auditing(work, held):
+            sums, passes = compute() if device.type == "cpu" else strictly(compute, self.can_repeat)
+            finish_reading = self.start_reading(work, sums, passes, replica)
+            work.meanwhile()
+        return finish_reading()
 
     def compute(self, work: Work, held: range) -> Computed:
         return self.executor.compute(self, work, held)
@@ -237,7 +229,8 @@ class Contributor:
         return self.differentiate(batch, work.index_in_epoch, len(work.slices[index]), self.loss_multiplier(work.rows))
 
     def differentiate(self, batch: Any, index: int, rows: int, multiplier: float | Tensor) -> tuple[Measure, Tensors]:
-        with self.precision.computing(), self.casts.shared(self.rewrites.names) if self.casts else nullcontext():
+        casts = self.casts.shared(self.rewrites.names) if self.casts else nullcontext()
+        with self.precision.computing(), casts, self.alone():
             measure = self.learner.measure(batch, index, rows)
         if self.learner.model is self.learner.module:
             self.clear_gradients()  # As Lightning does, after any backward pass of the step's own.
@@ -245,29 +238,29 @@ class Contributor:
             self.learner.backward(measure.loss, _filled_like(measure.loss, multiplier))
         return measure, self.take_gradients()
 
-    def alone(self, slices: int | None = None) -> AbstractContextManager[None]:
-        """Around a slice that is computed outside a step, as if it were the first of `slices` like itself."""
-        return nullcontext()
-
-    def rehearse(self, work: Work) -> Contribution:
-        """Where slices meet: the sum over all of them, computed here and with no update."""
-        raise NotImplementedError
+    def alone(self) -> AbstractContextManager[None]:
+        """Around the user's code in a slice. A collective there would meet other slices on each layout."""
+        return default_group(None)
 
     def take_gradients(self) -> Tensors:
-        gradients, storages = {}, set()
-        for name, parameter in self.parameters.items():
-            if (gradient := parameter.grad) is not None:
-                # One memory layout everywhere, since the order of a norm's sum follows it.
-                gradient = gradient.to_dense() if gradient.is_sparse else gradient.contiguous()
-                # Autograd may give two parameters the same memory, and gradients are added in place.
-                storage = gradient.untyped_storage()
-                gradients[name], parameter.grad = gradient.clone() if storage in storages else gradient, None
-                storages.add(storage)
-        return gradients
+        return take_gradients(self.parameters)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
+
+
+def take_gradients(leaves: Mapping[str, Tensor]) -> Tensors:
+    gradients, storages = {}, set()
+    for name, leaf in leaves.items():
+        if (gradient := leaf.grad) is not None:
+            # One memory layout everywhere, since the order of a norm's sum follows it.
+            gradient = gradient.to_dense() if gradient.is_sparse else gradient.contiguous()
+            # Autograd may give two parameters the same memory, and gradients are added in place.
+            storage = gradient.untyped_storage()
+            gradients[name], leaf.grad = gradient.clone() if storage in storages else gradient, None
+            storages.add(storage)
+    return gradients
 
 
 def _filled_like(tensor: Tensor, value: float | Tensor) -> Tensor:

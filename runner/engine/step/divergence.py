@@ -1,8 +1,10 @@
 """Naming the slice behind a loss or a gradient that is not finite."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
+
+from torch import Tensor
 
 from runner.engine.data.loader import Work
 from runner.engine.step.contribution import Contributor
@@ -11,7 +13,8 @@ from runner.engine.step.reports import Report
 from runner.errors import RunError
 
 MOST_ROWS_SHOWN = 64
-ADVICE = "Check those rows, or lower optimizer.lr, or set trainer.gradient_clip_val. No weight was updated with it."
+REMEDY = "Check those rows, or lower optimizer.lr, or set trainer.gradient_clip_val."
+ADVICE = f"{REMEDY} No weight was updated with it."
 
 
 def check_losses(step: int, work: Work, reports: Sequence[Report]) -> None:
@@ -23,17 +26,27 @@ def check_losses(step: int, work: Work, reports: Sequence[Report]) -> None:
 
 def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, contributor: Contributor) -> NoReturn:
     """A contribution is a pure function, so the slices are computed again, one by one, to find the culprit."""
-    for report in () if contributor.meets else reports:
+    for report in reports:
         (part,) = contributor.plain.contribute(work, range(report.slice, report.slice + 1)).values()
         for culprit in not_finite(norms(part.gradients)):
             tensor = culprit.removeprefix("model.")
             raise RunError(f"The gradient of {tensor} is not finite at step {step}, {_place(work, report)}.\n{ADVICE}")
-    batch = _rows([row for rows in work.slices for row in rows])
-    although = "" if contributor.meets else ", although no slice's is when computed again"
     raise RunError(
-        f"The gradient of {name.removeprefix('model.')} is not finite at step {step}{although}. "
-        f"The batch has the training rows {batch}.\n{ADVICE}"
+        f"The gradient of {name.removeprefix('model.')} is not finite at step {step}, although no slice's is when "
+        f"computed again. {_batch(work)}\n{ADVICE}"
     )
+
+
+def check_weights(step: int, work: Work, loss: float, weights: Mapping[str, Tensor]) -> None:
+    """After a whole step whose loss is not finite. The user's code may have kept that from the weights."""
+    if not_finite(norms({name: weight.detach() for name, weight in weights.items()})):
+        raise RunError(
+            f"The loss is not finite ({loss}) at step {step}. {_batch(work)}\n{REMEDY} No checkpoint holds this step."
+        )
+
+
+def _batch(work: Work) -> str:
+    return f"The batch has the training rows {_rows([row for rows in work.slices for row in rows])}."
 
 
 def _place(work: Work, report: Report) -> str:

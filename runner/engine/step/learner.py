@@ -36,6 +36,9 @@ class Learner(Protocol):
 
     def measure(self, batch: Any, index: int, rows: int) -> Measure: ...
 
+    def run_whole(self, batch: Any, index: int, rows: int) -> tuple[Any, Measure]:
+        """The step on a whole batch that has been `transferred`, with what Lightning's optimization takes from it."""
+
     def backward(self, loss: Tensor, gradient: Tensor) -> None: ...
 
     def transferred(self, batch: Any, split: str) -> Any:

@@ -27,7 +27,6 @@ class Precision:
         self.scales = precision == "16-mixed"
         self.scale = FIRST_SCALE if self.scales else 1.0
         self.good_steps = 0
-        self.caches_casts = True
 
     def prepare(self, batch: Any) -> Any:
         """A slice's batch on the device, with its floats in the model's type."""
@@ -42,10 +41,7 @@ class Precision:
 
     def computing(self) -> AbstractContextManager[Any]:
         if self.autocast_dtype is not None:
-            return torch.autocast(self.device.type, self.autocast_dtype, cache_enabled=self.caches_casts)
-        return self.default_type()
-
-    def default_type(self) -> AbstractContextManager[Any]:
+            return torch.autocast(self.device.type, self.autocast_dtype)
         return nullcontext() if self.dtype == torch.float32 else _by_default(self.dtype)
 
     @property

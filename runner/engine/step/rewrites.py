@@ -59,10 +59,9 @@ class Rewrites:
         self._last = written
         return written
 
-    def commit(self, written: Written, mid_step: bool = False) -> None:
-        """In the middle of a step, autograd must not learn of it: a slice's graph may hold what the slice wrote."""
+    def commit(self, written: Written) -> None:
         for name, (value, _) in written.items():
-            parameter = self._parameters[name].data if mid_step else self._parameters[name]
+            parameter = self._parameters[name]
             value = value.to(parameter.device)
             with torch.no_grad():
                 parameter.copy_(parameter.where(value.isnan(), value))
@@ -70,14 +69,14 @@ class Rewrites:
     @contextmanager
     def discovering(self) -> Iterator[None]:
         """Take on each parameter or buffer that the block is about to write to, even with the values that it has."""
-        owners = {_storage(parameter): name for name, parameter in self._parameters.items()}
+        owners = {storage_of(parameter): name for name, parameter in self._parameters.items()}
         owners.pop(None, None)
-        constants = {key: _storage(buffer) for key, buffer in self.buffers.constants().items()}
+        constants = {key: storage_of(buffer) for key, buffer in self.buffers.constants().items()}
 
         def before_write(tensor: Tensor) -> None:
-            for key in [key for key, storage in constants.items() if storage == _storage(tensor)]:
+            for key in [key for key, storage in constants.items() if storage == storage_of(tensor)]:
                 self.buffers.keep(key)
-            name = owners.get(_storage(tensor))
+            name = owners.get(storage_of(tensor))
             if name is not None and name not in self._start and self._parameters[name].is_floating_point():
                 self.names.append(name)
                 self._keep(name)
@@ -101,14 +100,6 @@ class Rewrites:
             return lambda: None
         watch, watches = Watch(Sampler(copies), {}), self._guards[-1]
         return lambda: watches.append(watch.stop())
-
-    @contextmanager
-    def excused(self) -> Iterator[None]:
-        """Around an update that a step makes itself, inside `guarding`."""
-        if self._guards:
-            self._check(self._guards[-1])
-        yield
-        self._guards[:] = [[self._watch()] for _ in self._guards]
 
     def _watch(self) -> Watch:
         return Watch(self._sampler, self.buffers.constants())
@@ -177,6 +168,6 @@ def add_written(ours: Written, later: Written) -> Written:
     return ours
 
 
-def _storage(tensor: Tensor) -> int | None:
+def storage_of(tensor: Tensor) -> int | None:
     has_one = tensor.layout == torch.strided and tensor.numel() and not is_sharded(tensor)
     return tensor.untyped_storage().data_ptr() if has_one else None

@@ -54,7 +54,15 @@ def train_step(place: Place, planned: Work, strategy: Distribution, optimizer: O
     earlier = {} if place.begins_step and place.learns else strategy.gradients.copies()
 
     def closure() -> Tensor:
-        work, total, loss = sum_slices(place.step, planned, strategy, hooks)
+        # Contribute: one forward and backward pass for each of this process's slices.
+        ours = strategy.contribute(planned)
+        # Combine: all slices, along one tree. An asynchronous server may answer with another batch's.
+        work, total = strategy.combine(planned, ours)
+        del ours
+        divergence.check_losses(place.step, work, total.reports)
+        strategy.contributor.buffers.commit(total.buffers, total.buffer_rows, sum(one.rows for one in total.reports))
+        strategy.contributor.rewrites.commit(total.written)
+        loss = hooks.after_sum(work, total)
         # Update: the gradients of the mean loss, clipped once.
         hooks.before_backward()
         norms = _assign_gradients(place, work, total, earlier, strategy)
@@ -68,18 +76,6 @@ def train_step(place: Place, planned: Work, strategy: Distribution, optimizer: O
         strategy.after_update(optimizer)
     else:
         closure()
-
-
-def sum_slices(step: int, planned: Work, strategy: Distribution, hooks: Hooks) -> tuple[Work, Contribution, Tensor]:
-    """Under manual optimization this is the whole step, since the slices make their updates as they meet."""
-    # Contribute: one forward and backward pass for each of this process's slices.
-    ours = strategy.contribute(planned)
-    # Combine: all slices, along one tree. An asynchronous server may answer with another batch's.
-    work, total = strategy.combine(planned, ours)
-    divergence.check_losses(step, work, total.reports)
-    strategy.contributor.buffers.commit(total.buffers, total.buffer_rows, sum(one.rows for one in total.reports))
-    strategy.contributor.rewrites.commit(total.written)
-    return work, total, hooks.after_sum(work, total)
 
 
 def _assign_gradients(

@@ -24,7 +24,7 @@ class BetweenSteps:
             for number, optimizer in enumerate(trainer.optimizers)
             if not type(optimizer).__module__.startswith("torch.optim.")
         }
-        self._may_draw = bool(roots) or experiment.has_hooks
+        self._may_draw = bool(roots) or experiment.has_hooks or experiment.is_whole
         for callback in trainer.callbacks:
             if not overrides(callback, "state_dict", pl.Callback):
                 roots[type(callback).__name__ + "'" * sum(type(one) is type(callback) for one in roots.values())] = (

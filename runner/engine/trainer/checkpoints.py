@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,9 @@ from runner.engine.checkpoint import hparams, shard_files
 from runner.engine.checkpoint.archives import OURS
 from runner.engine.checkpoint.files import unsafe_types
 from runner.engine.checkpoint.origin import step_of
+from runner.engine.lightning.hooks import names_in
 from runner.engine.lightning.learner import LightningLearner
+from runner.engine.networks.slicer import Slicer
 from runner.engine.trainer.between_steps import BetweenSteps
 from runner.engine.trainer.plugins import as_stored
 from runner.engine.trainer.schedules import kept_schedulers
@@ -38,9 +41,9 @@ LONGEST_SECONDS = 300
 
 
 class Checkpoints:
-    def __init__(self, strategy: SlicedStrategy) -> None:
+    def __init__(self, strategy: SlicedStrategy, slicer: Slicer | None) -> None:
         self.strategy, self.experiment, self.recorder = strategy, strategy.experiment, strategy.recorder
-        self.process = strategy.process
+        self.process, self._slicer = strategy.process, slicer
         self.folder = Path(self.process.assignment.run_folder or self.recorder.save_dir)
         self.every = self.experiment.config["trainer"]["checkpoint_every_n_steps"]
         self.best: dict[str, Any] | None = None
@@ -105,9 +108,10 @@ class Checkpoints:
         if state["layer_settings"]:
             self.experiment.state.apply(state["layer_settings"])
         self.between_steps.restore(state.get("between_steps"))
-        for path, scheduler in self._kept_schedulers().items():
-            if path in state.get("kept_schedulers", {}):
-                scheduler.load_state_dict(state["kept_schedulers"][path])
+        if self._slicer and state.get("networks"):
+            self._slicer.restore(state["networks"])
+        for path, its_state in state.get("kept_schedulers", {}).items():  # Only runs with virtual ranks have these.
+            kept_schedulers(self.experiment.state, self.experiment.module.trainer)[path].load_state_dict(its_state)
 
     def remaining_batches(self) -> list[int] | range:
         if self._restored:
@@ -184,21 +188,32 @@ class Checkpoints:
             "stopped_early": trainer.should_stop,
             "callback_metrics": dict(trainer.callback_metrics),
             "unstored_buffers": {name: value for name, value in buffers.current().items() if name not in stored},
-            "layer_settings": experiment.state.capture() if experiment.has_hooks else None,
+            "layer_settings": self._attributes(),
             "between_steps": self.between_steps.capture(),
-            "kept_schedulers": {path: one.state_dict() for path, one in self._kept_schedulers().items()},
+            "networks": self._slicer and self._slicer.state(),
         }
 
-    def _kept_schedulers(self) -> dict[str, Any]:
-        """Virtual ranks step these between their turns, where no record of the state follows them."""
-        experiment = self.experiment
-        return kept_schedulers(experiment.state, experiment.module.trainer) if experiment.contributor.meets else {}
+    def _attributes(self) -> dict[str, Any] | None:
+        """What hooks and whole steps have changed, beside the weights."""
+        experiment, state = self.experiment, self.experiment.state
+        if not experiment.is_whole:
+            return state.capture() if experiment.has_hooks else None
+        if not experiment.has_hooks:
+            state.note_whole_steps()
+        captured = state.capture(without=() if experiment.has_hooks else state.by_steps)
+        read = names_in([experiment.module], ["training_step", "forward"])
+        for path in state.uncarried(captured):
+            if path.startswith("self.") and re.split(r"[.\[]", path)[1] in read:
+                self.process.inexact(
+                    f"the step changes {path}, which no checkpoint can hold; keep it as tensors and plain data"
+                )
+        return captured
 
     def _next_step_keeps_gradients(self) -> bool:
         """A manual step clears them when it likes. Lightning does not in the epoch that a callback adds."""
         experiment = self.experiment
         has_added_epoch = experiment.calendar.epoch_of(experiment.total_steps) == experiment.epochs
-        return experiment.contributor.is_manual or has_added_epoch
+        return not experiment.module.automatic_optimization or has_added_epoch
 
     def _settle_monitor(self) -> None:
         """A Metric's own direction is known only once a step has logged it."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from runner.engine.device.determinism import is_repeatable
 from runner.engine.device.digests import digest
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.errors import RunError
@@ -18,6 +19,10 @@ def compare_replicas(strategy: SlicedStrategy, step: int) -> None:
     ours = {name: digest(value) for name, value in state.items() if not is_sharded(value)}
     hashes = strategy.gather(digest(ours))
     if len(set(hashes)) == 1:
+        return
+    if step and strategy.experiment.is_whole and not is_repeatable(strategy.root_device):
+        # Each replica computes what is not sliced for itself, and such kernels round differently each time.
+        strategy.experiment.learner.model.load_state_dict(strategy.broadcast(dict(state)))
         return
     tensors = strategy.gather(ours)
     ((common, _),) = Counter(hashes).most_common(1)

@@ -32,7 +32,7 @@ class Evaluation:
         self._scores, self._fetch_weights = scores, fetch_weights
         self.validated = [split for split in experiment.scored_splits if kind_of(split) == "val"]
         self.tested = [split for split in experiment.scored_splits if split not in self.validated]
-        self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks)
+        self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks, experiment.is_whole)
         self._parts: dict[tree.Span, Scores] = {}
         self._generator = Generator(experiment.config["trainer"]["generation"], self._evaluator, experiment.state)
 

@@ -12,14 +12,15 @@ from runner.engine.data.calendar import Place
 from runner.engine.data.loader import Epochs, Work
 from runner.engine.device.digests import fingerprint
 from runner.engine.lightning.callbacks import of_kind
-from runner.engine.step.train_step import sum_slices, train_step
+from runner.engine.networks.slicer import Slicer
 from runner.engine.trainer.checkpoints import Checkpoints
 from runner.engine.trainer.consistency import EVERY_N_STEPS, compare_replicas
 from runner.engine.trainer.hooks import Calling, Recording
 from runner.engine.trainer.profiling import profiled
 from runner.engine.trainer.schedules import undoing
-from runner.engine.trainer.setup import make_trainer, serve_ranks
+from runner.engine.trainer.setup import make_trainer
 from runner.engine.trainer.strategy import SlicedStrategy
+from runner.engine.trainer.whole_step import WholeStep
 from runner.errors import InputError
 from runner.internals import lightning
 from runner.records.folder import WEIGHTS
@@ -45,7 +46,11 @@ class Fit:
             strategy.evaluation,
             strategy.experiment.calendar,
         )
-        self.checkpoints = Checkpoints(strategy)
+        experiment, syncs = self.experiment, self.experiment.config["trainer"]["sync_batchnorm"]
+        self._slicer = (
+            Slicer(experiment.module, strategy.contributor.parameters, strategy, syncs) if experiment.is_whole else None
+        )
+        self.checkpoints = Checkpoints(strategy, self._slicer)
         strategy.local_flags = self._local_flags
         self._undo: Callable[[], None] | None = None
 
@@ -92,10 +97,14 @@ class Fit:
         self.checkpoints.restore(trainer)
         trainer.should_stop = self.checkpoints.stopped_early
         compare_replicas(self.strategy, self.first_step)
-        serve_ranks(trainer, self.strategy)
         # An installed package may add callbacks.
         needs_hooks = self.experiment.has_hooks or trainer.callbacks or not self._clips_all_by_norm()  # type: ignore[attr-defined]
-        self.hooks = (Calling if needs_hooks else Recording)(trainer, self.strategy)
+        self.hooks: Recording | WholeStep
+        if self._slicer:
+            self.hooks = WholeStep(trainer, self.strategy, self._slicer)
+            self.experiment.draw_loader_seeds("train")
+        else:
+            self.hooks = (Calling if needs_hooks else Recording)(trainer, self.strategy)
 
     def after_start_hooks(self) -> None:
         self.checkpoints.restore_what_hooks_left()
@@ -111,11 +120,7 @@ class Fit:
             self._skip_to_the_epochs_end(work)
             lightning.end_epoch_early(self.trainer)
         self.process.at("starting a step", step=place.step)
-        if self.strategy.contributor.is_manual:
-            sum_slices(place.step, work, self.strategy, self.hooks)
-        else:
-            train_step(place, work, self.strategy, self.trainer.optimizers[0], self.hooks)
-            lightning.step_schedulers(self.trainer)
+        self.hooks.train(work, place)
         self.hooks.after_batch(work)
 
     def validates(self) -> bool:
@@ -210,7 +215,8 @@ class Fit:
         trainer, timer = self.trainer, of_kind(self.experiment.all_callbacks, Timer)
         if timer and trainer.should_stop and (left := timer.time_remaining()) is not None and left <= 0:
             self.process.inexact(f"a time limit stopped it at step {self.process.step}, which depends on its speed")
-        if self.strategy.contributor.is_manual and not trainer.should_stop and trainer.global_step < trainer.max_steps:
+        is_manual = not self.experiment.module.automatic_optimization
+        if is_manual and not trainer.should_stop and trainer.global_step < trainer.max_steps <= self.process.step:
             self.process.note(
                 f"trainer.max_steps={trainer.max_steps} ended the run after as many batches, in which the step made "
                 f"only {trainer.global_step} updates. Lightning would go on: raise it, or set trainer.max_epochs."

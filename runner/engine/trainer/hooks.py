@@ -15,6 +15,7 @@ from runner.engine.device.transfer import move_all, to_device
 from runner.engine.lightning import whole_batch
 from runner.engine.lightning.hooks import TRANSFER_HOOKS, overrides, takes
 from runner.engine.step.contribution import Contribution
+from runner.engine.step.train_step import train_step
 from runner.engine.trainer.recorder import mean_loss
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.errors import InputError
@@ -36,6 +37,10 @@ class Recording:
         self._place, self._is_recorded = place, False
         return True
 
+    def train(self, work: Work, place: Place) -> None:
+        train_step(place, work, self.strategy, self.trainer.optimizers[0], self)
+        lightning.step_schedulers(self.trainer)
+
     def after_sum(self, work: Work, total: Contribution) -> Tensor:
         self.process.at("updating the weights")
         strategy, place = self.strategy, self._place
@@ -46,9 +51,7 @@ class Recording:
             return mean_loss(total.reports)
         self._is_recorded = True
         strategy.batches_done.add(work.number)
-        is_last = place.ends_step and place.step == strategy.experiment.total_steps
-        ends_epoch = is_last or place.batch_idx + 1 == strategy.experiment.calendar.batches_per_epoch
-        return strategy.recorder.add_batch(self.trainer, total.reports, place.begins_step, ends_epoch)
+        return strategy.recorder.add_batch(self.trainer, total.reports, place)
 
     def before_backward(self) -> None:
         pass

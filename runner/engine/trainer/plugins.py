@@ -1,10 +1,12 @@
 """Our precision and our checkpoint files, as Lightning's plugins."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from lightning_utilities import apply_to_collection
 from pytorch_lightning import plugins
 
@@ -34,6 +36,29 @@ class SlicedPrecision(plugins.Precision):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._ours.scale, self._ours.good_steps = state_dict["scale"], state_dict["good_steps"]
+
+
+class WholePrecision(plugins.Precision):
+    """Under batch.slicing=networks. The step converts its own batch, and Lightning clips as it usually does."""
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision: Any = precision.name
+
+
+class WholeMixedPrecision(plugins.MixedPrecision):
+    """The same with a loss scale. Every replica has the same gradients, and so the same scale."""
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__("16-mixed", precision.device.type, torch.amp.GradScaler(precision.device.type))
+        self._ours = precision
+
+    def forward_context(self) -> Any:
+        return nullcontext()
+
+    def optimizer_step(self, *arguments: Any, **named: Any) -> Any:
+        assert self.scaler
+        self._ours.scale = self.scaler.get_scale()
+        return super().optimizer_step(*arguments, **named)
 
 
 def as_stored(checkpoint: Checkpoint) -> Checkpoint:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from runner.contracts import Member
 from runner.engine.build.experiment import Experiment
+from runner.engine.data.calendar import Place
 from runner.engine.data.splits import kind_of
 from runner.engine.lightning.logging.logger import RunLogger
 from runner.engine.lightning.optimizers import rate_of
@@ -83,10 +84,10 @@ class Recorder(RunLogger):
             "waiting_share": (waited - waited_then) / span,
         }
 
-    def add_batch(
-        self, trainer: pl.Trainer, batch_reports: Sequence[Report], begins_step: bool, ends_epoch: bool
-    ) -> Tensor:
+    def add_batch(self, trainer: pl.Trainer, batch_reports: Sequence[Report], place: Place) -> Tensor:
         """Returns the batch's mean loss."""
+        begins_step, is_last = place.begins_step, place.ends_step and place.step == self._experiment.total_steps
+        ends_epoch = is_last or place.batch_idx + 1 == self._experiment.calendar.batches_per_epoch
         self.results, self._reports = {}, batch_reports if begins_step else [*self._reports, *batch_reports]
         for report in batch_reports:
             self.samples += report.rows

@@ -6,8 +6,8 @@ from typing import Any
 from pytorch_lightning.callbacks import EarlyStopping
 from torch.optim.lr_scheduler import LRScheduler
 
-from runner.engine.ranks.views import Rates
 from runner.engine.state.tracked import TrackedState
+from runner.engine.step.rates import Rates
 
 
 def kept_schedulers(state: TrackedState, trainer: Any) -> dict[str, LRScheduler]:
@@ -32,7 +32,7 @@ def undoing(state: TrackedState, trainer: Any) -> Callable[[], None]:
     def undo() -> None:
         for owner, its_state in zip(owners, states, strict=True):
             owner.load_state_dict(its_state)
-        rates.take()
+        rates.restore()
         trainer.should_stop = stops
         for weight, gradient in gradients.items():
             weight.grad = gradient

@@ -10,9 +10,6 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from runner.engine.lightning.replacements import replace
 from runner.engine.lightning.task_learner import TaskModule
-from runner.engine.ranks.contributor import RankedContributor
-from runner.engine.ranks.manual import schedule_once, step_once, sum_backward_passes
-from runner.engine.trainer.schedules import all_schedulers
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.internals import lightning
 
@@ -69,17 +66,6 @@ def make_trainer(strategy: SlicedStrategy, is_resumed: bool) -> pl.Trainer:
         use_distributed_sampler=False,
         inference_mode=False,
     )
-
-
-def serve_ranks(trainer: pl.Trainer, strategy: SlicedStrategy) -> None:
-    """Once the Trainer has its optimizers."""
-    if isinstance(contributor := strategy.contributor, RankedContributor):
-        contributor.peers, contributor.optimizers = strategy, trainer.optimizers
-        if contributor.is_manual:
-            sum_backward_passes(contributor.parameters)
-        step_once(contributor.parameters, lightning.counting_optimizers(trainer))
-        for scheduler in all_schedulers(strategy.experiment.state, trainer):
-            schedule_once(scheduler)
 
 
 def _replace_methods(strategy: SlicedStrategy) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pytorch_lightning as pl
 import torch
@@ -20,15 +20,18 @@ from runner.engine.checkpoint.batches_done import BatchesDone
 from runner.engine.checkpoint.origin import misfits
 from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
+from runner.engine.device.transfer import move_all
 from runner.engine.evaluation.evaluator import Scores
-from runner.engine.step.contribution import Contribution, Tensors
+from runner.engine.step.contribution import Contribution, Tensors, add_tensors
 from runner.engine.step.gradients import Gradients
 from runner.engine.trainer.evaluation import Evaluation
-from runner.engine.trainer.plugins import AtomicIO, SlicedPrecision
+from runner.engine.trainer.plugins import AtomicIO, SlicedPrecision, WholeMixedPrecision, WholePrecision
 from runner.engine.trainer.recorder import Recorder
 from runner.errors import InputError
-from runner.internals.lightning import average_without_drift, averaged_modules, call_hook
+from runner.internals.lightning import average_without_drift, averaged_modules
 from runner.shares import even_ranges
+
+T = TypeVar("T")
 
 USE_ITS_CODE = "Use the code that the run was trained with, or start a new run."
 
@@ -40,14 +43,19 @@ class SlicedStrategy(Strategy):
     - `combine` also sets `flags` to the union of all those processes' `local_flags()`. Otherwise they could not agree
       on the step after which to save or to stop.
     - `scores` and `gather` do for an evaluation and for plain data what `combine` does for a step.
-    - If its plugin sets `lets_slices_meet`, it also has `exchange` and `sum_gradients`.
+    - If its plugin sets `lets_slices_meet`, it serves batch.slicing=networks too. `gather` is enough for that.
     """
 
     global_rank = local_rank = node_rank = 0
     world_size = 1
+    run_step: Callable[..., Any]
+    on_backward: Callable[[Tensor], None]
+    """`WholeStep` sets these two."""
 
     def __init__(self, experiment: Experiment) -> None:
-        precision = SlicedPrecision(experiment.precision, self._clip)
+        precision: Any = SlicedPrecision(experiment.precision, self._clip)
+        if experiment.is_whole:
+            precision = (WholeMixedPrecision if experiment.precision.scales else WholePrecision)(experiment.precision)
         super().__init__(precision_plugin=precision, checkpoint_io=AtomicIO())
         self.experiment, self.process, self.contributor = experiment, experiment.process, experiment.contributor
         self.recorder = Recorder(experiment)
@@ -72,29 +80,35 @@ class SlicedStrategy(Strategy):
     def after_update(self, optimizer: Optimizer) -> None:
         """For a strategy whose other processes have an update of their own to make."""
 
+    # Under batch.slicing=networks, in place of those three. They may be called several times in a step.
+
     def exchange(self, value: Any) -> list[Any]:
-        """As `gather`, where the slices of a step meet. That may be several times a step."""
+        """As `gather`."""
         return self.gather(value)
 
     def sum_gradients(self, work: Work, ours: Mapping[tree.Span, Tensors], names: Sequence[str]) -> Tensors:
-        """The tree's sum after a manual backward pass, in which some slice gave a gradient to each of `names`."""
-        return ours[0, len(work.slices)]
+        """The tree's sum over all slices of a network's backward pass, which gave a gradient to each of `names`."""
+        if self.world_size > 1:
+            everyones = self.exchange(list(ours.items()))
+            ours = {
+                (start, stop): move_all(sums, self.root_device) for some in everyones for (start, stop), sums in some
+            }
+        return tree.finish(ours, len(work.slices), add_tensors)
 
-    def around_backward(self, loss: Tensor, assign: Callable[[], None]) -> None:
-        """Lightning's hooks, once for all slices. `assign` gives the model their summed gradients."""
-        trainer, has_hooks = self.experiment.module.trainer, self.experiment.has_hooks
-        if has_hooks:
-            call_hook(trainer, "on_before_backward", loss)
-        assign()
-        if has_hooks:
-            call_hook(trainer, "on_after_backward")
+    def repeatable(self, part: Callable[[], T]) -> T:
+        """Call `part`, which exchanges something. A strategy whose replicas can leave calls it again after a loss."""
+        return part()
+
+    def training_step(self, *arguments: Any) -> Any:
+        return self.run_step(*arguments)
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        self.on_backward(closure_loss)
 
     def _clip(self, optimizer: Optimizer, largest: float) -> None:
         """By the norm of the optimizer's own gradients."""
         weights = {weight for group in optimizer.param_groups for weight in group["params"]}
-        own = {name: weight for name, weight in self.gradients.parameters.items() if weight in weights}
-        gradients = Gradients(own) if self.contributor.is_manual else self.gradients
-        gradients.clip(largest, only=own)
+        self.gradients.clip(largest, only={name for name, one in self.gradients.parameters.items() if one in weights})
 
     def validation_step(self, *_: Any) -> Any:
         return self.evaluation.step()

@@ -60,7 +60,7 @@ def foreign_checkpoint(summary: Config, facts: Config, folder: Path) -> str | No
 
 def _evidence(found: Config, summary: Config, facts: Config, folder: Path) -> Iterator[str]:
     if run := found["run"]:
-        changes = changed_settings(run["settings"], facts["config"])
+        changes = changed_settings(run["settings"], facts["config"], summary)
         settings = first_few([f"{key}={shown(theirs)}" for key, (theirs, _) in changes.items()])
         if run["id"] != summary["id"]:
             yield f"the run {run['id']} saved it{f' with {settings}' if changes else ''}, and this is {summary['id']}"

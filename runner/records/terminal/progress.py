@@ -28,15 +28,15 @@ class Progress:
             self._console.warn(f"Warning: {text}")
 
     def not_exact(self, reason: str) -> None:
-        self._say_once(f"Not exact: {reason}.")
+        self.say_once(f"Not exact: {reason}.")
 
     def graphs(self, streams: int, reason: str | None) -> None:
         if streams:
-            self._say_once(f"The slices are replayed from CUDA graphs, {streams} at a time.")
+            self.say_once(f"The slices are replayed from CUDA graphs, {streams} at a time.")
         else:
-            self._say_once(f"The slices run eagerly, without CUDA graphs, because {reason}.")
+            self.say_once(f"The slices run eagerly, without CUDA graphs, because {reason}.")
 
-    def _say_once(self, text: str) -> None:
+    def say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
             self._console.say(text)
@@ -49,7 +49,15 @@ class Progress:
             self._console.say(hint)
         idle = batching.replicas - batching.recipe.slices
         if idle > 0 and batching.strategy.shares_batches and not job.scratch:
-            self.warn_once(f"The experiment has {batching.recipe.slices} slices, so {idle} of the replicas will idle.")
+            text = (
+                f"The experiment has {counted(batching.recipe.slices, 'slice')}, so {idle} of the replicas will idle."
+            )
+            if facts.get("slices_follow_batch_norm"):
+                text += (
+                    " BatchNorm needs 32 rows in each slice.\n"
+                    "To use all replicas, raise batch.size or set trainer.sync_batchnorm=true."
+                )
+            self.warn_once(text)
         if job.earlier and (text := _outlasted_schedule(job, batching, facts)):
             self.warn_once(text)
         for text in facts["warnings"]:

@@ -27,14 +27,14 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
     processes = " and ".join(counted(count, role) for role, count in roles.items())
     splits = ", ".join(f"{split['rows']:,} {name}" for name, split in facts["data"].items())
     warmup = f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else ""
-    ranks = ", as virtual ranks" if facts.get("virtual_ranks") else ""
     rows = [
         ["Model", f"{model}, {counted(facts['parameters'], 'parameter')}, seed {config['seed']}"],
         ["Data", f"{data}: {splits} rows"],
         *(["", line] for line in facts["data_notes"]),
         ["Layout", f"{strategy}: {processes} on {facts['hardware']['device']}, {placement}"],
         ["Batch", _batch(batching)],
-        ["Slices", f"{recipe.slices}, parity={config['parity']}{ranks}{_better_slices(batching)}"],
+        ["Slices", f"{recipe.slices}, parity={config['parity']}{_better_slices(batching)}"],
+        *([["", _whole_step(recipe.slices, facts)]] if facts["config"]["batch"]["slicing"] == "networks" else []),
         ["Rate", f"{facts.get('lr', recipe.lr):g}{warmup}"],
         ["Steps", f"{facts['total_steps']:,}, with {facts['steps_per_epoch']:,} per epoch"],
     ]
@@ -54,6 +54,12 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
         ignored = f"trainer.nodes={trainer['nodes']} and trainer.devices={trainer['devices']}"
         rows.append(["Note", f"strategy={strategy} ignores {ignored}"])
     return table(rows)
+
+
+def _whole_step(slices: int, facts: Config) -> str:
+    cause = f", because {facts['slicing_cause']}" if facts["slicing_cause"] else ""
+    shared = "Only the calls of its networks are sliced" if slices > 1 else "Nothing is sliced"
+    return f"The step runs on the whole batch{cause}. {shared}"
 
 
 def idle_hardware(job: Job, batching: Batching, hardware: Config) -> str | None:

@@ -88,7 +88,7 @@ def test_the_settings_that_the_messages_offer_exist(config):
         ("trainer.max_steps=-1", "null"),
         ("trainer.devices=[0,1]", "CUDA_VISIBLE_DEVICES"),
         ("trainer.gradient_clip_algorithm=l2", "'norm' or 'value'"),
-        ("trainer.virtual_ranks=3", "auto, true or false"),
+        ("trainer.graphs=3", "auto, true or false"),
         ("trainer.precision=16-true", "'bf16-true'"),
         ("task.monitor_mode=maximum", "'min' or 'max'"),
         ("batch.size=loaders", "or loader"),

@@ -16,7 +16,6 @@ from torchmetrics import Metric
 from runner.comm.wire import as_received
 from runner.engine.device.transfer import map_tensors, move_all, to_host
 from runner.engine.lightning.replacements import REPLACED
-from runner.engine.ranks.rank import current
 from runner.errors import InputError
 from runner.internals.lightning import HPARAMS
 
@@ -40,8 +39,6 @@ class Attributes:
         try:
             yield appended
         finally:  # A slice that raises may be computed again.
-            grown = rank.grown if (rank := current()) else {}
-            lengths = {name: length + grown.get(id(before[name]), 0) for name, length in lengths.items()}
             added = {name: before[name][length:] for name, length in lengths.items()}
             for name, length in lengths.items():
                 del before[name][length:]

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from runner.engine.step.reports import total
 from runner.errors import InputError
+from runner.internals.torchmetrics import value_of_last_call
 
 RESERVED = ("step", "samples", "epoch", "seconds")  # Our own keys in metrics.jsonl.
 REDUCTIONS: dict[Any, str] = {
@@ -42,6 +43,8 @@ class SliceLog:
         self._metric_paths, self._training, self._rows = metric_paths, training, rows
         self.values: dict[str, Any] = {}
         self.how: dict[str, How] = {}
+        self.last_calls: dict[str, Any] = {}
+        """For each Metric that was logged, its value on the last batch that it was called with."""
 
     def __call__(
         self,
@@ -61,7 +64,7 @@ class SliceLog:
         if isinstance(value, Metric):
             if id(value) not in self._metric_paths:
                 raise InputError(f"self.log({name!r}) got a Metric that is no attribute of the module. Make it one.")
-            reduction = self._metric_paths[id(value)]
+            reduction, self.last_calls[name] = self._metric_paths[id(value)], value_of_last_call(value)
         elif reduce_fx not in REDUCTIONS:
             raise InputError(f"self.log({name!r}) has reduce_fx={reduce_fx}. Use mean, sum, max or min, or a Metric.")
         elif not _is_one_number(value):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from runner.engine.device.capture import is_capturing
-from runner.engine.device.transfer import move_all
+from runner.engine.device.transfer import map_tensors, move_all
 from runner.engine.evaluation import metric_states
 from runner.engine.evaluation.metric_states import States
 from runner.internals import torchmetrics as internals
@@ -44,6 +44,15 @@ class Metrics:
                 if metric.update_count and internals.defaults(metric):
                     updated[path] = metric_states.capture(metric, deep=False, device=None)
 
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        """Around a whole step, which updates the metrics themselves, as under Lightning."""
+        while self._spent:
+            self._metrics[self._spent.pop()].reset()
+        counts = {path: self._metrics[path].update_count for path in self._held}
+        yield
+        self._held = {path: one for path, one in self._held.items() if self._metrics[path].update_count == counts[path]}
+
     def merge(self, slices: Iterable[Mapping[str, States]]) -> dict[str, States]:
         merged: dict[str, States] = {}
         for updated in slices:
@@ -77,23 +86,27 @@ class Metrics:
 
     def end_epoch(self, name: str, path: str) -> dict[str, Any]:
         """A metric's value on all that it has gathered. Its next update starts afresh."""
-        self._spent.update(_within(path, self._metrics))
+        self.spend(path)
         return metric_states.results(name, self._metrics[path])
 
+    def spend(self, path: str) -> None:
+        self._spent.update(_within(path, self._metrics))
+
     def state(self) -> dict[str, Any]:
-        held = {
-            # A metric that only hooks update, such as the best accuracy so far, has nothing in `_held`.
-            path: self._held.get(path) or metric_states.capture(metric, deep=False)
-            for path, metric in self._metrics.items()
-            if internals.defaults(metric) and not self._is_reset(path)
-        }
-        return {"held": held, "from_slices": list(self._held)}
+        updated = [path for path, one in self._metrics.items() if internals.defaults(one) and not self._is_reset(path)]
+        held = {path: self._held[path] for path in updated if path in self._held}
+        # Those that hooks or whole steps update keep their own dtypes.
+        own = {path: dict(self._metrics[path].metric_state) for path in updated if path not in held}
+        return {"held": held, "from_slices": list(self._held), "own": own}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         held = {path: self._on_device(path, states) for path, states in state["held"].items()}
         for path, states in held.items():
             metric_states.restore(self._metrics[path], states, deep=False)
         self._held = {path: states for path, states in held.items() if path in state["from_slices"]}
+        for path, states in state.get("own", {}).items():
+            vars(self._metrics[path]).update(map_tensors(Tensor.clone, self._on_device(path, states)))
+            internals.mark_updated(self._metrics[path])
 
     def _on_device(self, path: str, states: States) -> States:
         """Hooks find a metric's states where the metric is, as under Lightning."""

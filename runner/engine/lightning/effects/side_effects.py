@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pytorch_lightning import LightningModule
 
+from runner.engine.evaluation.metric_states import flattened
 from runner.engine.lightning.effects.attributes import Attributes
 from runner.engine.lightning.effects.logged import How, SliceLog, Weighted, combine
 from runner.engine.lightning.effects.metrics import Metrics
@@ -44,6 +45,13 @@ class SideEffects:
         with self._attributes.of_slice() as items, self._metrics.of_slice() as states, self._logging_to(log):
             yield SliceEffects(log.values, {"how": log.how, "states": states, "items": items})
 
+    @contextmanager
+    def of_whole_step(self, rows: int) -> Iterator[SliceEffects]:
+        """Only what it logs is taken. Its metrics and lists are the module's own."""
+        log = SliceLog(self._metrics.paths, True, rows)
+        with self._metrics.live(), self._logging_to(log):
+            yield SliceEffects(log.values, {"how": log.how, "last_calls": log.last_calls})
+
     def merge_reports(
         self, reports: Sequence[Report], training: bool, ends_epoch: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -56,10 +64,14 @@ class SideEffects:
         for name, (reduction, _, on_step, on_epoch) in hows.items():
             step_name, epoch_name = (f"{name}_step", f"{name}_epoch") if on_step and on_epoch else (name, name)
             if reduction in self._metrics:
-                if on_step:
+                if on_step and (value := reports[0].extra.get("last_calls", {}).get(name)) is not None:
+                    stepwise |= flattened(step_name, value)
+                elif on_step:
                     stepwise |= self._metrics.of_step(step_name, reduction, merged)
                 if on_epoch:
                     epoch[epoch_name] = [reduction, None, 0]
+                elif ends_epoch and "last_calls" in reports[0].extra:
+                    self._metrics.spend(reduction)
                 continue
             of_step = combine(reduction, _logged_by_slices(name, reports))
             if on_step:

@@ -1,0 +1,117 @@
+"""batch.slicing=auto, which slices the whole step only where its loss is known to be a sum over independent rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning.callbacks import ModelPruning
+from pytorch_lightning.core.hooks import DataHooks
+from torch import nn
+from torch.utils.data import default_collate
+
+from runner.config.batching import DEFAULT_SLICES
+from runner.contracts import Config, Strategy
+from runner.engine.audit.replay import dry_run
+from runner.engine.data.loader import Batches
+from runner.engine.device.randomness import own_randomness
+from runner.engine.lightning.datamodule import Loaded
+from runner.engine.lightning.hooks import TRANSFER_HOOKS, names_in, overrides
+from runner.engine.networks.network import Call
+from runner.engine.networks.probe import probe
+from runner.engine.state.code import texts
+from runner.engine.state.tracked import TrackedState
+from runner.engine.step.contribution import Contributor
+from runner.errors import InputError, first_line
+from runner.internals.torch import BatchNorm
+from runner.shares import even_ranges
+
+# As in published DDP recipes. Normalising fewer rows together costs accuracy.
+MIN_BATCH_NORM_ROWS = 32
+PROBED_ROWS = 8
+
+
+def slices_for_batch_norm(module: nn.Module, config: Config) -> int | None:
+    """What an unset batch.slices is for a model whose BatchNorm normalises within each slice."""
+    layers = [one for one in module.modules() if isinstance(one, BatchNorm) and not isinstance(one, nn.SyncBatchNorm)]
+    if config["trainer"]["sync_batchnorm"] or not any(layer.training for layer in layers):
+        return None
+    return int(max(1, min(DEFAULT_SLICES, config["batch"]["size"] // MIN_BATCH_NORM_ROWS)))
+
+
+def requires_whole_step(module: Any, config: Config, callbacks: Sequence[Any]) -> str | None:
+    """Why no slice could run the step by itself."""
+    if not module.automatic_optimization:
+        return "the step uses manual optimization"
+    synced = BatchNorm if config["trainer"]["sync_batchnorm"] else nn.SyncBatchNorm
+    if any(isinstance(layer, synced) for layer in module.modules()):
+        return "BatchNorm is synchronised over the whole batch"
+    if any(isinstance(callback, ModelPruning) for callback in callbacks):
+        return "ModelPruning replaces parameters during training"
+    return None
+
+
+def doubt(contributor: Contributor, batches: Batches, source: Any, state: TrackedState) -> str | None:
+    """Why the step is not known to be a sum over rows. It depends on the experiment alone."""
+    learner: Any = contributor.learner
+    is_lightning = learner.model is learner.module
+    if is_lightning and "loss_weight" not in names_in([learner.module], ["training_step"], texts):
+        return "training_step does not return a loss_weight"
+    if not is_lightning and _has_own_collate(batches.split.dataset, source):
+        return "the data has its own collate function, which may pad or mix a batch's rows"
+    is_built_in = type(learner.model).__module__.startswith("runner.")
+    if not is_lightning and is_built_in and getattr(learner.task, "is_sum_over_rows", True):
+        return None
+    before, rows = state.snapshot(), np.concatenate(batches.work(0).slices)[:PROBED_ROWS]
+    try:
+        with own_randomness(), dry_run(contributor), contributor.precision.computing():
+            batch = contributor.precision.prepare(batches.split.fetch(rows, seed=0))
+            if not (is_lightning or is_built_in) and (obstacle := model_obstacle(learner.model, batch[0])):
+                return f"the model {obstacle}"
+            if not is_lightning and getattr(learner.task, "is_sum_over_rows", True):
+                return None
+            with torch.compiler.set_stance("force_eager"), contributor.rewrites.discovering():
+                learner.measure(batch, 0, len(rows))
+    except InputError:
+        raise
+    except Exception as error:  # The first step raises it again if it is a fault in the user's code.
+        return f"a trial of the step raised an error ({first_line(error)})"
+    finally:
+        before.restore()
+    if is_lightning:
+        return None if learner.gave_loss_weight else "training_step does not return a loss_weight"
+    return None if learner.task.is_sum_over_rows else "task.loss is no standard loss, and returns no (sum, weight)"
+
+
+def model_obstacle(model: nn.Module, inputs: Any) -> str | None:
+    call = Call(model, model, [inputs], {})
+    if not call.rows:
+        return "takes no tensor that holds the rows"
+    return probe(call, even_ranges(call.rows, 2)).obstacle if call.rows > 1 else None
+
+
+def refuse_unserved(slicing: str, requirement: str | None, cause: str | None, strategy: Strategy) -> None:
+    if slicing == "step" and requirement:
+        raise InputError(
+            f"batch.slicing=step runs each slice's step by itself, and {requirement}.\n"
+            "Set batch.slicing=networks, with strategy=ddp or strategy=single."
+        )
+    if slicing == "networks" and not strategy.lets_slices_meet:
+        remedy = "Set strategy=ddp or strategy=single."
+        if not requirement:
+            remedy += (
+                " Or set batch.slicing=step, which assumes that the loss is a weighted sum over independent rows, "
+                "and that the step keeps no state."
+            )
+        raise InputError(
+            f"This strategy runs each slice's step by itself, and this step must see the whole batch, because "
+            f"{requirement or cause or 'of batch.slicing=networks'}.\n{remedy}"
+        )
+
+
+def _has_own_collate(dataset: Any, source: Any) -> bool:
+    if isinstance(source, Loaded):
+        transfers = any(overrides(source.source, name, DataHooks) for name in TRANSFER_HOOKS)
+        return transfers or source.loaders["train"].collate_fn is not default_collate
+    is_built_in = type(dataset).__module__.startswith("runner.plugins.")
+    return not is_built_in and getattr(dataset, "collate_fn", default_collate) is not default_collate

@@ -1,0 +1,241 @@
+"""Whether a network keeps rows apart, so that a call of it can be computed in slices.
+
+A slice alone must give what it gives within the whole batch, and also among rows of NaN, which shows a coupling even
+behind a weight of zero. The probe leaves the model, the arguments and the generators as they were.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+
+from runner.engine.device.capture import Capture
+from runner.engine.device.digests import digest
+from runner.engine.device.randomness import generator_states, own_randomness
+from runner.engine.device.transfer import tensors_in
+from runner.engine.lightning.effects.attributes import engine_attributes
+from runner.engine.networks.network import Call, Swaps, swapped
+from runner.engine.state.calls import outline
+from runner.engine.state.snapshot import Snapshot
+from runner.engine.step.rewrites import WriteSpy, storage_of
+from runner.errors import first_line
+from runner.internals.torch import Dropout, NormBase, custom_function, has_hooks, own_buffers, version
+
+TRUSTED = ("torch.", "transformers.", "peft.", "runner.")
+# The last ones give results whose shapes depend on the values.
+HOST_READS = {
+    *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "item", "tolist", "numpy"),
+    *("equal", "allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"),
+}
+# A hook would see one slice's gradient, and on a GPU the loss ends the process if it is given a NaN.
+REFUSED = {"register_hook", "retain_grad", "backward", "grad", "binary_cross_entropy"}
+DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+NOISE = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_", "bernoulli", "bernoulli_"}
+# These draw random numbers or use the batch's statistics only in training mode. With the attribute that has the rate.
+SWITCHED_OFF = {Dropout: "p", nn.MultiheadAttention: "dropout", nn.RNNBase: "dropout", nn.RReLU: "upper", NormBase: ""}
+# Shares of an output's largest value. Kernels round otherwise for another number of rows.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-2}
+HALF_PRECISION_TOLERANCE = 1e-1
+
+
+class Verdict(NamedTuple):
+    obstacle: str | None
+    """Why the call cannot be sliced, as the end of the sentence "It is computed whole, because it …"."""
+    dimensions: Sequence[int] = ()
+    """For each output, the dimension that holds the rows."""
+    draws: bool = False
+    """Whether it draws random numbers."""
+
+
+class Unsliceable(Exception):
+    pass
+
+
+def probe(call: Call, slices: Sequence[range], watched: Any = None) -> Verdict:
+    """`watched` is further state that the call must leave alone."""
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in call.layers):
+        return Verdict("holds TorchScript")
+    if any(has_hooks(layer) for layer in call.layers[1:]):
+        return Verdict("has hooks")
+    try:
+        with own_randomness(), torch.compiler.set_stance("force_eager"):
+            return Probe(call, watched).verdict(slices)
+    except torch.OutOfMemoryError:  # That depends on the device, and a verdict must not.
+        raise
+    except Exception as error:  # The whole call raises it again if it is a fault in the user's code.
+        return Verdict(str(error) if isinstance(error, Unsliceable) else f"raises on a slice: {first_line(error)}")
+
+
+class Probe:
+    def __init__(self, call: Call, watched: Any) -> None:
+        self._call, self._watched = call, watched
+        self._modes: Swaps = []
+        self._draws = False
+        for layer in call.layers:
+            for kind, rate in SWITCHED_OFF.items():
+                if isinstance(layer, kind) and layer.training:
+                    self._modes.append((vars(layer), "training", False))
+                    self._draws |= bool(getattr(layer, rate, 0))
+
+    def verdict(self, slices: Sequence[range]) -> Verdict:
+        everything = range(self._call.rows)
+        # The last starts at an odd row, which shows any use of a row's position.
+        parts = [slices[0], slices[-1], everything[1 : 1 + (len(slices[0]) | 1)]]
+        alone = [self._run(part) for part in parts]
+        form, whole = self._run(everything)
+        if any(its_form != form for its_form, _ in alone):
+            raise Unsliceable("returns something that depends on the number of rows")
+        dimensions = [_row_dimension(*pair, len(parts[0])) for pair in zip(alone[0][1], whole, strict=True)]
+        if any(len(everything) != one.size(dimension) for one, dimension in zip(whole, dimensions, strict=True)):
+            raise Unsliceable("returns another number of rows than it is given")
+        for number, (part, (_, outputs)) in enumerate(zip(parts, alone, strict=True)):
+            self._compare(outputs, whole, dimensions, part)
+            if number < 2:
+                self._compare(outputs, self._run(everything, kept=part)[1], dimensions, part)
+        return Verdict(None, dimensions, self._draws)
+
+    def _compare(self, alone: list[Tensor], whole: list[Tensor], dimensions: list[int], part: range) -> None:
+        for ours, theirs, dimension in zip(alone, whole, dimensions, strict=True):
+            theirs = theirs.narrow(dimension, part.start, len(part))
+            tolerance = TOLERANCES.get(ours.dtype, HALF_PRECISION_TOLERANCE) if ours.is_floating_point() else 0
+            if tolerance and torch.is_autocast_enabled(ours.device.type):
+                tolerance = HALF_PRECISION_TOLERANCE
+            scale = float(ours.nan_to_num(0, 0, 0).abs().max()) if tolerance and ours.numel() else 0
+            if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, tolerance * scale):
+                raise Unsliceable("mixes rows")
+
+    def _run(self, rows: range, kept: range | None = None) -> tuple[Any, list[Tensor]]:
+        """The form of the result, and its tensors. With `kept`, all other rows are NaN."""
+        call = self._call
+        inputs, aliases = call.leaves(rows), call.aliases()
+        buffers = [(held, key, one) for held in map(own_buffers, call.layers) for key, one in held.items()]
+        copies = [(held, key, one.clone()) for held, key, one in buffers if one is not None]
+        spy = Spy(len(rows), kept)
+        inputs = [spy.spoil(one) if has_rows else one for one, has_rows in zip(inputs, call.has_rows, strict=True)]
+        arguments, generators = call.arguments_with(inputs), digest(generator_states())
+        needs_graph = torch.is_grad_enabled() and len(rows) < call.rows
+        with swapped([*call.weight_swaps(aliases), *copies, *self._modes]), torch.set_grad_enabled(needs_graph):
+            roots = {"self": call.network, "arguments": arguments, "watched": self._watched}
+            state = Snapshot(roots, _mark, _skipped)
+            spy.protected = {storage_of(one.value) for one in state.entries.values() if isinstance(one.value, Tensor)}
+            try:
+                with Capture([]).active(), spy:  # As under a CUDA graph, reading the Trainer is an error.
+                    result, outputs = call.run(arguments)
+                changed = state.changes()
+                changed += [key for held, key, copy in copies if held[key] is not copy]
+            finally:
+                state.restore()
+        changed += [key for held, key, copy in copies if not torch.equal(copy, held[key])]
+        if changed:
+            raise Unsliceable(f"changes {changed[0]}")
+        if generators != digest(generator_states()):
+            raise Unsliceable("draws random numbers that are not each row's own")
+        _check_graph(outputs, {*inputs, *aliases})
+        self._draws |= spy.draws
+        form = outline(result, lambda leaf: leaf.dtype if isinstance(leaf, Tensor) else repr(leaf))
+        return form, [output.detach() for output in outputs]
+
+
+class Spy(WriteSpy):
+    """Switches off the noise in a forward pass, and raises at anything that a slice must not do."""
+
+    def __init__(self, rows: int, kept: range | None) -> None:
+        super().__init__(self._refuse_write)
+        self._rows, self._kept = rows, kept
+        self._from_rows: set[Tensor] = set()
+        """The integer inputs, and the integer tensors that are computed from them."""
+        self.protected: Collection[int | None] = ()
+        self.draws = False
+
+    def spoil(self, tensor: Tensor) -> Tensor:
+        """With NaN in the rows that are not kept. For integers, that waits for the first float computed from them."""
+        if self._kept is None:
+            return tensor
+        if not tensor.is_floating_point():
+            self._from_rows.add(tensor)
+        elif tensor.shape[:1] == (self._rows,):
+            tensor = tensor.detach().clone()
+            tensor[: self._kept.start] = tensor[self._kept.stop :] = torch.nan
+        return tensor
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Sequence[Any] = (), named: Any = None) -> Any:
+        name, named = getattr(function, "__name__", ""), named or {}
+        tensors = tensors_in([arguments, named])
+        selects = name == "__getitem__" and any(one.dtype == torch.bool for one in tensors_in(arguments[1]))
+        reads = name in HOST_READS or selects or (name == "where" and len(tensors) == len(arguments) == 1)
+        if reads and not _is_called_by_a_library():
+            raise Unsliceable("reads a tensor's values on the host")
+        if name in REFUSED or named.get("generator") is not None:
+            raise Unsliceable(f"calls {name}")
+        if name in DROPOUTS and "p" in named:
+            self.draws |= bool(named["p"] and named["training"])
+            return arguments[0]
+        if name == "scaled_dot_product_attention" and named.get("dropout_p"):
+            self.draws, named = True, named | {"dropout_p": 0.0}
+        compute = super().__torch_function__
+        if name in NOISE:
+            return self._without_noise(lambda: compute(function, types, arguments, named))
+        result = compute(function, types, arguments, named)
+        if self._kept is None or not isinstance(result, Tensor):
+            return result
+        if name in ("long", "int", "to", "type") and tensors[0].is_floating_point() and not result.is_floating_point():
+            return self.spoil(result.masked_fill(tensors[0].isnan(), 0))  # It may be an index.
+        return result if self._from_rows.isdisjoint(tensors) else self.spoil(result)
+
+    def _without_noise(self, draw: Callable[[], Tensor]) -> Tensor:
+        with own_randomness():
+            noise = draw()
+        if noise.shape[:1] != (self._rows,) or noise.requires_grad:
+            raise Unsliceable("draws random numbers that are not each row's own")
+        self.draws = True
+        return noise.fill_(0.75)
+
+    def _refuse_write(self, tensor: Tensor) -> None:
+        if tensor.numel() and storage_of(tensor) in self.protected:
+            raise Unsliceable("writes to its own tensors or to its input")
+
+
+def _is_called_by_a_library() -> bool:
+    frame: Any = sys._getframe(2)  # noqa: SLF001
+    while frame.f_globals.get("__name__") in (
+        "torch.overrides",
+        "torch._tensor",
+        "torch.functional",
+        "torch._jit_internal",
+    ):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).startswith(TRUSTED)
+
+
+def _mark(value: Any) -> Any:
+    return (id(value), version(value)) if isinstance(value, Tensor) else id(value)
+
+
+def _skipped(owner: Any) -> Collection[str]:
+    is_machinery = isinstance(owner, LightningModule) or type(owner).__module__.startswith("runner.engine")
+    return engine_attributes(owner) if is_machinery else ()
+
+
+def _row_dimension(alone: Tensor, whole: Tensor, rows: int) -> int:
+    differing = [number for number, pair in enumerate(zip(alone.shape, whole.shape, strict=False)) if len({*pair}) > 1]
+    if len(differing) != 1 or alone.size(differing[0]) != rows or alone.layout != torch.strided:
+        raise Unsliceable("returns a tensor that has no entry for each row")
+    return differing[0]
+
+
+def _check_graph(outputs: Sequence[Tensor], leaves: set[Tensor]) -> None:
+    """The backward pass must reach only the slice's own leaves, and must run none of the user's code."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable") and node.variable not in leaves:
+            raise Unsliceable("uses a trained tensor that is none of its parameters")
+        if (kind := custom_function(node)) and not kind.__module__.startswith(TRUSTED):
+            raise Unsliceable(f"has a backward pass of its own, in {kind.__name__}")
+        pending += [earlier for earlier, _ in node.next_functions]

@@ -1,0 +1,175 @@
+"""Which calls of a step are sliced: those of the outermost networks that keep rows apart."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.engine.data.loader import Work
+from runner.engine.device.digests import digest
+from runner.engine.lightning.hooks import names_in
+from runner.engine.networks.network import Call
+from runner.engine.networks.probe import Unsliceable, Verdict, probe
+from runner.engine.networks.sliced_call import Replicas, SlicedCall
+from runner.engine.state.calls import outline
+from runner.internals.torch import BatchNorm, entry_point, has_hooks, is_plain_autograd
+from runner.shares import even_ranges
+
+# Slicing a smaller part of the model would save less than joining its outputs costs.
+MIN_PARAMETER_SHARE = 0.01
+# Beyond this many calls in a step, as of a recurrent cell, or this many kinds of arguments, a network runs whole.
+MAX_CALLS, MAX_SIGNATURES = 16, 64
+
+
+class Slicer:
+    """Every replica makes the same calls on the same values, and so reaches the same verdicts."""
+
+    def __init__(
+        self, module: nn.Module, parameters: Mapping[str, nn.Parameter], replicas: Replicas, syncs_batch_norm: bool
+    ) -> None:
+        self._module, self._replicas, self._syncs_batch_norm = module, replicas, syncs_batch_norm
+        self._names: dict[Tensor, str] = {weight: name for name, weight in parameters.items()}
+        self._layers: list[nn.Module] = []
+        self._networks: dict[str, nn.Module] = {}
+        self._settings: dict[type, list[str]] = {}
+        self.verdicts: dict[str, dict[str, Any]] = {}
+        """By network and signature. Checkpoints hold them, since a probe on a later batch might decide otherwise."""
+        self.unsliced: list[str] = []
+        """The networks that are never tried again."""
+        self.sliced: set[Tensor] = set()
+        """The weights of the calls that the last step sliced."""
+        self.obstacles: dict[str, str] = {}
+        """By network, why the last step computed a call of it whole."""
+        self.make_call: Callable[..., SlicedCall] = SlicedCall
+
+    def state(self) -> dict[str, Any]:
+        return {"verdicts": self.verdicts, "unsliced": self.unsliced}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.verdicts, self.unsliced = state["verdicts"], state["unsliced"]
+
+    @contextmanager
+    def slicing(self, work: Work, probes_again: bool) -> Iterator[None]:
+        """Around a step."""
+        self._work, self._count = work, sum(len(rows) > 0 for rows in work.slices)
+        self._probed: set[tuple[str, str]] | None = set() if probes_again else None
+        self._calls: Counter[str] = Counter()
+        self.sliced, self.obstacles = set(), {}
+        networks = self._find_networks() if self._count > 1 else {}
+        interceptors = [Interceptor(network, partial(self._call, name, network)) for name, network in networks.items()]
+        try:
+            yield
+        finally:
+            for interceptor in interceptors:
+                interceptor.remove()
+
+    def _find_networks(self) -> dict[str, nn.Module]:
+        if (layers := list(self._module.modules())) != self._layers:
+            self._layers, self._networks = layers, {}
+            least, closed = max(1, MIN_PARAMETER_SHARE * _size(self._module)), set()
+            for name, layer in self._module.named_modules():
+                if layer in closed or isinstance(layer, torch.jit.ScriptModule) or _size(layer) < least:
+                    continue
+                self._networks[name or type(layer).__name__] = layer
+                if entry_point(layer) != "forward" or hasattr(layer, "_orig_mod"):  # Compiled code is not entered.
+                    closed.update(layer.modules())
+        return self._networks
+
+    def _call(self, name: str, network: nn.Module, forward: Callable[..., Any], arguments: Any, named: Any) -> Any:
+        if is_plain_autograd() and (sliced := self._plan(name, Call(network, forward, arguments, named))):
+            signature, call = sliced
+            try:
+                result = call()
+                self.sliced.update(call.call.weights)
+                return result
+            except Unsliceable as obstacle:
+                self.verdicts[name][signature], self.obstacles[name] = [str(obstacle)], str(obstacle)
+        # Inside activation checkpointing its parts could not be sliced, and that setting must change no bit.
+        return getattr(forward, "without_checkpointing", forward)(*arguments, **named)
+
+    def _plan(self, name: str, call: Call) -> tuple[str, SlicedCall] | None:
+        count = min(self._count, self._count * call.rows // self._work.rows)
+        names = [self._names.get(weight, "") for weight in call.weights]
+        is_dense = all(type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided for one in call.inputs)
+        if count < 2 or not all(names) or not is_dense:
+            return None
+        verdicts = self.verdicts.setdefault(name, {})
+        self._calls[name] += 1
+        if name not in self.unsliced and (self._calls[name] > MAX_CALLS or len(verdicts) >= MAX_SIGNATURES):
+            self.unsliced.append(name)
+        if name in self.unsliced or any(map(self._sees_all_rows, call.layers)):
+            often = "is called too often, or with too many kinds of arguments"
+            self.obstacles[name] = often if name in self.unsliced else "normalises over the whole batch"
+            return None
+        slices = even_ranges(call.rows, count)
+        signature = self._signature(call, len(slices[-1]))
+        verdict = Verdict(*verdicts[signature]) if signature in verdicts else None
+        is_due = self._probed is not None and (name, signature) not in self._probed
+        if verdict is None or (is_due and not verdict.obstacle):
+            SlicedCall.is_active = True
+            try:
+                verdict = probe(call, slices, getattr(vars(self._module).get("log"), "how", None))
+            finally:
+                SlicedCall.is_active = False
+            verdicts[signature] = list(verdict)
+            if self._probed is not None:
+                self._probed.add((name, signature))
+        if verdict.obstacle:
+            self.obstacles[name] = verdict.obstacle
+            return None
+        return signature, self.make_call(name, call, verdict, slices, names, self._work, self._replicas)
+
+    def _sees_all_rows(self, layer: nn.Module) -> bool:
+        is_synced = isinstance(layer, BatchNorm if self._syncs_batch_norm else nn.SyncBatchNorm)
+        return is_synced and layer.training
+
+    def _signature(self, call: Call, fewest_rows: int) -> str:
+        """Calls with the same signature share a verdict. Sizes are left out, and numbers count by their magnitude."""
+
+        def kind(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.dtype, value.requires_grad, [size == call.rows for size in value.shape]
+            if type(value) in (int, float):
+                return value.bit_length() if type(value) is int else value == 0
+            return value if isinstance(value, bool | str) else type(value).__name__
+
+        settings = []
+        for layer in call.layers:
+            if (names := self._settings.get(type(layer))) is None:
+                names = self._settings[type(layer)] = sorted({"training", "p", *names_in([layer], ["forward"])})
+            attributes = vars(layer)
+            settings += [kind(attributes[key]) for key in names if type(attributes.get(key)) in (bool, int, float, str)]
+        hooks = any(map(has_hooks, call.layers[1:]))
+        return digest(repr([outline(call.arguments, kind), settings, hooks, fewest_rows == 1, torch.is_grad_enabled()]))
+
+
+class Interceptor:
+    """Stands in for a network's `forward` until it is removed. A copy or a pickle of the network has the plain one."""
+
+    def __init__(self, network: nn.Module, take: Callable[..., Any]) -> None:
+        self._attributes, self._key, self._take = vars(network), entry_point(network), take
+        self._own = self._attributes.get(self._key)
+        self.__wrapped__ = getattr(network, self._key)
+        self._attributes[self._key] = self
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if SlicedCall.is_active or torch.compiler.is_compiling():
+            return self.__wrapped__(*arguments, **named)
+        return self._take(self.__wrapped__, arguments, named)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.__wrapped__,)
+
+    def remove(self) -> None:
+        if self._attributes.get(self._key) is self and self._own is None:
+            del self._attributes[self._key]
+        elif self._attributes.get(self._key) is self:
+            self._attributes[self._key] = self._own
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())

@@ -1,1 +1,0 @@
-"""Slices as virtual ranks: each runs a whole step as a DDP rank would, and they meet where ranks meet."""
