@@ -91,6 +91,9 @@ class OverlappedContributor(Contributor):
                     begin_wait = partial(wait.enter_context, self._summing())
                     loss.register_hook(lambda _: after_backward(begin_wait))
                 loss.backward(torch.full_like(loss, self.loss_multiplier(work.rows) * self._divisor))
+        if not sync:  # The next slice adds to these in place, so no two may share their memory.
+            for name, gradient in self.take_gradients().items():
+                self.parameters[name].grad = gradient
         return measure
 
     def _summing(self) -> AbstractContextManager[None]:

@@ -19,6 +19,7 @@ from runner.plugins.tasks.language_model import LanguageModel
 from runner.records.checks.base_model import pinned
 from tests.conftest import with_test_defaults
 from tests.support import pretrained
+from tests.support.devices import GPU
 from tests.support.resume_parts import resume
 from tests.support.runs import ddp, in_this_process
 from tests.support.user_code import graph_parts
@@ -272,9 +273,10 @@ def test_a_layer_that_a_callback_unfreezes_is_saved_and_evaluated(gpt2, train, c
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_an_adapted_classifier_is_replayed_from_graphs(train, tmp_path):
     model = ["model=huggingface", f"model.name={pretrained.tiny_bert(tmp_path / 'base')}", "model.lora.r=2"]
-    settings = [*model, own("data", graph_parts.sentences, recorded=True), "batch.size=16", "trainer.max_steps=4"]
+    settings = [*model, own("data", graph_parts.sentences), GPU, "batch.size=16", "trainer.max_steps=4"]
     run, eager = (train(*settings, f"trainer.graphs={on}") for on in ("auto", "false"))
 
     assert (run.fingerprint, run.summary["graphs"]) == (eager.fingerprint, {"streams": 8, "reason": None})
