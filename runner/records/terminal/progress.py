@@ -49,15 +49,14 @@ class Progress:
             self._console.say(hint)
         idle = batching.replicas - batching.recipe.slices
         if idle > 0 and batching.strategy.shares_batches and not job.scratch:
-            text = (
-                f"The experiment has {counted(batching.recipe.slices, 'slice')}, so {idle} of the replicas will idle."
+            remedy = (
+                "\nBatchNorm needs 32 rows in each slice. To use all replicas, raise batch.size or set "
+                "trainer.sync_batchnorm=true."
             )
-            if facts.get("slices_follow_batch_norm"):
-                text += (
-                    " BatchNorm needs 32 rows in each slice.\n"
-                    "To use all replicas, raise batch.size or set trainer.sync_batchnorm=true."
-                )
-            self.warn_once(text)
+            self.warn_once(
+                f"The experiment has {counted(batching.recipe.slices, 'slice')}, so {idle} of the replicas will idle."
+                + (remedy if facts.get("slices_follow_batch_norm") else "")
+            )
         if job.earlier and (text := _outlasted_schedule(job, batching, facts)):
             self.warn_once(text)
         for text in facts["warnings"]:

@@ -4,8 +4,6 @@ model:
   lr: 0.01
 data:
   _target_: project.Digits
-batch:
-  size: 32
 task:
   monitor: val_acc
 trainer:

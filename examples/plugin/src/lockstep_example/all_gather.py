@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class AllGather(Strategy):
+    lets_slices_meet = True
+
     def run(self, experiment: Experiment) -> None:
         # These import torch, which only a training process should wait for.
         from runner.engine import fit

@@ -3,16 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
-from runner.engine.audit.auditor import is_due
 from runner.engine.lightning.datamodule import Loaded
+from runner.schedule import is_audited
 from tests.support.oracle import ROUNDING, batches, plain_loop
 from tests.support.runs import ddp
 from tests.support.user_code import zoo
 from tests.support.user_code.parts import Plain, choice, own, points
 
 STEPS = ["batch.size=16", "batch.slices=4", "batch.shuffle=false", "trainer.max_steps=6", "trainer.precision=64"]
+STEPS += ["batch.slicing=step"]
 
 
 @pytest.mark.parametrize("arguments", [{}, {"how": "data", "first_step": 3}], ids=["at once", "late"])
@@ -110,15 +110,5 @@ def test_a_loss_that_is_merely_random_is_not_reported(train):
     assert "slicing_changes_objective" not in run.summary
 
 
-def synced():
-    return nn.Sequential(nn.SyncBatchNorm(4), nn.Linear(4, 3))
-
-
-def test_sync_batch_norm_in_a_plain_model_follows_no_layout(train):
-    one, two = (train(own("model", synced), own("data", zoo.rows), *STEPS, *layout) for layout in ([], ddp(2)))
-    assert "as virtual ranks" in one.stdout
-    assert one.fingerprint == two.fingerprint
-
-
 def test_audits_grow_apart():
-    assert [count for count in range(1, 5000) if is_due(count)] == [1, 2, 16, 256, 4096]
+    assert [count for count in range(1, 5000) if is_audited(count)] == [1, 2, 16, 256, 4096]

@@ -24,13 +24,13 @@ class Case(NamedTuple):
     more: tuple = ()
     cause: str | None = None
 
-    def overrides(self):
+    def overrides(self, slicing="step"):
         found = [own("model", self.model, **self.arguments), own("data", self.data, **self.data_arguments)]
         if self.optimizer:
             found.append(own("optimizer", self.optimizer, lr=0.05))
         if self.callback:
             found.append(choice("callbacks", {"own": {"_target_": f"{zoo.__name__}.{self.callback.__name__}"}}))
-        return [*found, *STEPS, *self.more]
+        return [*found, *STEPS, f"batch.slicing={slicing}", *self.more]
 
 
 def augmented(kind, **more):
@@ -109,6 +109,21 @@ def test_one_fingerprint_or_a_named_cause(train, command, name):
     resumed = command(f"resume={half.folder}", "trainer.max_steps=8", folder=half.folder)
     assert resumed.summary["exact"] == (case.cause is None)
     assert case.cause or {run.fingerprint for run in runs} == {resumed.fingerprint}
+
+
+STILL_NAMED = ("an iterator", "a data set's generator", "rows changed in place", "a callback's copy of the model")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_whole_step_may_keep_state(train, command, name):
+    case = CASES[name]
+    half = train(*case.overrides("networks"), *ddp(2), "trainer.max_steps=4")
+    if name in (*STILL_NAMED, "a hook swaps a layer"):
+        assert not half.summary["exact"]
+    else:
+        resumed = command(f"resume={half.folder}", "trainer.max_steps=8", "strategy=single", folder=half.folder)
+        assert (resumed.fingerprint, resumed.summary["exact"]) == (train(*case.overrides("networks")).fingerprint, True)
 
 
 @pytest.mark.slow
