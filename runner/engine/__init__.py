@@ -13,7 +13,16 @@ from runner.engine.device.digests import Pieces, checksum, digest
 from runner.engine.device.transfer import ask_host, clones, on_host, to_device, to_host
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Prompt
-from runner.engine.step.contribution import Contribution, Contributor, Pass, Tensors, add_tensors
+from runner.engine.step.contribution import (
+    Computed,
+    Contribution,
+    Contributor,
+    Differentiate,
+    Executor,
+    Pass,
+    Tensors,
+    add_tensors,
+)
 from runner.engine.step.gradients import Gradients, device_norms, norms
 from runner.engine.step.reports import Report
 from runner.engine.step.rewrites import sets_data, written_by
@@ -23,9 +32,12 @@ from runner.engine.trainer.strategy import SlicedStrategy
 from runner.runtime.process import Process
 
 __all__ = [
+    "Computed",
     "Contribution",
     "Contributor",
     "Data",
+    "Differentiate",
+    "Executor",
     "Experiment",
     "Gradients",
     "Pass",

@@ -11,9 +11,8 @@ from torch.distributed import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from runner import tree
 from runner.contracts import Measure
-from runner.engine import Contribution, Contributor, Work
+from runner.engine import Computed, Contributor, Differentiate, Executor, Work
 from runner.internals.torch import after_backward, detach_ddp
 
 from .group import Group
@@ -46,14 +45,13 @@ class _Caller(nn.Module):
         return compute()
 
 
-class OverlappedContributor(Contributor):
-    """Its contributions name the gradients that they used, and `summed` holds the values."""
+class OverlappedExecutor(Executor):
+    """`used` names the gradients that its slices gave, and `summed` holds all replicas' values."""
 
-    holds_all_gradients = False
+    communicates = True
 
-    def __init__(self, plain: Contributor, group: Group) -> None:
-        vars(self).update(vars(plain))
-        self.group = group
+    def __init__(self, contributor: Contributor, group: Group) -> None:
+        self._contributor, self.group = contributor, group
         self.trained: dict[str, nn.Parameter] = {}
         self.used: set[str] = set()
         self._hooks: list[Any] = []
@@ -62,46 +60,50 @@ class OverlappedContributor(Contributor):
         self._divisor = 1
         """What the sum is divided by. DDP's own is a mean over the replicas."""
 
-    def contribute(self, work: Work, held: range, replica: int = 0) -> dict[tree.Span, Contribution]:
+    def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
         self._wrap()
         self.used = set()
         self._last = max((index for index in held if len(work.slices[index])), default=None)
-        parts = super().contribute(work, held, replica)
         if self._last is None:
-            self._run(lambda: Measure(torch.zeros((), device=self.precision.device), 0), work, sync=True)
-        return parts
+            self._run(lambda: Measure(torch.zeros((), device=contributor.precision.device), 0), 1.0, sync=True)
+        return super().compute(contributor, work, held)
 
     def summed(self) -> dict[str, Tensor]:
         return {name: parameter.grad for name, parameter in self.trained.items() if parameter.grad is not None}
 
-    def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, dict[str, Tensor]]:
-        def measure() -> Measure:
-            with self.alone():
-                return self.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
+    def differentiation(self, contributor: Contributor, index: int) -> Differentiate:
+        def measure(*arguments: Any) -> Measure:
+            with contributor.alone():
+                return contributor.learner.measure(*arguments)
 
-        return self._run(measure, work, index == self._last), {}
+        return lambda batch, batch_idx, rows, multiplier: (
+            self._run(partial(measure, batch, batch_idx, rows), multiplier, sync=index == self._last),
+            {},
+        )
 
-    def _run(self, compute: Callable[[], Measure], work: Work, sync: bool) -> Measure:
+    def _run(self, compute: Callable[[], Measure], multiplier: float, sync: bool) -> Measure:
         with nullcontext() if sync else self._ddp.no_sync():
-            with self.precision.computing():
+            with self._contributor.precision.computing():
                 measure = self._ddp(compute)
             loss = _Touch.apply(measure.loss, *self.trained.values())
             with ExitStack() as wait:
                 if sync:  # DDP waits for its buckets in a callback of the same kind, which it queues after ours.
                     begin_wait = partial(wait.enter_context, self._summing())
                     loss.register_hook(lambda _: after_backward(begin_wait))
-                loss.backward(torch.full_like(loss, self.loss_multiplier(work.rows) * self._divisor))
+                loss.backward(torch.full_like(loss, multiplier * self._divisor))
         if not sync:  # The next slice adds to these in place, so no two may share their memory.
-            for name, gradient in self.take_gradients().items():
-                self.parameters[name].grad = gradient
+            for name, gradient in self._contributor.take_gradients().items():
+                self._contributor.parameters[name].grad = gradient
         return measure
 
     def _summing(self) -> AbstractContextManager[None]:
-        return collective(self.group.process, SUMMING, self.precision.device)
+        return collective(self.group.process, SUMMING, self._contributor.precision.device)
 
     def _wrap(self) -> None:
         """DDP fixes its set of parameters, and a callback may freeze or thaw some."""
-        trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        trained = {
+            name: parameter for name, parameter in self._contributor.parameters.items() if parameter.requires_grad
+        }
         if trained.keys() == self.trained.keys():
             return
         if self.trained:

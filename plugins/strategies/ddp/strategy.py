@@ -23,7 +23,7 @@ from runner.plan import even_ranges
 from .early_sum import EarlySum
 from .group import Group
 from .ordered_sum import OrderedSum
-from .overlapped import OverlappedContributor
+from .overlapped import OverlappedExecutor
 from .routes import Spans
 
 # Each sliced network has buffers of its own for its sum.
@@ -36,8 +36,9 @@ class ReplicaStrategy(SlicedStrategy):
         self.group = group
         self.global_rank, self.world_size = group.rank, group.size
         self.local_rank = experiment.process.assignment.local_rank
+        self._overlapped: OverlappedExecutor | None = None
         if experiment.config["parity"] == "fast" and group.size > 1 and not experiment.is_whole:
-            self.contributor = OverlappedContributor(experiment.contributor, group)
+            self.contributor.executor = self._overlapped = OverlappedExecutor(self.contributor, group)
         self.contributor.sums_on_host = group.device.type == "cpu" and (group.size > 1 or self.process.regroups)
         self._sums: dict[str, OrderedSum] = {}
         self._has_stepped = False
@@ -47,7 +48,7 @@ class ReplicaStrategy(SlicedStrategy):
         if self.world_size > 1 and (self.experiment.has_hooks or not self._has_stepped):
             compare_frozen(self)
         self._has_stepped = True
-        if self.world_size == 1 or isinstance(self.contributor, OverlappedContributor):
+        if self.world_size == 1 or self._overlapped:
             return super().contribute(work)
         with self._early_sum().following(self.contributor, self._spans(len(work.slices))):
             return super().contribute(work)
@@ -119,8 +120,8 @@ class ReplicaStrategy(SlicedStrategy):
     def _sum_gradients(self, parts: Sequence[Contribution], spans: Spans) -> tuple[Tensors, list[str]]:
         """Takes the gradients out of `parts`. Returns all replicas' sum, and the parameters that we did not use."""
         trained = self._trained()
-        if isinstance(self.contributor, OverlappedContributor):
-            used, gradients = self.contributor.used, self.contributor.summed()
+        if self._overlapped:
+            used, gradients = self._overlapped.used, self._overlapped.summed()
         else:
             used, ours = {name for part in parts for name in part.gradients}, [part.gradients for part in parts]
             gradients = self._sums["gradients"].total(ours, spans)

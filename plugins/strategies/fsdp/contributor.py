@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner import tree
 from runner.contracts import Measure
-from runner.engine import Contributor, Experiment, Pass, Tensors, Work, add_tensors
+from runner.engine import Computed, Contributor, Differentiate, Executor, Experiment, Pass, Tensors, Work, add_tensors
 from runner.errors import InputError
 from runner.internals.torch import is_sharded
 
@@ -18,13 +18,11 @@ from .sums import RunningSums, TreeSums
 from .units import OUTSIDE_ITS_UNIT, Units
 
 
-class SketchingContributor(Contributor):
-    """For audits, which compute a slice on one replica and only compare its gradients.
+class ShardedContributor(Contributor):
+    """`differentiate` serves audits, which compute a slice on one replica and only compare its gradients.
 
     No replica has room for those, so it gets a sketch of each: the sum of its shards, which every value reaches.
     """
-
-    holds_all_gradients = False
 
     def __init__(self, experiment: Experiment, units: Units) -> None:
         built = experiment.contributor
@@ -67,26 +65,25 @@ class SketchingContributor(Contributor):
         return measure, self.take_gradients()
 
 
-class ShardedContributor(SketchingContributor):
+class ShardedExecutor(Executor):
     """The replicas compute neighbouring slices at the same time, so that the tree's nodes finish early."""
 
-    can_repeat = False
+    communicates = True
 
-    def __init__(self, experiment: Experiment, units: Units) -> None:
-        super().__init__(experiment, units)
-        self.plain = SketchingContributor(experiment, units)
+    def __init__(self, experiment: Experiment, contributor: ShardedContributor) -> None:
+        self._contributor, self.collectives = contributor, contributor.collectives
         self._process, self._is_exact = experiment.process, experiment.config["parity"] == "exact"
 
-    def compute(self, work: Work, held: range) -> tuple[dict[tree.Span, Tensors], dict[int, Pass]]:
+    def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
         count, turns, replicas = len(work.slices), self.collectives.turns, held.step
         sums = self.collectives.sums = TreeSums(count, self._note_disorder) if self._is_exact else RunningSums()
         whole: dict[tree.Span, Tensors] = {(index, index + 1): {} for index in held}
         passes: dict[int, Pass] = {}
         turns.meet("begin a step")
-        with self.units.entered():
+        with contributor.alone():
             for first in range(0, count, replicas):
                 if (index := first + held.start) < count and len(work.slices[index]):
-                    found = self.run_slice(work, index, self.fetch(work, index))
+                    found = contributor.run_slice(work, index, contributor.fetch(work, index))
                     whole[index, index + 1], passes[index] = found.gradients, found._replace(gradients={})
                 turns.meet("end a slice")
                 sums.close(min(count, first + replicas))
@@ -97,14 +94,13 @@ class ShardedContributor(SketchingContributor):
         sums, self.collectives.sums = self.collectives.sums, RunningSums()
         return sums.total()
 
-    def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, Tensors]:
-        rows, multiplier = len(work.slices[index]), self.loss_multiplier(work.rows)
-        return self.both_passes(batch, work.index_in_epoch, rows, multiplier, partial(self._reduce, index))
+    def differentiation(self, contributor: Contributor, index: int) -> Differentiate:
+        return partial(self._contributor.both_passes, on_gradients=partial(self._reduce, index))
 
     def _reduce(self, index: int, unit: Unit, gradients: Tensor) -> None:
-        if self.tracer:
+        if tracer := self._contributor.tracer:
             for name, shape, part in unit.columns(gradients, unit.used):
-                self.tracer.gradient(name, part.flatten()[: shape.numel()].view(shape))
+                tracer.gradient(name, part.flatten()[: shape.numel()].view(shape))
         self.collectives.reduce(index, unit, gradients)
 
     def _note_disorder(self, name: str) -> None:

@@ -29,7 +29,7 @@ from runner.plan import even_ranges
 
 from ..ddp.group import Group
 from .collectives import Collectives
-from .contributor import ShardedContributor
+from .contributor import ShardedContributor, ShardedExecutor
 from .gradients import ShardedGradients
 from .operations import Operations
 from .optimizers import why_inexact
@@ -43,8 +43,6 @@ from .units import Units
 
 class ShardedStrategy(SlicedStrategy):
     """The model stays whole, on the host, until the callbacks are set up and a checkpoint's weights are in it."""
-
-    contributor: ShardedContributor
 
     def __init__(self, experiment: Experiment, group: Group, classes: Sequence[str] | None) -> None:
         super().__init__(experiment)
@@ -70,6 +68,7 @@ class ShardedStrategy(SlicedStrategy):
         collectives = Collectives(self.shards, self.turns)
         units = Units(module, self._classes, experiment.contributor.rewrites.names, collectives)
         self.contributor = ShardedContributor(experiment, units)
+        self.contributor.executor = self._executor = ShardedExecutor(experiment, self.contributor)
         experiment.compute_with(self.contributor)
         experiment.evaluator.alone, units.watch = units.entered, self.contributor.rewrites.watching
         self.gradients = ShardedGradients(self.contributor.parameters, self.shards, self.turns)
@@ -129,7 +128,7 @@ class ShardedStrategy(SlicedStrategy):
         messages = self.turns.exchange(own, "step")
         parts = [messages[index % self.world_size]["parts"][index // self.world_size] for index in range(count)]
         total = tree.fold((0, count), lambda index: self._received(parts[index]), Contribution.add)
-        total.gradients |= self.contributor.take_sums()
+        total.gradients |= self._executor.take_sums()
         self.flags = {flag for message in messages for flag in message["flags"]}
         return work, total
 

@@ -1,31 +1,28 @@
 """An experiment, built inside one process from its resolved config."""
 
 import copy
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, cast
 
 import torch
-from pytorch_lightning import LightningDataModule, LightningModule
-from pytorch_lightning.callbacks import Timer
 
 from runner.config.batching import Batching, check
-from runner.config.build import build, locate, parameters
+from runner.config.build import build
 from runner.contracts import Config, Task
 from runner.engine.audit.auditor import Auditor, has_custom_layers
-from runner.engine.build import optimizers, slicing
+from runner.engine.build import learners, optimizers, slicing
 from runner.engine.build.compiling import compile_model
 from runner.engine.build.length import Length, evaluation_plans, training_plan
 from runner.engine.build.models import (
-    build_model,
     check_batch_norm,
+    convert,
     described_base,
     lazy_layers,
     materialize,
     max_norm_weights,
-    use_channels_last,
 )
 from runner.engine.build.recomputation import NO_BLOCKS, checkpoint_blocks
-from runner.engine.build.sources import datasets, own_module
+from runner.engine.build.sources import datamodule_of, datasets
 from runner.engine.checkpoint import origin
 from runner.engine.data.loader import Batches
 from runner.engine.data.splits import Data
@@ -35,19 +32,14 @@ from runner.engine.device.determinism import keep_attention_strict
 from runner.engine.device.digests import digest
 from runner.engine.device.randomness import generator_states, own_randomness, seed_all, set_generator_states
 from runner.engine.evaluation.evaluator import Evaluator
-from runner.engine.evaluation.monitor import Monitor
 from runner.engine.graphs.executor import GraphExecutor
 from runner.engine.lightning import callbacks, hooks, loaders
 from runner.engine.lightning.datamodule import Loaded
-from runner.engine.lightning.learner import LightningLearner, is_lightning
-from runner.engine.lightning.optimizers import adopt
+from runner.engine.lightning.learner import LightningLearner
 from runner.engine.lightning.replacements import replace
-from runner.engine.lightning.task_learner import TaskLearner
-from runner.engine.lightning.trainer_proxy import TrainerProxy
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.casts import WeightCasts
 from runner.engine.step.contribution import Contributor
-from runner.engine.step.learner import Learner
 from runner.engine.step.precision import Precision
 from runner.engine.step.tracing import Tracer
 from runner.errors import InputError, suggest
@@ -62,11 +54,10 @@ class Experiment:
         self.process = process
         self.config = config = dict(process.assignment.config)
         self.batching = Batching.of(config)
-        self.recipe = self.batching.recipe
         self.choices: dict[str, str] = {}
         self.warnings: list[str] = []
         self._more_facts: Config = {}
-        seed, trainer = config["seed"], config["trainer"]
+        trainer = config["trainer"]
         self.device = machine.choose_device(trainer["accelerator"], process)
         machine.set_kernels(config, process)
         self.precision = Precision(trainer["precision"], self.device)
@@ -74,89 +65,23 @@ class Experiment:
         self._as_built = Precision(trainer["precision"], torch.device("cpu")) if self.is_sharded else self.precision
         """For trials before training, when a model that is to be sharded may not fit the device."""
 
-        self._seed()
-        self.data = self._data()
-        self.plan, self._order = training_plan(config, self.source, self.data, self.recipe)
-        self.calendar, self.total_steps, self.epochs = Length.of(
-            trainer, self.plan, {0: trainer["accumulate_grad_batches"]}
-        )
-        self.batches = Batches(self.data.train, self.plan, seed)
-
-        self.learner = self._learner()
-        self.module = self.learner.module
-        self.built_dtype = next((weight.dtype for weight in self.module.parameters()), torch.float32)
-        if self.precision.dtype == torch.float64:
-            self.module.double()
-        elif self.precision.dtype == torch.bfloat16:
-            self.module.bfloat16()
-        self.module.to(self._as_built.device)
-        if lazy_layers(self.module):
-            work = self.batches.work(0)
-            with own_randomness():
-                batch = self._as_built.prepare(self.batches.whole(work))
-            self.draw_loader_seeds("train")
-            materialize(self.learner, batch, work.rows, self._as_built)
-        self._choose_slices()
-        if trainer["channels_last"]:
-            use_channels_last(self.module)
-        plans = evaluation_plans(config, self.source, self.data)
-        self.scored_splits = [
-            name for name in plans if name != "train" and plans[name].count and self.learner.can_score(name)
-        ]
-        if isinstance(self.learner, LightningLearner):
-            self._choose_optimizer(self.learner)
+        self._load_data()
+        self._build_learner()
         generators = generator_states()
         self.origin = origin.find(process, config["init_from"], self.learner.model, mapped=self.is_sharded)
-        self._inexact_kernels = compile_model(self.learner, self.data, self.device) if trainer["compile"] else []
-        written = [*trainer["rewritten_parameters"], *max_norm_weights(self.module)]
-        self.contributor = Contributor(
-            self.learner, self.precision, seed, lambda: process.at("computing a slice"), written
-        )
-        self._recomputes = self._checkpoint_activations()
-        self.evaluator = Evaluator(
-            self.learner, self.data, plans, self.precision, seed, process, self.contributor.rewrites
-        )
-        if (mode := process.assignment.mode).evaluates:
-            self._narrow_evaluation(mode.split, bool(mode.predictions))
-        self.warnings += self.evaluator.memory.foresee(
-            getattr(self.learner, "task", None), self.data, self.scored_splits
-        )
-        self._seed()
+        self._build_passes()
         self._add_callbacks()
-        config["scheduler"] = optimizers.with_horizon(config["scheduler"], self.total_steps)
-        if traced_steps := process.assignment.mode.traced_steps:
-            self.total_steps = min(self.total_steps, traced_steps)  # The schedule keeps the full run's horizon.
-            self.contributor.tracer = Tracer(process, self.learner, self.data)
-        self.total_batches = self.calendar.batches_in(self.total_steps)
-        self.data.rewind()
         self._track_the_state()
         self._choose_slicing()
-        if self.total_steps and not trainer["sync_batchnorm"]:
-            with own_randomness():
-                self.warnings += check_batch_norm(
-                    self.learner, self.data, self.plan, self.recipe, self._as_built, self.is_whole
-                )
-        self.data.rewind()
-        self._is_custom = has_custom_layers(self.module)
         self._audit()
         self._use_the_device()
         if self.is_whole:  # The step draws on from where building the model left off, as in a script.
             set_generator_states(generators)
 
     @property
-    def arithmetic(self) -> Batching:
-        """The released name of `batching`."""
-        return self.batching
-
-    @property
     def has_hooks(self) -> bool:
         """Whether code other than ours runs between steps, and so may change the model or stop the run."""
         return bool(self.callbacks) or self.learner.has_hooks
-
-    @property
-    def datamodule(self) -> LightningDataModule | None:
-        source = getattr(self.source, "source", None)
-        return source if isinstance(source, LightningDataModule) else None
 
     @property
     def hooks_reach_slices(self) -> bool:
@@ -209,23 +134,72 @@ class Experiment:
             "inexact": self._inexact(),
         }
 
-    def _checkpoint_activations(self) -> bool:
-        if not (setting := self.config["trainer"]["activation_checkpointing"]):
-            return False
-        blocks = checkpoint_blocks(self.module, setting, lambda: self.contributor.rewrites.names, self.process.inexact)
-        if not blocks:
+    def _load_data(self) -> None:
+        config, assignment = self.config, self.process.assignment
+        self._seed()
+        self.source = datasets(config, not assignment.tasks, assignment.unset, **assignment.mode.data_arguments)
+        if "size" in assignment.unset:  # A loader may have set it.
+            self.batching = check(config, allow_idle=not assignment.mode.only_trains)
+        if isinstance(self.source, Loaded):
+            self.warnings += self.source.warnings
+            self._more_facts["was_split_again"] = self.source.was_split_again
+        self.data, self.datamodule = Data(self.source), datamodule_of(self.source)
+        self._plan_batches()
+
+    def _plan_batches(self) -> None:
+        self.recipe = self.batching.recipe
+        self.plan, self._order = training_plan(self.config, self.source, self.data, self.recipe)
+        self.batches = Batches(self.data.train, self.plan, self.config["seed"])
+
+    def _build_learner(self) -> None:
+        config, trainer = self.config, self.config["trainer"]
+        inputs = learners.Inputs(config, self.source, self.data, lambda: self._task)
+        arguments = learners.model_arguments(inputs)
+        self._more_facts["model_arguments"] = {name: arguments.get(name) for name in ("input_shape", "num_outputs")}
+        self._seed()
+        model = learners.configured_model(inputs, arguments)
+        length = Length.of(trainer, self.plan, {0: trainer["accumulate_grad_batches"]})
+        self.learner, self.monitor = learners.learner_for(model, inputs, length, self.process)
+        self.module = self.learner.module
+        self.built_dtype = next((weight.dtype for weight in self.module.parameters()), torch.float32)
+        convert(self.module, self._as_built, trainer["channels_last"])
+        if lazy_layers(self.module):
+            work = self.batches.work(0)
+            with own_randomness():
+                batch = self._as_built.prepare(self.batches.whole(work))
+            self.draw_loader_seeds("train")
+            materialize(self.learner, batch, work.rows, self._as_built)
+        self._choose_slices()
+        if isinstance(self.learner, LightningLearner):
+            self._more_facts["monitor_guessed"] = bool(self.monitor.name) and not config["task"].get("monitor_mode")
+            takes_task = "configured_task" in arguments
+            self._more_facts |= learners.choose_optimizer(self.learner, config, self.batching, takes_task)
+
+    def _build_passes(self) -> None:
+        """What computes the slices of training and of evaluation."""
+        trainer, seed, process, learner = self.config["trainer"], self.config["seed"], self.process, self.learner
+        self._inexact_kernels = compile_model(learner, self.data, self.device) if trainer["compile"] else []
+        written = [*trainer["rewritten_parameters"], *max_norm_weights(self.module)]
+        self.contributor = Contributor(learner, self.precision, seed, lambda: process.at("computing a slice"), written)
+        self._recomputes = bool(setting := trainer["activation_checkpointing"]) and bool(
+            checkpoint_blocks(self.module, setting, lambda: self.contributor.rewrites.names, process.inexact)
+        )
+        if setting and not self._recomputes:
             self.warnings.append(NO_BLOCKS)
-        return bool(blocks)
+        plans = evaluation_plans(self.config, self.source, self.data)
+        self.scored_splits = [
+            name for name in plans if name != "train" and plans[name].count and learner.can_score(name)
+        ]
+        self.evaluator = Evaluator(learner, self.data, plans, self.precision, seed, process, self.contributor.rewrites)
+        if (mode := process.assignment.mode).evaluates:
+            self._narrow_evaluation(mode.split, bool(mode.predictions))
+        self.warnings += self.evaluator.memory.foresee(getattr(learner, "task", None), self.data, self.scored_splits)
 
     def _add_callbacks(self) -> None:
-        trainer = self.config["trainer"]
-        named = {
-            f"callbacks.{name}": build(f"callbacks.{name}", callbacks.with_numbered_epochs(node))
-            for name, node in self.config["callbacks"].items()
-        }
-        self.callbacks = [*named.values(), *([Timer(trainer["max_time"])] if trainer["max_time"] else [])]
-        own = getattr(self.learner, "callbacks", [])
-        callbacks.refuse_unservable(named | {f"The module's {type(one).__name__}": one for one in own})
+        """They may change the run's length, which is final afterwards."""
+        trainer, own = self.config["trainer"], getattr(self.learner, "callbacks", [])
+        self._seed()
+        self.callbacks = learners.configured_callbacks(self.config, own)
         self.all_callbacks = everyone = [*self.callbacks, *own]
         accumulation = callbacks.accumulation(everyone, trainer["accumulate_grad_batches"])
         length = Length.of(trainer, self.plan, accumulation, callbacks.adds_an_epoch(everyone, self.module))
@@ -242,8 +216,15 @@ class Experiment:
         if self.calendar.accumulates and not self.batching.strategy.shares_batches:
             raise InputError("Asynchronous updates cannot accumulate batches. Raise batch.size instead.")
         self.learner.keeps_outputs = hooks.takes(self.module, everyone, "on_train_batch_end", 0)
+        self.config["scheduler"] = optimizers.with_horizon(self.config["scheduler"], self.total_steps)
+        if traced_steps := self.process.assignment.mode.traced_steps:
+            self.total_steps = min(self.total_steps, traced_steps)  # The schedule keeps the full run's horizon.
+            self.contributor.tracer = Tracer(self.process, self.learner, self.data)
+        self.total_batches = self.calendar.batches_in(self.total_steps)
 
     def _track_the_state(self) -> None:
+        self.data.rewind()
+        self._is_custom = has_custom_layers(self.module)
         for split in self.data.splits.values():
             _ = split.hash  # What a data set sets up at its first read is there in every process.
         sets = {f"data.{name}": split.dataset for name, split in self.data.splits.items()}
@@ -261,9 +242,7 @@ class Experiment:
         if is_unset and (slices := slicing.slices_for_batch_norm(self.module, self.config)):
             self.config["batch"] = batch | {"slices": slices}
             self.batching = check(self.config, allow_idle=True)
-            self.recipe = self.batching.recipe
-            self.plan, self._order = training_plan(self.config, self.source, self.data, self.recipe)
-            self.batches.plan = self.plan
+            self._plan_batches()
             self._more_facts["slices_follow_batch_norm"] = True
 
     def _choose_slicing(self) -> None:
@@ -279,6 +258,12 @@ class Experiment:
         self.is_whole = setting == "networks" and self.batching.strategy.lets_slices_meet
         self.batches.collates_whole = self.is_whole and not self.data.train.is_read_in_bulk
         self._more_facts["slicing_cause"] = requirement or cause
+        if self.total_steps and not self.config["trainer"]["sync_batchnorm"]:
+            with own_randomness():
+                self.warnings += check_batch_norm(
+                    self.learner, self.data, self.plan, self.recipe, self._as_built, self.is_whole
+                )
+        self.data.rewind()
 
     def _audit(self) -> None:
         read = hooks.names_in_hooks(self.module, self.all_callbacks) if self.has_hooks else None
@@ -344,47 +329,6 @@ class Experiment:
         """With the seed itself, so that a model starts as it does after `torch.manual_seed(seed)`."""
         seed_all(self.config["seed"], self.device)
 
-    def _data(self) -> Data:
-        assignment = self.process.assignment
-        self.source = datasets(self.config, not assignment.tasks, assignment.unset, **assignment.mode.data_arguments)
-        if "size" in assignment.unset:  # A loader may have set it.
-            self.batching = check(self.config, allow_idle=not assignment.mode.only_trains)
-            self.recipe = self.batching.recipe
-        if isinstance(self.source, Loaded):
-            self.warnings += self.source.warnings
-            self._more_facts["was_split_again"] = self.source.was_split_again
-        return Data(self.source)
-
-    def _learner(self) -> Learner:
-        # Found only if the model names them: a LightningModule needs no task, and its rows need be no pairs.
-        arguments = {
-            "input_shape": lambda: self.data.input_shape,
-            "num_outputs": lambda: self._task.num_outputs,
-            "configured_task": lambda: self._task,
-        }
-        named = parameters(locate("model", self.config["model"]))
-        offered = {name: find() for name, find in arguments.items() if name in named}
-        self._more_facts["model_arguments"] = {name: offered.get(name) for name in ("input_shape", "num_outputs")}
-        self._seed()
-        with_loaders = own_module(self.config, self.source)
-        if (model := cast(Any, with_loaders)) is None:
-            model = build_model(self.config["model"], self.data, self.config["batch"]["slicing"], **offered)
-        if not is_lightning(model):
-            self.monitor = Monitor.of(self.config["task"], self._task)
-            return TaskLearner(model, self._task, partial(optimizers.configure, self.config, self.recipe))
-        proxy = TrainerProxy(cast(LightningModule, model))
-        proxy.set_length(self.total_steps, self.calendar)
-        proxy.describe(self.config["trainer"], getattr(self.source, "given", {}), self.process.assignment.folder)
-        proxy.datamodule = self.datamodule
-        learner = LightningLearner(
-            cast(LightningModule, model), proxy, self.process, self.data.splits, model is with_loaders
-        )
-        self.monitor = learner.monitor(self.config["task"])
-        self._more_facts["monitor_guessed"] = bool(self.monitor.name) and not self.config["task"].get("monitor_mode")
-        unused = [] if "configured_task" in named else ["task.loss", "task.metrics", "task.class_weights"]
-        self._more_facts["unused_settings"] = unused
-        return learner
-
     @cached_property
     def _task(self) -> Task:
         if tasks := self.process.assignment.tasks:
@@ -394,12 +338,3 @@ class Experiment:
             self.config["task"], self.choices["task"] = node, self.data.task
         self._seed()
         return build("task", self.config["task"], data=self.data)
-
-    def _choose_optimizer(self, learner: LightningLearner) -> None:
-        if hooks.overrides(self.module, "configure_optimizers"):
-            self._more_facts["lr"] = adopt(learner, self.batching)
-            self._more_facts["unused_settings"] += ["optimizer", "scheduler"]
-        else:
-            replace(
-                self.module, "configure_optimizers", lambda: optimizers.configure(self.config, self.recipe, self.module)
-            )

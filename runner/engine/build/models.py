@@ -79,9 +79,13 @@ def described_base(model: Any) -> Config | None:
     return model.describe_base() if hasattr(model, "describe_base") else None
 
 
-def use_channels_last(model: nn.Module) -> None:
-    """A convolution follows its input's layout. The weights keep theirs, and so do their sums and checkpoints."""
-    for part in model.modules():
+def convert(model: nn.Module, precision: Precision, channels_last: bool) -> None:
+    """To the run's dtype and device."""
+    if precision.dtype != torch.float32:
+        model.double() if precision.dtype == torch.float64 else model.bfloat16()
+    model.to(precision.device)
+    # A convolution follows its input's layout. The weights keep theirs, and so do their sums and checkpoints.
+    for part in model.modules() if channels_last else ():
         if isinstance(part, nn.Conv2d | nn.ConvTranspose2d):
             part.register_forward_pre_hook(_channels_last)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningDataModule, LightningModule
 from pytorch_lightning.core.hooks import DataHooks
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
@@ -62,6 +62,11 @@ def source_of(config: Config, task_is_chosen: bool, **offered: Any) -> Any:
 
 def has_loaders(source: Any) -> bool:
     return any(kind.__name__ == DataHooks.__name__ for kind in type(source).__mro__)  # Of either package.
+
+
+def datamodule_of(source: Any) -> LightningDataModule | None:
+    inner = getattr(source, "source", None)
+    return inner if isinstance(inner, LightningDataModule) else None
 
 
 def own_module(config: Config, source: Any) -> LightningModule | None:

@@ -82,12 +82,20 @@ class Pass(NamedTuple):
 
 Computed = tuple[dict[tree.Span, Tensors], dict[int, Pass]]
 """Each subtree's summed gradients, and the rest of what each slice left."""
+Differentiate = Callable[[Any, int, int, float], tuple[Measure, Tensors]]
+"""From a batch, its batch_idx, its rows and the loss multiplier."""
 
 
 class Executor:
     """Decides how a process launches its slices. This one runs them eagerly, one after another."""
 
     uses_graphs = False
+    communicates = False
+    """Whether its passes sum gradients with other replicas. It then does not return those, and cannot repeat a step."""
+
+    def differentiation(self, contributor: Contributor, index: int) -> Differentiate:
+        """What computes the forward and backward pass of a slice."""
+        return contributor.differentiate
 
     def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
         passes: dict[int, Pass] = {}
@@ -95,7 +103,7 @@ class Executor:
         def gradients_of(index: int) -> Tensors:
             if not len(work.slices[index]):
                 return {}
-            found = contributor.run_slice(work, index, contributor.fetch(work, index))
+            found = contributor.run_slice(work, index, contributor.fetch(work, index), self)
             passes[index] = found._replace(gradients={})
             return found.gradients
 
@@ -117,11 +125,6 @@ class Executor:
 class Contributor:
     """Computes contributions, each a pure function of the weights, the batch and the slice."""
 
-    can_repeat = True
-    """Whether a step that raised can be begun again by this process alone."""
-    holds_all_gradients = True
-    """False if some leave a slice by another way than its contribution."""
-
     def __init__(
         self, learner: Learner, precision: Precision, seed: int, tick: Callable[[], None], written: Collection[str] = ()
     ) -> None:
@@ -135,8 +138,6 @@ class Contributor:
         self.sums_on_host = False
         """For a strategy that sums in main memory. The gradients then arrive there with the step's one wait."""
         self.tracer: Tracer | None = None
-        self.plain = self
-        """A subclass takes over this one's attributes, and so still has it."""
         self.auditing: Callable[[Work, range], AbstractContextManager[None]] = lambda work, held: nullcontext()
         self.around_last_slice: Callable[[Mapping[tree.Span, Tensors]], AbstractContextManager[Any]] = nullcontext
         """For a strategy that begins its sum early. It gets the subtrees of the earlier slices, to read."""
@@ -152,24 +153,24 @@ class Contributor:
         """Dividing by the batch's rows up front keeps float16 in range, and usually leaves nothing to divide later."""
         return self.precision.scale / (1 if self.learner.summed else rows)
 
-    def contribute(self, work: Work, held: range, replica: int = 0) -> dict[tree.Span, Contribution]:
+    def contribute(
+        self, work: Work, held: range, replica: int = 0, executor: Executor | None = None
+    ) -> dict[tree.Span, Contribution]:
         """The sums of the whole subtrees among the slices `held`."""
+        executor = executor or self.executor
 
         def compute() -> Computed:
             self.begin_step()
             if device.type != "cpu":
                 work.prefetch(held, device)
-            return self.compute(work, held)
+            return executor.compute(self, work, held)
 
         device = self.precision.device
         with self.auditing(work, held):
-            sums, passes = compute() if device.type == "cpu" else strictly(compute, self.can_repeat)
+            sums, passes = compute() if device.type == "cpu" else strictly(compute, not executor.communicates)
             finish_reading = self.start_reading(work, sums, passes, replica)
             work.meanwhile()
         return finish_reading()
-
-    def compute(self, work: Work, held: range) -> Computed:
-        return self.executor.compute(self, work, held)
 
     def start_reading(
         self, work: Work, sums: Mapping[tree.Span, Tensors], passes: Mapping[int, Pass], replica: int = 0
@@ -198,7 +199,7 @@ class Contributor:
 
     def _norms(self, sums: Mapping[tree.Span, Tensors]) -> dict[tree.Span, Tensor]:
         """On a GPU they show that the step's total is finite, with no second wait. That fails in float16."""
-        if self.precision.device.type == "cpu" or not self.holds_all_gradients:
+        if self.precision.device.type == "cpu" or self.executor.communicates:
             return {}
         if any(parameter.dtype == torch.float16 for parameter in self.parameters.values()):
             return {}
@@ -212,21 +213,19 @@ class Contributor:
         """By slice, not by rank, so that dropout is the same on every layout."""
         return derive(self.seed, Purpose.FORWARD, work.number, index)
 
-    def run_slice(self, work: Work, index: int, batch: Any) -> Pass:
+    def run_slice(self, work: Work, index: int, batch: Any, executor: Executor | None = None) -> Pass:
+        differentiate, rows = (executor or self.executor).differentiation(self, index), len(work.slices[index])
         if self.tracer:
             self.tracer.begin_slice(work.number + 1, index, batch)
         seed_all(self.slice_seed(work, index), self.precision.device)
         try:
             with SliceCalls(counts=index == 0) as calls:
-                measure, gradients = self.forward_and_backward(batch, work, index)
+                measure, gradients = differentiate(batch, work.index_in_epoch, rows, self.loss_multiplier(work.rows))
         finally:
-            taken, written = self.buffers.take(), self.rewrites.take(len(work.slices[index]))
+            taken, written = self.buffers.take(), self.rewrites.take(rows)
         if self.tracer:
             self.tracer.end_slice(measure, gradients, self.buffers.changed_by(taken))
         return Pass(calls.added_to(measure.detached()), gradients, taken, written)
-
-    def forward_and_backward(self, batch: Any, work: Work, index: int) -> tuple[Measure, Tensors]:
-        return self.differentiate(batch, work.index_in_epoch, len(work.slices[index]), self.loss_multiplier(work.rows))
 
     def differentiate(self, batch: Any, index: int, rows: int, multiplier: float | Tensor) -> tuple[Measure, Tensors]:
         casts = self.casts.shared(self.rewrites.names) if self.casts else nullcontext()

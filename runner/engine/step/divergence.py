@@ -7,7 +7,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from runner.engine.data.loader import Work
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import Contributor, Executor
 from runner.engine.step.gradients import norms, not_finite
 from runner.engine.step.reports import Report
 from runner.errors import RunError
@@ -27,7 +27,7 @@ def check_losses(step: int, work: Work, reports: Sequence[Report]) -> None:
 def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, contributor: Contributor) -> NoReturn:
     """A contribution is a pure function, so the slices are computed again, one by one, to find the culprit."""
     for report in reports:
-        (part,) = contributor.plain.contribute(work, range(report.slice, report.slice + 1)).values()
+        (part,) = contributor.contribute(work, range(report.slice, report.slice + 1), executor=Executor()).values()
         for culprit in not_finite(norms(part.gradients)):
             tensor = culprit.removeprefix("model.")
             raise RunError(f"The gradient of {tensor} is not finite at step {step}, {_place(work, report)}.\n{ADVICE}")

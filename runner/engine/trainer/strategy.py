@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -193,19 +192,6 @@ class SlicedStrategy(Strategy):
     def summary(self) -> dict[str, Any]:
         """Further values for summary.json."""
         return {}
-
-    # The first release's names. Its subclasses override `total`, which both contributes and combines.
-
-    def __init_subclass__(cls) -> None:
-        if "total" in vars(cls):
-            cls.contribute = lambda self, work: {}  # type: ignore[method-assign]
-            cls.combine = lambda self, work, ours: self.total(work)  # type: ignore[method-assign]
-
-    def total(self, work: Work) -> tuple[Work, Contribution]:
-        return SlicedStrategy.combine(self, work, SlicedStrategy.contribute(self, work))
-
-    wishes = property(attrgetter("local_flags"), lambda self, value: setattr(self, "local_flags", value))
-    agreed = property(attrgetter("flags"), lambda self, value: setattr(self, "flags", value))
 
     # What Lightning and its callbacks ask of any strategy.
 

@@ -183,7 +183,7 @@ def gradients_of(forward, layers, step, index):
 
 
 def take_step(summing, forward, layers, step, slices, group):
-    """As `Contributor.compute`, which seeds the generators that threads share."""
+    """As `Executor.compute`, which seeds the generators that threads share."""
     contributor, spans = SimpleNamespace(around_last_slice=nullcontext), spans_of(slices, group.size)
     held, terms = even_ranges(slices, group.size)[group.rank], {}
 
