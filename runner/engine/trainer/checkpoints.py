@@ -95,8 +95,12 @@ class Checkpoints:
         trainer.callback_metrics.update(state["callback_metrics"])
         buffers = self.experiment.contributor.buffers.current()
         for name, value in state["unstored_buffers"].items():
-            if name in buffers and buffers[name].shape == value.shape:  # Any other is a cache, which fills again.
+            if name in buffers and buffers[name].shape == value.shape:
                 buffers[name].copy_(value)
+            elif self._slicer:  # A whole step may have made or resized it. In a slice it is a cache, which fills again.
+                owner, _, key = name.rpartition(".")
+                layer = self.experiment.module.get_submodule(owner)
+                layer.register_buffer(key, value.to(self.experiment.device, copy=True), persistent=False)
 
     def restore_what_hooks_left(self) -> None:
         """After on_train_start, in which a module often sets such things to their first values."""
@@ -173,7 +177,7 @@ class Checkpoints:
 
     def _state(self, trainer: pl.Trainer, stored: dict[str, Any]) -> dict[str, Any]:
         experiment = self.experiment
-        buffers = experiment.contributor.buffers
+        buffers = dict(experiment.module.named_buffers(remove_duplicate=False))
         return {
             "format": FORMAT,
             "run": self._recorded_run(),
@@ -187,7 +191,7 @@ class Checkpoints:
             "learner": experiment.learner.state(),
             "stopped_early": trainer.should_stop,
             "callback_metrics": dict(trainer.callback_metrics),
-            "unstored_buffers": {name: value for name, value in buffers.current().items() if name not in stored},
+            "unstored_buffers": {name: value for name, value in buffers.items() if name not in stored},
             "layer_settings": self._attributes(),
             "between_steps": self.between_steps.capture(),
             "networks": self._slicer and self._slicer.state(),
