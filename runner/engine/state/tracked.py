@@ -118,7 +118,7 @@ class TrackedState:
         entries = self._latest.again().entries if captured.get("values") else {}
         for path, (parent, key, value) in captured.get("values", {}).items():
             slot = entries[path].slot if path in entries else None
-            if slot is None and parent in entries:
+            if slot is None and parent in entries and parent not in captured["values"]:
                 owner = entries[parent].value
                 slot = Slot(owner if isinstance(owner, dict) else vars(owner), thaw(key, self._device))
             if slot:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+from torch import nn
 
 from runner.engine.checkpoint import hparams, shard_files
 from runner.engine.checkpoint.archives import OURS
@@ -205,11 +206,12 @@ class Checkpoints:
         if not experiment.has_hooks:
             state.note_whole_steps()
         captured = state.capture(without=() if experiment.has_hooks else state.by_steps)
-        read = names_in([experiment.module], ["training_step", "forward"])
+        read = names_in(list(experiment.module.modules()), ["training_step", "forward"])
         for path in state.uncarried(captured):
-            if path.startswith("self.") and re.split(r"[.\[]", path)[1] in read:
+            is_layer = isinstance(state.snapshot().entries[path].value, nn.Module)
+            if path.startswith(("self.", "model.")) and (is_layer or read.intersection(re.split(r"[.\[]", path))):
                 self.process.inexact(
-                    f"the step changes {path}, which no checkpoint can hold; keep it as tensors and plain data"
+                    f"training changes {path}, which no checkpoint can hold; keep it as tensors and plain data"
                 )
         return captured
 

@@ -27,9 +27,10 @@ class Evaluation:
         recorder: Recorder,
         scores: Callable[[str], Mapping[tree.Span, Scores]],
         fetch_weights: Callable[[], None],
+        gather: Callable[[Any], list[Any]],
     ) -> None:
         self._experiment, self._evaluator, self._recorder = experiment, experiment.evaluator, recorder
-        self._scores, self._fetch_weights = scores, fetch_weights
+        self._scores, self._fetch_weights, self._gather = scores, fetch_weights, gather
         self.validated = [split for split in experiment.scored_splits if kind_of(split) == "val"]
         self.tested = [split for split in experiment.scored_splits if split not in self.validated]
         self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks, experiment.is_whole)
@@ -65,15 +66,26 @@ class Evaluation:
                 set_generator_states(self._generators)
                 self._parts |= evaluator.score(split, range(index, index + 1), count, self._batch)
             else:
-                self._parts |= (
-                    evaluator.score(split, range(count), count) if trainer.sanity_checking else self._scores(split)
-                )
+                shared = None if trainer.sanity_checking else self._shared_scores(split)
+                self._parts |= shared or evaluator.score(split, range(count), count)
             if not self._by_slice or index + 1 == count:
                 parts, self._parts = self._parts, {}
                 calls = carried_by(report for span in sorted(parts) for report in parts[span].reports)
                 self._recorder.add_results(trainer, split, evaluator.results(split, parts, count))
                 self._recorder.add_calls(calls)
         return self._experiment.learner.output if self._by_slice else None
+
+    def _shared_scores(self, split: str) -> Mapping[tree.Span, Scores] | None:
+        """None if each replica must evaluate all rows, since that changes state which its whole steps may read."""
+        experiment = self._experiment
+        if not experiment.is_whole or len(experiment.process.assignment.members) == 1:
+            return self._scores(split)
+        before = experiment.state.snapshot()
+        parts = self._scores(split)
+        if not any(self._gather(any(not path.startswith(("data", "task.")) for path in before.changes()))):
+            return parts
+        before.restore()
+        return None
 
     def _generate(self, split: str) -> None:
         """Before the scores, whose exchange is where the other replicas wait for the leader."""

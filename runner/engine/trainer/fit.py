@@ -127,9 +127,10 @@ class Fit:
         if not self.evaluation.validated:
             return False
         is_last, is_due = self._is_last_step(), self._is_validation_due()
-        if is_last and not is_due and self.experiment.has_hooks and not self.trainer.should_stop:
+        experiment = self.experiment
+        if is_last and not is_due and (experiment.has_hooks or experiment.is_whole) and not self.trainer.should_stop:
             # A longer run does not validate here, and this one may yet be made longer.
-            self._undo = undoing(self.experiment.state, self.trainer)
+            self._undo = undoing(experiment.state, self.trainer, experiment.is_whole)
         return is_last or is_due
 
     def after_validation(self) -> None:

@@ -21,8 +21,9 @@ def all_schedulers(state: TrackedState, trainer: Any) -> list[Any]:
     return [*(config.scheduler for config in trainer.lr_scheduler_configs), *kept_schedulers(state, trainer).values()]
 
 
-def undoing(state: TrackedState, trainer: Any) -> Callable[[], None]:
-    """A function that puts these, the rates and a manual step's gradients back as they are now."""
+def undoing(state: TrackedState, trainer: Any, is_whole: bool) -> Callable[[], None]:
+    """A function that puts back these, the rates, and the gradients and attributes that a whole step may read."""
+    attributes = state.snapshot() if is_whole else None
     owners = [*all_schedulers(state, trainer), *(one for one in trainer.callbacks if isinstance(one, EarlyStopping))]
     states = [dict(one.state_dict()) for one in owners]
     rates, stops = Rates(trainer.optimizers), trainer.should_stop
@@ -30,6 +31,8 @@ def undoing(state: TrackedState, trainer: Any) -> Callable[[], None]:
     gradients = {} if module.automatic_optimization else {weight: weight.grad for weight in module.parameters()}
 
     def undo() -> None:
+        if attributes:
+            attributes.restore()
         for owner, its_state in zip(owners, states, strict=True):
             owner.load_state_dict(its_state)
         rates.restore()

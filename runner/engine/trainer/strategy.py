@@ -59,7 +59,7 @@ class SlicedStrategy(Strategy):
         self.experiment, self.process, self.contributor = experiment, experiment.process, experiment.contributor
         self.recorder = Recorder(experiment)
         self.gradients = Gradients(experiment.contributor.parameters)
-        self.evaluation = Evaluation(experiment, self.recorder, self.scores, self.fetch_weights)
+        self.evaluation = Evaluation(experiment, self.recorder, self.scores, self.fetch_weights, self.gather)
         self.batches_done = BatchesDone()
         self.checkpoint: dict[str, Any] = {}
         """What the Trainer is to restore."""

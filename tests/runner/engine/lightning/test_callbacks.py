@@ -24,10 +24,10 @@ PROJECT = [
 ]
 CHANGE_THE_WEIGHTS = {
     *("BackboneFinetuning", "BaseFinetuning", "EarlyStopping", "EMAWeightAveraging", "GradientAccumulationScheduler"),
-    *("StochasticWeightAveraging", "WeightAveraging"),
+    *("ModelPruning", "StochasticWeightAveraging", "WeightAveraging"),
 }
 REFUSED = {
-    *("BatchSizeFinder", "LearningRateFinder", "ModelPruning", "OnExceptionCheckpoint"),
+    *("BatchSizeFinder", "LearningRateFinder", "OnExceptionCheckpoint"),
     *("ProgressBar", "RichProgressBar", "TQDMProgressBar"),
 }
 

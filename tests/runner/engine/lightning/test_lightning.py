@@ -16,7 +16,8 @@ from tests.support.user_code.lightning_parts import Bare, Full, Points
 PARTS = "tests.support.user_code.lightning_parts"
 HERE = "tests.runner.engine.lightning.test_lightning"
 SETTINGS = ["batch.size=16", "batch.shuffle=false", "batch.eval_rows=5", "trainer.log_every_n_steps=1"]
-SERVER = parameter_server(2)
+STEP = "batch.slicing=step"
+SERVER = [*parameter_server(2), STEP]
 
 
 def project(model, *more):
@@ -83,7 +84,7 @@ def test_a_project_trains_and_logs_as_under_stock_lightning(train, layout, loade
 
 @pytest.mark.slow
 def test_a_project_resumed_mid_epoch_on_servers_has_the_same_bits_and_logs(train, command):
-    full = project("Full", "+model.dropout=0.3", "trainer.precision=64")
+    full = project("Full", "+model.dropout=0.3", "trainer.precision=64", STEP)
     unbroken = train(*full, "trainer.max_steps=6")
     first = train(*full, "trainer.max_steps=5", "trainer.checkpoint_every_n_steps=4", *ddp(2))
     max((first.folder / "checkpoints").glob("step-*")).unlink()  # As if it had been killed after step 4.
@@ -140,7 +141,7 @@ def test_a_list_that_steps_append_to_may_not_be_changed_otherwise(step, stray):
 
 @pytest.mark.slow
 def test_what_hooks_do_reaches_workers_and_a_resumed_run(train, command):
-    habits = [f"{group}._target_={PARTS}.Habits" for group in ("model", "data")] + SETTINGS
+    habits = [f"{group}._target_={PARTS}.Habits" for group in ("model", "data")] + [*SETTINGS, STEP]
     single = train(*habits, "trainer.max_steps=5")
     first = train(*habits, "trainer.max_steps=3", *ddp(2))
     resumed = command(f"resume={first.folder}", "trainer.max_steps=5", *SERVER, folder=first.folder)
@@ -155,7 +156,7 @@ def test_what_hooks_do_reaches_workers_and_a_resumed_run(train, command):
 
 
 def test_nothing_is_ignored_in_silence(train):
-    run = train(*project("Bare", "+model.trait=counts", "trainer.max_steps=2"), "batch.size=8")
+    run = train(*project("Bare", "+model.trait=counts", "trainer.max_steps=2"), "batch.size=8", STEP)
 
     assert "self.calls" in run.stdout and "self._tally" in run.stdout
     assert (run.summary["exact"], run.summary["lr"]) == (False, 0.1)

@@ -95,7 +95,13 @@ def test_the_loaders_and_the_limits_are_those_of_stock_lightning(train, val, lim
     assert_same_weights(run, trainer)
     # Lightning may keep a logged value in float32.
     assert {name: run.metrics[name] for name in logged} == pytest.approx(logged, rel=1e-6)
-    assert run.config["batch"] == {"size": 8, "slices": 8, "shuffle": False, "eval_rows": "loader"}
+    assert run.config["batch"] == {
+        "size": 8,
+        "slices": 8,
+        "slicing": "networks",
+        "shuffle": False,
+        "eval_rows": "loader",
+    }
     assert run.summary["global_batch"] == 8 and "dataloader" not in run.stderr
 
 
@@ -104,7 +110,7 @@ def test_a_recipe_that_sets_the_usual_values_wins_over_the_loaders(train):
     Path("conf/experiment/mine.yaml").write_text("# @package _global_\nbatch: {size: 64, shuffle: true, eval_rows: 5}")
     run = train(*project("Scored", "Loaders", "experiment=mine"))
 
-    assert run.config["batch"] == {"size": 64, "slices": 8, "shuffle": True, "eval_rows": 5}
+    assert run.config["batch"] == {"size": 64, "slices": 8, "slicing": "networks", "shuffle": True, "eval_rows": 5}
     assert run.summary["steps"] == 10
 
 
@@ -175,4 +181,7 @@ def test_a_hook_changes_the_samplers_weights_on_any_layout_and_across_a_resume(t
 
 @pytest.mark.slow
 def test_a_parameter_server_refuses_such_a_hook(train):
-    assert "set_epoch" in train(*project("Curriculum", "Weighted"), *parameter_server(2), code=2).stderr
+    assert (
+        "set_epoch"
+        in train(*project("Curriculum", "Weighted", "batch.slicing=step"), *parameter_server(2), code=2).stderr
+    )

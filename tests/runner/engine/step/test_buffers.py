@@ -17,7 +17,8 @@ def buffered(rows=50):
 
 
 def test_buffers_become_the_row_weighted_mean_of_the_slices(train):
-    run = train(*buffered(), "batch.size=25", "batch.slices=3", "trainer.max_steps=4", "trainer.precision=64", *ddp(2))
+    sliced = ["batch.size=25", "batch.slices=3", "batch.slicing=step"]
+    run = train(*buffered(), *sliced, "trainer.max_steps=4", "trainer.precision=64", *ddp(2))
     mean, variance, peak = torch.zeros(4), torch.ones(4), 0
     for inputs, _ in batches(parts.points(50)["train"], 25, 4):
         slices = inputs.double().split([9, 8, 8])
@@ -55,7 +56,7 @@ def test_buffers_keep_parity_on_more_than_eight_replicas(train):
 
 
 def test_small_slices_get_one_warning(train):
-    assert train(*BATCH_NORM, "batch.size=16", *ddp(2)).output.count("a slice has only 2 rows") == 1
+    assert train(*BATCH_NORM, "batch.size=16", "batch.slices=8", *ddp(2)).output.count("a slice has only 2 rows") == 1
 
 
 @pytest.mark.parametrize(

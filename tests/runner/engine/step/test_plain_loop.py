@@ -44,7 +44,7 @@ def test_two_parameters_that_autograd_gives_one_gradient(train, layout):
 @LAYOUTS
 def test_awkward_parameters_with_clipping_and_class_weights(train, layout):
     settings = ["optimizer=adamw", "optimizer.lr=0.01", "optimizer.weight_decay=0.1", "trainer.max_steps=9"]
-    settings += ["trainer.gradient_clip_val=0.3", "task.class_weights=[0.2,1,3]"]
+    settings += ["trainer.gradient_clip_val=0.3", "task.class_weights=[0.2,1,3]", "batch.slicing=step"]
     run = train(own("model", parts.Awkward), own("data", parts.points), *EXPERIMENT, *settings, *layout)
     optimizer = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
     dense = partial(parts.Awkward, sparse=False)  # torch's AdamW takes no sparse gradient.

@@ -11,7 +11,7 @@ from tests.support.runs import shared_data
 from tests.support.user_code import parts
 from tests.support.user_code.parts import own
 
-IN_ORDER = ["trainer.precision=64", "batch.shuffle=false", "trainer.log_every_n_steps=1"]
+IN_ORDER = ["trainer.precision=64", "batch.shuffle=false", "trainer.log_every_n_steps=1", "batch.slicing=step"]
 ZERO, ONE = [1, 0], [0, 1]
 
 
