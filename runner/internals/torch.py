@@ -58,9 +58,13 @@ def custom_function(node: Any) -> type | None:
 
 
 def is_plain_autograd() -> bool:
-    """False in a backward pass, an autograd.Function, activation checkpointing, inference mode and torch.func."""
+    """False in a backward pass, an autograd.Function, activation checkpointing, inference mode and torch.func.
+
+    Also while parametrized weights are cached, since a cached weight belongs to one graph.
+    """
     return (
         torch._C._current_graph_task_id() == -1
+        and not nn.utils.parametrize._cache_enabled
         and torch._C._is_fwd_grad_enabled()
         and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
         and not torch._C._are_functorch_transforms_active()

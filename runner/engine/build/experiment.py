@@ -248,11 +248,12 @@ class Experiment:
     def _choose_slicing(self) -> None:
         setting, cause = self.config["batch"]["slicing"], None
         requirement = slicing.requires_whole_step(self.module, self.config, self.all_callbacks)
-        if setting == "auto":
+        if is_auto := setting == "auto":
             trial = copy.copy(self.contributor)
             trial.precision = self._as_built
             cause = requirement or slicing.doubt(trial, self.batches, self.source, self.state)
             self.config["batch"] = self.config["batch"] | {"slicing": (setting := "networks" if cause else "step")}
+        self.probes_model = is_auto and setting == "step" and slicing.has_own_model(self.learner)
         if not self.process.assignment.mode.evaluates:
             slicing.refuse_unserved(setting, requirement, cause, self.batching.strategy)
         self.is_whole = setting == "networks" and self.batching.strategy.lets_slices_meet

@@ -11,17 +11,19 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from runner.config.batching import DEFAULT_SLICES
-from runner.contracts import Config, Strategy
+from runner.contracts import Config, Recipe, Strategy
 from runner.engine.audit.replay import dry_run
-from runner.engine.data.loader import Batches
+from runner.engine.data.loader import Batches, Work
 from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.datamodule import Loaded
 from runner.engine.lightning.hooks import TRANSFER_HOOKS, names_in, overrides
 from runner.engine.networks.network import Call
-from runner.engine.networks.probe import probe
+from runner.engine.networks.probe import HOOKS, NAN, probe
+from runner.engine.state.calls import replace_tensors
 from runner.engine.state.code import texts
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
+from runner.engine.step.learner import Learner
 from runner.errors import InputError, first_line
 from runner.internals.torch import BatchNorm
 from runner.shares import even_ranges
@@ -37,6 +39,14 @@ def slices_for_batch_norm(module: nn.Module, config: Config) -> int | None:
     if config["trainer"]["sync_batchnorm"] or not any(layer.training for layer in layers):
         return None
     return int(max(1, min(DEFAULT_SLICES, config["batch"]["size"] // MIN_BATCH_NORM_ROWS)))
+
+
+def batch_norm_rows(module: nn.Module, config: Config, recipe: Recipe) -> int | None:
+    """The fewest rows that BatchNorm normalises together in a short batch, or once a hook has unfrozen it."""
+    if config["trainer"]["sync_batchnorm"]:
+        return None
+    is_training = any(isinstance(layer, BatchNorm) and layer.training for layer in module.modules())
+    return max(1, min(MIN_BATCH_NORM_ROWS, recipe.size // recipe.slices)) if is_training else MIN_BATCH_NORM_ROWS
 
 
 def requires_whole_step(module: Any, config: Config, callbacks: Sequence[Any]) -> str | None:
@@ -59,14 +69,14 @@ def doubt(contributor: Contributor, batches: Batches, source: Any, state: Tracke
         return "training_step does not return a loss_weight"
     if not is_lightning and _has_own_collate(batches.split.dataset, source):
         return "the data has its own collate function, which may pad or mix a batch's rows"
-    is_built_in = type(learner.model).__module__.startswith("runner.")
+    is_built_in = not has_own_model(learner)
     if not is_lightning and is_built_in and getattr(learner.task, "is_sum_over_rows", True):
         return None
     before, rows = state.snapshot(), np.concatenate(batches.work(0).slices)[:PROBED_ROWS]
     try:
         with own_randomness(), dry_run(contributor), contributor.precision.computing():
             batch = contributor.precision.prepare(batches.split.fetch(rows, seed=0))
-            if not (is_lightning or is_built_in) and (obstacle := model_obstacle(learner.model, batch[0])):
+            if not is_built_in and (obstacle := model_obstacle(learner.model, batch[0])):
                 return f"the model {obstacle}"
             if not is_lightning and getattr(learner.task, "is_sum_over_rows", True):
                 return None
@@ -81,6 +91,19 @@ def doubt(contributor: Contributor, batches: Batches, source: Any, state: Tracke
     if is_lightning:
         return None if learner.gave_loss_weight else "training_step does not return a loss_weight"
     return None if learner.task.is_sum_over_rows else "task.loss is no standard loss, and returns no (sum, weight)"
+
+
+def has_own_model(learner: Learner) -> bool:
+    """Whether it is a user's plain nn.Module."""
+    return learner.model is not learner.module and not type(learner.model).__module__.startswith("runner.")
+
+
+def later_obstacle(contributor: Contributor, batches: Batches, work: Work) -> str | None:
+    """For a run that `auto` has put on `step`. Neither a callback's hooks nor divergence shows that rows are mixed."""
+    with own_randomness(), contributor.precision.computing():
+        inputs = replace_tensors(batches.whole(work)[0], lambda one: one[:PROBED_ROWS] if one.ndim else one)
+        obstacle = model_obstacle(contributor.learner.model, contributor.precision.prepare(inputs))
+    return None if obstacle in (HOOKS, NAN) else obstacle
 
 
 def model_obstacle(model: nn.Module, inputs: Any) -> str | None:

@@ -5,9 +5,11 @@ behind a weight of zero. The probe leaves the model, the arguments and the gener
 """
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
@@ -18,8 +20,8 @@ from runner.engine.device.randomness import generator_states, own_randomness
 from runner.engine.device.transfer import tensors_in
 from runner.engine.lightning.effects.attributes import engine_attributes
 from runner.engine.networks.network import Call, Swaps, swapped
-from runner.engine.state.calls import outline
-from runner.engine.state.snapshot import Snapshot
+from runner.engine.state.calls import outline, replace_tensors
+from runner.engine.state.snapshot import PLAIN, Snapshot
 from runner.engine.step.rewrites import WriteSpy, storage_of
 from runner.errors import first_line
 from runner.internals.torch import Dropout, NormBase, custom_function, has_hooks, own_buffers, version
@@ -33,7 +35,10 @@ HOST_READS = {
 # A hook would see one slice's gradient, and on a GPU the loss ends the process if it is given a NaN.
 REFUSED = {"register_hook", "retain_grad", "backward", "grad", "binary_cross_entropy"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
-NOISE = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_", "bernoulli", "bernoulli_"}
+NOISE = {"rand", "rand_like", "randn", "randn_like", "normal_", "uniform_", "bernoulli_"}
+# On a GPU, an index beyond a slice's rows ends the process.
+INDEXING = ("__getitem__", "__setitem__", "index_", "gather", "scatter", "take", "embedding")
+HOOKS, NAN = "has hooks", "returns NaN"
 # These draw random numbers or use the batch's statistics only in training mode. With the attribute that has the rate.
 SWITCHED_OFF = {Dropout: "p", nn.MultiheadAttention: "dropout", nn.RNNBase: "dropout", nn.RReLU: "upper", NormBase: ""}
 # Shares of an output's largest value. Kernels round otherwise for another number of rows.
@@ -59,7 +64,7 @@ def probe(call: Call, slices: Sequence[range], watched: Any = None) -> Verdict:
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in call.layers):
         return Verdict("holds TorchScript")
     if any(has_hooks(layer) for layer in call.layers[1:]):
-        return Verdict("has hooks")
+        return Verdict(HOOKS)
     try:
         with own_randomness(), torch.compiler.set_stance("force_eager"):
             return Probe(call, watched).verdict(slices)
@@ -77,8 +82,15 @@ class Probe:
         for layer in call.layers:
             for kind, rate in SWITCHED_OFF.items():
                 if isinstance(layer, kind) and layer.training:
-                    self._modes.append((vars(layer), "training", False))
                     self._draws |= bool(getattr(layer, rate, 0))
+                    if kind is NormBase or type(layer).forward.__module__.startswith(TRUSTED):
+                        self._modes.append((vars(layer), "training", False))
+        # A weight of zero would hide what it multiplies, such as a row's position, until training has moved it.
+        self._nonzero = {
+            number: _uniform(weight.shape, number).to(weight)
+            for number, weight in enumerate(call.weights)
+            if weight.is_floating_point() and not weight.any()
+        }
 
     def verdict(self, slices: Sequence[range]) -> Verdict:
         everything = range(self._call.rows)
@@ -86,6 +98,8 @@ class Probe:
         parts = [slices[0], slices[-1], everything[1 : 1 + (len(slices[0]) | 1)]]
         alone = [self._run(part) for part in parts]
         form, whole = self._run(everything)
+        if any(output.isnan().any() for output in whole):
+            raise Unsliceable(NAN)
         if any(its_form != form for its_form, _ in alone):
             raise Unsliceable("returns something that depends on the number of rows")
         dimensions = [_row_dimension(*pair, len(parts[0])) for pair in zip(alone[0][1], whole, strict=True)]
@@ -111,15 +125,22 @@ class Probe:
         """The form of the result, and its tensors. With `kept`, all other rows are NaN."""
         call = self._call
         inputs, aliases = call.leaves(rows), call.aliases()
+        for number, values in self._nonzero.items():
+            aliases[number].data = values
         buffers = [(held, key, one) for held in map(own_buffers, call.layers) for key, one in held.items()]
         copies = [(held, key, one.clone()) for held, key, one in buffers if one is not None]
-        spy = Spy(len(rows), kept)
+        spy = Spy(rows, call.rows, kept)
         inputs = [spy.spoil(one) if has_rows else one for one, has_rows in zip(inputs, call.has_rows, strict=True)]
         arguments, generators = call.arguments_with(inputs), digest(generator_states())
         needs_graph = torch.is_grad_enabled() and len(rows) < call.rows
         with swapped([*call.weight_swaps(aliases), *copies, *self._modes]), torch.set_grad_enabled(needs_graph):
             roots = {"self": call.network, "arguments": arguments, "watched": self._watched}
             state = Snapshot(roots, _mark, _skipped)
+            for path, entry in state.entries.items():
+                if isinstance(entry.value, Iterator):
+                    raise Unsliceable(f"holds the iterator {path}")
+                if path.startswith("arguments") and path.count("[") > 1 and _length(entry.value) == call.rows:
+                    raise Unsliceable("is given rows that are not in a tensor")
             spy.protected = {storage_of(one.value) for one in state.entries.values() if isinstance(one.value, Tensor)}
             try:
                 with Capture([]).active(), spy:  # As under a CUDA graph, reading the Trainer is an error.
@@ -134,21 +155,21 @@ class Probe:
         if generators != digest(generator_states()):
             raise Unsliceable("draws random numbers that are not each row's own")
         _check_graph(outputs, {*inputs, *aliases})
-        self._draws |= spy.draws
-        form = outline(result, lambda leaf: leaf.dtype if isinstance(leaf, Tensor) else repr(leaf))
-        return form, [output.detach() for output in outputs]
+        self._draws |= bool(spy.draws)
+        return outline(result, _form), [output.detach() for output in outputs]
 
 
 class Spy(WriteSpy):
     """Switches off the noise in a forward pass, and raises at anything that a slice must not do."""
 
-    def __init__(self, rows: int, kept: range | None) -> None:
+    def __init__(self, part: range, total: int, kept: range | None) -> None:
+        """The pass computes `part` of `total` rows."""
         super().__init__(self._refuse_write)
-        self._rows, self._kept = rows, kept
+        self._part, self._rows, self._total, self._kept = part, len(part), total, kept
         self._from_rows: set[Tensor] = set()
-        """The integer inputs, and the integer tensors that are computed from them."""
+        """The integer tensors that are computed from the rows."""
         self.protected: Collection[int | None] = ()
-        self.draws = False
+        self.draws = 0
 
     def spoil(self, tensor: Tensor) -> Tensor:
         """With NaN in the rows that are not kept. For integers, that waits for the first float computed from them."""
@@ -171,27 +192,47 @@ class Spy(WriteSpy):
         if name in REFUSED or named.get("generator") is not None:
             raise Unsliceable(f"calls {name}")
         if name in DROPOUTS and "p" in named:
-            self.draws |= bool(named["p"] and named["training"])
+            if named["p"] and not self._has_rows(arguments[0]):
+                raise Unsliceable("draws random numbers that are not each row's own")
+            self.draws += bool(named["p"] and named["training"])
             return arguments[0]
         if name == "scaled_dot_product_attention" and named.get("dropout_p"):
-            self.draws, named = True, named | {"dropout_p": 0.0}
+            self.draws, named = self.draws + 1, named | {"dropout_p": 0.0}
         compute = super().__torch_function__
-        if name in NOISE:
+        if named.get("inplace"):
+            self._refuse_write(tensors[0])
+        if name.startswith(INDEXING) and self._rows < self._total and not all(one.is_cpu for one in tensors):
+            on_host = replace_tensors((arguments, named), _stand_in_on_the_host)
+            function(*on_host[0], **on_host[1])
+        if name in NOISE and len(tensors) <= 1:
             return self._without_noise(lambda: compute(function, types, arguments, named))
         result = compute(function, types, arguments, named)
-        if self._kept is None or not isinstance(result, Tensor):
+        if self._kept is None or not tensors or name.startswith("new_"):
             return result
+        if tensors[0] in self._from_rows and not all(map(self._has_rows, tensors_in([result]))):
+            if not _is_called_by_a_library():  # No NaN would show this, as in the length of the longest row.
+                raise Unsliceable("mixes rows")
+        if not isinstance(result, Tensor):
+            return result
+        if name in ("where", "masked_fill") and result.is_floating_point():  # Another batch may choose otherwise.
+            for tensor in tensors:
+                result = result.masked_fill(tensor.isnan(), torch.nan)
         if name in ("long", "int", "to", "type") and tensors[0].is_floating_point() and not result.is_floating_point():
             return self.spoil(result.masked_fill(tensors[0].isnan(), 0))  # It may be an index.
-        return result if self._from_rows.isdisjoint(tensors) else self.spoil(result)
+        loses_nan = not result.is_floating_point() and tensors[0].isnan().any()
+        return self.spoil(result) if loses_nan or not self._from_rows.isdisjoint(tensors) else result
+
+    def _has_rows(self, tensor: Tensor) -> bool:
+        return any(size % self._rows == 0 for size in tensor.shape)
 
     def _without_noise(self, draw: Callable[[], Tensor]) -> Tensor:
+        """Each row gets the same numbers in every pass."""
         with own_randomness():
             noise = draw()
         if noise.shape[:1] != (self._rows,) or noise.requires_grad:
             raise Unsliceable("draws random numbers that are not each row's own")
-        self.draws = True
-        return noise.fill_(0.75)
+        self.draws += 1
+        return noise.copy_(_uniform((self._total, *noise.shape[1:]), self.draws)[self._part.start : self._part.stop])
 
     def _refuse_write(self, tensor: Tensor) -> None:
         if tensor.numel() and storage_of(tensor) in self.protected:
@@ -208,6 +249,27 @@ def _is_called_by_a_library() -> bool:
     ):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).startswith(TRUSTED)
+
+
+def _uniform(shape: Sequence[int], seed: int) -> Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+
+
+def _stand_in_on_the_host(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="cpu") if tensor.is_floating_point() else tensor.to("cpu", copy=True)
+
+
+def _length(value: Any) -> int | None:
+    """Of an array, or of a list of numbers or texts."""
+    if isinstance(value, np.ndarray):
+        return len(value) if value.ndim else None
+    return len(value) if isinstance(value, list | tuple) and all(isinstance(one, PLAIN) for one in value) else None
+
+
+def _form(leaf: Any) -> Any:
+    if not isinstance(leaf, (*PLAIN, Tensor, Enum, type)):  # It may hold one slice's tensors.
+        raise Unsliceable(f"returns a {type(leaf).__name__}")
+    return leaf.dtype if isinstance(leaf, Tensor) else repr(leaf)
 
 
 def _mark(value: Any) -> Any:

@@ -1,10 +1,11 @@
 """Which calls of a step are sliced: those of the outermost networks that keep rows apart."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from runner.engine.networks.network import Call
 from runner.engine.networks.probe import Unsliceable, Verdict, probe
 from runner.engine.networks.sliced_call import Replicas, SlicedCall
 from runner.engine.state.calls import outline
+from runner.engine.state.code import branches, is_users
 from runner.internals.torch import BatchNorm, entry_point, has_hooks, is_plain_autograd
 from runner.shares import even_ranges
 
@@ -23,19 +25,21 @@ from runner.shares import even_ranges
 MIN_PARAMETER_SHARE = 0.01
 # Beyond this many calls in a step, as of a recurrent cell, or this many kinds of arguments, a network runs whole.
 MAX_CALLS, MAX_SIGNATURES = 16, 64
+# What lies deeper in an attribute, or in a longer container, is taken for data and not for a setting.
+SETTINGS_DEPTH, MAX_SETTINGS = 3, 128
 
 
 class Slicer:
     """Every replica makes the same calls on the same values, and so reaches the same verdicts."""
 
     def __init__(
-        self, module: nn.Module, parameters: Mapping[str, nn.Parameter], replicas: Replicas, syncs_batch_norm: bool
+        self, module: nn.Module, parameters: Mapping[str, nn.Parameter], replicas: Replicas, batch_norm_rows: int | None
     ) -> None:
-        self._module, self._replicas, self._syncs_batch_norm = module, replicas, syncs_batch_norm
+        """`batch_norm_rows` is the fewest that BatchNorm may normalise together, or None for all of a call's."""
+        self._module, self._replicas, self._batch_norm_rows = module, replicas, batch_norm_rows
         self._names: dict[Tensor, str] = {weight: name for name, weight in parameters.items()}
         self._layers: list[nn.Module] = []
         self._networks: dict[str, nn.Module] = {}
-        self._settings: dict[type, list[str]] = {}
         self.verdicts: dict[str, dict[str, Any]] = {}
         """By network and signature. Checkpoints hold them, since a probe on a later batch might decide otherwise."""
         self.unsliced: list[str] = []
@@ -93,6 +97,8 @@ class Slicer:
 
     def _plan(self, name: str, call: Call) -> tuple[str, SlicedCall] | None:
         count = min(self._count, self._count * call.rows // self._work.rows)
+        if self._batch_norm_rows and any(isinstance(layer, BatchNorm) and layer.training for layer in call.layers):
+            count = min(count, max(1, call.rows // self._batch_norm_rows))
         names = [self._names.get(weight, "") for weight in call.weights]
         is_dense = all(type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided for one in call.inputs)
         if count < 2 or not all(names) or not is_dense:
@@ -112,7 +118,8 @@ class Slicer:
         if verdict is None or (is_due and not verdict.obstacle):
             SlicedCall.is_active = True
             try:
-                verdict = probe(call, slices, getattr(vars(self._module).get("log"), "how", None))
+                log = vars(self._module).get("log")
+                verdict = probe(call, slices, [getattr(log, part, None) for part in ("how", "values")])
             finally:
                 SlicedCall.is_active = False
             verdicts[signature] = list(verdict)
@@ -124,27 +131,54 @@ class Slicer:
         return signature, self.make_call(name, call, verdict, slices, names, self._work, self._replicas)
 
     def _sees_all_rows(self, layer: nn.Module) -> bool:
-        is_synced = isinstance(layer, BatchNorm if self._syncs_batch_norm else nn.SyncBatchNorm)
+        is_synced = isinstance(layer, nn.SyncBatchNorm if self._batch_norm_rows else BatchNorm)
         return is_synced and layer.training
 
     def _signature(self, call: Call, fewest_rows: int) -> str:
-        """Calls with the same signature share a verdict. Sizes are left out, and numbers count by their magnitude."""
+        """Calls with the same signature share a verdict. Sizes are left out.
+
+        Numbers count only by their magnitude, unless the user's code could take another path for another number.
+        """
+        codes = [_code_of(type(layer)) for layer in call.layers]
+        may_branch = any(code.branches for code in codes)
 
         def kind(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return value.dtype, value.requires_grad, [size == call.rows for size in value.shape]
-            if type(value) in (int, float):
+            if type(value) in (int, float) and not may_branch:
                 return value.bit_length() if type(value) is int else value == 0
-            return value if isinstance(value, bool | str) else type(value).__name__
+            return value if isinstance(value, int | float | str) else type(value).__name__
 
-        settings = []
-        for layer in call.layers:
-            if (names := self._settings.get(type(layer))) is None:
-                names = self._settings[type(layer)] = sorted({"training", "p", *names_in([layer], ["forward"])})
-            attributes = vars(layer)
-            settings += [kind(attributes[key]) for key in names if type(attributes.get(key)) in (bool, int, float, str)]
-        hooks = any(map(has_hooks, call.layers[1:]))
-        return digest(repr([outline(call.arguments, kind), settings, hooks, fewest_rows == 1, torch.is_grad_enabled()]))
+        # One of the user's layers may read another's attributes.
+        users_names = sorted({name for code in codes if code.scopes for name in code.names})
+        settings: list[Any] = [type(layer).__name__ for layer in call.layers]
+        for layer, code in zip(call.layers, codes, strict=True):
+            own = vars(layer)
+            if code.scopes:
+                values = [own[key] for key in users_names if key in own]
+                values += [scope[key] for scope in code.scopes for key in code.names if key in scope]
+                values.append("hparams" in code.names and getattr(layer, "hparams", None))
+                settings += [outline(value, kind, SETTINGS_DEPTH, MAX_SETTINGS) for value in values]
+            else:
+                settings += [kind(own[key]) for key in code.names if type(own.get(key)) in (bool, int, float, str)]
+        modes = [list(map(has_hooks, call.layers)), call.trained, fewest_rows == 1, torch.is_grad_enabled()]
+        return digest(repr([outline(call.arguments, kind), settings, modes]))
+
+
+class Code(NamedTuple):
+    names: list[str]
+    """The attributes that a layer's forward may read."""
+    scopes: list[Mapping[str, Any]]
+    """The attributes of the user's classes, and the globals of their code. A library's layer has none."""
+    branches: bool
+
+
+@cache
+def _code_of(kind: type[nn.Module]) -> Code:
+    owners, users = [kind.__new__(kind)], [base for base in kind.__mro__ if is_users(base.__module__)]
+    scopes = [vars(holder) for base in users for holder in (base, sys.modules[base.__module__])]
+    names = sorted({"training", "p", "dropout", *names_in(owners, ["forward"])})
+    return Code(names, [*scopes], bool(users and names_in(owners, ["forward"], branches)))
 
 
 class Interceptor:

@@ -1,6 +1,7 @@
 """What a module's call found, kept so that the call can be made again later, with the same result and no trace."""
 
 import copy
+import math
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -118,16 +119,13 @@ def replace_tensors(value: Any, of_tensor: Callable[[Tensor], Tensor]) -> Any:
     return _replaced(value, of_tensor, {})
 
 
-def outline(value: Any, of_leaf: Callable[[Any], Any], depth: int = 8) -> Any:
-    """What `replace_tensors` walks through, as nested lists that can be compared."""
+def outline(value: Any, of_leaf: Callable[[Any], Any], depth: int = 8, width: float = math.inf) -> Any:
+    """What `replace_tensors` walks through, as nested lists that can be compared. Longer ones than `width` are left."""
     if not depth or isinstance(value, Tensor) or not (isinstance(value, tuple) or _is_holder(value)):
         return of_leaf(value) if depth else None
-    items = (
-        enumerate(value)
-        if isinstance(value, list | tuple)
-        else (value if isinstance(value, dict) else vars(value)).items()
-    )
-    return [type(value).__name__, *((key, outline(item, of_leaf, depth - 1)) for key, item in items)]
+    held = value if isinstance(value, list | tuple | dict) else vars(value)
+    items = () if len(held) > width else held.items() if isinstance(held, dict) else enumerate(held)
+    return [type(value).__name__, *((key, outline(item, of_leaf, depth - 1, width)) for key, item in items)]
 
 
 def _is_holder(value: Any) -> bool:

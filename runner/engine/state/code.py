@@ -40,6 +40,12 @@ def texts(code: CodeType) -> set[str]:
     return {text for one in constants for text in (one if type(one) is tuple else [one]) if type(text) is str}
 
 
+def branches(code: CodeType) -> set[str]:
+    """The kinds of its instructions that compare values or jump on one."""
+    kinds = {one.opname for part in _with_inner(code) for one in dis.get_instructions(part)}
+    return {kind for kind in kinds if kind == "COMPARE_OP" or kind.endswith(("IF_TRUE", "IF_FALSE"))}
+
+
 def names_written(code: CodeType) -> set[str]:
     return {
         one.argval for part in _with_inner(code) for one in dis.get_instructions(part) if one.opname == "STORE_ATTR"

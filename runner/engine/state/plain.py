@@ -24,7 +24,7 @@ def freeze(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if is_sharded(value) or (type(value) is Tensor and value.layout == torch.strided):
-        return ["tensor", value.detach(), value.is_cpu]
+        return ["tensor", value.detach(), value.is_cpu, *["trained"] * (value.requires_grad and value.is_leaf)]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return ["array", torch.from_numpy(np.array(value, ndmin=1).view(np.uint8)), value.dtype.str, [*value.shape]]
     if generators.is_generator(value):
@@ -44,7 +44,10 @@ def thaw(frozen: Any, device: torch.device, old: Any = ABSENT) -> Any:
         return frozen
     kind, content, *more = frozen
     if kind == "tensor":
-        return content.to("cpu" if more[0] else device, copy=True)
+        if "trained" in more and type(old) is Tensor and old.is_leaf and old.requires_grad:  # An optimizer may hold it.
+            old.data = content.to(old.device, copy=True)
+            return old
+        return content.to("cpu" if more[0] else device, copy=True).requires_grad_("trained" in more)
     if kind == "array":
         array = content.numpy().view(more[0]).reshape(more[1]).copy()
         return array if more[1] else array[()]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runner.engine.device.digests import digest
 from runner.engine.state.plain import NotPlain, freeze, thaw
-from runner.engine.state.snapshot import MOST_COPIED, Slot, Snapshot
+from runner.engine.state.snapshot import MOST_COPIED, PLAIN, Slot, Snapshot
 from runner.internals.torch import own_part, version
 
 SAMPLED_VALUES = 256
@@ -78,12 +78,22 @@ class TrackedState:
         for path in self._advance():
             (self.by_steps if path.startswith("data") else self.by_hooks)[path] = None
 
-    def uncarried(self, captured: Mapping[str, Any]) -> list[str]:
+    def uncarried(self, captured: Mapping[str, Any], since: Snapshot) -> list[str]:
         """What has changed and is no plain data, and iterators, whose changes cannot be seen."""
         entries = self._latest.entries
-        changed = [path for path in self.by_hooks if path in entries and path not in self.by_steps]
+        changed = [path for path in since.changes(self._latest) if path in self.by_hooks and path not in self.by_steps]
         lost = [path for path in changed if self._settable(path) not in captured["values"]]
         return lost + [path for path, entry in entries.items() if isinstance(entry.value, Iterator)]
+
+    def shared_with_data(self) -> list[str]:
+        """Other paths to what has changed in the training data, such as a replay buffer that the module holds too."""
+        entries, changed = self._latest.entries, set()
+        for path in (*self.by_hooks, *self.by_steps):
+            while path in entries and path.startswith("data.train"):
+                if not isinstance(entries[path].value, PLAIN):
+                    changed.add(id(entries[path].value))
+                path = entries[path].parent
+        return [path for path, entry in entries.items() if id(entry.value) in changed]
 
     def take_news(self) -> list[str]:
         """What hooks have changed since this was last called."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from pytorch_lightning.callbacks import StochasticWeightAveraging, Timer
 
+from runner.engine.build import slicing
 from runner.engine.checkpoint.files import save
 from runner.engine.data.calendar import Place
 from runner.engine.data.loader import Epochs, Work
@@ -25,6 +26,7 @@ from runner.errors import InputError
 from runner.internals import lightning
 from runner.records.folder import WEIGHTS
 from runner.records.tables import write_table
+from runner.schedule import is_audited
 
 
 class Interrupted(Exception):
@@ -46,13 +48,15 @@ class Fit:
             strategy.evaluation,
             strategy.experiment.calendar,
         )
-        experiment, syncs = self.experiment, self.experiment.config["trainer"]["sync_batchnorm"]
+        experiment = self.experiment
+        rows = slicing.batch_norm_rows(experiment.module, experiment.config, experiment.recipe)
         self._slicer = (
-            Slicer(experiment.module, strategy.contributor.parameters, strategy, syncs) if experiment.is_whole else None
+            Slicer(experiment.module, strategy.contributor.parameters, strategy, rows) if experiment.is_whole else None
         )
         self.checkpoints = Checkpoints(strategy, self._slicer)
         strategy.local_flags = self._local_flags
         self._undo: Callable[[], None] | None = None
+        self._obstacle: str | None = None
 
     def run(self) -> None:
         experiment, strategy, evaluation = self.experiment, self.strategy, self.evaluation
@@ -122,6 +126,14 @@ class Fit:
         self.process.at("starting a step", step=place.step)
         self.hooks.train(work, place)
         self.hooks.after_batch(work)
+        if self.experiment.probes_model and place.ends_step and is_audited(place.step):
+            self._probe_model(work)
+
+    def _probe_model(self, work: Work) -> None:
+        experiment = self.experiment
+        if not experiment.is_sharded:
+            found = slicing.later_obstacle(experiment.contributor, experiment.batches, work)
+            self._obstacle = next(filter(None, self.strategy.gather(found)), None)
 
     def validates(self) -> bool:
         if not self.evaluation.validated:
@@ -159,13 +171,19 @@ class Fit:
         self.recorder.end_step(step, last, self.strategy.logged_now)
         if self.recorder.results and self.experiment.has_hooks:  # One may have logged on replica 0 alone.
             self.recorder.results = self.strategy.broadcast(self.recorder.results)
-        paths = self.checkpoints.due(step, wanted=last or bool(flags))
+        paths = self.checkpoints.due(step, wanted=last or bool(flags or self._obstacle))
         if paths:
             self.strategy.check_graphs()
         if paths or step % EVERY_N_STEPS == 0:
             compare_replicas(self.strategy, step)
         if paths:
             self.strategy.recording(lambda: self.checkpoints.save(self.trainer, paths))
+        if self._obstacle and not last:
+            self.strategy.finish_storing()
+            raise InputError(
+                f"After step {step} the model {self._obstacle}, so its slices may no longer add up to the whole batch. "
+                "The run was saved and stopped.\nStart it again with batch.slicing=networks."
+            )
         if "stop" in flags and not last:
             raise Interrupted
         if not last:

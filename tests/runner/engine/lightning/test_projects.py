@@ -1,71 +1,14 @@
 """What trains under the stock Trainer trains here to the same weights, and then to equal bits on any layout."""
 
-import json
-from dataclasses import dataclass, field
-
 import pytest
-import pytorch_lightning as pl
-import torch
-from hydra.utils import instantiate
 
 from tests.support.devices import GPU
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp
-from tests.support.user_code import projects
+from tests.support.stock import Project, assert_as_stock, resumed
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 SWA = {"_target_": "StochasticWeightAveraging", "swa_lrs": 0.05, "swa_epoch_start": 2, "annealing_epochs": 3}
 EMA = {"_target_": "EMAWeightAveraging", "decay": 0.7}
-
-
-@dataclass
-class Project:
-    model: str = "Classifier"
-    data: str = "Data"
-    model_settings: dict = field(default_factory=dict)
-    data_settings: dict = field(default_factory=dict)
-    trainer: dict = field(default_factory=dict)
-    callback: dict | None = None
-    slices: int = 8
-    is_random: bool = False
-    metrics: dict = field(default_factory=dict)
-    samples: int | None = None
-
-    @property
-    def nodes(self):
-        callback = self.callback and self.callback | {
-            "_target_": f"pytorch_lightning.callbacks.{self.callback['_target_']}"
-        }
-        return {
-            "model": {"_target_": f"tests.support.user_code.projects.{self.model}", **self.model_settings},
-            "data": {"_target_": f"tests.support.user_code.projects.{self.data}", **self.data_settings},
-            "callbacks.own": callback or {},
-            "trainer": {"max_epochs": 3, "precision": "64-true", **self.trainer},
-        }
-
-    @property
-    def overrides(self):
-        def written(value):
-            if isinstance(value, dict):
-                return "{" + ",".join(f"{key}:{inner}" for key, inner in value.items()) + "}"
-            return "null" if value is None else value
-
-        settings = [
-            f"++{group}.{key}={written(value)}" for group, node in self.nodes.items() for key, value in node.items()
-        ]
-        return [*settings, f"batch.size={projects.BATCH}", f"batch.slices={self.slices}", "batch.shuffle=false"]
-
-    def under_stock_lightning(self):
-        nodes = self.nodes
-        torch.manual_seed(0)
-        model = instantiate(nodes["model"])
-        first = {name: value.double() for name, value in model.state_dict().items()}
-        callbacks = [instantiate(nodes["callbacks.own"], _convert_="all")] if self.callback else []
-        settings = {"num_sanity_val_steps": 0, **nodes["trainer"], **QUIET}
-        trainer = pl.Trainer(accelerator="cpu", callbacks=callbacks, **settings)
-        trainer.fit(model, None if self.data == self.model else instantiate(nodes["data"]))
-        assert any(not torch.equal(value, model.state_dict()[name].double()) for name, value in first.items())
-        return model.state_dict(), trainer.callback_metrics
 
 
 QUICK = {
@@ -83,7 +26,7 @@ OTHERS = {
     "sharpness-aware": Project("SharpnessAware"),
     "torch.distributed in a library": Project("ThroughALibrary"),
     "SyncBatchNorm": Project("Normalised", model_settings={"synchronised": True}),
-    "vae": Project("Variational", is_random=True),
+    "vae": Project("Variational", trainer={"limit_val_batches": 0}),
     "self-distillation": Project("SelfDistilling"),
     "sequence to sequence": Project(
         "Translating", trainer={"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
@@ -99,7 +42,7 @@ OTHERS = {
     ),
     "ema": Project(callback=EMA),
     "swa": Project(callback=SWA, trainer={"max_epochs": 5}),
-    "swa with BatchNorm": Project("Normalised", callback=SWA, slices=1),
+    "swa with BatchNorm": Project("Normalised", callback=SWA),
     "batch hooks": Project("Mixing"),
     "a list of outputs": Project("Collecting"),
     "validation hooks": Project(
@@ -108,7 +51,7 @@ OTHERS = {
     "rank zero": Project("OnRankZero", trainer={"max_epochs": 6, "min_epochs": 3}, samples=180),
     "a hook ends an epoch": Project("Skipping", samples=152),
     "two validation loaders": Project("ValidatesTwice", "TwoValidations", trainer={"num_sanity_val_steps": 2}),
-    "weighted sampler": Project("SelfDistilling", "Weighted", trainer={"max_epochs": 5}, slices=4),
+    "weighted sampler": Project("SelfDistilling", "Weighted", trainer={"max_epochs": 5}),
     "sampler on the global generator": Project(data="Weighted", data_settings={"own_generator": False}, is_random=True),
     "batch sampler": Project(data="Bucketed"),
     "no batch size": Project(data="Prebatched"),
@@ -121,25 +64,6 @@ OTHERS = {
 ALL = QUICK | OTHERS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def resumed(command, run, *layout):
-    """As if it had been killed just before its last checkpoint."""
-    max((run.folder / "checkpoints").glob("step-*")).unlink()
-    (run.folder / "summary.json").write_text(json.dumps(run.summary | {"status": "interrupted"}))
-    again = command(f"resume={run.folder}", *layout, folder=run.folder)
-    assert "Resuming from step 0" not in again.stdout
-    return again
-
-
-def assert_as_stock(run, project):
-    weights, logged = project.under_stock_lightning()
-    # In float64 the two differ only in the order of sums.
-    torch.testing.assert_close(run.weights, weights, rtol=0, atol=1e-9)
-    expected = {name: float(value) for name, value in logged.items() if name.startswith("val_")}
-    if not project.callback and "max_steps" not in project.trainer and "check_val_every_n_epoch" not in project.trainer:
-        # Lightning keeps what it logs in float32.
-        assert {name: run.metrics[name] for name in expected} == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
@@ -156,7 +80,7 @@ def test_stock_weights_and_one_fingerprint(train, command, name):
     fingerprint, metrics = run.fingerprint, run.metrics
     saving = f"trainer.checkpoint_every_n_steps={run.summary['steps'] // 2 + 1}"
     # With one slice, replicas may only idle after a resume.
-    layout, later = (ddp(3), ["strategy=single"]) if project.slices > 1 else ([], ddp(3))
+    layout, later = (ddp(3), ["strategy=single"]) if run.config["batch"]["slices"] > 1 else ([], ddp(3))
     spread = train(*project.overrides, saving, *layout)
     assert (spread.fingerprint, spread.metrics, spread.summary["exact"]) == (fingerprint, metrics, True)
     again = resumed(command, spread, *later)
@@ -172,7 +96,9 @@ def test_stock_weights_and_one_fingerprint_on_gpus(train, name):
     assert run.summary["exact"] and "Restarting" not in run.stderr, run.output
     if not project.is_random:
         assert_as_stock(run, project)
-    spread = train(*project.overrides, GPU, *(ddp(1, 2) if project.slices > 1 else ["trainer.graphs=false"]))
+    spread = train(
+        *project.overrides, GPU, *(ddp(1, 2) if run.config["batch"]["slices"] > 1 else ["trainer.graphs=false"])
+    )
     assert (spread.fingerprint, spread.metrics, spread.summary["exact"]) == (run.fingerprint, run.metrics, True)
 
 
@@ -181,7 +107,7 @@ def test_stock_weights_and_one_fingerprint_on_gpus(train, name):
     "name", ["accumulation", "validation hooks", "combined loaders", "stream", "ema", "fine-tuning"]
 )
 def test_a_parameter_server_gives_stock_weights(train, name):
-    run = train(*ALL[name].overrides, *parameter_server(2, servers=2))
+    run = train(*ALL[name].overrides, *parameter_server(2, servers=2), "batch.slicing=step")
 
     assert run.summary["exact"], run.output
     assert_as_stock(run, ALL[name])
@@ -206,7 +132,7 @@ def test_what_a_hook_changes_in_the_middle_of_a_manual_step_reaches_every_slice_
 @pytest.mark.parametrize(
     ("project", "cause"),
     [
-        (Project("Reinforcing", "Reinforcing", slices=1), "self.state"),
+        (Project("Reinforcing", "Reinforcing"), "self.memory"),
         (
             Project(data="Streaming", data_settings={"noise": 0.1, "own_generator": True}),
             "the train stream keeps state",
