@@ -109,6 +109,14 @@ def may_stop(trainer: pl.Trainer) -> bool:
     return trainer.fit_loop._can_stop_early
 
 
+def resume_pruning(trainer: Any) -> None:
+    """Once ModelPruning has rewound the weights, they share their memory with its copies. Call it before they load."""
+    for callback in (one for one in trainer.callbacks if isinstance(one, pl.callbacks.ModelPruning)):
+        rewinds = vars(callback)["_use_lottery_ticket_hypothesis"]
+        if any(map(rewinds, range(trainer.current_epoch))) if callable(rewinds) else rewinds:
+            callback.apply_lottery_ticket_hypothesis()
+
+
 def averaged_modules(trainer: Any) -> list[torch.nn.Module]:
     """The averaging callbacks' copies of the module."""
     copies = [one._average_model for one in trainer.callbacks if isinstance(one, StochasticWeightAveraging)]

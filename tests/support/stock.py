@@ -80,7 +80,9 @@ class Project:
         trainer = pl.Trainer(accelerator="cpu", callbacks=callbacks, logger=History(), **settings)
         trainer.fit(model, None if self.data == self.model else instantiate(nodes["data"]))
         last = model.state_dict()
-        assert not first or any(not torch.equal(value, last[name].double()) for name, value in first.items())
+        assert not first or any(
+            name not in last or not torch.equal(value, last[name].double()) for name, value in first.items()
+        )
         return last, trainer.callback_metrics, trainer.logger.values
 
 

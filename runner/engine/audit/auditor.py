@@ -52,7 +52,9 @@ class Auditor:
         self._process, self._contributor, self._batches, self._state = process, contributor, batches, state
         self._hooks_read, self._total_batches, self._is_exact = hooks_read, total_batches, is_exact
         self._is_whole = is_whole
-        self._purity = Purity(batches, state, contributor, replay_rows if is_whole else replay)
+        # An audit winds its state back and forth, which a whole step's large attributes would not survive.
+        self._audited = state.without(contributor.learner.roots()) if is_whole else state
+        self._purity = Purity(batches, self._audited, contributor, replay_rows if is_whole else replay)
         self._steps = self._changes = 0
         self._may_write = hooks_read is not None or is_custom
         self._has_new_state = False
@@ -111,6 +113,8 @@ class Auditor:
             self._state.note_whole_steps() if self._is_whole else self._state.note_steps()
         if self._steps == 1 and not self._is_whole:
             self._look_ahead(work, index)
+        if self._is_whole:
+            self._audited.follow(self._state)
         if self._is_exact:
             with self._contributor.rewrites.guarding():  # A write that is about to be served is no fault.
                 fault = self._purity.fault(work, index)

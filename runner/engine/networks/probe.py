@@ -44,6 +44,7 @@ SWITCHED_OFF = {Dropout: "p", nn.MultiheadAttention: "dropout", nn.RNNBase: "dro
 # Shares of an output's largest value. Kernels round otherwise for another number of rows.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-2}
 HALF_PRECISION_TOLERANCE = 1e-1
+NEARLY_ZERO = 1e-3
 
 
 class Verdict(NamedTuple):
@@ -87,9 +88,9 @@ class Probe:
                         self._modes.append((vars(layer), "training", False))
         # A weight of zero would hide what it multiplies, such as a row's position, until training has moved it.
         self._nonzero = {
-            number: _uniform(weight.shape, number).to(weight)
+            number: ((_uniform(weight.shape, number) - 0.5).sign() / weight.shape[1:].numel() ** 0.5).to(weight)
             for number, weight in enumerate(call.weights)
-            if weight.is_floating_point() and not weight.any()
+            if weight.is_floating_point() and weight.numel() and weight.detach().abs().max() < NEARLY_ZERO
         }
 
     def verdict(self, slices: Sequence[range]) -> Verdict:
@@ -128,7 +129,7 @@ class Probe:
         for number, values in self._nonzero.items():
             aliases[number].data = values
         buffers = [(held, key, one) for held in map(own_buffers, call.layers) for key, one in held.items()]
-        copies = [(held, key, one.clone()) for held, key, one in buffers if one is not None]
+        copies: Swaps = [(held, key, one.clone()) for held, key, one in buffers if one is not None]
         spy = Spy(rows, call.rows, kept)
         inputs = [spy.spoil(one) if has_rows else one for one, has_rows in zip(inputs, call.has_rows, strict=True)]
         arguments, generators = call.arguments_with(inputs), digest(generator_states())
@@ -209,9 +210,9 @@ class Spy(WriteSpy):
         result = compute(function, types, arguments, named)
         if self._kept is None or not tensors or name.startswith("new_"):
             return result
-        if tensors[0] in self._from_rows and not all(map(self._has_rows, tensors_in([result]))):
-            if not _is_called_by_a_library():  # No NaN would show this, as in the length of the longest row.
-                raise Unsliceable("mixes rows")
+        is_reduced = tensors[0] in self._from_rows and not all(map(self._has_rows, tensors_in([result])))
+        if is_reduced and not _is_called_by_a_library():  # No NaN would show this, as in the longest row's length.
+            raise Unsliceable("mixes rows")
         if not isinstance(result, Tensor):
             return result
         if name in ("where", "masked_fill") and result.is_floating_point():  # Another batch may choose otherwise.

@@ -139,7 +139,8 @@ class Slicer:
 
         Numbers count only by their magnitude, unless the user's code could take another path for another number.
         """
-        codes = [_code_of(type(layer)) for layer in call.layers]
+        kinds: list[Any] = [type(layer) for layer in call.layers]
+        codes = list(map(_code_of, kinds))
         may_branch = any(code.branches for code in codes)
 
         def kind(value: Any) -> Any:
@@ -151,7 +152,7 @@ class Slicer:
 
         # One of the user's layers may read another's attributes.
         users_names = sorted({name for code in codes if code.scopes for name in code.names})
-        settings: list[Any] = [type(layer).__name__ for layer in call.layers]
+        settings: list[Any] = [one.__name__ for one in kinds]
         for layer, code in zip(call.layers, codes, strict=True):
             own = vars(layer)
             if code.scopes:
@@ -174,7 +175,7 @@ class Code(NamedTuple):
 
 
 @cache
-def _code_of(kind: type[nn.Module]) -> Code:
+def _code_of(kind: Any) -> Code:
     owners, users = [kind.__new__(kind)], [base for base in kind.__mro__ if is_users(base.__module__)]
     scopes = [vars(holder) for base in users for holder in (base, sys.modules[base.__module__])]
     names = sorted({"training", "p", "dropout", *names_in(owners, ["forward"])})

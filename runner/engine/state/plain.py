@@ -44,8 +44,8 @@ def thaw(frozen: Any, device: torch.device, old: Any = ABSENT) -> Any:
         return frozen
     kind, content, *more = frozen
     if kind == "tensor":
-        if "trained" in more and type(old) is Tensor and old.is_leaf and old.requires_grad:  # An optimizer may hold it.
-            old.data = content.to(old.device, copy=True)
+        if "trained" in more and type(old) is Tensor and old.requires_grad and old.shape == content.shape:
+            old.detach().copy_(content)  # An optimizer may hold it.
             return old
         return content.to("cpu" if more[0] else device, copy=True).requires_grad_("trained" in more)
     if kind == "array":

@@ -26,6 +26,12 @@ def fit_to(module: nn.Module, state_dict: dict[str, Any], pruned: Pruned) -> Non
         state_dict.pop(f"{name}_mask", None)
 
 
+def detach(module: nn.Module) -> None:
+    """ModelPruning copies the layers again before an evaluation, and a masked weight with a graph cannot be copied."""
+    for owner, _, name in (path.rpartition(".") for path in capture(module)):
+        setattr(layer := module.get_submodule(owner), name, getattr(layer, name).detach())
+
+
 def restore(module: nn.Module, pruned: Pruned) -> None:
     for path, (values, mask) in pruned.items():
         owner, _, name = path.rpartition(".")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runner.engine.device.digests import digest
 from runner.engine.state.plain import NotPlain, freeze, thaw
-from runner.engine.state.snapshot import MOST_COPIED, PLAIN, Slot, Snapshot
+from runner.engine.state.snapshot import MOST_COPIED, MOST_VISITED_ITEMS, PLAIN, Slot, Snapshot
 from runner.internals.torch import own_part, version
 
 SAMPLED_VALUES = 256
@@ -31,6 +31,17 @@ class TrackedState:
         self.by_hooks: dict[str, None] = {}
         self.by_steps: dict[str, None] = {}
         self._news: list[str] = []
+
+    def without(self, roots: Collection[str]) -> "TrackedState":
+        """The other roots, as they are now. `follow` brings that state up to date."""
+        kept = {name: root for name, root in self._roots.items() if name not in roots}
+        return TrackedState(kept, self._skips, self._module, self._device)
+
+    def follow(self, whole: "TrackedState") -> None:
+        self._advance()
+        self.by_hooks, self.by_steps = (
+            {path: None for path in paths if path in self._latest.entries} for paths in (whole.by_hooks, whole.by_steps)
+        )
 
     def snapshot(self) -> Snapshot:
         return self._latest if self._latest.is_current() else self._new_snapshot()
@@ -84,6 +95,18 @@ class TrackedState:
         changed = [path for path in since.changes(self._latest) if path in self.by_hooks and path not in self.by_steps]
         lost = [path for path in changed if self._settable(path) not in captured["values"]]
         return lost + [path for path, entry in entries.items() if isinstance(entry.value, Iterator)]
+
+    def digests_of_sampled(self, names: Collection[str]) -> set[tuple[str, str]]:
+        """By path, of the large values in the layers' attributes with these names. Their marks may miss a change."""
+        entries, found = self.snapshot().entries, set()
+        for path, entry in entries.items():
+            if entry.mark and _is_sampled(entry.value):
+                attribute = path
+                while (owner := entries.get(entries[attribute].parent)) and not isinstance(owner.value, nn.Module):
+                    attribute = entries[attribute].parent
+                if owner and attribute.rpartition(".")[2] in names:
+                    found.add((path, digest(entry.value)))
+        return found
 
     def shared_with_data(self) -> list[str]:
         """Other paths to what has changed in the training data, such as a replay buffer that the module holds too."""
@@ -164,6 +187,14 @@ class SavedState(TrackedState):
         lost = [path for path in self.by_hooks if path in entries and self._settable(path) not in captured["values"]]
         holders = [path for path, entry in entries.items() if isinstance(entry.value, Tensor) and entry.mark]
         return [path for path in lost if any(inner.startswith(path) for inner in holders)]
+
+
+def _is_sampled(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.layout == torch.strided and (value.numel() > MOST_COPIED or not value.is_cpu)
+    if isinstance(value, np.ndarray):
+        return value.size > MOST_COPIED and value.flags.writeable
+    return isinstance(value, list | dict) and len(value) > MOST_VISITED_ITEMS
 
 
 def _storage(tensor: Tensor) -> int:

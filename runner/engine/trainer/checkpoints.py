@@ -4,20 +4,17 @@ import math
 import os
 import re
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pytorch_lightning as pl
-from torch import Tensor, nn
+from torch import nn
 
 from runner.engine.checkpoint import hparams, shard_files
 from runner.engine.checkpoint.archives import OURS
 from runner.engine.checkpoint.files import unsafe_types
 from runner.engine.checkpoint.origin import step_of
-from runner.engine.device.digests import digest
 from runner.engine.lightning.hooks import names_in
 from runner.engine.lightning.learner import LightningLearner
 from runner.engine.networks.slicer import Slicer
@@ -29,7 +26,7 @@ from runner.engine.trainer.strategy import SlicedStrategy
 from runner.errors import RunError, suggest
 from runner.files import PARTIAL
 from runner.internals import lightning
-from runner.internals.torch import MODULE_PARTS, own_part
+from runner.internals.torch import own_part
 from runner.records.folder import (
     BEST,
     CHECKPOINTS,
@@ -43,7 +40,6 @@ from runner.records.folder import (
 # Unless the user counts steps: at an epoch's end once the first has passed, and anywhere once the second has.
 EPOCH_SECONDS = 10
 LONGEST_SECONDS = 300
-STEP_METHODS = ("training_step", "forward")
 
 
 class Checkpoints:
@@ -113,11 +109,14 @@ class Checkpoints:
     def restore_what_hooks_left(self) -> None:
         """After on_train_start, in which a module often sets such things to their first values."""
         if self._slicer:
-            self._at_start, self._first_digests = self.experiment.state.snapshot(), self._digests()
+            self._at_start = self.experiment.state.snapshot()
+            self._first_digests = self.experiment.state.digests_of_sampled(self._names_read())
         if self._restored is None:
             return
         state, self._restored = self._restored, None
-        pruning.restore(self.experiment.module, state.get("pruned", {}))
+        if state.get("pruned"):
+            lightning.resume_pruning(self.experiment.module.trainer)
+            pruning.restore(self.experiment.module, state["pruned"])
         if state.get("learner"):
             self.experiment.learner.restore(state["learner"])
         if state["layer_settings"]:
@@ -217,14 +216,15 @@ class Checkpoints:
             return state.capture() if experiment.has_hooks else None
         if not experiment.has_hooks:
             state.note_whole_steps()
-        state.by_hooks |= dict.fromkeys(path for path, _ in sorted(self._digests() - self._first_digests))
+        read = self._names_read()
+        state.by_hooks |= {path: None for path, _ in sorted(state.digests_of_sampled(read) - self._first_digests)}
         captured = state.capture(without=() if experiment.has_hooks else state.by_steps)
         # A resumed run does again what the hooks at the start did, and gets its masks back.
         pruned = tuple(f"self.{name.rpartition('.')[0]}." for name in pruning.capture(experiment.module))
         lost = [path for path in state.uncarried(captured, self._at_start) if not path.startswith(pruned)]
         faults = dict.fromkeys(lost, "no checkpoint can hold; keep it as tensors and plain data")
         faults |= dict.fromkeys(state.shared_with_data(), "the data reads; a resumed run would get other batches")
-        read, entries = self._names_read(), state.snapshot().entries
+        entries = state.snapshot().entries
         for path, fault in faults.items():
             root, *names = re.split(r"[.\[]", path)
             if root in ("self", "model") and (isinstance(entries[path].value, nn.Module) or read.intersection(names)):
@@ -233,17 +233,7 @@ class Checkpoints:
 
     def _names_read(self) -> set[str]:
         layers = {type(layer): layer for layer in self.experiment.module.modules()}
-        return names_in(list(layers.values()), STEP_METHODS)
-
-    def _digests(self) -> set[tuple[str, str]]:
-        """Of the step's attributes. A snapshot only samples a large one, such as a table with an entry for each row."""
-        learner, read, found = self.experiment.learner, self._names_read() - {*MODULE_PARTS}, set()
-        for path, layer in learner.model.named_modules(prefix=next(iter(learner.roots()))):
-            for name in (read & vars(layer).keys()).difference(learner.untracked(layer)):
-                if isinstance(value := vars(layer)[name], Tensor | np.ndarray | list | dict):
-                    with suppress(RuntimeError):  # A sparse tensor has no bytes to hash.
-                        found.add((f"{path}.{name}", digest(value)))
-        return found
+        return names_in(list(layers.values()), ["training_step", "forward"])
 
     def _next_step_keeps_gradients(self) -> bool:
         """A manual step clears them when it likes. Lightning does not in the epoch that a callback adds."""

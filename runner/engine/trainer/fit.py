@@ -14,6 +14,7 @@ from runner.engine.data.loader import Epochs, Work
 from runner.engine.device.digests import fingerprint
 from runner.engine.lightning.callbacks import of_kind
 from runner.engine.networks.slicer import Slicer
+from runner.engine.state import pruning
 from runner.engine.trainer.checkpoints import Checkpoints
 from runner.engine.trainer.consistency import EVERY_N_STEPS, compare_replicas
 from runner.engine.trainer.hooks import Calling, Recording
@@ -78,6 +79,7 @@ class Fit:
             return strategy.recording(lambda: self._report(complete=False))
         strategy.finish_storing()
         self._note_an_early_end()
+        pruning.detach(experiment.module)
         if experiment.has_hooks:  # One may have changed the weights at the end of training.
             self.recorder.results = {}
         if validation and not self.recorder.validation:
@@ -180,9 +182,11 @@ class Fit:
             self.strategy.recording(lambda: self.checkpoints.save(self.trainer, paths))
         if self._obstacle and not last:
             self.strategy.finish_storing()
+            self.strategy.barrier()  # The first replica to fail ends them all.
             raise InputError(
                 f"After step {step} the model {self._obstacle}, so its slices may no longer add up to the whole batch. "
-                "The run was saved and stopped.\nStart it again with batch.slicing=networks."
+                "The run was saved and stopped.\n"
+                "Start a new run with batch.slicing=networks. A resume would go on in slices."
             )
         if "stop" in flags and not last:
             raise Interrupted

@@ -411,6 +411,26 @@ class Lazy(Step):
         return F.cross_entropy(self.net(x), y)
 
 
+class InDouble(Step):
+    """ModelPruning keeps a copy of the first weights before the stock Trainer converts them."""
+
+    def __init__(self):
+        super().__init__()
+        self.double()
+
+
+class Replaying(Step):
+    """Its memory is too long for a snapshot to copy, and no checkpoint can hold its items."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory = []
+
+    def training_step(self, batch, batch_idx):
+        self.memory += [Meter()] * 70_000
+        return self.loss(*batch) * 70_000 / len(self.memory)
+
+
 class Remembering(Step):
     """Its state is in large tables, in an object, and in a tensor that is trained but is no parameter."""
 

@@ -1,11 +1,11 @@
 """By default any step trains as under the stock Trainer, with equal bits on any number of replicas."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from tests.support.devices import GPU
 from tests.support.layouts import fsdp, parameter_server
 from tests.support.oracle import batches, history
 from tests.support.runs import ddp
@@ -36,8 +36,8 @@ OTHERS = {
     "None on NaN": project("SkipsNaN"),
     "AUROC on logits": project("RawLogits"),
     "lazy layers": project("Lazy"),
-    "pruning": project("Step", callback=PRUNING, trainer={"max_epochs": 4, "limit_val_batches": 0}),
-    "pruning that keeps its masks": project("Step", callback=PRUNING | {"make_pruning_permanent": False}),
+    "pruning": project("InDouble", callback=PRUNING, trainer={"max_epochs": 4, "limit_val_batches": 0}),
+    "pruning that keeps its masks": project("InDouble", callback=PRUNING | {"make_pruning_permanent": False}),
     "large and trained attributes": project("Remembering"),
     "hooks around the step": project("Watching"),
     "logging in forward": project("LogsInForward"),
@@ -88,14 +88,38 @@ def test_stock_results_and_one_fingerprint(train, command, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
-def test_mixed_precision_is_near_float64(train, precision):
-    steps = together("Dice-Ranking")  # Their gradients are small, so the loss scale skips no step.
-    run = train(*replace(steps, trainer={"max_epochs": 2, "precision": precision}).overrides)
-    weights, *_ = steps.under_stock_lightning()
+@pytest.mark.parametrize(("precision", "dtype"), [("16-mixed", torch.float16), ("bf16-mixed", torch.bfloat16)])
+def test_mixed_precision_is_near_a_plain_loop(train, precision, dtype):
+    run = train(*together("Dice-Ranking", trainer={"max_epochs": 2, "precision": precision}).overrides)
 
-    # bfloat16 has 8 bits, and these weights move by up to 0.3.
-    torch.testing.assert_close(run.weights, weights, rtol=0, atol=0.01, check_dtype=False)
+    torch.manual_seed(0)
+    model, scaler = whole_steps.Together("Dice-Ranking"), torch.amp.GradScaler("cpu", enabled=dtype == torch.float16)
+    optimizer = model.configure_optimizers()
+    for inputs, targets in batches(whole_steps.rows()["train"], 16, 8):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype):
+            loss = sum(step.loss(inputs.float(), targets) for step in model.steps.values())
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    # Each slice's gradient is rounded by itself. One step more or less moves a weight by 0.04.
+    torch.testing.assert_close(run.weights, model.state_dict(), rtol=0, atol=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_probe_gives_a_gpu_no_index_beyond_a_slice(train):
+    graph = together("Graph")
+
+    assert_as_stock(train(*graph.overrides, GPU), graph)
+
+
+@pytest.mark.slow
+def test_state_that_no_checkpoint_can_hold_is_named_and_left_alone(train):
+    run = train(*project("Replaying").overrides)
+
+    assert "self.memory" in run.summary["inexact_because"][0]
+    assert_as_stock(run, project("Replaying"))
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+_target_: tests.support.user_code.whole_steps.Centring
