@@ -11,7 +11,6 @@ from tests.support.oracle import batches, history
 from tests.support.runs import ddp
 from tests.support.stock import Project, assert_as_stock, resumed
 from tests.support.user_code import whole_steps
-from tests.support.user_code.parts import own
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -56,7 +55,7 @@ OTHERS = {
     "bf16-mixed": together("Ranking-MoCo", trainer={"max_epochs": 2, "precision": "bf16-mixed"}, is_random=True),
 }
 ALL = QUICK | OTHERS
-PLAIN = [own("data", whole_steps.rows), "trainer.precision=64", "batch.size=16", "batch.shuffle=false"]
+PLAIN = [f"data._target_={whole_steps.__name__}.rows", "trainer.precision=64", "batch.size=16", "batch.shuffle=false"]
 SOFT_F1 = [f"task.loss._target_={whole_steps.__name__}.soft_f1", "+task.loss._partial_=true"]
 
 
@@ -124,7 +123,13 @@ def test_state_that_no_checkpoint_can_hold_is_named_and_left_alone(train):
 
 @pytest.mark.slow
 def test_a_plain_model_with_its_own_loss(train, command):
-    overrides = [own("model", whole_steps.plain), *PLAIN, *SOFT_F1, "trainer.max_steps=7", "optimizer.momentum=0"]
+    overrides = [
+        f"model._target_={whole_steps.__name__}.plain",
+        *PLAIN,
+        *SOFT_F1,
+        "trainer.max_steps=7",
+        "optimizer.momentum=0",
+    ]
     run = train(*overrides)
 
     torch.manual_seed(0)
@@ -165,8 +170,12 @@ def test_batch_norm_sees_all_of_a_short_batch(train):
 @pytest.mark.parametrize(
     ("overrides", "slicing"),
     [
-        pytest.param([own("model", whole_steps.Centring), *PLAIN], "step", id="rows apart"),
-        pytest.param([own("model", whole_steps.Centring), "+model.is_centring=true", *PLAIN], "networks", id="mixed"),
+        pytest.param([f"model._target_={whole_steps.__name__}.Centring", *PLAIN], "step", id="rows apart"),
+        pytest.param(
+            [f"model._target_={whole_steps.__name__}.Centring", "+model.is_centring=true", *PLAIN],
+            "networks",
+            id="mixed",
+        ),
         pytest.param(project("Declared").overrides, "step", id="loss_weight"),
     ],
 )
@@ -178,7 +187,10 @@ def test_auto_slices_the_step_only_where_that_is_known_to_be_right(train, overri
 
 @pytest.mark.slow
 def test_a_run_on_step_saves_and_stops_when_its_model_begins_to_mix_rows(train):
-    turning = [own("model", whole_steps.Centring), f"+callbacks.own._target_={whole_steps.__name__}.BeginsCentring"]
+    turning = [
+        f"model._target_={whole_steps.__name__}.Centring",
+        f"+callbacks.own._target_={whole_steps.__name__}.BeginsCentring",
+    ]
     run = train(*turning, *PLAIN, "trainer.max_steps=20", *ddp(2), code=2)
 
     assert "mixes rows" in run.stderr and "batch.slicing=networks" in run.stderr

@@ -1,1 +1,0 @@
-_target_: tests.support.user_code.whole_steps.Centring
