@@ -17,18 +17,25 @@ from benchmarks.gpu_jobs import JOBS, tiny
 from benchmarks.programs import OneDevicePeer
 from tests.support import simulated_cuda
 
-COUNTED_JOBS = ("mnist_cnn", "resnet18", "char_gpt")
+WHOLE = "lightning_module"
+COUNTED_JOBS = ("mnist_cnn", "resnet18", "char_gpt", WHOLE)
 OURS = {"Default": [], "`trainer.graphs=false`": ["trainer.graphs=false"]}
 STEPS, STEADY_STEPS = 12, 5
 MAX_WAITS = 1
 
 
-def overrides(name: str, folder: Path) -> list[str]:
-    """Narrow layers and few rows launch the same operations as the full job, as long as no layer is left out."""
+def described(name: str, folder: Path) -> tuple[str, list[str]]:
+    """A job's title and overrides. Narrow layers and few rows launch the same operations as the full job."""
+    if name == WHOLE:
+        changes = ["model._target_=benchmarks.peers.whole_module.ResNet", "batch.size=256"]
+        rows = f"++data.train_rows={256 * 2 * STEPS}"
+        return "ResNet-18 as a `LightningModule`", [*described("resnet18", folder)[1], *changes, rows]
     job = tiny(name)
     depth = {key: value for key, value in JOBS[name].sizes.items() if key == "layers"}
     job = replace(job, sizes=job.sizes | depth, train_batches=2 * STEPS)
-    return [*job.overrides(folder), "trainer.accelerator=gpu", f"trainer.max_steps={STEPS}"]
+    # With so few rows, BatchNorm would otherwise get one slice.
+    more = ["batch.slices=8", "trainer.accelerator=gpu", f"trainer.max_steps={STEPS}"]
+    return job.title, [*job.overrides(folder), *more]
 
 
 def launches(step: Counter[str]) -> int:
@@ -63,7 +70,7 @@ def main() -> int:
             print("Launches and waits in one step on the simulated device. These are counts, not timings.\n")
             show_heading("Job", "Lightning", *OURS)
             for name in options.jobs:
-                title, settings = JOBS[name].title, overrides(name, folder)
+                title, settings = described(name, folder)
                 peer.turn("train", config=resolved(settings))
                 steps = {"Lightning": take_steady_step(log)}
                 for column, more in OURS.items():

@@ -81,7 +81,7 @@ def test_a_default_step_launches_no_more_than_lightnings_and_waits_once_at_most(
     done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=500, check=False)
 
     rows = re.findall(r"^\| .+? \| (\d+), \d+ \| (\d+), (\d+) \|", re.sub(r",(?=\d)", "", done.stdout), re.MULTILINE)
-    assert len(rows) == 3, done.stdout + done.stderr
+    assert len(rows) == 4, done.stdout + done.stderr
     for lightning, ours, waits in rows:
         assert 0 < int(ours) <= int(lightning) and int(waits) <= 1, done.stdout
     assert done.returncode == 0

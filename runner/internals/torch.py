@@ -42,6 +42,10 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 def has_own_code(module: nn.Module) -> bool:
     """Whether calling it runs more than its class's forward."""
     return has_hooks(module) or "forward" in vars(module)

@@ -37,6 +37,7 @@ from runner.engine.lightning import callbacks, hooks, loaders
 from runner.engine.lightning.datamodule import Loaded
 from runner.engine.lightning.learner import LightningLearner
 from runner.engine.lightning.replacements import replace
+from runner.engine.networks.graphs import NetworkExecutor
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.casts import WeightCasts
 from runner.engine.step.contribution import Contributor
@@ -287,16 +288,21 @@ class Experiment:
             if trainer["graphs"] is True:
                 self.warnings.append(f"trainer.graphs=true has no effect on a {self.device.type.upper()}.")
             return
-        if self.is_whole:
-            return keep_attention_strict() if self.config["parity"] == "exact" else None
-        if self.total_steps and hasattr(self.learner.model, "input_encoder"):
-            self.batches.encode = cast(Any, self.learner.model).input_encoder()
+        wants_graphs = trainer["graphs"] and self.config["parity"] == "exact" and not self.contributor.tracer
         if self.is_sharded:
             process.emit("graphs", streams=0, reason="they wait for the other replicas' shards")
         elif self._recomputes:  # A graph could not put the generator back for a block's second run.
             process.emit("graphs", streams=0, reason="trainer.activation_checkpointing computes blocks again")
-        elif trainer["graphs"] and self.config["parity"] == "exact" and not self.contributor.tracer:
+        elif wants_graphs and not self.is_whole:
             self.contributor.executor = GraphExecutor(self.contributor, process, trainer, self.has_hooks)
+        elif wants_graphs and trainer["compile"]:  # A compiled backward pass cannot retain its graph.
+            process.emit("graphs", streams=0, reason="trainer.compile is set under batch.slicing=networks")
+        elif wants_graphs:
+            self.contributor.executor = NetworkExecutor(process, self.device, trainer, self.has_hooks)
+        if self.is_whole:  # No rows are fetched ahead, since the step itself may change them.
+            return keep_attention_strict() if self.config["parity"] == "exact" else None
+        if self.total_steps and hasattr(self.learner.model, "input_encoder"):
+            self.batches.encode = cast(Any, self.learner.model).input_encoder()
         # The compiler casts inside its own kernels.
         if (dtype := self.precision.autocast_dtype) and not (trainer["compile"] or self.is_sharded):
             self.contributor.casts = WeightCasts(self.contributor.parameters, dtype, self.device)

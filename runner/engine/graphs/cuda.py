@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -11,12 +11,31 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from runner.engine.device.capture import Uncapturable, prevent_capture
+from runner.engine.device.memory import excuse_failed_allocation, ran_out_of_memory
 from runner.engine.graphs.policy import Memory
+from runner.errors import Restart, first_line
 from runner.internals.cuda import CopySpy, intercepting_waits
 
 T = TypeVar("T")
 
 WAITS = "the step waits for the GPU"
+NO_GRAPHS = {"graphs": False}
+
+
+@contextmanager
+def trying(device: torch.device) -> Iterator[None]:
+    """Around dry runs. The same slice has run eagerly, so an error here speaks only against graphs."""
+    try:
+        yield
+    except Uncapturable:
+        raise
+    except torch.OutOfMemoryError as error:
+        excuse_failed_allocation()
+        if ran_out_of_memory(device):
+            raise Restart("The GPU ran out of memory while a graph was prepared.", NO_GRAPHS) from error
+        raise Uncapturable("the GPU's memory ran out while one was prepared") from error
+    except Exception as error:
+        raise Uncapturable(f"a dry run of the step raised {_described(error)}") from error
 
 
 def measure_memory(device: torch.device, compute: Callable[[], Any]) -> Memory:
@@ -50,7 +69,7 @@ def kept_in_autograd(parameters: Mapping[str, nn.Parameter]) -> str | None:
 
 
 class Stream:
-    """Its graphs share a memory pool, cuBLAS's workspace and a generator, so they run one at a time.
+    """Its graphs share cuBLAS's workspace, a generator and by default a memory pool, so they run one at a time.
 
     Freeing one of them may free that workspace. So they are all dropped together, with the stream.
     """
@@ -82,15 +101,19 @@ class Stream:
         finally:
             self._stream.synchronize()
 
-    def capture(self, compute: Callable[[], T]) -> tuple[Any, T]:
+    def capture(self, compute: Callable[[], T], pool: Any = None) -> tuple[Any, T]:
         """The graph, and what `compute` returned. Each replay writes into those tensors."""
         graph, original = torch.cuda.CUDAGraph(), self._default.graphsafe_get_state()
         # A capture registers the state that the default generator has then.
         self._default.graphsafe_set_state(self._generator)
         try:
             # NCCL's watchdog and a loader's pinning thread make CUDA calls of their own meanwhile.
-            with self._current(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with self._current(), torch.cuda.graph(graph, pool or self._pool, self._stream, "thread_local"):
                 result = compute()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # After that, torch's allocator may believe that a capture is still under way.
+            raise Restart(f"A slice could not be captured: {_described(error)}", NO_GRAPHS) from error
         finally:
             self._default.graphsafe_set_state(original)
         return graph, result
@@ -109,3 +132,15 @@ class Stream:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             yield
+
+
+def replay_all(replays: Sequence[tuple[Stream, Any, int]]) -> None:
+    """Each is a stream, a graph and a seed. The streams run at once, and later work waits for them all."""
+    for stream, graph, seed in replays:
+        stream.replay(graph, seed)
+    for stream in {stream for stream, *_ in replays}:
+        stream.join()
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"

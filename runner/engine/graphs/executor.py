@@ -14,19 +14,18 @@ from runner.engine.data.loader import Work
 from runner.engine.device.capture import Capture, Uncapturable
 from runner.engine.device.determinism import is_strict, strictly
 from runner.engine.device.digests import digest, first_difference
-from runner.engine.device.memory import excuse_failed_allocation, ran_out_of_memory
 from runner.engine.device.randomness import drawn_on_the_host, own_randomness, seed_all
 from runner.engine.device.transfer import clones, copy_all, for_each_dtype, map_tensors, tensors_in
 from runner.engine.graphs import cuda, policy
+from runner.engine.graphs.cuda import NO_GRAPHS
 from runner.engine.graphs.graph import Batch, Graph, Lane, capturable_pass
+from runner.engine.graphs.static import graph_mark
 from runner.engine.state.snapshot import Snapshot
 from runner.engine.step.contribution import Computed, Contributor, Executor, Pass, Tensors
-from runner.errors import Restart, first_line
+from runner.errors import Restart
 from runner.internals.cuda import on_freeing_cublas_workspaces
 from runner.internals.torch import add_each, gradient_hooks
 from runner.runtime.process import Process
-
-NO_GRAPHS = {"graphs": False}
 
 
 class GraphExecutor(Executor):
@@ -168,29 +167,23 @@ class GraphExecutor(Executor):
                 self._make_lanes(first, batch, held, memory)
         except Uncapturable as obstacle:
             return self._run_eagerly(str(obstacle))
-        try:
-            for lane in self._lanes:
-                self._process.at("capturing a graph")
-                graph = Graph(self._contributor, lane, batch, self._multiplier)
-                lane.graphs[batch.shape].append(graph)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # After that, torch's allocator may believe that a capture is still under way.
-            raise Restart(f"A slice could not be captured: {_described(error)}", NO_GRAPHS) from error
+        for lane in self._lanes:
+            self._process.at("capturing a graph")
+            graph = Graph(self._contributor, lane, batch, self._multiplier)
+            lane.graphs[batch.shape].append(graph)
         self._unproven.add(graph.number)
         if is_first and self._process.member.rank == 0:
             self._process.emit("graphs", streams=len(self._lanes))
 
     def _make_lanes(self, first: Lane, batch: Batch, held: int, memory: policy.Memory) -> None:
-        sharers = self._process.shared("gpu_sharers", "waiting for the others to load")
-        memory = memory._replace(free=memory.free // sharers, total=memory.total // sharers)
+        memory = memory.share(self._process.shared("gpu_sharers", "waiting for the others to load"))
         streams, wanted = policy.concurrency(held, memory), self._settings["concurrent_slices"]
         if wanted != "auto":
             streams = min(wanted, held)
         elif self._settings["graphs"] is True:
             streams = max(1, streams)
         if not streams:
-            raise Uncapturable(f"a slice takes {_gib(memory.slice)}, and only {_gib(memory.free)} are free")
+            raise Uncapturable(memory.shortage())
         self._lanes = [first, *(Lane(cuda.Stream(self._device)) for _ in range(streams - 1))]
         for lane in self._lanes[1:]:  # cuBLAS makes a workspace for each stream.
             self._dry_run(lane, batch)
@@ -199,19 +192,10 @@ class GraphExecutor(Executor):
     def _dry_run(self, lane: Lane, batch: Batch, watches_copies: bool = False) -> None:
         self._process.at("preparing a graph")
         seed_all(0, self._device)  # After a seeding, cuDNN's dropout waits for the GPU.
-        try:
+        with cuda.trying(self._device):
             copy = batch.copy()
             compute = partial(capturable_pass, self._contributor, copy, self._multiplier, Capture(copy.tensors))
             lane.stream.dry_run(compute, watches_copies)
-        except Uncapturable:
-            raise
-        except torch.OutOfMemoryError as error:
-            excuse_failed_allocation()
-            if ran_out_of_memory(self._device):
-                raise Restart("The GPU ran out of memory while a graph was prepared.", NO_GRAPHS) from error
-            raise Uncapturable("the GPU's memory ran out while one was prepared") from error
-        except Exception as error:  # The same slice has just run eagerly.
-            raise Uncapturable(f"a dry run of the step raised {_described(error)}") from error
 
     def _compare(self, work: Work, index: int, replayed: Pass, eager: Pass) -> None:
         span = (index, index + 1)
@@ -241,12 +225,8 @@ class GraphExecutor(Executor):
 
     def _snapshot(self) -> Snapshot:
         def mark(value: Any) -> Any:
-            """A graph reads a tensor on its device afresh, wherever it lay at the capture."""
-            if isinstance(value, Tensor) and value.layout != torch.strided:
-                return id(value)
-            if not isinstance(value, Tensor) or value.device != self._device:
-                return digest(value)
-            return value.data_ptr(), value.shape, value.dtype, value.requires_grad, gradient_hooks(value)
+            trained = (value.requires_grad, gradient_hooks(value)) if isinstance(value, Tensor) else None
+            return graph_mark(self._device, value), trained
 
         return Snapshot(self._contributor.learner.roots(), mark, self._contributor.learner.untracked)
 
@@ -294,11 +274,3 @@ def _sum_by_level(
     for _, pairs in sorted(levels.items()):
         for_each_dtype(add_each, [left for left, _ in pairs], [right for _, right in pairs])
     return sums
-
-
-def _described(error: Exception) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
-
-
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB"

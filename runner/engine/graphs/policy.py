@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 MOST_STREAMS = 8
 MOST_SHAPES = 32
+MOST_REMEMBERED = 64 * MOST_SHAPES
 USABLE_SHARE = 0.8
 # Slices that together take less than this share of the GPU are too small to fill it.
 SMALL_SHARE = 0.1
@@ -20,6 +21,17 @@ class Memory(NamedTuple):
     """The most that one slice holds at a time."""
     free: int
     total: int
+
+    def share(self, sharers: int) -> "Memory":
+        return self._replace(free=self.free // sharers, total=self.total // sharers)
+
+    def shortage(self) -> str:
+        return f"a slice takes {self.slice / 2**30:.1f} GiB, and only {self.free / 2**30:.1f} GiB are free"
+
+
+def all_fit(held: int, memory: Memory) -> bool:
+    """Whether each of `held` slices can keep its memory, with as much again for a call that runs eagerly."""
+    return 2 * held * memory.slice <= USABLE_SHARE * memory.free
 
 
 def concurrency(held: int, memory: Memory) -> int:
@@ -43,7 +55,7 @@ class Shapes:
         self._first_step: dict[Hashable, int] = {}
 
     def is_due(self, shape: Hashable, step: int, captured: int) -> bool:
-        if len(self._first_step) > 64 * MOST_SHAPES:
+        if len(self._first_step) > MOST_REMEMBERED:
             self._first_step.clear()
         return self._first_step.setdefault(shape, step) != step and captured < MOST_SHAPES
 

@@ -1,9 +1,10 @@
 """A network's call as one autograd node. Inside it, each replica computes its own slices, each with its own graph."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -74,7 +75,7 @@ class SlicedCall:
         """`names` are those of the call's weights."""
         self.name, self.call, self.slices, self.names = name, call, slices, names
         self._dimensions, self._replicas = verdict.dimensions, replicas
-        self._work = replace(work, slices=work.slices[: len(slices)])
+        self.work = replace(work, slices=work.slices[: len(slices)])
         self.device = device = call.weights[0].device
         # From the global generator, so that each call has other noise, and a step that restores that gets the same.
         self.seed = int(torch.randint(2**62, (), device="cpu")) if verdict.draws else None
@@ -85,6 +86,27 @@ class SlicedCall:
         self.statistics = RunningStatistics(call.layers)
         self._computed: dict[int, Slice] = {}
         self._aliases: tuple[list[Tensor], Swaps] | None = None
+
+    @property
+    def held(self) -> range:
+        """This replica's slices."""
+        return self._replicas.held(len(self.slices))
+
+    def on(self, inputs: Sequence[Tensor]) -> Self:
+        """The same call on other tensors, with nothing computed yet."""
+        other = copy.copy(self)
+        other.call = copy.copy(self.call)
+        other.call.inputs, other.call.arguments = list(inputs), self.call.arguments_with(inputs)
+        vars(other).update(_computed={}, _aliases=None)
+        return other
+
+    def rows_of(self, index: int, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """A slice's part of each output's gradient."""
+        rows = self.slices[index]
+        return [
+            None if gradient is None else gradient.narrow(dimension, rows.start, len(rows))
+            for gradient, dimension in zip(gradients, self._dimensions, strict=True)
+        ]
 
     def __call__(self) -> Any:
         """Raises `Unsliceable` on every replica if any slice fails."""
@@ -112,7 +134,7 @@ class SlicedCall:
         return joined, [output.requires_grad for output in example.outputs]
 
     def _exchange_outputs(self) -> list[Any]:
-        held, ours = self._replicas.held(len(self.slices)), None
+        held, ours = self.held, None
         try:
             for index in held or [0]:  # A replica without a slice needs one for the form of the result.
                 if index not in self._computed:
@@ -128,7 +150,7 @@ class SlicedCall:
         return exchange(self._replicas, f"the call of {self.name}", message)
 
     def compute(self, index: int) -> Slice:
-        call = self.call
+        call, names = self.call, self.names  # If `backward` held the call, only the collector would free the slices.
         if self._aliases is None or self.autocast:  # Slices would share autocast's nodes, whose order of sums differs.
             self._aliases = (aliases := call.aliases()), call.weight_swaps(aliases)
         (aliases, swaps), inputs, statistics = self._aliases, call.leaves(self.slices[index]), self.statistics.packed()
@@ -139,12 +161,12 @@ class SlicedCall:
         def backward(gradients: Sequence[Tensor | None]) -> tuple[list[Tensor | None], Tensors]:
             pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
             if pairs := [pair for pair in pairs if pair[0].requires_grad]:
-                with self._inside(swaps):  # Activation checkpointing calls the layers again.
+                with _active(swaps):  # Activation checkpointing calls the layers again.
                     torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=keeps_graph())
             of_inputs = [leaf.grad for leaf in inputs]
             for leaf in inputs:
                 leaf.grad = None
-            return of_inputs, take_gradients(dict(zip(self.names, aliases, strict=True)))
+            return of_inputs, take_gradients(dict(zip(names, aliases, strict=True)))
 
         return Slice(result, outputs, statistics, backward)
 
@@ -172,25 +194,19 @@ class SlicedCall:
 
         def of_weights(index: int) -> Tensors:
             if index not in self._computed:  # A replica that computed it has left an elastic run.
-                with self._as_called():
+                with self.as_called():
                     self._computed[index] = self.compute(index)
-            rows, computed = self.slices[index], self._computed[index] if is_kept else self._computed.pop(index)
-            parts = [
-                None if gradient is None else gradient.narrow(dimension, rows.start, len(rows))
-                for gradient, dimension in zip(gradients, self._dimensions, strict=True)
-            ]
-            inputs, weights = computed.backward(parts)
+            computed = self._computed[index] if is_kept else self._computed.pop(index)
+            inputs, weights = computed.backward(self.rows_of(index, gradients))
             of_inputs.append(inputs)
             return weights
 
         count = len(self.slices)
-        ours = {
-            span: tree.fold(span, of_weights, add_tensors) for span in tree.subtrees(self._replicas.held(count), count)
-        }
+        ours = {span: tree.fold(span, of_weights, add_tensors) for span in tree.subtrees(self.held, count)}
         used = sorted({name for sums in ours.values() for name in sums})
         messages = exchange(self._replicas, f"the backward pass of {self.name}", [of_inputs, used])
         names = [name for name in self.names if name in {name for _, theirs in messages for name in theirs}]
-        sums = self._replicas.sum_gradients(self._work, ours, names) if names else {}
+        sums = self._replicas.sum_gradients(self.work, ours, names) if names else {}
         return [one for some, _ in messages for one in some], move_all(sums, self.device)
 
     def differentiable_backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -198,7 +214,7 @@ class SlicedCall:
         call, slices = self.call, []
         # Views, so that each gets only this call's gradient, even where one is computed from another.
         inputs, weights = ([one.view_as(one) for one in tensors] for tensors in (call.inputs, call.weights))
-        with self._as_called():
+        with self.as_called():
             for index, rows in enumerate(self.slices):
                 with self._inside(
                     [*call.weight_swaps(weights), *self.statistics.swaps(self.statistics.packed())], index
@@ -208,7 +224,7 @@ class SlicedCall:
         pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None and pair[0].requires_grad]
         leaves = [*inputs, *weights]
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
-        with self._inside([]):
+        with _active([]):
             found = iter(
                 torch.autograd.grad(
                     [output for output, _ in pairs],
@@ -221,29 +237,32 @@ class SlicedCall:
         return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
     @contextmanager
-    def _inside(self, swaps: Swaps, index: int | None = None) -> Iterator[None]:
-        """With an `index`, the generators are that slice's own."""
-        was_active, SlicedCall.is_active = SlicedCall.is_active, True
-        try:
-            with swapped(swaps):
-                if self.seed is None or index is None:
-                    yield
-                else:
-                    with own_randomness():
-                        seed_all(derive(self.seed, index), self.device)
-                        yield
-        finally:
-            SlicedCall.is_active = was_active
+    def _inside(self, swaps: Swaps, index: int) -> Iterator[None]:
+        """The generators are that slice's own."""
+        with _active(swaps), nullcontext() if self.seed is None else own_randomness():
+            if self.seed is not None:
+                seed_all(derive(self.seed, index), self.device)
+            yield
 
     @contextmanager
-    def _as_called(self) -> Iterator[None]:
-        """For a forward pass that is computed during the backward pass."""
+    def as_called(self) -> Iterator[None]:
+        """For a forward pass that is computed later, as during the backward pass."""
         with ExitStack() as stack:
             stack.enter_context(swapped(self._modes))
             stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled=bool(self.autocast)))
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
             yield
+
+
+@contextmanager
+def _active(swaps: Swaps) -> Iterator[None]:
+    was_active, SlicedCall.is_active = SlicedCall.is_active, True
+    try:
+        with swapped(swaps):
+            yield
+    finally:
+        SlicedCall.is_active = was_active
 
 
 class Node(torch.autograd.Function):

@@ -13,6 +13,7 @@ from runner.engine.data.calendar import Place
 from runner.engine.data.loader import Epochs, Work
 from runner.engine.device.digests import fingerprint
 from runner.engine.lightning.callbacks import of_kind
+from runner.engine.networks.graphs import NetworkExecutor
 from runner.engine.networks.slicer import Slicer
 from runner.engine.state import pruning
 from runner.engine.trainer.checkpoints import Checkpoints
@@ -54,6 +55,8 @@ class Fit:
         self._slicer = (
             Slicer(experiment.module, strategy.contributor.parameters, strategy, rows) if experiment.is_whole else None
         )
+        if self._slicer and isinstance(executor := strategy.contributor.executor, NetworkExecutor):
+            self._slicer.make_call = executor.make_call
         self.checkpoints = Checkpoints(strategy, self._slicer)
         strategy.local_flags = self._local_flags
         self._undo: Callable[[], None] | None = None

@@ -195,3 +195,62 @@ class Change(pl.Callback):
     def on_train_start(self, trainer, module):
         if self.what == "unseen" and trainer.global_step >= self.at:
             os.environ["WEIGHT"] = "0.5"
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.second, self.scale = Net(), nn.Linear(3, 2), 1.0
+
+    def forward(self, inputs, shift=0.0):
+        logits = self.body(inputs + shift) * self.scale * float(os.environ.get("WEIGHT", 1))
+        return logits, self.second(logits)
+
+
+class Whole(pl.LightningModule):
+    """A step that no graph could hold, around a network that one can. The `trick` begins in step 7."""
+
+    def __init__(self, trick=None):
+        super().__init__()
+        self.net, self.trick = Heads(), trick
+
+    def training_step(self, batch, batch_idx):
+        (inputs, targets), step = batch, self.global_step
+        trick, shift = self.trick if step >= 6 else None, 0.0
+        if trick == "changes":
+            self.net.scale, shift = 0.5, 0.25 * (step >= 12)
+            self.net.second.requires_grad_(step < 9)
+        elif trick == "restless":
+            self.net.scale = 1 / step
+        elif trick == "unseen":
+            os.environ["WEIGHT"] = "0.5"
+        logits, second = self.net(inputs, shift=shift)
+        with torch.no_grad():
+            teacher = self.net(inputs.flip(0))[0]
+        loss = F.cross_entropy(logits, targets) + (self.net(2 * inputs)[0] - teacher).square().mean()
+        if trick == "backwards":  # A second output, whose gradient is expanded, and a second pass.
+            second.sum().mul(0.01).backward(retain_graph=True)
+            loss = loss + torch.autograd.grad(logits.square().sum(), self.net.body[4].bias, retain_graph=True)[0].sum()
+        self.log("value", loss.item() * (1 + step))
+        return loss
+
+
+class KeepsACall(pl.LightningModule):
+    """Each step differentiates the last step's call of a frozen network, after it has made its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)).requires_grad_(False)
+        self.net, self.kept = nn.Linear(4, 3), []
+
+    def training_step(self, batch, batch_idx):
+        leaf = batch[0].clone().requires_grad_()
+        self.kept.append((leaf, self.frozen(leaf).square().sum()))
+        shift = 0
+        if len(self.kept) > 1:
+            leaf, output = self.kept.pop(0)
+            shift = torch.autograd.grad(output, leaf)[0].mean(0)
+        return F.cross_entropy(self.net(batch[0] + shift), batch[1])
+
+    def on_train_epoch_end(self):
+        self.kept.clear()

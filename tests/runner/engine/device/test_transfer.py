@@ -27,7 +27,14 @@ def seventh_step(train, simulated_device, tmp_path):
 
     def seventh_step(*overrides):
         log.write_text("")
-        train(GPU, "batch.size=16", "trainer.max_steps=8", f"+hydra.job.env_set.SIMULATED_CUDA_LOG={log}", *overrides)
+        train(
+            GPU,
+            "batch.size=16",
+            "batch.slices=8",
+            "trainer.max_steps=8",
+            f"+hydra.job.env_set.SIMULATED_CUDA_LOG={log}",
+            *overrides,
+        )
         lines = [json.loads(line) for line in log.read_text().splitlines()]
         return [Counter(line) for line in lines if line["pid"] == lines[0]["pid"]][-2]
 
@@ -56,9 +63,11 @@ def test_a_step_waits_once(seventh_step, overrides):
     assert step["syncs"] == 1, waits(step)
 
 
-def test_a_lightning_step_with_logs_metrics_and_lists_waits_once(seventh_step):
-    step = seventh_step(own("model", graph_parts.Module), own("data", graph_parts.rows), "batch.slices=4")
-    assert (step["syncs"], step["replays"]) == (1, 4), waits(step)
+@pytest.mark.parametrize(("slicing", "replays"), [("step", 4), ("networks", 8)])
+def test_a_lightning_step_with_logs_metrics_and_lists_waits_once(seventh_step, slicing, replays):
+    sliced = ["batch.slices=4", f"batch.slicing={slicing}"]
+    step = seventh_step(own("model", graph_parts.Module), own("data", graph_parts.rows), *sliced)
+    assert (step["syncs"], step["replays"]) == (1, replays), waits(step)
 
 
 @pytest.mark.parametrize("graphs", ["auto", "false"])
