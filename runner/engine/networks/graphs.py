@@ -56,7 +56,7 @@ class GraphedCall(SlicedCall):
             if isinstance(value, Tensor) and value.device == self.device:
                 return positions.get(id(value)), layout_of(value), value.requires_grad
             if not isinstance(value, PLAIN):
-                raise Uncapturable(f"the step is given a {type(value).__name__} that is not on the GPU")
+                raise Uncapturable(f"the step gets a {type(value).__name__}, and a graph reads only the GPU's tensors")
             return value
 
         entries = (vars(layer).get(entry_point(layer)) for layer in call.layers)
@@ -66,7 +66,7 @@ class GraphedCall(SlicedCall):
         return self.name, arguments, code, modes, self.autocast, self._dtype, len(self.slices), self.held
 
     def forward(self) -> tuple[list[Tensor], list[bool]]:
-        self._versions = list(map(version, [*self.call.inputs, *self.call.weights]))
+        self._versions = self._current_versions()
         if self.graphs:
             self._computed = self.graphs.forward(self.seed, self.graphs.slices)
         return super().forward()
@@ -78,11 +78,14 @@ class GraphedCall(SlicedCall):
         copies = iter(clones([one for one in found[inputs:] if one is not None]))  # The next replay overwrites them.
         return found[:inputs] + [None if one is None else next(copies) for one in found[inputs:]]
 
+    def _current_versions(self) -> list[int]:
+        return [version(one) for one in (*self.call.inputs, *self.call.weights) if not one.is_inference()]
+
     def _exchange_gradients(self, gradients: Sequence[Tensor | None]) -> tuple[list[Any], Tensors]:
         kind = Backward(
             tuple(None if one is None else layout_of(one) for one in gradients),
             torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None,
-            self._versions != list(map(version, [*self.call.inputs, *self.call.weights])),
+            self._versions != self._current_versions(),
         )
         self.backwards.add(kind)
         if (graphs := self.graphs) and kind in graphs.gradients:
@@ -209,7 +212,7 @@ class NetworkExecutor(Executor):
         call = GraphedCall(*arguments)
         call.backwards = set()
         try:
-            if call.held and (graphs := self._find(call)):
+            if call.held and call.device == self._device and (graphs := self._find(call)):
                 graphs.inputs.load(call.call.inputs)
                 graphs.replays += 1
                 # Hooks at an epoch's end may change the model, after which its graphs could no longer be audited.

@@ -45,9 +45,9 @@ def test_a_gradient_hook_logs_what_it_logs_on_a_cpu(fit):
 @pytest.mark.parametrize("first_step", [0, 3])
 @pytest.mark.parametrize("how", ["in place", "data", "assign"])
 def test_a_large_buffer_that_a_step_writes_to_gets_the_values_of_the_cpu(fit, how, first_step):
+    experiment = [gpu_parts.WritesATable, "trainer.precision=64", "batch.slicing=step"]
     on_cpu, one, two = (
-        fit(gpu_parts.WritesATable, "trainer.precision=64", *layout, how=how, first_step=first_step)
-        for layout in ([], [GPU], [GPU, *ddp(1, 2)])
+        fit(*experiment, *layout, how=how, first_step=first_step) for layout in ([], [GPU], [GPU, *ddp(1, 2)])
     )
     assert (one.fingerprint, one.summary["exact"]) == (two.fingerprint, True)
     assert ("Restarting" in one.stderr) == (first_step > 0 and how != "assign")

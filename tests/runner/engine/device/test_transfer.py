@@ -86,7 +86,8 @@ def test_the_weights_are_cast_once_for_a_step(seventh_step, graphs):
 
 @pytest.mark.parametrize("graphs", ["auto", "false"])
 def test_constant_buffers_are_not_copied(seventh_step, graphs):
-    step = seventh_step(own("model", gpu_parts.WithTables), own("data", graph_parts.rows), f"trainer.graphs={graphs}")
+    settings = ["batch.slicing=step", f"trainer.graphs={graphs}"]
+    step = seventh_step(own("model", gpu_parts.WithTables), own("data", graph_parts.rows), *settings)
     tables = 8 * 512 * 512 * 4
     assert (tables < step["peak_bytes"] < 1.1 * tables, step["syncs"]) == (True, 1), step["peak_bytes"]
 
