@@ -85,6 +85,7 @@ class SlicedCall:
         self._modes: Swaps = [(vars(layer), "training", layer.training) for layer in call.layers]
         self.statistics = RunningStatistics(call.layers)
         self._computed: dict[int, Slice] = {}
+        self._result: Any = None
         self._aliases: tuple[list[Tensor], Swaps] | None = None
 
     @property
@@ -162,7 +163,8 @@ class SlicedCall:
             pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
             if pairs := [pair for pair in pairs if pair[0].requires_grad]:
                 with _active(swaps):  # Activation checkpointing calls the layers again.
-                    torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=keeps_graph())
+                    roots, given = zip(*pairs, strict=True)
+                    torch.autograd.backward(roots, given, retain_graph=keeps_graph())
             of_inputs = [leaf.grad for leaf in inputs]
             for leaf in inputs:
                 leaf.grad = None
@@ -181,12 +183,11 @@ class SlicedCall:
                 found.append(None)
                 continue
             like = [tensor[rows.start : rows.stop] if has_rows else tensor for rows in self.slices]
-            parts = [
+            filled = [
                 torch.zeros_like(b) if a is None else to_device(a, b.device) for a, b in zip(parts, like, strict=True)
             ]
-            found.append(
-                _joined(parts, 0) if has_rows else tree.fold((0, len(parts)), parts.__getitem__, torch.add).contiguous()
-            )
+            whole = _joined(filled, 0) if has_rows else tree.fold((0, len(filled)), filled.__getitem__, torch.add)
+            found.append(whole.contiguous())
         return found + [sums.get(name) for name in self.names]
 
     def _exchange_gradients(self, gradients: Sequence[Tensor | None]) -> tuple[list[Any], Tensors]:

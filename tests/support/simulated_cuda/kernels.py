@@ -166,7 +166,7 @@ def kernel(op, *arguments, **named):
     views |= {"device": torch.device("cpu")} if "device" in views else {}
     has_number = any(isinstance(given.get(key), int | float) for key in single)
     source, function = None, STAND_INS.get(name, op.overloadpacket if has_number else op)
-    if "generator" in parameters or name == "native_dropout" or function is attention:
+    if "generator" in parameters or name == "native_dropout" or (function is attention and given.get("dropout_p")):
         source = (given.get("generator") or torch.cuda.default_generators[device.index]).graphsafe_get_state()
     order, is_captured = list(given)[: len(arguments)], state.shim.current_stream(device.index) in captures
 
@@ -221,8 +221,9 @@ def attention_weights(query, key, bias, is_causal, scale):
     return aten._safe_softmax(scores + torch.full(scores.shape[-2:], -math.inf).triu(1) if is_causal else scores, -1)
 
 
-def attention(query, key, value, bias, _, p=0.0, is_causal=False, *, scale, generator):
+def attention(query, key, value, bias, _, p=0.0, is_causal=False, *, scale, generator=None):
     """The dropout's mask travels to the backward pass in the place of the log-sum-exp."""
+    generator = generator or torch.Generator()  # Without dropout, CUDA's kernels leave their generator alone.
     weights, keep = dropout(attention_weights(query, key, bias, is_causal, scale), p, True, generator)
     result = (weights @ value.float()).to(query.dtype).transpose(1, 2).contiguous().transpose(1, 2)
     return result, keep, torch.tensor(0), torch.tensor(0)
