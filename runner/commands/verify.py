@@ -48,7 +48,6 @@ def main(arguments: Sequence[str]) -> int:
     if options.steps < 1:
         raise InputError(f"--steps {options.steps} leaves nothing to compare. Give 1 or more.")
     composer, console = Composer(options.config_dir, options.config_name, ask_loader), Console()
-    composer.always_asks_loader = True  # The layouts follow from the slices.
     _, job = prepare(composer, options.overrides)
     if job.config["trainer"]["max_steps"] == 0:
         raise InputError("trainer.max_steps=0 leaves nothing to compare. Set it to 1 or more, or to null.")
@@ -69,17 +68,15 @@ def main(arguments: Sequence[str]) -> int:
 
 def _verify(composer: Composer, job: Job, console: Console) -> dict[str, Verdict]:
     """Each layout's verdict against one device, by its label."""
-    recipe, warnings, single = Batching.of(job.config).recipe, Warnings(), layouts.one_device(composer)
-    console.say(
-        f"Verifying up to {counted(job.mode.traced_steps, 'step')} on local processes: "
-        f"a batch of {counted(recipe.size, 'row')} in {counted(recipe.slices, 'slice')}."
-    )
-    if recipe.slices == 1:
-        console.say("One slice occupies one replica. To verify several, set batch.slices=2 or more.")
+    warnings, single = Warnings(), layouts.one_device(composer)
+    console.say(f"Verifying up to {counted(job.mode.traced_steps, 'step')} on local processes.")
     reference = _run(single.place(job), warnings)
     if reference.code:
         raise error_for(reference.code, reference.summary["error"])
     summary = reference.summary
+    console.say(f"A batch has {counted(summary['global_batch'], 'row')} in {counted(summary['slices'], 'slice')}.")
+    if summary["slices"] == 1:
+        console.say("One slice occupies one replica. To verify several, set batch.slices=2 or more.")
     console.say(
         f"\n{single.label:<{LABEL_WIDTH}} trained  {summary['fingerprint']}, {counted(summary['steps'], 'step')}"
     )

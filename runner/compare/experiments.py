@@ -30,6 +30,7 @@ RESOLVED = (
         ("trainer.max_epochs", "trainer.max_steps", "batch.size", "data."),
         lambda run: "total_steps" in run.summary,
     ),
+    Resolved("batch.slicing", ("model.", "data."), lambda run: run.written.get("batch.slicing") != "auto"),
     Resolved(BASE_HASH, ("model.name",), lambda run: "base_model" in run.summary),
     Resolved("init_from", ("init_from",), lambda run: "data" in run.summary),
 )

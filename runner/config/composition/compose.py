@@ -63,8 +63,6 @@ class Composer:
     def __init__(
         self, config_dirs: Sequence[str] = (), config_name: str | None = None, ask_loader: AskLoader | None = None
     ) -> None:
-        self.always_asks_loader = False
-        """Whether a job's batch must be final before any of its processes starts."""
         self._summary: Config | None = None
         """That of the run whose config.yaml is the primary config."""
         if config_name and os.path.dirname(config_name) and os.path.isfile(config_name):  # Such as a run's config.yaml.
@@ -184,7 +182,7 @@ class Composer:
             return False
         read = references(composed, ("hydra", "data"))
         lacks_rows = "size" in names and (config["batch"]["slices"] or 0) > USUAL["size"]
-        return self.always_asks_loader or lacks_rows or any(is_read(f"batch.{name}", read) for name in names)
+        return lacks_rows or any(is_read(f"batch.{name}", read) for name in names)
 
     def _resolved_job(self, bare: Job, composed: DictConfig, filled: Config) -> Job:
         """`filled` has the values of unset keys."""

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from pydantic import BaseModel, ValidationError
 
 from runner.comm import Channel, Message, network
-from runner.config.identity import differences, experiment_settings
+from runner.config.identity import differences, experiment_settings, key_of
 from runner.config.job import Job
 from runner.contracts import Config, Placement
 from runner.errors import InputError
@@ -50,7 +50,11 @@ def agreed_settings(job: Job) -> Config | None:
         return None
     trainer = job.config["trainer"]
     layout = {"trainer.nodes": trainer["nodes"], "trainer.devices": trainer["devices"]}
-    return {**experiment_settings(job.config), "strategy._target_": job.config["strategy"]["_target_"], **layout}
+    # The data and the model may settle the rest of `batch`, and only the first task knows what a stored run settled.
+    typed = set(map(key_of, job.overrides))
+    settings = experiment_settings(job.config).items()
+    kept = {key: value for key, value in settings if key in typed or not key.startswith("batch.")}
+    return {**kept, "strategy._target_": job.config["strategy"]["_target_"], **layout}
 
 
 def listen(placement: Placement) -> socket.socket:

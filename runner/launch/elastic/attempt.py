@@ -250,9 +250,10 @@ class ElasticAttempt(Attempt):
                 self.roster.add_address(member, message["address"])
             case "admit" if message["number"] == self.roster.number:
                 self._let_in(message["step"])
-            case "link_failed" if message["number"] == self.roster.number and not self._failed_link:
-                text = f"{process} lost its link to another replica: {message['text']}."
-                self._failed_link = message["number"], time.monotonic() + CAUSE_SECONDS, text
+            case "link_failed" if message["number"] == self.roster.number:
+                if not self._failed_link or self._failed_link[0] != self.roster.number:
+                    text = f"{process} lost its link to another replica: {message['text']}."
+                    self._failed_link = message["number"], time.monotonic() + CAUSE_SECONDS, text
             case "entered":
                 self.roster.without_state.discard(member)
                 self._restarted.discard(member)

@@ -18,6 +18,12 @@ def disagreement(leader: str, ours: Config, other: str, theirs: Config, known: C
             f"{other} has other data than {leader}: {difference}.\n"
             "Give every host the same files, and seed any randomness in the data set from a constant."
         )
+    if (batch := theirs["config"]["batch"]) != ours["config"]["batch"]:
+        key = next(key for key, value in batch.items() if value != ours["config"]["batch"][key])
+        return (
+            f"{other} has found batch.{key}={batch[key]}, and {leader} {ours['config']['batch'][key]}.\n"
+            f"Give every host the same code and data, or set batch.{key}."
+        )
     if files := changed_files(present(ours["sources"]) | known, present(theirs["sources"])):
         return f"{other} has other code than {leader}, in {listed(files)}.\nGive every host the same files."
     return None

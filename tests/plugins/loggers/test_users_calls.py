@@ -45,12 +45,12 @@ def pixels(file):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layout,kind",
-    [([], ""), (ddp(2), ""), (ddp(2), "Manual"), (parameter_server(2), "")],
-    ids=["single", "ddp", "virtual ranks", "server"],
+    [([], ""), (ddp(2), ""), (ddp(2), "Manual"), ([*parameter_server(2), "batch.slicing=step"], "")],
+    ids=["single", "ddp", "manual", "server"],
 )
 def test_each_call_reaches_the_one_wandb_run_once_and_changes_no_bit(train, layout, kind):
     run = train(*project(f"{kind}ForWandb"), *layout, "logger=wandb", "trainer.log_every_n_steps=50")
-    assert run.summary["exact"] and run.fingerprint == train(*project(f"{kind}Quiet")).fingerprint
+    assert run.summary["exact"] and run.fingerprint == train(*project(f"{kind}Quiet"), *layout[3:]).fingerprint
     (folder,) = offline_runs(run.folder)
     history = [entry["item"] for entry in of_type(entries(folder), "history")]
 

@@ -22,14 +22,16 @@ def reference(output):
 
 @pytest.mark.slow
 def test_a_sound_cnn_agrees_and_leaves_nothing_behind(verify, tmp_path):
-    output = verify("model=cnn", "model.batch_norm=true", "model.dropout=0.2", "--steps", "2")
+    output = verify("model=cnn", "model.batch_norm=true", "model.dropout=0.2", "batch.size=96", "--steps", "2")
     assert output.count(f"agrees   {reference(output)}") == 3
     assert "DDP, 3 replicas" in output and "parameter server, 3 workers" in output
     assert list(tmp_path.iterdir()) == []
 
 
 def test_state_outside_buffers_is_named(verify):
-    output = verify(model("CountsCalls"), "strategy=ddp", "trainer.nodes=2", "--steps", "2", code=1)
+    output = verify(
+        model("CountsCalls"), "batch.slicing=step", "strategy=ddp", "trainer.nodes=2", "--steps", "2", code=1
+    )
     assert "[DDP, 2 replicas] The layouts differ in the forward pass or gradients" in output
     # The second of two replicas begins with the fifth of eight slices.
     assert "step 1, slice 4, on replica 1: the loss. The gradient of layer.weight follows." in output
@@ -37,8 +39,8 @@ def test_state_outside_buffers_is_named(verify):
 
 
 def test_a_cache_that_no_audit_can_see_is_found_by_a_fresh_process(verify, train):
-    # Its file speaks of ranks, and the trial of one slice for meetings would fill the cache alike in every process.
-    experiment = [model("CachesItsFirstRows"), "trainer.virtual_ranks=false"]
+    # The probe of batch.slicing=auto would fill the cache alike in every process.
+    experiment = [model("CachesItsFirstRows"), "batch.slicing=step"]
     assert train(*experiment, "trainer.max_steps=2").summary["exact"]
     output = verify(*experiment, "strategy=ddp", "trainer.nodes=2", "--steps", "2", code=1)
     assert "step 1, slice 4, on replica 1: the loss." in output and "such as a cache" in output
@@ -63,7 +65,6 @@ def test_data_seeded_by_the_process_id(verify, data):
     ("overrides", "kind", "place"),
     [
         ([model("ReadsRank")], "the forward pass or gradients", "step 1, slice 4, on replica 1: the loss"),
-        ([model("AsksTorchForRank")], "the forward pass or gradients", "step 1, slice 4, on replica 1: the loss"),
         ([model("ScalesGradientByRank")], "the forward pass or gradients", "replica 1: the gradient of layer.bias."),
         # The engine's own checks end these three.
         ([model("StartsFromRank")], "the starting weights", "before step 1, on replica 1: the tensor layer.bias."),
@@ -74,13 +75,19 @@ def test_data_seeded_by_the_process_id(verify, data):
             "after step 2, on replica 1: the tensor layer.bias.",
         ),
     ],
-    ids=["environment", "torch", "gradient", "start", "data", "callback"],
+    ids=["environment", "gradient", "start", "data", "callback"],
 )
 def test_a_part_that_reads_its_rank(verify, overrides, kind, place):
     output = verify(*overrides, "strategy=ddp", "trainer.nodes=2", "--steps", "2", code=1)
     assert f"[DDP, 2 replicas] The layouts differ in {kind}." in output
     assert place in output and "reads its rank" in output
     assert "Two runs" not in output and "Error" not in output and "Traceback" not in output
+
+
+@slow
+@pytest.mark.parametrize("slicing", ["step", "networks"])
+def test_a_model_that_asks_torch_for_its_rank_finds_one_device(verify, slicing):
+    assert "All layouts agree" in verify(model("AsksTorchForRank"), f"batch.slicing={slicing}", "--steps", "2")
 
 
 @slow

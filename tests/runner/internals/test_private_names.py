@@ -17,7 +17,10 @@ def torch_owners():
     from torch.distributed.tensor import DTensor
 
     ddp = torch.nn.parallel.DistributedDataParallel
-    return [torch, torch._C, torch.zeros(1), torch.nn.Module(), torch.autograd.Variable, ddp, DTensor]
+    modules = [torch, torch._C, torch._C._autograd, torch.autograd.forward_ad, torch.distributed.distributed_c10d]
+    modules += [torch.nn.modules.module, torch.nn.utils.parametrize]
+    node = type("Custom", (torch.autograd.Function,), {})._backward_cls
+    return [*modules, torch.zeros(1), torch.nn.GRU(1, 1), torch.autograd.Variable, ddp, DTensor, node]
 
 
 def fsdp_owners():
@@ -65,7 +68,15 @@ def lightning_owners():
     # It sets this one only in its last epoch.
     assert "self._accumulate_grad_batches =" in inspect.getsource(type(averaging))
     averaging._accumulate_grad_batches = 1
-    return [trainer, trainer.strategy, module, *loops, averaging, pl.utilities.CombinedLoader([])]
+    return [
+        trainer,
+        trainer.strategy,
+        module,
+        *loops,
+        averaging,
+        pl.callbacks.ModelPruning("l1_unstructured"),
+        pl.utilities.CombinedLoader([]),
+    ]
 
 
 def hydra_owners():

@@ -36,7 +36,7 @@ def test_a_replica_that_exits_is_named_with_its_code(train):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals")
 def test_a_signal_without_a_name_is_given_by_its_number(train):
-    result = train(*ddp(2), *STEPS, *part("data", rows), *part("model", Signalled), code=1)
+    result = train(*ddp(2), *STEPS, *part("data", rows), *part("model", Signalled), "batch.slicing=step", code=1)
     assert f"was killed by signal {signal.SIGRTMIN + 1} at step 1" in result.stderr
 
 

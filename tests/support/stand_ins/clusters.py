@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 from torch import nn
 
+from runner.engine.device.capture import is_capturing
 from tests.support.runs import wait_until
 
 LOOPBACK = "127.0.0.1"
@@ -104,7 +105,7 @@ class Braked(nn.Sequential):
         )
 
     def forward(self, rows):
-        if self.training and "BRAKE" in os.environ:
+        if self.training and "BRAKE" in os.environ and not is_capturing():  # As a probe is.
             with suppress(FileNotFoundError):
                 Path(os.environ["BRAKE"], os.environ["TASK"]).touch()
                 time.sleep(0.5)

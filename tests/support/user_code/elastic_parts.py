@@ -49,7 +49,7 @@ class Mortal(Faulty):
 
 
 class Meeting(pl.LightningModule):
-    """Its slices wait for each other in the middle of a step, and it counts through each epoch."""
+    """Its step needs the whole batch, and it counts through each epoch."""
 
     def __init__(self, input_shape, num_outputs, is_manual=False):
         super().__init__()

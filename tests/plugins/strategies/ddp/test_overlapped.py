@@ -35,6 +35,6 @@ class Slow(nn.Sequential):
 @pytest.mark.parametrize(("slow", "share"), [("backward", 0), ("sum", 1)])
 def test_the_sum_is_waiting_and_the_backward_pass_is_not(train, width, slow, share):
     model, steps = own("model", Slow, width=width, slow=slow), ["trainer.max_steps=3", "trainer.log_every_n_steps=1"]
-    run = train(model, own("data", parts.points), *ddp(2), "parity=fast", *steps)
+    run = train(model, own("data", parts.points), *ddp(2), "parity=fast", "batch.slicing=step", *steps)
 
     assert [record["waiting_share"] for record in run.records] == pytest.approx([share] * 3, abs=1e-4)

@@ -45,7 +45,7 @@ def cnn():
 def tangled(**arguments):
     """An epoch ends with 2 rows, and validation has 2 slices, so a third replica is idle in both."""
     model, data = own("model", Tangled, **arguments), own("data", points, rows=34)
-    return [model, data, "batch.size=16", "batch.eval_rows=6", "trainer.max_epochs=2"]
+    return [model, data, "batch.size=16", "batch.eval_rows=6", "batch.slicing=step", "trainer.max_epochs=2"]
 
 
 def outcome(run):
@@ -154,6 +154,7 @@ def test_a_write_that_would_be_lost_is_refused(train):
 def test_stochastic_weight_averaging(train):
     averaging = callbacks(StochasticWeightAveraging={"swa_lrs": 0.05, "swa_epoch_start": 1, "annealing_epochs": 1})
     experiment = [own("model", Buffered), own("data", points), averaging, "batch.slices=2", "trainer.max_epochs=3"]
+    experiment += ["batch.slicing=step"]
     assert outcome(train(*experiment, *fsdp(2))) == outcome(train(*experiment))
 
 

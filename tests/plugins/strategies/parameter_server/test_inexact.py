@@ -23,6 +23,7 @@ def tally(train):
             *["task=regression", f"task.loss._target_={mean_output.__module__}.mean_output", "optimizer.lr=1"],
             *[f"batch.size={BATCH}", "batch.slices=4", f"trainer.max_epochs={epochs}", "trainer.log_every_n_steps=1"],
             *parameter_server(workers, servers),
+            "batch.slicing=step",
             *overrides,
         )
 

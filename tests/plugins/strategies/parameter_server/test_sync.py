@@ -89,6 +89,7 @@ def test_more_servers_than_tensors(train):
 def test_tied_frozen_and_unused_parameters_over_two_servers(train, precision):
     experiment = [own("model", parts.Awkward), own("data", parts.points), "batch.size=8", "optimizer=adamw"]
     experiment += ["trainer.max_epochs=3", "trainer.log_every_n_steps=1", f"trainer.precision={precision}"]
+    experiment += ["batch.slicing=step"]
     spread, alone = train(*experiment, *parameter_server(2, servers=2)), train(*experiment)
     assert outcome(spread) == outcome(alone)
     assert history(spread, "loss_scale") == history(alone, "loss_scale")

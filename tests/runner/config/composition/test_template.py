@@ -124,7 +124,7 @@ def test_the_trainer_groups_other_keys_get_what_to_set(job, command, capsys):
     job("trainer=default", "trainer.default_root_dir=elsewhere")
     assert "Set hydra.run.dir" in capsys.readouterr().err
     refused = command(*PROJECT, "trainer=ddp", code=2).stderr
-    assert all(remedy in refused for remedy in ("strategy=ddp", "trainer.nodes", "SyncBatchNorm"))
+    assert all(remedy in refused for remedy in ("strategy=ddp", "trainer.nodes"))
     unmet = command(*PROJECT, "trainer=default", "trainer.deterministic=true", "parity=fast", code=2).stderr
     assert "parity=exact" in unmet
 

@@ -85,7 +85,7 @@ def test_replicas_that_are_started_again_get_the_state_from_a_peer(mortal, train
     assert [path.name for path in run.folder.glob("checkpoints/epoch=*")] == [f"epoch=2-step={STEPS}.ckpt"]
 
 
-def test_a_module_whose_slices_meet_loses_and_regains_a_replica(mortal, train):
+def test_a_whole_step_loses_and_regains_a_replica(mortal, train):
     module = [f"model._target_={elastic_parts.__name__}.Meeting", "trainer.accumulate_grad_batches=2"]
     run = mortal("0:3:slice", *module, *ddp(2), "strategy.min_replicas=1", "trainer.max_restarts=1", hold=3)
     single = train(*EXPERIMENT, *module)
@@ -96,10 +96,10 @@ def test_a_module_whose_slices_meet_loses_and_regains_a_replica(mortal, train):
     assert accuracies[0] == accuracies[1]
 
 
-def test_a_manual_step_is_not_repeated_from_its_middle(mortal, train):
+def test_a_manual_step_goes_on_from_its_middle(mortal, train):
     module = [f"model._target_={elastic_parts.__name__}.Meeting", "+model.is_manual=true"]
     run = mortal("1:7:slice", *module, *ddp(2), "strategy.min_replicas=1")
-    assert "Going on from step 5." in run.stdout
+    assert "Restarting" not in run.output and run.summary["membership"][0]["change"] == "replica 1 left"
     assert run.fingerprint == train(*EXPERIMENT, *module).fingerprint
 
 

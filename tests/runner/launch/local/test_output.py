@@ -55,7 +55,8 @@ def test_a_death_is_reported_with_the_last_lines_alone(train):
 
 @pytest.mark.slow
 def test_an_endless_flood_is_found_stuck(train):
-    run = train(own("model", Floods, how="for ever"), own("data", parts.points), "trainer.timeout=2", code=1)
+    model = own("model", Floods, how="for ever")
+    run = train(model, own("data", parts.points), "batch.slicing=step", "trainer.timeout=2", code=1)
 
     assert "is stuck at step 1" in run.stderr and "in forward" in run.stderr
     (run.folder / "logs/replica-0.log").unlink()
