@@ -24,8 +24,8 @@ FAST = [*EXACT, "parity=fast", "trainer.threads=1"]
 LAYOUTS = {
     "fast": FAST,
     "fast, 8 slices": [*FAST, "batch.slices=8"],
-    "exact": EXACT,
-    "server": ["strategy=parameter_server", "trainer.nodes=2"],
+    "exact": [*EXACT, "batch.slices=8"],  # The CNN has BatchNorm, and would take 2.
+    "server": ["strategy=parameter_server", "trainer.nodes=2", "batch.slices=8"],
 }
 # A machine's speed drifts within seconds, so those that are compared take their turns side by side.
 TURNS = {

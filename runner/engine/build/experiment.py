@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, cast
 
 import torch
+from pytorch_lightning import LightningDataModule
 
 from runner.config.batching import Batching, check
 from runner.config.build import build
@@ -85,6 +86,10 @@ class Experiment:
         return bool(self.callbacks) or self.learner.has_hooks
 
     @property
+    def datamodule(self) -> LightningDataModule | None:
+        return datamodule_of(self.source)
+
+    @property
     def hooks_reach_slices(self) -> bool:
         """Whether the processes that compute slices are those that run the hooks."""
         return self.batching.strategy.lets_slices_meet or self.batching.strategy.shards_model
@@ -144,7 +149,7 @@ class Experiment:
         if isinstance(self.source, Loaded):
             self.warnings += self.source.warnings
             self._more_facts["was_split_again"] = self.source.was_split_again
-        self.data, self.datamodule = Data(self.source), datamodule_of(self.source)
+        self.data = Data(self.source)
         self._plan_batches()
 
     def _plan_batches(self) -> None:

@@ -97,6 +97,7 @@ def test_an_asynchronous_run_loses_and_repeats_no_batch(train, command):
         own("model", resume_parts.StoppableTally, rows=64, workers=2),
         "task=regression",
         f"task.loss._target_={server_parts.__name__}.mean_output",
+        "batch.slicing=step",
     ]
     settings = ["optimizer.lr=1", "batch.size=4", "batch.slices=1", "trainer.max_epochs=3", EVERY_STEP]
     for step in (5, 10):  # The first worker leaves with a batch undone, and the second stops the run.

@@ -111,7 +111,7 @@ def test_an_optimizer_that_looks_at_whole_tensors(train, optimizer):
 
 
 def test_a_weight_that_the_step_writes_to_is_kept_whole(train):
-    experiment = [own("model", zoo.Teacher, how="data"), own("data", zoo.rows), *STEPS[:2]]
+    experiment = [own("model", zoo.Teacher, how="data"), own("data", zoo.rows), *STEPS[:2], "batch.slicing=step"]
     assert outcome(train(*experiment, *fsdp(2), "strategy.units=[]")) == outcome(train(*experiment))
 
 
