@@ -18,7 +18,7 @@ from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.datamodule import Loaded
 from runner.engine.lightning.hooks import TRANSFER_HOOKS, names_in, overrides
 from runner.engine.networks.network import Call
-from runner.engine.networks.probe import HOOKS, NAN, probe
+from runner.engine.networks.probe import CHAINED, HOOKS, NAN, probe
 from runner.engine.state.calls import replace_tensors
 from runner.engine.state.code import texts
 from runner.engine.state.tracked import TrackedState
@@ -110,7 +110,8 @@ def model_obstacle(model: nn.Module, inputs: Any) -> str | None:
     call = Call(model, model, [inputs], {})
     if not call.rows:
         return "takes no tensor that holds the rows"
-    return probe(call, even_ranges(call.rows, 2)).obstacle if call.rows > 1 else None
+    obstacle = probe(call, even_ranges(call.rows, 2)).obstacle if call.rows > 1 else None
+    return None if obstacle == CHAINED else obstacle  # A slice that runs the whole step joins no outputs.
 
 
 def refuse_unserved(slicing: str, requirement: str | None, cause: str | None, strategy: Strategy) -> None:

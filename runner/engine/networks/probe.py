@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from runner.engine.device.capture import Capture
 from runner.engine.device.digests import digest
@@ -39,6 +40,8 @@ NOISE = {"rand", "rand_like", "randn", "randn_like", "normal_", "uniform_", "ber
 # On a GPU, an index beyond a slice's rows ends the process.
 INDEXING = ("__getitem__", "__setitem__", "index_", "gather", "scatter", "take", "embedding")
 HOOKS, NAN = "has hooks", "returns NaN"
+# Joined outputs do not lead to each other, which a hook on a gradient and autograd.grad in the step would rely on.
+CHAINED = "returns a tensor together with one that is computed from it"
 # These draw random numbers or use the batch's statistics only in training mode. With the attribute that has the rate.
 SWITCHED_OFF = {Dropout: "p", nn.MultiheadAttention: "dropout", nn.RNNBase: "dropout", nn.RReLU: "upper", NormBase: ""}
 # Shares of an output's largest value. Kernels round otherwise for another number of rows.
@@ -79,7 +82,7 @@ class Probe:
     def __init__(self, call: Call, watched: Any) -> None:
         self._call, self._watched = call, watched
         self._modes: Swaps = []
-        self._draws = False
+        self._draws = self._is_chained = False
         for layer in call.layers:
             for kind, rate in SWITCHED_OFF.items():
                 if isinstance(layer, kind) and layer.training:
@@ -110,7 +113,7 @@ class Probe:
             self._compare(outputs, whole, dimensions, part)
             if number < 2:
                 self._compare(outputs, self._run(everything, kept=part)[1], dimensions, part)
-        return Verdict(None, dimensions, self._draws)
+        return Verdict(CHAINED) if self._is_chained else Verdict(None, dimensions, self._draws)
 
     def _compare(self, alone: list[Tensor], whole: list[Tensor], dimensions: list[int], part: range) -> None:
         for ours, theirs, dimension in zip(alone, whole, dimensions, strict=True):
@@ -155,7 +158,7 @@ class Probe:
             raise Unsliceable(f"changes {changed[0]}")
         if generators != digest(generator_states()):
             raise Unsliceable("draws random numbers that are not each row's own")
-        _check_graph(outputs, {*inputs, *aliases})
+        self._is_chained |= _check_graph(outputs, {*inputs, *aliases})
         self._draws |= bool(spy.draws)
         return outline(result, _form), [output.detach() for output in outputs]
 
@@ -192,6 +195,8 @@ class Spy(WriteSpy):
             raise Unsliceable("reads a tensor's values on the host")
         if name in REFUSED or named.get("generator") is not None:
             raise Unsliceable(f"calls {name}")
+        if named.get("scale_grad_by_freq"):
+            raise Unsliceable("scales its gradients by counts over all rows")
         if name in DROPOUTS and "p" in named:
             if named["p"] and not self._has_rows(arguments[0]):
                 raise Unsliceable("draws random numbers that are not each row's own")
@@ -289,10 +294,14 @@ def _row_dimension(alone: Tensor, whole: Tensor, rows: int) -> int:
     return differing[0]
 
 
-def _check_graph(outputs: Sequence[Tensor], leaves: set[Tensor]) -> None:
-    """The backward pass must reach only the slice's own leaves, and must run none of the user's code."""
+def _check_graph(outputs: Sequence[Tensor], leaves: set[Tensor]) -> bool:
+    """The backward pass must reach only the slice's own leaves, and must run none of the user's code.
+
+    Returns whether one output is computed from another.
+    """
     pending: list[Any] = [output.grad_fn for output in outputs]
-    seen = set()
+    returned = {get_gradient_edge(output)[:2] for output in outputs if output.requires_grad}
+    seen, is_chained = set(), False
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue
@@ -301,4 +310,6 @@ def _check_graph(outputs: Sequence[Tensor], leaves: set[Tensor]) -> None:
             raise Unsliceable("uses a trained tensor that is none of its parameters")
         if (kind := custom_function(node)) and not kind.__module__.startswith(TRUSTED):
             raise Unsliceable(f"has a backward pass of its own, in {kind.__name__}")
+        is_chained |= not returned.isdisjoint(node.next_functions)
         pending += [earlier for earlier, _ in node.next_functions]
+    return is_chained

@@ -80,6 +80,7 @@ APART = {
     "time first inside": (lambda self, ids: self.recurrent(self.words(ids.T)), TOKENS),
     "an argument without rows": (lambda self, x, matrix: x @ matrix, X, torch.eye(4)),
     "nested results": (lambda self, x: {"parts": [x, (None, x)], "kind": "normal"}, X),
+    "two heads": (lambda self, x: ((h := self.linear(x)).tanh(), h.relu()), X),
     "checkpointing": (lambda self, x: checkpoint(self.linear, x, use_reentrant=False), X),
 }
 NOT_APART = {
@@ -118,6 +119,8 @@ NOT_APART = {
     "selected rows": (lambda self, x: x[x[:, 0] < 99], X),
     "its own backward pass": (lambda self, x: Normalise.apply(self.linear(x)), X),
     "a hook on a gradient": (hooks_a_gradient, X),
+    "features beside what follows from them": (lambda self, x: (h := self.linear(x), h.tanh()), X),
+    "gradients by frequency": (lambda self, ids: F.embedding(ids, self.words.weight, scale_grad_by_freq=True), TOKENS),
     "a trained tensor outside": (lambda self, x: x * OUTSIDE, X),
     "a callable that holds rows": (lambda self, x: (x, distributions.AffineTransform(x, 1)), X),
 }
