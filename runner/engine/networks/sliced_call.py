@@ -168,7 +168,7 @@ class SlicedCall:
             of_inputs = [leaf.grad for leaf in inputs]
             for leaf in inputs:
                 leaf.grad = None
-            return of_inputs, take_gradients(dict(zip(names, aliases, strict=True)))
+            return of_inputs, take_gradients(dict(zip(names, aliases, strict=True)), [*gradients, *of_inputs])
 
         return Slice(result, outputs, statistics, backward)
 

@@ -249,8 +249,10 @@ class Contributor:
             parameter.grad = None
 
 
-def take_gradients(leaves: Mapping[str, Tensor]) -> Tensors:
-    gradients, storages = {}, set()
+def take_gradients(leaves: Mapping[str, Tensor], others: Collection[Tensor | None] = ()) -> Tensors:
+    """None of them shares memory with another, or with one of `others`."""
+    gradients = {}
+    storages = {one.untyped_storage() for one in others if one is not None and one.layout == torch.strided}
     for name, leaf in leaves.items():
         if (gradient := leaf.grad) is not None:
             # One memory layout everywhere, since the order of a norm's sum follows it.

@@ -103,6 +103,26 @@ class Ranking(Part):
         return F.softplus(scores - scores[:, None])[y[:, None] > y].mean()
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        return x + self.table.unsqueeze(0)
+
+
+class Skipping(Part):
+    """In a slice of one row, the table's gradient is a view of the one that the skip connection gets too."""
+
+    def __init__(self):
+        super().__init__()
+        self.skip, self.positions = nn.Linear(6, 3), Positions()
+
+    def loss(self, x, y):
+        return F.cross_entropy(self.skip(x) + self.positions(self.net(x)), y)
+
+
 class InBatchNegatives(Part):
     def loss(self, x, y):
         queries, keys = F.normalize(self.net(x)), F.normalize(self.net(self.view(x)))

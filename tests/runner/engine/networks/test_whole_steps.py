@@ -30,6 +30,7 @@ OTHERS = {
     "losses over pairs": together("Survival-Ranking-InBatchNegatives-Triplets-Decorrelating"),
     "noise in the step": together("NoisyNegatives-Mixup-Diffusion"),
     "awkward networks": together("Graph-Hooked-Checkpointed-Recomputing-Normed-MetaLearning"),
+    "slices of one row": together("Skipping", slices=16),
     "hugging face": together("Encoder-OwnLoss"),
     "padded rows": project("LastState", "Padded", trainer={"max_epochs": 1}),
     "None on NaN": project("SkipsNaN"),
