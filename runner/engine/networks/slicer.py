@@ -107,7 +107,7 @@ class Slicer:
         self._calls[name] += 1
         if name not in self.unsliced and (self._calls[name] > MAX_CALLS or len(verdicts) >= MAX_SIGNATURES):
             self.unsliced.append(name)
-        if name in self.unsliced or any(map(self._sees_all_rows, call.layers)):
+        if name in self.unsliced or self._normalises_all_rows(call):
             often = "is called too often, or with too many kinds of arguments"
             self.obstacles[name] = often if name in self.unsliced else "normalises over the whole batch"
             return None
@@ -130,9 +130,10 @@ class Slicer:
             return None
         return signature, self.make_call(name, call, verdict, slices, names, self._work, self._replicas)
 
-    def _sees_all_rows(self, layer: nn.Module) -> bool:
-        is_synced = isinstance(layer, nn.SyncBatchNorm if self._batch_norm_rows else BatchNorm)
-        return is_synced and layer.training
+    def _normalises_all_rows(self, call: Call) -> bool:
+        """More rows than the batch has may be stacked, such as real ones on fake ones. A slice would hold one kind."""
+        kind = nn.SyncBatchNorm if self._batch_norm_rows and call.rows <= self._work.rows else BatchNorm
+        return any(isinstance(layer, kind) and layer.training for layer in call.layers)
 
     def _signature(self, call: Call, fewest_rows: int) -> str:
         """Calls with the same signature share a verdict. Sizes are left out.

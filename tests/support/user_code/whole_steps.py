@@ -629,3 +629,15 @@ class Centring(nn.Module):
 class BeginsCentring(pl.Callback):
     def on_train_batch_start(self, trainer, module, *_):
         module.model.is_centring = trainer.global_step >= 5
+
+
+class Stacking(Step):
+    """Its discriminator gets real rows and fake ones in one call, and must normalise them together."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(6, 1, nn.BatchNorm1d(8))
+
+    def loss(self, x, y):
+        real, fake = self.net(torch.cat([x, x + 3])).chunk(2)
+        return F.softplus(-real).mean() + F.softplus(fake).mean()

@@ -44,6 +44,7 @@ OTHERS = {
     "BatchNorm that a hook unfreezes": project("Unfreezing"),
     "gan with a gradient penalty": project("PenalisedGAN"),
     "BatchNorm in a small batch": project("Normalising"),
+    "BatchNorm over stacked rows": project("Stacking", "Larger", {}, {"rows": 128, "size": 64}),
     "sync_batchnorm": project(
         "Normalising",
         "Larger",
