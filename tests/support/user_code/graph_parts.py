@@ -203,8 +203,8 @@ class Heads(nn.Module):
         self.body, self.second, self.scale = Net(), nn.Linear(3, 2), 1.0
 
     def forward(self, inputs, shift=0.0):
-        logits = self.body(inputs + shift) * self.scale * float(os.environ.get("WEIGHT", 1))
-        return logits, self.second(logits)
+        hidden = self.body(inputs + shift)
+        return hidden * self.scale * float(os.environ.get("WEIGHT", 1)), self.second(hidden)
 
 
 class Whole(pl.LightningModule):
