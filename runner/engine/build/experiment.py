@@ -290,6 +290,8 @@ class Experiment:
     def _use_the_device(self) -> None:
         trainer, process = self.config["trainer"], self.process
         if self.device.type == "cpu":
+            if self.is_whole:
+                machine.keep_freed_memory()
             if trainer["graphs"] is True:
                 self.warnings.append(f"trainer.graphs=true has no effect on a {self.device.type.upper()}.")
             return

@@ -132,7 +132,8 @@ class SlicedCall:
             joined.append(_joined(parts, dimension).to(own.device))
         shares = [len(rows) / self.call.rows for rows in self.slices]
         self.statistics.commit(statistics, lambda: to_device(torch.tensor(shares, dtype=torch.float64), self.device))
-        return joined, [output.requires_grad for output in example.outputs]
+        self.takes_gradients = [output.requires_grad for output in example.outputs]
+        return joined, self.takes_gradients
 
     def _exchange_outputs(self) -> list[Any]:
         held, ours = self.held, None
@@ -160,11 +161,12 @@ class SlicedCall:
             result, outputs = call.run(call.arguments_with(inputs))
 
         def backward(gradients: Sequence[Tensor | None]) -> tuple[list[Tensor | None], Tensors]:
+            is_kept = _is_needed_again([output.requires_grad for output in outputs], gradients)
             pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
             if pairs := [pair for pair in pairs if pair[0].requires_grad]:
                 with _active(swaps):  # Activation checkpointing calls the layers again.
                     roots, given = zip(*pairs, strict=True)
-                    torch.autograd.backward(roots, given, retain_graph=keeps_graph())
+                    torch.autograd.backward(roots, given, retain_graph=is_kept)
             of_inputs = [leaf.grad for leaf in inputs]
             for leaf in inputs:
                 leaf.grad = None
@@ -191,7 +193,7 @@ class SlicedCall:
         return found + [sums.get(name) for name in self.names]
 
     def _exchange_gradients(self, gradients: Sequence[Tensor | None]) -> tuple[list[Any], Tensors]:
-        of_inputs, is_kept = [], keeps_graph()
+        of_inputs, is_kept = [], _is_needed_again(self.takes_gradients, gradients)
 
         def of_weights(index: int) -> Tensors:
             if index not in self._computed:  # A replica that computed it has left an elastic run.
@@ -279,9 +281,14 @@ class Node(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if (call := context.call) is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        if not keeps_graph():
+        if not _is_needed_again(call.takes_gradients, gradients):
             context.call = None
         return None, *(call.differentiable_backward if torch.is_grad_enabled() else call.backward)(gradients)
+
+
+def _is_needed_again(takes_gradients: Sequence[bool], gradients: Sequence[Tensor | None]) -> bool:
+    """Whether a graph must outlive this backward pass. An output that it leaves out may get a pass of its own."""
+    return keeps_graph() or any(takes and one is None for takes, one in zip(takes_gradients, gradients, strict=True))
 
 
 def _joined(parts: Sequence[Tensor], dimension: int) -> Tensor:

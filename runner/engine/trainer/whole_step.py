@@ -6,6 +6,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 
 from runner.contracts import Measure
@@ -62,9 +63,7 @@ class WholeStep:
             tracer.begin_slice(work.number + 1, 0, self._batch)
         self._losses: list[Tensor] = []
         self._measure = Measure(torch.zeros(()), 0)
-        probes_again = is_audited(work.number + 1) or (experiment.has_hooks and place.batch_idx == 0)
-        with self._slicer.slicing(work, probes_again):
-            self._outputs = lightning.optimize(self._trainer, self._batch, place.batch_idx)
+        self._outputs = lightning.optimize(self._trainer, self._batch, place.batch_idx)
         measure = self._measure
         if self._losses and not experiment.module.automatic_optimization and not measure.weight:
             # For the record, since such a step seldom returns a loss.
@@ -85,9 +84,14 @@ class WholeStep:
         lightning.end_logging(self._trainer)
 
     def _training_step(self, batch: Any, index: int) -> Any:
-        experiment = self._experiment
-        with experiment.precision.computing(), SliceCalls(counts=True) as calls:
-            output, measure = experiment.learner.run_whole(batch, index, self._work.rows)
+        experiment, work = self._experiment, self._work
+        probes_again = is_audited(work.number + 1) or (experiment.has_hooks and index == 0)
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]
+        try:
+            with self._slicer.slicing(work, probes_again), experiment.precision.computing(), SliceCalls(True) as calls:
+                output, measure = experiment.learner.run_whole(batch, index, work.rows)
+        finally:
+            rank_zero_only.rank = self._strategy.global_rank  # type: ignore[attr-defined]
         self._measure = calls.added_to(measure.detached())
         return output
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+from pytorch_lightning.utilities import rank_zero_only
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
@@ -629,6 +630,39 @@ class Centring(nn.Module):
 class BeginsCentring(pl.Callback):
     def on_train_batch_start(self, trainer, module, *_):
         module.model.is_centring = trainer.global_step >= 5
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.probe = nn.Linear(6, 3), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.body(x), self.probe(x)
+
+
+class OnlineProbe(Step):
+    def __init__(self):
+        super().__init__()
+        self.net, self.automatic_optimization, self.scale = TwoHeads(), False, 1.0
+
+    @rank_zero_only
+    def calibrate(self, x):
+        self.scale = 1 / self.net(x)[0].detach().std()
+
+    def training_step(self, batch, batch_idx):
+        self.calibrate(batch[0])
+        self.optimizers().zero_grad()
+        for logits in self.net(batch[0]):
+            self.manual_backward(F.cross_entropy(logits * self.scale, batch[1]))
+        self.optimizers().step()
+
+    def loss(self, x, y):
+        return F.cross_entropy(self.net(x)[1], y)
+
+    def on_after_backward(self):
+        if self.trainer.is_global_zero:
+            self.net(torch.ones(16, 6).to(self.net.body.weight))
 
 
 class Stacking(Step):

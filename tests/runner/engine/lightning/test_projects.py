@@ -94,7 +94,7 @@ def test_stock_weights_and_one_fingerprint_on_gpus(train, name):
     project = ALL[name]
     run = train(*project.overrides, GPU)
     assert run.summary["exact"] and "Restarting" not in run.stderr, run.output
-    if not project.is_random:
+    if not project.is_random and name != "vae":  # The oracle draws its noise on the CPU.
         assert_as_stock(run, project)
     spread = train(
         *project.overrides, GPU, *(ddp(1, 2) if run.config["batch"]["slices"] > 1 else ["trainer.graphs=false"])

@@ -43,6 +43,7 @@ OTHERS = {
     "logging in forward": project("LogsInForward"),
     "BatchNorm that a hook unfreezes": project("Unfreezing"),
     "gan with a gradient penalty": project("PenalisedGAN"),
+    "a backward pass for each output, and a call on rank zero": project("OnlineProbe"),
     "BatchNorm in a small batch": project("Normalising"),
     "BatchNorm over stacked rows": project("Stacking", "Larger", {}, {"rows": 128, "size": 64}),
     "sync_batchnorm": project(
