@@ -118,7 +118,7 @@ def test_a_recipe_that_sets_the_usual_values_wins_over_the_loaders(train):
 def test_verify_takes_its_layouts_from_the_loader_and_plan_refuses_what_training_would(command):
     experiment = project("Scored", "Loaders", "trainer.accelerator=cpu")
 
-    assert "a batch of 8 rows" in command("verify", "--steps=2", *experiment).stdout
+    assert "A batch has 8 rows" in command("verify", "--steps=2", *experiment).stdout
     assert "optimizer=adam" in command("plan", *experiment, "optimizer=adam", code=2).stderr
 
 
