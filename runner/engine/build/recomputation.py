@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from runner.engine.build.blocks import repeated_blocks
 from runner.engine.device.determinism import is_strict
 from runner.engine.device.digests import digest_on_device
-from runner.engine.device.transfer import map_tensors
+from runner.engine.device.transfer import tensors_in
 from runner.engine.state.calls import Arguments, Surroundings
 from runner.engine.step.logger_calls import SliceCalls
 from runner.errors import InputError
@@ -86,7 +86,7 @@ class Checkpointed:
                 raise self._unrepeatable("has an input that is changed in place before the backward pass")
             self._repeats += 1
             with surroundings.restored(), SliceCalls(counts=False):
-                again = _tensors(given.call(forward))
+                again = tensors_in(given.call(forward))
                 if expected and expected != [digest_on_device(again)]:
                     raise self._unrepeatable("gives other values when it is computed again")
             return None
@@ -95,8 +95,8 @@ class Checkpointed:
             # torch looks at the inputs to see whose autocast to restore.
             output = checkpoint(run, torch.empty(0, device=given.device), use_reentrant=False, preserve_rng_state=False)
         given.end_first_call()
-        if is_compared and any(tensor.requires_grad for tensor in _tensors(output)):
-            expected.append(digest_on_device(_tensors(output)))
+        if is_compared and any(tensor.requires_grad for tensor in tensors_in(output)):
+            expected.append(digest_on_device(tensors_in(output)))
         return output
 
     def _compiled_forward(self) -> Callable[..., Any]:
@@ -110,12 +110,6 @@ class Checkpointed:
             f"{self._name} {fault}, so its gradients would be wrong.\n"
             f"Set {KEY}=false, or to a list of classes without {type(self._block).__name__}."
         )
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
 
 
 def _is_any_in(names: set[str], others: Callable[[], Collection[str]]) -> bool:

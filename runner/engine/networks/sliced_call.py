@@ -208,7 +208,8 @@ class SlicedCall:
         ours = {span: tree.fold(span, of_weights, add_tensors) for span in tree.subtrees(self.held, count)}
         used = sorted({name for sums in ours.values() for name in sums})
         messages = exchange(self._replicas, f"the backward pass of {self.name}", [of_inputs, used])
-        names = [name for name in self.names if name in {name for _, theirs in messages for name in theirs}]
+        used_by_any = {name for _, theirs in messages for name in theirs}
+        names = [name for name in self.names if name in used_by_any]
         sums = self._replicas.sum_gradients(self.work, ours, names) if names else {}
         return [one for some, _ in messages for one in some], move_all(sums, self.device)
 
