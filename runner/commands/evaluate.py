@@ -18,7 +18,7 @@ from runner.launch.supervisor import run_in_scratch
 from runner.records.checks.base_model import base_difference
 from runner.records.checks.facts import changed_files, listed
 from runner.records.folder import CONFIG, ENCODING, WEIGHTS, StoredRun
-from runner.records.outputs import check_outputs, output_path, write_output
+from runner.records.outputs import add_outputs, claimed_outputs, write_output
 from runner.records.terminal import report
 from runner.records.terminal.console import Console
 from runner.records.weights import WEIGHTS_CHOICES, weights_file
@@ -37,7 +37,11 @@ def main(arguments: Sequence[str]) -> int:
         return run_in_scratch(job).code
     stored = StoredRun(options.folder, options.folder)
     _, job = stored_job(composer, stored, options.overrides)
-    check_outputs({"--predictions": options.predictions, "--json": options.json}, [stored.path], _data_files(job))
+    with claimed_outputs(options, [stored.path], _data_files(job)):
+        return _evaluate(job, stored, options)
+
+
+def _evaluate(job: Job, stored: StoredRun, options: Namespace) -> int:
     _score_only(job, stored, options)
     ended = run_in_scratch(job)
     if ended.code:
@@ -64,11 +68,8 @@ def main(arguments: Sequence[str]) -> int:
 def _parse(arguments: Sequence[str]) -> Namespace:
     parser = experiment_parser("evaluate", __doc__, folder="the run's folder")
     parser.add_argument("--weights", choices=WEIGHTS_CHOICES, default="final", help="last: the newest checkpoint")
-    parser.add_argument(
-        "--predictions", type=output_path, help="write one line per row, in order, to this .csv, .tsv or .jsonl file"
-    )
     parser.add_argument("--split", choices=("train", "val", "test"), help="score this alone; else val and test")
-    parser.add_argument("--json", type=output_path, help="write the metrics and the fingerprint to this file")
+    add_outputs(parser, predictions="each row's, in order, as .csv, .tsv or .jsonl", json="the metrics and fingerprint")
     return parser.parse_intermixed_args(arguments)
 
 

@@ -1,15 +1,15 @@
 """Files that the user names for a command to write."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from runner.config.places import local_path
 from runner.errors import InputError
-from runner.files import replacing, to_bytes
-from runner.records.folder import CHECKPOINTS, ENCODING, RECORDS
+from runner.files import claimed_output, is_run_file, replacing, to_bytes
 
 
 def output_path(typed: str) -> Path:
@@ -17,24 +17,46 @@ def output_path(typed: str) -> Path:
     return Path(os.path.expanduser(local_path(typed)))
 
 
-def check_outputs(outputs: Mapping[str, Path | None], runs: Sequence[Path], data: Sequence[Path] = ()) -> None:
-    """Refuse, before any slow work, an output that would replace a part of a run, the data or another output.
+def add_outputs(parser: ArgumentParser, **contents: str) -> None:
+    """A flag for each kind of output, which writes the given content to a file, and --force."""
+    for kind, content in contents.items():
+        parser.add_argument(f"--{kind}", type=output_path, metavar="FILE", help=f"write {content}")
+    parser.add_argument("--force", action="store_true", help="replace a file that is not this flag's earlier output")
+    parser.set_defaults(outputs=list(contents), command=parser.prog)
 
-    `outputs` has each flag's path, or None if the flag was not given.
+
+@contextmanager
+def claimed_outputs(options: Namespace, runs: Sequence[Path], data: Sequence[Path] = ()) -> Iterator[list[Path]]:
+    """Around the work of a command that has called `add_outputs`. Gives the paths that the user has named.
+
+    Not even --force replaces what the command reads, which is `runs` and `data`.
     """
+    named = {f"--{kind}": path for kind in options.outputs if (path := getattr(options, kind))}
     taken = {path.resolve(): "the data" for path in data}
-    taken |= {(run / name).resolve(): "a part of a run" for run in runs for name in (*RECORDS, ENCODING)}
+    with ExitStack() as claims:
+        for flag, path in named.items():
+            target = path.resolve()
+            if target in taken:
+                raise InputError(f"{flag} {path} would overwrite {taken[target]}. Name another file.")
+            if any(is_run_file(target, run.resolve()) for run in runs):
+                raise InputError(f"{flag} {path} would overwrite a part of a run. Name another file.")
+            if path.exists() and not path.is_file():
+                raise InputError(f"{flag} {path} is no regular file. Name one.")
+            try:
+                claims.enter_context(claimed_output(path, f"{options.command} {flag}", options.force))
+            except OSError as error:
+                raise InputError(
+                    f"{flag} {path} would replace a file that is not its own earlier output.\n"
+                    "Name another file, or pass --force."
+                ) from error
+            taken[target] = f"the output of {flag}"
+        yield list(named.values())
+
+
+def check_outputs(outputs: dict[str, Path | None], runs: Sequence[Path]) -> None:
     for flag, path in outputs.items():
-        if path is None:
-            continue
-        target = path.resolve()
-        if path.exists() and not path.is_file():
-            raise InputError(f"{flag} {path} is no regular file. Name one.")
-        if target in taken:
-            raise InputError(f"{flag} {path} would overwrite {taken[target]}. Name another file.")
-        if any(target.is_relative_to((run / CHECKPOINTS).resolve()) for run in runs):
-            raise InputError(f"{flag} {path} lies among a run's checkpoints. Name another file.")
-        taken[target] = f"the output of {flag}"
+        if path and any(is_run_file(path.resolve(), run.resolve()) for run in runs):
+            raise InputError(f"{flag} {path} would overwrite a part of a run. Name another file.")
 
 
 @contextmanager
