@@ -1,9 +1,11 @@
-"""How the batch and the rate follow `scaling.factor`."""
+"""How the batch and the learning rate follow `scaling.factor`."""
 
 import math
 from dataclasses import dataclass, replace
 
-from runner.contracts import Recipe
+from runner.contracts import Config, Recipe
+
+MAX_WARMUP_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,15 @@ class Linear:
     """Grow the batch and the rate together, warming up from the base rate (Goyal et al. 2017)."""
 
     factor: int
-    warmup_steps: int
+    warmup_steps: int | None
 
     def apply(self, base: Recipe) -> Recipe:
-        warmup_steps = self.warmup_steps if self.factor > 1 else 0
+        warmup_steps = (self.warmup_steps or 0) if self.factor > 1 else 0
         return replace(base.grown(self.factor), lr=base.lr * self.factor, warmup_steps=warmup_steps)
+
+    def for_length(self, steps: int) -> Config:
+        """The unset settings, for a run of so many steps. They are stored with its config."""
+        return {"warmup_steps": min(MAX_WARMUP_STEPS, steps // 10)} if self.warmup_steps is None else {}
 
 
 @dataclass(frozen=True)

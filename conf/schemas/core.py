@@ -165,7 +165,7 @@ class Scaling(Schema):
 
 
 class LinearScaling(Scaling):
-    warmup_steps: Natural
+    warmup_steps: Natural | None
 
 
 class Wandb(Schema):

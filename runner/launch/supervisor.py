@@ -107,8 +107,8 @@ def _attempt_until_over(run: Run, hosts: Hosts, interruption: Interruption) -> O
         elif count:
             how = f" ({count})"
             absences.left_out.clear()
-        else:
-            return outcome
+        else:  # No signal has come, so a run that stopped short has reached a sweep's rung.
+            return Outcome("pruned") if outcome.status == "interrupted" and job.mode.pause_at else outcome
         run.console.end_progress()
         run.console.warn(f"Warning: {outcome.message}\nRestarting from the last checkpoint{how}.")
 

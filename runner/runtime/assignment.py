@@ -24,6 +24,8 @@ class Mode:
     """Offered to the data's `_target_`."""
     run_id: str | None = None
     """The run whose weights are evaluated."""
+    pause_at: float | None = field(default=None, compare=False)
+    """In a sweep with halving: the share of its steps after which the run validates, saves and stops."""
 
     @property
     def needs_every_process(self) -> bool:
