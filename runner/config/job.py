@@ -35,3 +35,5 @@ class Job:
     mode: Mode = field(default_factory=Mode)
     sweep: str | None = None
     name: str | None = None
+    setting: str | None = None
+    """In a sweep: its name without the seed and the fold, which its repeats share."""

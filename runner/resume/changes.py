@@ -34,8 +34,9 @@ def carry_on(job: Job, stored: StoredRun) -> None:
     earlier = completed(stored.config)
     if (changes := edits(stored)) is not None:
         raise InputError(edited(stored.shown, changes))
-    if "total_steps" in config["scheduler"] and config["scheduler"]["total_steps"] is None:
-        config["scheduler"]["total_steps"] = earlier["scheduler"].get("total_steps")
+    for group, key in (("scheduler", "total_steps"), ("scaling", "warmup_steps")):  # Unset, they follow the length.
+        if key in config[group] and config[group][key] is None:
+            config[group][key] = earlier[group].get(key)
     if job.tasks and isinstance(node := job.tasks.get(stored.summary["choices"].get("task")), dict):
         config["task"], job.choices["task"], job.tasks = node, stored.summary["choices"]["task"], {}
     if "task_candidates" not in stored.summary:  # Its data has been built, and has settled what was unset.

@@ -30,7 +30,6 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from runner.config import discovery, limits
 from runner.config.batching import check, with_defaults
-from runner.config.build import build
 from runner.config.composition import resolvers, template, user_files
 from runner.config.composition.choices import choices_of
 from runner.config.composition.chosen import chosen_settings, is_read, references
@@ -298,15 +297,14 @@ def _resolved(composed: DictConfig) -> Config:
 
 
 def _replicas(*, _root_: DictConfig) -> int:
-    """The ${replicas:} resolver. Settings that are wrong count as one replica here, and are reported later."""
+    """The ${replicas:} resolver: nodes × devices, whatever the strategy, so that all strategies train alike.
+
+    Settings that are wrong count as one replica here, and are reported later.
+    """
     nodes, devices = (getattr(_root_.get("trainer"), key, None) for key in ("nodes", "devices"))
     if type(nodes) is not int or type(devices) is not int or min(nodes, devices) < 1:
         return 1
-    try:
-        replicas: int = build("strategy", _plain(_root_.strategy, resolve=True)).replicas(nodes * devices)
-    except (InputError, KeyError, ValueError, AttributeError):
-        return 1
-    return replicas if replicas <= limits.MOST_REPLICAS else 1
+    return nodes * devices if nodes * devices <= limits.MOST_REPLICAS else 1
 
 
 def hydra_files(composed: DictConfig) -> dict[str, str]:
