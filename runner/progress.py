@@ -1,5 +1,7 @@
 """What a plugin can tell the user and the watchdog while it works. Outside a run, these do nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 process: Any = None
@@ -17,6 +19,17 @@ def still_working() -> None:
     """Tell the watchdog that this process is not stuck."""
     if process:
         process.at(process.phase)
+
+
+@contextmanager
+def doing(phase: str) -> Iterator[None]:
+    """What the watchdog says of this process if it gets stuck in the block, or fails there."""
+    before = process and process.phase
+    if process:
+        process.at(phase)
+    yield
+    if process:
+        process.at(before)
 
 
 def warn(text: str) -> None:

@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     EVALUATE = 5
     DESCRIBE = 6
     STREAM = 7
+    ENTROPY = 8
 
 
 def derive(seed: int, *place: int) -> int:

@@ -15,15 +15,19 @@ import torch
 from runner.comm.channel import Channel
 from runner.config.lightning_alias import alias_always
 from runner.contracts import Config
+from runner.engine.build.assembly import build_experiment
 from runner.engine.build.experiment import Experiment
-from runner.engine.build.loader_batch import loader_batch
+from runner.engine.build.sources import loader_batch
 from runner.engine.checkpoint.source_files import SourceFiles
+from runner.engine.device.randomness import seed_unseeded_generators
 from runner.engine.lightning.logging.logger import pass_for_lightnings_logger
 from runner.engine.lightning.logging.wandb_globals import serve_wandb
-from runner.errors import InputError, Restart, RunError
+from runner.errors import InputError, Restart, RunError, first_line
 from runner.runtime.assignment import Assignment
 from runner.runtime.heartbeat import LOADING, Heartbeat
 from runner.runtime.process import Process
+
+DEAD_WORKER = "A loader worker is killed when memory runs out. To see any other cause, set trainer.loader_workers=0."
 
 
 def main(channel_descriptor: int, heartbeat_descriptor: int) -> NoReturn:
@@ -34,6 +38,8 @@ def main(channel_descriptor: int, heartbeat_descriptor: int) -> NoReturn:
         _work(process)
         process.emit("done")
     except BaseException as error:
+        if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker"):  # From torch's SIGCHLD.
+            process.phase, error = "reading rows", RunError(f"{first_line(error)}\n{DEAD_WORKER}")
         explained = isinstance(error, InputError | RunError)
         process.emit(
             "failed",
@@ -61,20 +67,21 @@ def _work(process: Process) -> None:
     os.environ.update({**assignment.environment, **{name: str(value) for name, value in ranks.items()}})
     # A GPU's backward pass would run on a thread of autograd's, where hooks find none of their slice's thread-locals.
     torch.autograd.set_multithreading_enabled(False)
+    seed_unseeded_generators()
     alias_always()
     serve_wandb()
     pass_for_lightnings_logger()
     if assignment.mode.reads_loader:
-        return process.await_start({"batch": loader_batch(assignment)})
+        return process.await_start({"batch": loader_batch(assignment.config, not assignment.tasks)})
     source_files = SourceFiles(process)
-    experiment = Experiment(process)
-    facts = {**experiment.facts(), "has_hooks": experiment.has_hooks, "sources": source_files.so_far()}
+    experiment = build_experiment(process)
+    facts = {**experiment.facts(), "sources": source_files.so_far()}
     process.regroups = assignment.is_elastic and experiment.batching.strategy.regroups(experiment)
     process.await_start({**facts, "regroups": process.regroups})
     if experiment.is_sharded and len(assignment.members) == 1:  # An elastic run's last replica keeps the whole model.
         del experiment
         process.at(LOADING)
-        experiment = Experiment(process)
+        experiment = build_experiment(process)
     if assignment.mode.checks_links:
         _examine(experiment, facts)
     else:

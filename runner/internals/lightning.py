@@ -5,8 +5,8 @@ This is why Lightning's version range is narrow.
 
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn, Protocol
+from functools import partial, wraps
+from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar
 
 import pytorch_lightning as pl
 import torch
@@ -16,6 +16,9 @@ from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
 from pytorch_lightning.trainer.call import _call_callback_hooks, _call_lightning_module_hook
 from pytorch_lightning.utilities import CombinedLoader
 from torch.optim import Optimizer
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 parse_optimizers = _configure_optimizers
 HPARAMS = "_hparams"
@@ -44,11 +47,32 @@ class Driver(Protocol):
         """When a batch, its validation and any hooks for the end of its epoch are over."""
 
 
+def failing_on_stop(function: Callable[P, T]) -> Callable[P, T]:
+    """Lightning's loops and Python's iterators would take a StopIteration in the user's code for the data's end."""
+
+    @wraps(function)
+    def guarded(*arguments: P.args, **named: P.kwargs) -> T:
+        try:
+            return function(*arguments, **named)
+        except EpochEnded:
+            raise
+        except StopIteration as error:
+            raise RuntimeError("The code above raised StopIteration. Is an iterator exhausted?") from error
+
+    return guarded
+
+
+class EpochEnded(StopIteration):
+    """A hook has asked for that."""
+
+
 def install(trainer: pl.Trainer, driver: Driver) -> None:
     loop = EpochLoop(trainer, min_epochs=trainer.min_epochs, max_epochs=trainer.max_epochs)
     loop.epoch_loop = StepLoop(trainer, max_steps=trainer.max_steps)
     loop.driver = loop.epoch_loop.driver = driver
     trainer.fit_loop = loop
+    for evaluation in (loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        evaluation._evaluation_step = failing_on_stop(evaluation._evaluation_step)  # type: ignore[method-assign]
     # The supervisor handles signals.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
@@ -163,7 +187,7 @@ def step_schedulers(trainer: pl.Trainer) -> None:
 def end_epoch_early(trainer: pl.Trainer) -> NoReturn:
     trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
     step_schedulers(trainer)
-    raise StopIteration
+    raise EpochEnded
 
 
 def dump(trainer: pl.Trainer) -> dict[str, Any]:
@@ -202,7 +226,7 @@ class StepLoop(_TrainingEpochLoop):
         progress.is_last_batch = data_fetcher.done
         progress.increment_ready()
         progress.increment_started()
-        self.driver.train_batch(batch, self.batch_idx)
+        failing_on_stop(self.driver.train_batch)(batch, self.batch_idx)
         progress.increment_processed()
         progress.increment_completed()
 
@@ -214,6 +238,7 @@ class StepLoop(_TrainingEpochLoop):
             self.driver.after_validation()
         super().update_lr_schedulers(interval, update_plateau_schedulers)
 
+    @failing_on_stop
     def on_advance_end(self, data_fetcher: Any) -> None:
         super().on_advance_end(data_fetcher)
         if not self._num_ready_batches_reached():
@@ -240,6 +265,11 @@ class EpochLoop(_FitLoop):
         self.driver.after_restore()
         super().run()
 
+    @failing_on_stop
+    def on_advance_start(self) -> None:
+        super().on_advance_start()
+
+    @failing_on_stop
     def on_advance_end(self) -> None:
         whole = self.epoch_loop._num_ready_batches_reached()
         super().on_advance_end()

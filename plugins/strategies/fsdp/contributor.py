@@ -27,7 +27,7 @@ class ShardedContributor(Contributor):
     def __init__(self, experiment: Experiment, units: Units) -> None:
         built = experiment.contributor
         written = [*built.rewrites.known, *built.rewrites.names]
-        super().__init__(built.learner, built.precision, built.seed, built.tick, written)
+        super().__init__(built.learner, experiment.precision, built.seed, built.tick, written)
         self.units, self.collectives, self.tracer = units, units.collectives, built.tracer
 
     def alone(self) -> AbstractContextManager[None]:

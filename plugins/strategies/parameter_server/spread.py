@@ -40,7 +40,9 @@ class SpreadGradients(Gradients):
         names = {parameter: name for name, parameter in self.parameters.items()}
         groups = [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
         self._order = [name for group in groups for name in group]
-        sizes = {name: self.parameters[name].nbytes for name in self._order if self.parameters[name].requires_grad}
+        # A tensor would arrive with other strides, on which a fused optimizer's bits depend.
+        weights = ((name, self.parameters[name]) for name in self._order)
+        sizes = {name: weight.nbytes for name, weight in weights if weight.requires_grad and weight.is_contiguous()}
         owners = {name: server for name, server in by_size(sizes, servers).items() if server}
         for server in sorted(set(owners.values())):
             ours = {name: self.parameters[name] for name in owners if owners[name] == server}
@@ -98,8 +100,8 @@ class SpreadGradients(Gradients):
             reasons.append("gradients are clipped by value")
         if self._experiment.contributor.rewrites.names:
             reasons.append("the step writes to parameters")
-        if getattr(torch.optim, kind.__name__, None) is not kind or kind is torch.optim.LBFGS:
-            reasons.append(f"the optimizer {kind.__name__} may couple tensors")
+        if getattr(torch.optim, kind.__name__, None) is not kind or kind in (torch.optim.LBFGS, torch.optim.SparseAdam):
+            reasons.append(f"the optimizer {kind.__name__} must see all tensors in one process")
         if reasons:
             self._process.note(f"Server 0 keeps every tensor and the other servers idle, because {reasons[0]}.")
         return not reasons

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from runner.engine.audit.objective import Objective
 from runner.engine.audit.purity import Purity
-from runner.engine.audit.replay import dry_run, replay, replay_rows
+from runner.engine.audit.replay import replay, replay_rows
 from runner.engine.data.loader import Batches, Work
 from runner.engine.device.memory import ran_out_of_memory
 from runner.engine.device.randomness import own_randomness
+from runner.engine.state.code import comes_from
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
+from runner.engine.step.dry_run import dry_run
 from runner.errors import first_line
 from runner.internals.torch import has_own_code
 from runner.runtime.process import Process
@@ -28,7 +30,7 @@ def has_custom_layers(module: nn.Module) -> bool:
 
 def _is_custom(layer: nn.Module) -> bool:
     """Our own layers and torch's write to no parameter unannounced, so a model made of these alone needs no guard."""
-    return not type(layer).__module__.startswith(("runner.", "torch.nn.", "torchmetrics.")) or has_own_code(layer)
+    return not comes_from(type(layer), "runner", "torch.nn", "torchmetrics") or has_own_code(layer)
 
 
 class Auditor:
@@ -48,10 +50,12 @@ class Auditor:
         is_exact: bool,
         is_custom: bool,
         is_whole: bool,
+        tries_objective: bool,
     ) -> None:
         self._process, self._contributor, self._batches, self._state = process, contributor, batches, state
         self._hooks_read, self._total_batches, self._is_exact = hooks_read, total_batches, is_exact
-        self._is_whole = is_whole
+        self._is_whole, self._tries_objective = is_whole, tries_objective
+        self._failed_trial: str | None = None
         # An audit winds its state back and forth, which a whole step's large attributes would not survive.
         self._audited = state.without(contributor.learner.roots()) if is_whole else state
         self._purity = Purity(batches, self._audited, contributor, replay_rows if is_whole else replay)
@@ -72,6 +76,8 @@ class Auditor:
                 with own_randomness():
                     self._audit(work, ours[work.number % len(ours)])
             yield
+        if self._failed_trial:
+            self._process.note(self._failed_trial)
 
     @contextmanager
     def around_slices(self, runs_model: bool = True) -> Iterator[None]:
@@ -122,18 +128,19 @@ class Auditor:
                 self._fail(fault)
 
     def _look_ahead(self, work: Work, index: int) -> None:
-        """A fault in the user's code is left for the step itself to raise."""
+        """Find the parameters that the step writes to, and whether its slices add up to the whole batch."""
         contributor, before = self._contributor, self._state.snapshot()
-        with torch.compiler.set_stance("force_eager"):
-            with suppress(Exception), dry_run(contributor), contributor.precision.computing():
-                batch = contributor.precision.prepare(work.fetch(index))
-                with contributor.rewrites.discovering(), contributor.alone():
-                    contributor.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
-            if self._process.is_leader and work.number == 0 and sum(len(rows) > 0 for rows in work.slices) > 1:
-                try:
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                with dry_run(contributor, before), contributor.precision.computing():
+                    batch = contributor.precision.prepare(work.fetch(index))
+                    with contributor.rewrites.discovering(), contributor.alone():
+                        contributor.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
+                is_sliced = sum(len(rows) > 0 for rows in work.slices) > 1
+                if self._tries_objective and self._process.is_leader and work.number == 0 and is_sliced:
                     self._report(*Objective(contributor, self._batches, work, before).findings())
-                except Exception as error:
-                    self._process.note(f"Whether slicing changes the objective could not be tried: {first_line(error)}")
+        except Exception as error:  # A fault in the user's code is left for the step itself to raise.
+            self._failed_trial = f"Whether slicing changes the objective could not be tried: {first_line(error)}"
         before.restore()
 
     def _report(self, change: dict[str, float] | None, buffers: list[str]) -> None:

@@ -1,7 +1,4 @@
-"""Whether the slices of a batch add up to the whole batch: in the loss, its gradient and the buffers.
-
-This switches layers to evaluation mode, and the caller puts the state back.
-"""
+"""Whether the slices of a batch add up to the whole batch: in the loss, its gradient and the buffers."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from runner.contracts import Config
-from runner.engine.audit.replay import dry_run
 from runner.engine.data.loader import Batches, Work
 from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import tensors_in
 from runner.engine.state.snapshot import Snapshot
 from runner.engine.step.contribution import Contributor, Tensors, add_tensors
+from runner.engine.step.dry_run import dry_run
 from runner.internals.torch import BatchNorm, Dropout
 from runner.shares import even_ranges
 
@@ -90,11 +87,10 @@ class Objective:
 
     def _outcome(self, parts: Sequence[range], seed: int = 0) -> Outcome:
         contributor, precision = self._contributor, self._contributor.precision
-        self._state.restore()
         items = self._batches.split.reader(self._rows, seed=0)
         gradients: Tensors = {}
         taken, losses, weights = {}, [], []
-        with dry_run(contributor):
+        with dry_run(contributor, self._state):
             for index, part in enumerate(parts):
                 self._state.restore()
                 for layer in self._switched_off:

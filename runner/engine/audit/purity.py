@@ -5,7 +5,6 @@ another slice first. State that a step only writes, or a cache of constants, pas
 """
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from functools import partial
 
 from runner.engine.audit.replay import Replay, layer_outputs
@@ -14,6 +13,8 @@ from runner.engine.data.loader import Batches, Work
 from runner.engine.state.snapshot import Slot, Snapshot, can_be_put_back
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
+from runner.errors import first_line
+from runner.progress import warn
 from runner.text import first_few
 
 OF_DATA = "draw from the global generators, which are seeded for each slice, and keep no state between rows"
@@ -51,14 +52,15 @@ class Purity:
     def _as_resumed(self, work: Work, index: int, carried: dict[str, object] | None, is_stateful: bool) -> Replay:
         now = self._state.snapshot()
         if self._state.initial.changes(now):
-            # Some state cannot be made twice, such as an open database. A plain replay is then all that we can do.
-            with suppress(Exception):
+            try:
                 self._state.restore_initial()
                 if carried:
                     self._state.apply(carried)
                 if is_stateful:
                     self._disturb(work, index)
                 return self._replay(work, index)
+            except Exception as error:  # Some state cannot be made twice, such as an open database.
+                warn(f"The audit could not try a step as a resumed run would: {first_line(error)}\nRun verify instead.")
             now.restore()
         return self._replay(work, index)
 

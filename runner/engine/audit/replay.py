@@ -13,7 +13,7 @@ from runner.engine.device.determinism import strictly
 from runner.engine.device.digests import digest_on_device
 from runner.engine.device.randomness import seed_all
 from runner.engine.step.contribution import Contributor
-from runner.engine.step.logger_calls import SliceCalls
+from runner.engine.step.dry_run import dry_run
 
 
 class Replay(NamedTuple):
@@ -31,8 +31,8 @@ def replay(contributor: Contributor, work: Work, index: int) -> Replay:
     def compute() -> Replay:
         batch, rows = contributor.precision.prepare(work.fetch(index)), len(work.slices[index])
         fetched = digest_on_device(batch)
-        seed_all(contributor.slice_seed(work, index), contributor.precision.device)
         with dry_run(contributor):
+            seed_all(contributor.slice_seed(work, index), contributor.precision.device)
             multiplier = contributor.loss_multiplier(work.rows)
             measure, gradients = contributor.differentiate(batch, work.index_in_epoch, rows, multiplier)
             left = [contributor.buffers.changed_by(contributor.buffers.take()), contributor.rewrites.take(rows)]
@@ -44,21 +44,6 @@ def replay(contributor: Contributor, work: Work, index: int) -> Replay:
 
 def replay_rows(contributor: Contributor, work: Work, index: int) -> Replay:
     return Replay(digest_on_device(work.fetch(index)), "", [])
-
-
-@contextmanager
-def dry_run(contributor: Contributor) -> Iterator[None]:
-    """Around passes that are no part of training. They leave the weights, buffers and gradients as they were."""
-    gradients = {parameter: parameter.grad for parameter in contributor.parameters.values()}
-    contributor.begin_step()
-    try:
-        with torch.enable_grad(), SliceCalls(counts=False):
-            yield
-    finally:
-        contributor.buffers.take()
-        contributor.rewrites.take(0)
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
 
 
 @contextmanager

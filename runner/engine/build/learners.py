@@ -1,79 +1,97 @@
 """From a config to a model, and from a model to what the engine trains."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
+import torch
 from pytorch_lightning.callbacks import Timer
-from torch import nn
 
 from runner.config.batching import Batching
 from runner.config.build import build, locate, parameters
 from runner.contracts import Config, Task
 from runner.engine.build import optimizers
 from runner.engine.build.length import Length
-from runner.engine.build.models import build_model
-from runner.engine.build.sources import datamodule_of, own_module
+from runner.engine.build.models import build_model, convert, lazy_layers, materialize
+from runner.engine.build.sources import datamodule_of, draw_loader_seeds, own_module
+from runner.engine.data.loader import Batches
 from runner.engine.data.splits import Data
+from runner.engine.device.randomness import own_randomness, seed_all
 from runner.engine.evaluation.monitor import Monitor
 from runner.engine.lightning import callbacks, hooks
 from runner.engine.lightning.learner import LightningLearner, is_lightning
-from runner.engine.lightning.optimizers import adopt
+from runner.engine.lightning.optimizers import adopt, rate_of
 from runner.engine.lightning.replacements import replace
 from runner.engine.lightning.task_learner import TaskLearner
 from runner.engine.lightning.trainer_proxy import TrainerProxy
 from runner.engine.step.learner import Learner
+from runner.engine.step.precision import Precision
+from runner.errors import InputError
 from runner.runtime.process import Process
 
-
-class Inputs(NamedTuple):
-    """What is known before the model is built."""
-
-    config: Config
-    source: Any
-    data: Data
-    task: Callable[[], Task]
-    """Called only where it is needed: a LightningModule needs no task, and its rows need be no pairs."""
+TASK = "configured_task"
 
 
-def model_arguments(inputs: Inputs) -> Config:
-    """Those that the model's `_target_` names, of the ones that we offer."""
-    arguments = {
-        "input_shape": lambda: inputs.data.input_shape,
-        "num_outputs": lambda: inputs.task().num_outputs,
-        "configured_task": inputs.task,
-    }
-    named = parameters(locate("model", inputs.config["model"]))
-    return {name: find() for name, find in arguments.items() if name in named}
+def build_learner(
+    config: Config, process: Process, source: Any, data: Data, batches: Batches, precision: Precision
+) -> tuple[Learner, Monitor, torch.dtype, Config]:
+    """The learner in `precision`, its monitor, the dtype in which its model was built, and facts for the summary."""
+    trainer, choices = config["trainer"], dict[str, str]()
+
+    @cache
+    def task() -> Task:
+        """Built only where it is needed: a LightningModule needs no task, and its rows need be no pairs."""
+        if tasks := process.assignment.tasks:
+            if isinstance(node := tasks[data.task], str):
+                raise InputError(f"The data's task is {data.task}, unless you set task. {node}")
+            config["task"], choices["task"] = node, data.task
+        seed_all(config["seed"], precision.device)
+        built: Task = build("task", config["task"], data=data)
+        return built
+
+    offers: Config = {"input_shape": lambda: data.input_shape, "num_outputs": lambda: task().num_outputs, TASK: task}
+    arguments = {name: find() for name, find in offers.items() if name in parameters(locate("model", config["model"]))}
+    given = {name: arguments.get(name) for name in ("input_shape", "num_outputs")}
+    facts: Config = {"choices": choices, "model_arguments": given}
+    seed_all(config["seed"], precision.device)  # So that a model starts as it does after torch.manual_seed(seed).
+    model: Any = own_module(config, source)
+    if model is None:
+        model = build_model(config["model"], data, config["batch"]["slicing"], **arguments)
+    learner: Learner
+    if is_lightning(model):
+        proxy, length = TrainerProxy(model), Length.of(trainer, batches.plan, {0: trainer["accumulate_grad_batches"]})
+        proxy.set_length(length.steps, length.calendar)
+        proxy.describe(trainer, getattr(source, "given", {}), process.assignment.folder)
+        proxy.datamodule = datamodule_of(source)
+        learner = LightningLearner(model, proxy, process, data.splits, model is own_module(config, source))
+        monitor = learner.monitor(config["task"])
+        facts["monitor_guessed"] = bool(monitor.name) and not config["task"].get("monitor_mode")
+        facts["unused_settings"] = [] if TASK in arguments else ["task.loss", "task.metrics", "task.class_weights"]
+    else:
+        learner = TaskLearner(model, task(), partial(optimizers.configure, config, Batching.of(config).recipe))
+        monitor = Monitor.of(config["task"], task())
+    built_dtype = next((weight.dtype for weight in learner.module.parameters()), torch.float32)
+    convert(learner.module, precision, trainer["channels_last"])
+    if lazy_layers(learner.module):
+        with own_randomness():
+            batch = precision.prepare(batches.whole(work := batches.work(0)))
+        draw_loader_seeds(source, ["train"])
+        materialize(learner, batch, work.rows, precision)
+    return learner, monitor, built_dtype, facts
 
 
-def configured_model(inputs: Inputs, arguments: Config) -> nn.Module:
-    config, with_loaders = inputs.config, own_module(inputs.config, inputs.source)
-    if with_loaders is not None:
-        return with_loaders
-    return build_model(config["model"], inputs.data, config["batch"]["slicing"], **arguments)
-
-
-def learner_for(model: Any, inputs: Inputs, length: Length, process: Process) -> tuple[Learner, Monitor]:
-    config, source = inputs.config, inputs.source
-    if not is_lightning(model):
-        task, configure = inputs.task(), partial(optimizers.configure, config, Batching.of(config).recipe)
-        return TaskLearner(model, task, configure), Monitor.of(config["task"], task)
-    proxy = TrainerProxy(model)
-    proxy.set_length(length.steps, length.calendar)
-    proxy.describe(config["trainer"], getattr(source, "given", {}), process.assignment.folder)
-    proxy.datamodule = datamodule_of(source)
-    learner = LightningLearner(model, proxy, process, inputs.data.splits, model is own_module(config, source))
-    return learner, learner.monitor(config["task"])
-
-
-def choose_optimizer(learner: LightningLearner, config: Config, batching: Batching, takes_task: bool) -> Config:
-    """The module's own, or else the config's. Returns the facts about what the module does for itself."""
-    module, unused = learner.module, [] if takes_task else ["task.loss", "task.metrics", "task.class_weights"]
-    if hooks.overrides(module, "configure_optimizers"):
-        return {"lr": adopt(learner, batching), "unused_settings": [*unused, "optimizer", "scheduler"]}
-    replace(module, "configure_optimizers", lambda: optimizers.configure(config, batching.recipe, module))
-    return {"unused_settings": unused}
+def choose_optimizer(learner: Learner, config: Config, facts: Config) -> None:
+    """A LightningModule's own, or else the config's. The `facts` get what the module does for itself."""
+    module, batching = learner.module, Batching.of(config)
+    if isinstance(learner, LightningLearner) and hooks.overrides(module, "configure_optimizers"):
+        own = adopt(learner, batching)
+        facts |= {
+            "lr": rate_of(own, "initial_lr"),
+            "unused_settings": [*facts["unused_settings"], "optimizer", "scheduler"],
+        }
+        return optimizers.choose_sparsity(module, list(map(type, own)))
+    if isinstance(learner, LightningLearner):
+        replace(module, "configure_optimizers", lambda: optimizers.configure(config, batching.recipe, module))
+    optimizers.choose_sparsity(module, [locate("optimizer", config["optimizer"])])
 
 
 def configured_callbacks(config: Config, modules_own: list[Any]) -> list[Any]:

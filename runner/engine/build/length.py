@@ -1,15 +1,21 @@
 """Which batches a run trains and evaluates on, and how many steps they make."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from runner.config.batching import Batching
 from runner.config.build import build
-from runner.contracts import Config, Recipe
+from runner.contracts import Config
 from runner.engine.data.calendar import Calendar
+from runner.engine.data.loader import Batches
 from runner.engine.data.plans import FirstBatches, Streamed, UnevenEvaluation
 from runner.engine.data.splits import Data, kind_of
 from runner.engine.data.streams import Stream
+from runner.engine.lightning import callbacks
 from runner.engine.lightning.datamodule import Loaded
+from runner.engine.lightning.learner import LightningLearner
+from runner.engine.step.learner import Learner
 from runner.errors import InputError
 from runner.plan import EvaluationPlan, OneBatch, Plan, RowPlan
 
@@ -35,8 +41,28 @@ class Length(NamedTuple):
         return cls(calendar, whole if steps is None else min(steps, whole), epochs)
 
 
-def training_plan(config: Config, source: Any, data: Data, recipe: Recipe) -> tuple[Plan, str | None]:
-    """With the hash of its first epoch's order, where the user's code has chosen that."""
+def final_length(config: Config, source: Any, learner: Learner, batches: Batches, everyone: Sequence[Any]) -> Length:
+    """Once all callbacks are known, which may accumulate batches or add an epoch."""
+    trainer, module = config["trainer"], learner.module
+    accumulation = callbacks.accumulation(everyone, trainer["accumulate_grad_batches"])
+    length = Length.of(trainer, batches.plan, accumulation, callbacks.adds_an_epoch(everyone, module))
+    if not module.automatic_optimization and (length.calendar.accumulates or trainer["gradient_clip_val"]):
+        raise InputError(
+            "Under manual optimization, training_step itself accumulates and clips gradients.\n"
+            "Leave out trainer.accumulate_grad_batches and trainer.gradient_clip_val."
+        )
+    if length.calendar.accumulates and not Batching.of(config).strategy.shares_batches:
+        raise InputError("Asynchronous updates cannot accumulate batches. Raise batch.size instead.")
+    if isinstance(learner, LightningLearner):  # Its estimate of the steps stays, as Lightning's does.
+        learner.proxy.calendar = length.calendar
+    if isinstance(source, Loaded):
+        source.proxy.set_length(length.steps, length.calendar)
+        batches.reading = source.reading
+    return length
+
+
+def training_batches(config: Config, source: Any, data: Data) -> Batches:
+    recipe = Batching.of(config).recipe
     dataset, seed, loaded = data.train.dataset, config["seed"], source if isinstance(source, Loaded) else None
     sampled = loaded.own_plan(recipe, seed) if loaded else None
     sharding = build("sharding", config["sharding"])
@@ -60,7 +86,12 @@ def training_plan(config: Config, source: Any, data: Data, recipe: Recipe) -> tu
         plan = FirstBatches(plan, plan.rows_per_epoch // recipe.size, recipe.size, "whole batches only")
     if (count := _limited(config, "train", plan.steps_per_epoch)) < plan.steps_per_epoch:
         plan = FirstBatches(plan, count, recipe.size, f"the first {count} batches")
-    return OneBatch(plan) if config["debug"]["overfit"] else plan, sampled.hash if sampled else None
+    plan = OneBatch(plan) if config["debug"]["overfit"] else plan
+    if hasattr(rule := build("scaling", config["scaling"]), "for_length"):
+        # Fixed in the config, so that a longer run later keeps the learning rates of this one.
+        steps = Length.of(config["trainer"], plan, {0: config["trainer"]["accumulate_grad_batches"]}).steps
+        config["scaling"] = config["scaling"] | rule.for_length(steps)
+    return Batches(data.train, plan, seed)
 
 
 def evaluation_plans(config: Config, source: Any, data: Data) -> dict[str, EvaluationPlan]:

@@ -1,6 +1,5 @@
 """Building a model, and checking before training that slices suit it."""
 
-import copy
 import itertools
 from functools import partial
 from typing import Any
@@ -12,16 +11,19 @@ from torch.nn.parameter import is_lazy
 
 from runner.config.build import build
 from runner.contracts import Config, Recipe
+from runner.engine.data.loader import Batches
 from runner.engine.data.splits import Data
 from runner.engine.lightning.hooks import overrides
 from runner.engine.lightning.learner import is_lightning
+from runner.engine.state.saved import SavedState
 from runner.engine.state.snapshot import Snapshot
+from runner.engine.step.contribution import Contributor
+from runner.engine.step.dry_run import dry_run
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.precision import Precision
 from runner.errors import InputError, first_line
 from runner.internals.torch import BatchNorm
-from runner.plan import Plan
 
 FEW_ROWS = 8
 
@@ -37,9 +39,6 @@ def build_model(node: Config, data: Data, slicing: str, **offered: Any) -> nn.Mo
             model.eval()(Precision(32, torch.device("cpu")).prepare(data.example[0]))
         for part, training in modes.items():
             part.training = training
-    for part in model.modules():
-        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
-            part.sparse = False  # Its gradient would be made dense anyway, and NCCL carries no other kind.
     return model
 
 
@@ -54,10 +53,8 @@ def lazy_layers(model: nn.Module) -> dict[str, nn.Module]:
 def materialize(learner: Learner, batch: Any, rows: int, precision: Precision) -> None:
     """Give a LightningModule's lazy layers their shapes, by trying its steps. Nothing else is changed."""
     module, lazy = learner.module, list(lazy_layers(learner.module).values())
-    before = Snapshot(learner.roots(), lambda _: None, lambda one: vars(one) if one in lazy else learner.untracked(one))
-    values = {
-        name: one.clone() for name, one in module.state_dict().items() if torch.is_tensor(one) and not is_lazy(one)
-    }
+    others = Snapshot(learner.roots(), lambda _: None, lambda one: vars(one) if one in lazy else learner.untracked(one))
+    saved = SavedState(module, others, [one for one in (*module.parameters(), *module.buffers()) if not is_lazy(one)])
     modes, cause = {layer: layer.training for layer in module.modules()}, "no step calls it"
     module.eval()
     for step in (learner.measure, partial(learner.evaluate, split="val"), lambda batch, *_: module(batch[0])):
@@ -68,8 +65,7 @@ def materialize(learner: Learner, batch: Any, rows: int, precision: Precision) -
             cause = f"a trial raised an error ({first_line(error)})"
     if names := list(lazy_layers(module)):
         raise InputError(f"The lazy layer {names[0]} has no shape, since {cause}.\nGive the layer its input size.")
-    before.restore()
-    module.load_state_dict(values, strict=False)
+    saved.restore()
     for layer, training in modes.items():
         layer.training = training
 
@@ -105,15 +101,13 @@ def max_norm_weights(module: nn.Module) -> list[str]:
     return [name for name, weight in module.named_parameters() if id(weight) in limited]
 
 
-def check_batch_norm(
-    learner: Learner, data: Data, plan: Plan, recipe: Recipe, precision: Precision, is_whole: bool
-) -> list[str]:
+def batch_norm_warnings(contributor: Contributor, batches: Batches, recipe: Recipe, is_whole: bool) -> list[str]:
     """Refuse a slice that BatchNorm cannot normalise, and return a warning for one that it normalises badly."""
-    layers = [part for part in learner.model.modules() if not isinstance(part, nn.SyncBatchNorm)]
+    layers = [part for part in contributor.learner.model.modules() if not isinstance(part, nn.SyncBatchNorm)]
     if not any(isinstance(part, BatchNorm) and part.training for part in layers):
         return []
-    usual = recipe.size // recipe.slices
-    if plan.smallest_slice == 1 and not is_whole and not _normalises_one_row(learner, data, precision):
+    usual, plan = recipe.size // recipe.slices, batches.plan
+    if plan.smallest_slice == 1 and not is_whole and not _normalises_one_row(contributor, batches):
         if plan.rows_per_epoch == 1:
             cause, remedy = "An epoch has only 1 row", "Add training rows, or use a model without BatchNorm."
         elif usual > 1:
@@ -132,16 +126,13 @@ def check_batch_norm(
     ]
 
 
-def _normalises_one_row(learner: Learner, data: Data, precision: Precision) -> bool:
+def _normalises_one_row(contributor: Contributor, batches: Batches) -> bool:
     """BatchNorm needs two values per channel, which one image has and one vector has not."""
-    state = copy.deepcopy(dict(learner.module.named_buffers()))
     try:
-        with torch.no_grad(), precision.computing(), SliceCalls(counts=False):
-            learner.measure(precision.prepare(data.train.fetch(np.array([0]), 0)), 0, 1)
+        with dry_run(contributor), torch.no_grad(), contributor.precision.computing():
+            contributor.learner.measure(contributor.precision.prepare(batches.split.fetch(np.array([0]), 0)), 0, 1)
     except ValueError as error:
         if "more than 1 value per channel" not in str(error):
             raise
         return False
-    for name, value in state.items():
-        learner.module.get_buffer(name).copy_(value)
     return True

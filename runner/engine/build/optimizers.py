@@ -1,8 +1,10 @@
 """The optimizer and its schedule."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.optim import SparseAdam
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from runner.config.build import build, locate, parameters, prepare
@@ -15,6 +17,14 @@ def with_horizon(node: Config, total_steps: int) -> Config:
     if "total_steps" in parameters(locate("scheduler", node)) and node.get("total_steps") is None:
         return {**node, "total_steps": total_steps}
     return node
+
+
+def choose_sparsity(module: nn.Module, optimizers: Sequence[Any]) -> None:
+    """Gradients are summed as dense tensors. Only SparseAdam must know which rows of an embedding were used."""
+    if not any(isinstance(kind, type) and issubclass(kind, SparseAdam) for kind in optimizers):
+        for part in module.modules():
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = False
 
 
 def configure(config: Config, recipe: Recipe, module: nn.Module) -> dict[str, Any]:

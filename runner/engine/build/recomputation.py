@@ -19,6 +19,7 @@ from runner.engine.device.transfer import tensors_in
 from runner.engine.state.calls import Arguments, Surroundings
 from runner.engine.step.logger_calls import SliceCalls
 from runner.errors import InputError
+from runner.schedule import is_audited
 
 KEY = "trainer.activation_checkpointing"
 NO_BLOCKS = (
@@ -74,8 +75,8 @@ class Checkpointed:
         if self._is_rewritten() or not all(isinstance(parameter, nn.Parameter) for parameter in parameters):
             return forward(*arguments, **named)
         given, surroundings = Arguments(arguments, named), Surroundings(self._block)
-        # The 1st, 2nd, 4th, 8th, … repeat is compared, since that waits for the device.
-        is_compared = (self._repeats + 1).bit_count() == 1 and (given.device.type == "cpu" or is_strict())
+        # Only a few repeats are compared, since that waits for the device.
+        is_compared = is_audited(self._repeats + 1) and (given.device.type == "cpu" or is_strict())
         first = [partial(forward, *arguments, **named)]
         expected: list[str] = []
 

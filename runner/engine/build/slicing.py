@@ -1,7 +1,7 @@
 """batch.slicing=auto, which slices the whole step only where its loss is known to be a sum over independent rows."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,8 @@ from pytorch_lightning.core.hooks import DataHooks
 from torch import nn
 from torch.utils.data import default_collate
 
-from runner.config.batching import DEFAULT_SLICES
+from runner.config.batching import DEFAULT_SLICES, Batching
 from runner.contracts import Config, Recipe, Strategy
-from runner.engine.audit.replay import dry_run
 from runner.engine.data.loader import Batches, Work
 from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.datamodule import Loaded
@@ -20,9 +19,10 @@ from runner.engine.lightning.hooks import TRANSFER_HOOKS, names_in, overrides
 from runner.engine.networks.network import Call
 from runner.engine.networks.probe import CHAINED, HOOKS, NAN, probe
 from runner.engine.state.calls import replace_tensors
-from runner.engine.state.code import texts
+from runner.engine.state.code import comes_from, texts
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
+from runner.engine.step.dry_run import dry_run
 from runner.engine.step.learner import Learner
 from runner.errors import InputError, first_line
 from runner.internals.torch import BatchNorm
@@ -33,10 +33,43 @@ MIN_BATCH_NORM_ROWS = 32
 PROBED_ROWS = 8
 
 
-def slices_for_batch_norm(module: nn.Module, config: Config) -> int | None:
+class Choice(NamedTuple):
+    slicing: str
+    cause: str | None
+    """Why the step must run whole."""
+    probes_model: bool
+    is_known_sum: bool
+    """Whether `auto` has found a standard loss, which needs no trial of the objective."""
+
+
+def choose(
+    config: Config,
+    contributor: Contributor,
+    batches: Batches,
+    source: Any,
+    state: TrackedState,
+    callbacks: Sequence[Any],
+    refuses: bool,
+) -> Choice:
+    """It depends on the experiment alone. With `refuses`, a strategy that cannot serve it is an error."""
+    learner: Any = contributor.learner
+    requirement, setting = requires_whole_step(learner.module, config, callbacks), config["batch"]["slicing"]
+    choice = Choice(setting, requirement, False, False)
+    has_standard_loss = getattr(getattr(learner, "task", None), "is_sum_over_rows", False)  # Before any trial.
+    if setting == "auto" and (cause := requirement or doubt(contributor, batches, source, state)):
+        choice = Choice("networks", cause, False, False)
+    elif setting == "auto":
+        choice = Choice("step", None, has_own_model(learner), has_standard_loss)
+    if refuses:
+        refuse_unserved(choice.slicing, requirement, choice.cause, Batching.of(config).strategy)
+    return choice
+
+
+def slices_for_batch_norm(module: nn.Module, config: Config, unset: Collection[str], batches: Batches) -> int | None:
     """What an unset batch.slices is for a model whose BatchNorm normalises within each slice."""
     layers = [one for one in module.modules() if isinstance(one, BatchNorm) and not isinstance(one, nn.SyncBatchNorm)]
-    if config["trainer"]["sync_batchnorm"] or not any(layer.training for layer in layers):
+    is_unset = "slices" in unset and config["batch"]["slices"] and batches.plan.name != "file"
+    if not is_unset or config["trainer"]["sync_batchnorm"] or not any(layer.training for layer in layers):
         return None
     return int(max(1, min(DEFAULT_SLICES, config["batch"]["size"] // MIN_BATCH_NORM_ROWS)))
 
@@ -62,7 +95,7 @@ def requires_whole_step(module: Any, config: Config, callbacks: Sequence[Any]) -
 
 
 def doubt(contributor: Contributor, batches: Batches, source: Any, state: TrackedState) -> str | None:
-    """Why the step is not known to be a sum over rows. It depends on the experiment alone."""
+    """Why the step is not known to be a sum over rows."""
     learner: Any = contributor.learner
     is_lightning = learner.model is learner.module
     if is_lightning and "loss_weight" not in names_in([learner.module], ["training_step"], texts):
@@ -72,9 +105,9 @@ def doubt(contributor: Contributor, batches: Batches, source: Any, state: Tracke
     is_built_in = not has_own_model(learner)
     if not is_lightning and is_built_in and getattr(learner.task, "is_sum_over_rows", True):
         return None
-    before, rows = state.snapshot(), np.concatenate(batches.work(0).slices)[:PROBED_ROWS]
+    rows = np.concatenate(batches.work(0).slices)[:PROBED_ROWS]
     try:
-        with own_randomness(), dry_run(contributor), contributor.precision.computing():
+        with dry_run(contributor, state.snapshot()), contributor.precision.computing():
             batch = contributor.precision.prepare(batches.split.fetch(rows, seed=0))
             if not is_built_in and (obstacle := model_obstacle(learner.model, batch[0])):
                 return f"the model {obstacle}"
@@ -86,8 +119,6 @@ def doubt(contributor: Contributor, batches: Batches, source: Any, state: Tracke
         raise
     except Exception as error:  # The first step raises it again if it is a fault in the user's code.
         return f"a trial of the step raised an error ({first_line(error)})"
-    finally:
-        before.restore()
     if is_lightning:
         return None if learner.gave_loss_weight else "training_step does not return a loss_weight"
     return None if learner.task.is_sum_over_rows else "task.loss is no standard loss, and returns no (sum, weight)"
@@ -95,7 +126,7 @@ def doubt(contributor: Contributor, batches: Batches, source: Any, state: Tracke
 
 def has_own_model(learner: Learner) -> bool:
     """Whether it is a user's plain nn.Module."""
-    return learner.model is not learner.module and not type(learner.model).__module__.startswith("runner.")
+    return learner.model is not learner.module and not comes_from(type(learner.model), "runner")
 
 
 def later_obstacle(contributor: Contributor, batches: Batches, work: Work) -> str | None:
@@ -137,5 +168,5 @@ def _has_own_collate(dataset: Any, source: Any) -> bool:
     if isinstance(source, Loaded):
         transfers = any(overrides(source.source, name, DataHooks) for name in TRANSFER_HOOKS)
         return transfers or source.loaders["train"].collate_fn is not default_collate
-    is_built_in = type(dataset).__module__.startswith("runner.plugins.")
+    is_built_in = comes_from(type(dataset), "runner")
     return not is_built_in and getattr(dataset, "collate_fn", default_collate) is not default_collate

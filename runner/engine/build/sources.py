@@ -1,9 +1,10 @@
 """Calling a config's data `_target_`."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from pytorch_lightning import LightningDataModule, LightningModule
 from pytorch_lightning.core.hooks import DataHooks
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -15,8 +16,10 @@ from runner.contracts import Config
 from runner.engine.data.splits import kind_of
 from runner.engine.data.streams import Reading, Stream
 from runner.engine.device.digests import digest
+from runner.engine.device.randomness import seed_all
 from runner.engine.lightning.datamodule import GivenLoaders, Loaded
 from runner.engine.lightning.effects.attributes import engine_attributes
+from runner.engine.lightning.loaders import flattened
 from runner.engine.state.snapshot import Snapshot
 
 
@@ -47,6 +50,24 @@ def datasets(config: Config, task_is_chosen: bool, unset: Collection[str] = (), 
             if isinstance(dataset, IterableDataset):
                 source[split] = _stream(config, split, dataset, getattr(dataset, "collate_fn", default_collate), 0)
     return source
+
+
+def loader_batch(config: Config, task_is_chosen: bool) -> Config:
+    """Build the data alone, to read the batch settings of its training loader."""
+    seed_all(config["seed"])
+    source = source_of(config, task_is_chosen)
+    found: Config = {}
+    if has_loaders(source):  # Streams are left unread, since counting their rows takes a whole pass.
+        Loaded(source, found.update, lambda *_: None)
+    return found
+
+
+def draw_loader_seeds(source: Any, kinds: Sequence[str]) -> None:
+    """Each pass over a DataLoader draws a seed. So do we, so that a whole step draws what it does in Lightning."""
+    for kind in kinds:
+        for loader in flattened(source.given.get(kind), kind) if isinstance(source, Loaded) else [None]:
+            if getattr(loader, "generator", None) is None:
+                torch.empty((), dtype=torch.int64).random_()
 
 
 def source_of(config: Config, task_is_chosen: bool, **offered: Any) -> Any:

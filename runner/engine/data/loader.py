@@ -5,15 +5,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from runner.engine.data.splits import Split
 from runner.engine.data.streams import Stream
+from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import move_all
+from runner.internals.lightning import failing_on_stop
 from runner.plan import Plan, Rows
+from runner.progress import doing
 from runner.runtime.parent_death import on_parent_death
 from runner.seeds import Purpose, derive
 
@@ -70,7 +75,7 @@ class Batches(Dataset[dict[int, Any]]):
         self.reading: Callable[[int], AbstractContextManager[Any]] = lambda number: nullcontext()
         """Entered while a batch's rows are read."""
         self.collates_whole = False
-        """Whether a slice's rows are fetched as a list, for `collate` to make one batch of."""
+        """Whether a slice's rows are fetched as a list, for `whole` to make one batch of."""
         self.data_changes = 0
         self.is_sequential = isinstance(split.dataset, Stream)
         """Whether a batch may be read only when its turn has come."""
@@ -107,7 +112,10 @@ class Batches(Dataset[dict[int, Any]]):
         # Workers are forked with the data as it is, so a change to it needs new ones.
         while done < len(numbers) and short_lives < MOST_SHORT_LIVES:
             changes, first = self.data_changes, done
-            for fetched in self._loader(numbers[done:], workers):
+            loader = iter(self._loader(numbers[done:], workers))
+            while done < len(numbers):
+                with doing(f"waiting for loader worker {(done - first) % workers}"):
+                    fetched = next(loader)
                 work = self.work(numbers[done])
                 work.fetched, done = fetched, done + 1
                 yield work
@@ -134,17 +142,16 @@ class Batches(Dataset[dict[int, Any]]):
         work.fetched = {}
         self.data_changes += 1
 
-    def whole(self, work: Work) -> Any:
-        """All slices' rows, each as its slice reads it, collated as one batch."""
-        seeds = [derive(self.seed, Purpose.FETCH, work.number, index) for index in range(len(work.slices))]
+    def whole(self, work: Work, parts: Sequence[Any] | None = None) -> Any:
+        """All slices' rows, each as its slice reads it, collated as one batch. `parts` has any that were fetched."""
+        seed = partial(derive, self.seed, Purpose.FETCH, work.number)
         with self.reading(work.number):
-            return self.split.fetch_together(work.slices, seeds)
-
-    def collate(self, work: Work, parts: Sequence[Any]) -> Any:
-        if not all(isinstance(part, list) for part in parts):  # The data set makes its own batches.
-            return self.whole(work)
-        with self.reading(work.number):
-            return self.split.collate(parts, derive(self.seed, Purpose.FETCH, work.number))
+            if parts is None and not self.split.is_read_in_bulk:
+                parts = [self.split.items(rows, seed(index)) for index, rows in enumerate(work.slices) if len(rows)]
+            if parts is None or not all(isinstance(part, list) for part in parts):  # It makes its own batches.
+                return self.split.fetch(np.concatenate(work.slices), seed(0))
+            seed_all(seed())
+            return self.split.collate([item for part in parts for item in part])
 
     def encoded(self, batch: Any) -> Any:
         return [self.encode(batch[0]), batch[1]] if self.encode else batch
@@ -154,6 +161,7 @@ class Batches(Dataset[dict[int, Any]]):
         work.prefetch(self._held(len(work.slices)))
         return work.fetched
 
+    @failing_on_stop
     def _fetch(self, rows: Rows, number: int, index: int) -> Any:
         seed = derive(self.seed, Purpose.FETCH, number, index)
         with self.reading(number):

@@ -1,7 +1,8 @@
 """Reading rows from a data set, and learning its shapes, classes and hash."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,10 @@ from runner.engine.data.streams import Stream
 from runner.engine.device.digests import digest
 from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import ResidentRows
+from runner.engine.state.calls import outline
+from runner.engine.state.snapshot import Snapshot
 from runner.errors import InputError, suggest
+from runner.internals.lightning import failing_on_stop
 from runner.plan import Rows
 from runner.progress import still_working
 from runner.seeds import Purpose, derive
@@ -24,6 +28,9 @@ SPLITS = ("train", "val", "test")
 # Further loaders of validation or test rows are val_1, val_2 and so on.
 SPLIT_NAME = re.compile(r"train|(val|test)(_[1-9]\d*)?")
 MOST_HASHED_ROWS = 2048
+MAX_HASHING_SECONDS = 3
+# For each row. A wider array may be a cache that is still empty, or too large to read.
+MAX_COLUMN_BYTES = 256
 
 
 def kind_of(split: str) -> str:
@@ -98,7 +105,7 @@ class Split:
                 "Return a data set with __len__ and __getitem__, such as a TensorDataset, and no DataLoader."
             )
         self.name, self.dataset, self.rows = name, dataset, len(dataset)
-        self._collate = getattr(dataset, "collate_fn", default_collate)
+        self.collate = getattr(dataset, "collate_fn", default_collate)
         self._fetch_rows = _bulk_reader(dataset)
         self._resident: ResidentRows | None = None
 
@@ -115,37 +122,25 @@ class Split:
             columns = zip(*map(self._fetch_rows, self._chunks()), strict=True)
             self._resident = ResidentRows([torch.cat([part.to(device) for part in parts]) for parts in columns])
 
+    @failing_on_stop
     def fetch(self, rows: Rows, seed: int) -> Any:
         """The collated rows. Any randomness in reading them follows from `seed`."""
         if self._resident is not None:
             return self._resident.fetch([rows])[0]
         if self._fetch_rows is not None:
             return self._fetch_rows(rows)
-        return self._collate(self.items(rows, seed))
+        return self.collate(self.items(rows, seed))
 
     def fetch_resident(self, slices: Sequence[Rows]) -> list[Any] | None:
         """The batch of each slice, if the rows are held on the device."""
         return self._resident.fetch(slices) if self._resident and slices else None
-
-    def fetch_together(self, slices: Sequence[Rows], seeds: Sequence[int]) -> Any:
-        if self._fetch_rows is not None:
-            return self.fetch(np.concatenate(slices), seeds[0])
-        parts = [self.items(rows, seed) for rows, seed in zip(slices, seeds, strict=True) if len(rows)]
-        if not all(isinstance(part, list) for part in parts):  # The data set makes its own batches.
-            return self.fetch(np.concatenate(slices), seeds[0])
-        return self._collate([item for part in parts for item in part])
-
-    def collate(self, parts: Sequence[Any], seed: int) -> Any:
-        """One batch from the `items` of several slices."""
-        seed_all(seed)
-        return self._collate([item for part in parts for item in part])
 
     def reader(self, rows: Rows, seed: int) -> Callable[[range], Any]:
         """Reads the rows once, and returns a function that makes a batch of any stretch of them."""
         if self._fetch_rows is not None:
             return lambda part: self.fetch(rows[part.start : part.stop], seed)
         items = self.items(rows, seed)
-        return lambda part: self._collate(items[part.start : part.stop])
+        return lambda part: self.collate(items[part.start : part.stop])
 
     def items(self, rows: Rows, seed: int) -> Any:
         seed_all(seed)
@@ -163,9 +158,30 @@ class Split:
             return self.dataset.content_hash()
         if self._fetch_rows is not None:
             return digest([digest(self._fetch_rows(rows)) for rows in self._chunks()])
-        # Rows that are read one by one may be slow to read, so a large set is sampled.
-        sample = np.linspace(0, self.rows - 1, min(self.rows, MOST_HASHED_ROWS)).round().astype(int)
-        return digest([self.rows, *(digest(self.row(number)) for number in sample)])
+        return digest([self.rows, *self._sample[0]])
+
+    def further_hashes(self, stored: Collection[str]) -> dict[str, str]:
+        """Of what `hash` leaves out: the content of objects, and the rows beyond its sample.
+
+        Those are all read if that is quick, or if the `stored` hashes have them. The columns in memory always count.
+        """
+        if hasattr(self.dataset, "content_hash") or self._fetch_rows is not None:
+            return {}
+        _, contents, seconds = self._sample
+        hashes = {"sample": digest(contents)}
+        if self.rows > MOST_HASHED_ROWS:
+            hashes["columns"] = digest(list(_narrow_columns(self.dataset)))
+            if "all" in stored or seconds * self.rows / MOST_HASHED_ROWS < MAX_HASHING_SECONDS:
+                hashes["all"] = digest([_content(self.row(number)) for number in range(self.rows)])
+        return hashes
+
+    @cached_property
+    def _sample(self) -> tuple[list[str], list[str], float]:
+        """Rows may be slow to read, so a large set is sampled. Each row's hash, that of its content, and the time."""
+        numbers = np.linspace(0, self.rows - 1, min(self.rows, MOST_HASHED_ROWS)).round().astype(int)
+        began = time.monotonic()
+        hashes = [(digest(row), _content(row)) for row in map(self.row, numbers)]
+        return [one for one, _ in hashes], [one for _, one in hashes], time.monotonic() - began
 
     def largest_target(self) -> float:
         if self._fetch_rows is not None:
@@ -174,6 +190,21 @@ class Split:
 
     def _chunks(self) -> Iterator[Rows]:
         return (np.arange(part.start, part.stop) for part in even_ranges(self.rows, -(-self.rows // 1024)))
+
+
+def _content(row: Any) -> str:
+    return digest(outline(row, lambda leaf: leaf))
+
+
+def _narrow_columns(dataset: Any) -> Iterator[Any]:
+    """Such as labels: the long arrays, tables and lists of numbers that a data set holds."""
+    for value in (entry.value for entry in Snapshot({"data": dataset}, lambda _: None, lambda _: ()).entries.values()):
+        if hasattr(value, "select_dtypes") and not isinstance(value, type):
+            yield value.select_dtypes("number").to_numpy()
+        elif isinstance(value, list) and len(value) > MOST_HASHED_ROWS:
+            yield repr([one for row in value for one in (row if type(row) is tuple else [row]) if type(one) is int])
+        elif type(value) in (Tensor, np.ndarray) and value.ndim and len(value) > MOST_HASHED_ROWS:
+            yield value if value.nbytes <= MAX_COLUMN_BYTES * len(value) and value.dtype != object else None
 
 
 def _is_tensors(dataset: Any) -> bool:

@@ -1,17 +1,40 @@
 """Seeding every generator that a user's code may draw from."""
 
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from runner.engine.device.digests import digest
+from runner.seeds import Purpose, derive
+
+_entropy = [0, 0]
+"""The last seed, and how many generators without one have been made since."""
+
+
+def seed_unseeded_generators() -> None:
+    """`np.random.default_rng()` and the user's `random.Random()` get their seeds from ours, and not from the system."""
+
+    def draw(_bits: int = 0) -> int:
+        _entropy[1] += 1
+        return derive(_entropy[0], Purpose.ENTROPY, _entropy[1])
+
+    def init(generator: random.Random, x: Any = None) -> None:
+        # Python's own modules need true randomness, as for the names of temporary files.
+        caller = sys._getframe(1).f_code.co_filename  # noqa: SLF001
+        original(generator, draw() if x is None and Path(caller).parent != Path(random.__file__).parent else x)
+
+    original = random.Random.__init__
+    random.Random.__init__, np.random.bit_generator.randbits = init, draw  # type: ignore[method-assign, assignment, attr-defined]
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
+    _entropy[:] = seed, 0
     # torch.manual_seed would also visit every other backend, which costs more than a small slice.
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
@@ -22,7 +45,7 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 def drawn_on_the_host(seed: int, device: torch.device) -> str | None:
     """A global generator, other than that of `device`, which has been drawn from since `seed_all(seed)`."""
-    if digest(np.random.get_state()) != digest(np.random.RandomState(seed & 0xFFFFFFFF).get_state()):
+    if _entropy[1] or digest(np.random.get_state()) != digest(np.random.RandomState(seed & 0xFFFFFFFF).get_state()):
         return "NumPy's generator"
     if random.getstate() != random.Random(seed).getstate():
         return "Python's random module"
@@ -43,11 +66,12 @@ def set_host_state(state: tuple[Any, ...]) -> None:
 
 def generator_states() -> tuple[Any, ...]:
     """Those of the host, and of this process's GPU if it uses one."""
-    return *host_state(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return *host_state(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None, [*_entropy]
 
 
 def set_generator_states(states: tuple[Any, ...]) -> None:
     set_host_state(states)
+    _entropy[:] = states[4] if states[4:] else _entropy
     if states[3] is not None and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(states[3])
 

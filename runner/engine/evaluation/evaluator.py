@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from runner import tree
 from runner.contracts import Measure
 from runner.engine.data.splits import SPLITS, Data, kind_of, number_of
 from runner.engine.device.determinism import strictly
-from runner.engine.device.randomness import own_randomness, seed_all
+from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import to_host
 from runner.engine.evaluation import metric_states
 from runner.engine.evaluation.memory import MetricMemory
@@ -62,6 +62,8 @@ class Evaluator:
         self.learner, self.data, self.plans, self.precision = learner, data, plans, precision
         self.seed, self.process = seed, process
         self.memory = MetricMemory(plans, process.note)
+        self.keeps_changes = False
+        """Whether what a slice writes to buffers and weights stays. Otherwise each starts from the trained values."""
         self.predicted_split: str | None = None
         self.predictions: dict[str, list[Any]] = {}
         self.rewrites = rewrites
@@ -83,8 +85,9 @@ class Evaluator:
 
         def compute() -> dict[tree.Span, Scores]:
             measures.clear()
-            self.rewrites.buffers.begin_step()
-            self.rewrites.begin_step()
+            if not self.keeps_changes:
+                self.rewrites.buffers.begin_step()
+                self.rewrites.begin_step()
             return {span: tree.fold(span, score_slice, self.add) for span in spans}
 
         with self.rewrites.guarding() if count else self.watching(), self.alone():
@@ -94,19 +97,6 @@ class Evaluator:
         for ((start, stop), scores), its_states in zip(parts.items(), states, strict=True):
             scores.reports, scores.states = found[start - held.start : stop - held.start], its_states
         return parts
-
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Around calls of the model that are no slice. They leave the generators, buffers and weights as they were."""
-        self.rewrites.buffers.begin_step()
-        self.rewrites.begin_step()
-        try:
-            with torch.no_grad(), own_randomness(), self.alone(), SliceCalls(counts=False):
-                seed_all(self.seed, self.precision.device)
-                yield
-        finally:
-            self.rewrites.buffers.take()
-            self.rewrites.take(0)
 
     def add(self, scores: Scores, later: Scores) -> Scores:
         scores.reports += later.reports
@@ -153,13 +143,14 @@ class Evaluator:
                 measure, metrics = self.learner.evaluate(batch, index, len(rows), split)
                 predictions = self.learner.predict(batch) if split == self.predicted_split else {}
         finally:  # Some modules, such as quantisation's observers, change buffers here too.
-            taken = self.rewrites.buffers.take()
+            taken = {} if self.keeps_changes else self.rewrites.buffers.take()
             self.rewrites.take(0)
-        if index == 0:
+        if index == 0 and taken:
             for name in self.rewrites.buffers.changed_by(taken):
                 self.process.note(
                     f"Evaluation changes the buffer {name.removeprefix('model.')}. Every slice starts from the trained "
-                    "value, which is then put back. To add up over the evaluated rows, use a Metric."
+                    "value, which is then put back. To add up over the evaluated rows, use a Metric, or set "
+                    "batch.slicing=networks."
                 )
         measures.append((index, len(rows), calls.added_to(measure)))
         states = {key: metric_states.capture(self.learner.metric(key), device=None) for key in metrics.values()}

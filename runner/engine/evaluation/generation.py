@@ -11,8 +11,11 @@ from torch import Tensor
 
 from runner.config.build import parameters
 from runner.contracts import Config
+from runner.engine.device.randomness import seed_all
 from runner.engine.evaluation.evaluator import Evaluator
-from runner.engine.state.tracked import TrackedState
+from runner.engine.state.snapshot import Snapshot
+from runner.engine.step.contribution import Contributor
+from runner.engine.step.dry_run import dry_run
 from runner.errors import RunError
 
 PHASE = "generating samples"
@@ -33,8 +36,8 @@ class Prompt(NamedTuple):
 class Generator:
     """It calls the whole model, as a slice does, since a strategy may hold a layer's weights only during that call."""
 
-    def __init__(self, settings: Config, evaluator: Evaluator, state: TrackedState) -> None:
-        self._settings, self._evaluator, self._state = settings, evaluator, state
+    def __init__(self, settings: Config, evaluator: Evaluator) -> None:
+        self._settings, self._evaluator = settings, evaluator
         self._has_failed = False
 
     def serves(self, split: str) -> bool:
@@ -43,13 +46,14 @@ class Generator:
         is_wanted = split == "val" and self._settings["samples"] > 0
         return is_wanted and learner.model is not learner.module and hasattr(dataset, "generation_prompts")
 
-    def log(self, split: str) -> None:
+    def log(self, split: str, contributor: Contributor, state: Snapshot) -> None:
         """One process does this alone, so it must leave no trace. Nor is a sample worth a run, if the model fails."""
         if self._has_failed:
             return
-        process, before = self._evaluator.process, self._state.snapshot()
-        try:
-            with self._evaluator.aside(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled.
+        process = self._evaluator.process
+        try:  # Eagerly, or each length would be compiled.
+            with dry_run(contributor, state), contributor.alone(), torch.compiler.set_stance("force_eager"):
+                seed_all(contributor.seed, contributor.precision.device)
                 samples = self._samples(self._evaluator.data.splits[split].dataset)
         except (RunError, OSError):  # Such as a lost replica, which is no fault of the model's.
             raise
@@ -62,9 +66,8 @@ class Generator:
         else:
             if samples:
                 process.emit("samples", step=process.step, samples=samples)
-        finally:
-            before.restore()
 
+    @torch.no_grad()
     def _samples(self, dataset: Any) -> list[dict[str, str]]:
         # The same draws at each validation, so that samples differ only by what was learnt.
         draws = torch.Generator().manual_seed(self._evaluator.seed)

@@ -14,7 +14,7 @@ from runner.engine.data.loader import Work
 from runner.engine.device.capture import Capture, Uncapturable
 from runner.engine.device.determinism import is_strict, strictly
 from runner.engine.device.digests import digest, first_difference
-from runner.engine.device.randomness import drawn_on_the_host, own_randomness, seed_all
+from runner.engine.device.randomness import drawn_on_the_host, seed_all
 from runner.engine.device.transfer import clones, copy_all, for_each_dtype, map_tensors, tensors_in
 from runner.engine.graphs import cuda, policy
 from runner.engine.graphs.cuda import NO_GRAPHS
@@ -22,10 +22,12 @@ from runner.engine.graphs.graph import Batch, Graph, Lane, capturable_pass
 from runner.engine.graphs.static import graph_mark
 from runner.engine.state.snapshot import Snapshot
 from runner.engine.step.contribution import Computed, Contributor, Executor, Pass, Tensors
+from runner.engine.step.dry_run import dry_run
 from runner.errors import Restart
 from runner.internals.cuda import on_freeing_cublas_workspaces
 from runner.internals.torch import add_each, gradient_hooks
 from runner.runtime.process import Process
+from runner.schedule import is_audited
 
 
 class GraphExecutor(Executor):
@@ -70,12 +72,8 @@ class GraphExecutor(Executor):
         if self._unaudited is None or self._lost_workspaces or self._state.changes():
             return
         (work, index), self._unaudited = self._unaudited, None
-        gradients = {parameter: parameter.grad for parameter in self._contributor.parameters.values()}
-        with own_randomness(), torch.enable_grad():
-            self._contributor.begin_step()
+        with dry_run(self._contributor):
             strictly(lambda: self._run_round(work, range(index, index + 1), audited=True))
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
 
     def give_up_memory(self) -> None:
         if streams := len(self._lanes):
@@ -87,7 +85,7 @@ class GraphExecutor(Executor):
         count, width = len(work.slices), max(1, len(self._lanes))
         self._steps += bool(self._lanes)
         # Hooks at an epoch's end may change the model, after which its graphs could no longer be audited.
-        audited = policy.is_audited(self._steps) or (self._has_hooks and work.ends_epoch)
+        audited = is_audited(self._steps) or (self._has_hooks and work.ends_epoch)
         self._due, self._replayed = {}, None
         sums: dict[tree.Span, Tensors] = {}
         passes: dict[int, Pass] = {}

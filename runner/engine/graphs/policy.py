@@ -1,4 +1,4 @@
-"""What to capture, how many slices to run at once, and when to audit. Nothing here touches a device."""
+"""What to capture, and how many slices to run at once. Nothing here touches a device."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -70,8 +70,3 @@ class Recaptures:
         """Asked when graphs are dropped after that many steps."""
         self._wasted = 0 if steps_replayed >= WORTHWHILE_STEPS else self._wasted + 1
         return self._wasted < MOST_WASTED_CAPTURES
-
-
-def is_audited(count: int) -> bool:
-    """Whether the `count`-th step is audited: 1, 2, 4, 8 and so on."""
-    return count & (count - 1) == 0

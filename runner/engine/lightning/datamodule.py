@@ -57,7 +57,7 @@ class Loaded(Splits):
         """`follow` is given the loaders' own values for the keys under `batch`, before any stream is read."""
         self.source, self._follow, self._streaming = source, follow, streaming
         self.was_split_again = self.has_other_layers = self.makes_own_batches = False
-        self._sampled: Sampled | None = None
+        self.sampled: Sampled | None = None
         self.batch_sizes: dict[str, list[int]] = {}
         """For each split whose evaluation follows a sampler."""
         self.given: dict[str, Any] = {}
@@ -86,14 +86,14 @@ class Loaded(Splits):
     def own_plan(self, recipe: Recipe, seed: int) -> Sampled | None:
         """Where the training loader chooses the rows."""
         if isinstance(self["train"], Combined):
-            self._sampled = self["train"].plan(self.source, recipe, seed)
+            self.sampled = self["train"].plan(self.source, recipe, seed)
         elif loaders.has_own_order(loader := self.loaders["train"]):
-            self._sampled = loaders.sampled_plan(loader, self.source, recipe, seed)
-        return self._sampled
+            self.sampled = loaders.sampled_plan(loader, self.source, recipe, seed)
+        return self.sampled
 
     def follow_hooks(self, module: LightningModule, reach_slices: bool) -> dict[str, Any]:
         """Have each epoch's order drawn after its first hooks, as in Lightning. Returns the state that this adds."""
-        if (plan := self._sampled) is None:
+        if (plan := self.sampled) is None:
             return {}
         samplers = [loaders.sampler_of(one) for one in loaders.flattened(self.given["train"], "train")]
         shared = {id(one) for one in (self.source, self.proxy, *(one.dataset for one in self.loaders.values()))}

@@ -8,7 +8,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule
 
-from runner.engine.state.code import loads_argument, names_read, names_written
+from runner.engine.state.code import comes_from, loads_argument, names_read, names_written
 from runner.errors import InputError
 
 # These are called inside a slice, and so leave the model alone between steps.
@@ -20,14 +20,13 @@ BETWEEN_STEPS = (
 EVALUATION_BATCH_HOOKS = tuple(
     f"on_{phase}_batch_{edge}" for phase in ("validation", "test") for edge in ("start", "end")
 )
-LIBRARIES = ("pytorch_lightning", "lightning_", "torch.", "runner.", "builtins")
+LIBRARIES = ("pytorch_lightning", "lightning_fabric", "lightning_utilities", "torch", "runner", "builtins")
 
 
 def overrides(instance: Any, name: str, base: type = LightningModule) -> bool:
     method = getattr(type(instance), name, None)
     # In a program that calls runner.load, the package lightning keeps its own copies of the base classes.
-    is_a_copy = str(getattr(method, "__module__", "")).startswith("lightning.pytorch.core.")
-    return method is not getattr(base, name, None) and not is_a_copy
+    return method is not getattr(base, name, None) and not comes_from(method, "lightning.pytorch.core")
 
 
 def refuse_unservable(module: LightningModule) -> None:
@@ -50,7 +49,7 @@ def names_in(
     """What `find` gives for these methods, and for the owners' other methods that they name, Lightning's apart."""
     functions: dict[str, list[FunctionType]] = defaultdict(list)
     for kind in (kind for owner in owners for kind in type(owner).__mro__):
-        if not kind.__module__.startswith(LIBRARIES):
+        if not comes_from(kind, *LIBRARIES):
             for name, value in vars(kind).items():
                 if isinstance(function := getattr(value, "__func__", value), FunctionType):
                     functions[name].append(inspect.unwrap(function))

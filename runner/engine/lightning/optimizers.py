@@ -13,21 +13,21 @@ from runner.errors import InputError
 from runner.internals.lightning import parse_optimizers
 
 
-def adopt(learner: LightningLearner, batching: Batching) -> float:
-    """Call configure_optimizers ahead of the Trainer, and return the first rate after scaling."""
+def adopt(learner: LightningLearner, batching: Batching) -> list[Optimizer]:
+    """Call configure_optimizers ahead of the Trainer, and return its optimizers after scaling."""
     module, own = learner.module, learner.module.configure_optimizers
 
     def trained() -> list[int]:
         return [id(weight) for weight in module.parameters() if weight.requires_grad]
 
-    (configured, rate), first = _configure(own, learner, batching), trained()
+    (configured, optimizers), first = _configure(own, learner, batching), trained()
     # Lightning calls it after the callbacks' setup, in which those for fine-tuning freeze layers.
     replace(
         module,
         "configure_optimizers",
         lambda: configured if trained() == first else _configure(own, learner, batching)[0],
     )
-    return rate
+    return optimizers
 
 
 def rate_of(optimizers: Sequence[Optimizer], key: str = "lr") -> float:
@@ -35,7 +35,7 @@ def rate_of(optimizers: Sequence[Optimizer], key: str = "lr") -> float:
     return float(group.get(key, group.get("lr")) or 0)
 
 
-def _configure(own: Callable[[], Any], learner: LightningLearner, batching: Batching) -> tuple[Any, float]:
+def _configure(own: Callable[[], Any], learner: LightningLearner, batching: Batching) -> tuple[Any, list[Any]]:
     name, recipe, is_manual = type(learner.module).__name__, batching.recipe, not learner.module.automatic_optimization
     with learner.behind_proxy():
         configured: Any = own()
@@ -60,8 +60,7 @@ def _configure(own: Callable[[], Any], learner: LightningLearner, batching: Batc
     if scales:
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
             group["lr"] *= recipe.lr / batching.base.lr
-    rate = rate_of(optimizers, "initial_lr")
     if recipe.warmup_steps:
         schedule = {"scheduler": LambdaLR(optimizers[0], lambda step: recipe.warm_up(step)), "interval": "step"}
         configured = {"optimizer": optimizers[0], "lr_scheduler": schedule}
-    return configured, rate
+    return configured, optimizers

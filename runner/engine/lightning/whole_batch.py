@@ -21,11 +21,11 @@ class DictBatch(dict[Any, Any]):
 
 
 def with_its_plan(batch: Any, work: Work) -> Any:
-    """The first release gave hooks the `Work` itself, so a batch also has its attributes."""
+    """A hook finds the numbers of the batch's rows under `batch.slices`."""
     if type(batch) in (list, dict):
         batch = ListBatch(batch) if type(batch) is list else DictBatch(batch)
     with suppress(TypeError):
-        vars(batch).update({name: getattr(work, name) for name in ("number", "index_in_epoch", "slices", "rows")})
+        vars(batch)["slices"] = work.slices
     return batch
 
 

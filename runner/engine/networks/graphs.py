@@ -31,6 +31,7 @@ from runner.errors import Restart
 from runner.internals.cuda import on_freeing_cublas_workspaces
 from runner.internals.torch import entry_point, has_global_hooks, version
 from runner.runtime.process import Process
+from runner.schedule import is_audited
 from runner.seeds import derive
 
 
@@ -216,7 +217,7 @@ class NetworkExecutor(Executor):
                 graphs.inputs.load(call.call.inputs)
                 graphs.replays += 1
                 # Hooks at an epoch's end may change the model, after which its graphs could no longer be audited.
-                is_due = policy.is_audited(graphs.replays) or (self._has_hooks and call.work.ends_epoch)
+                is_due = is_audited(graphs.replays) or (self._has_hooks and call.work.ends_epoch)
                 graphs.is_audited = False
                 if is_due:
                     self._audit(graphs)

@@ -25,7 +25,7 @@ from runner.engine.state.calls import outline, replace_tensors
 from runner.engine.state.snapshot import PLAIN, Snapshot
 from runner.engine.step.rewrites import WriteSpy, storage_of
 from runner.errors import first_line
-from runner.internals.torch import Dropout, NormBase, custom_function, has_hooks, own_buffers, version
+from runner.internals.torch import Dropout, NormBase, custom_function, has_global_hooks, has_hooks, own_buffers, version
 
 TRUSTED = ("torch.", "transformers.", "peft.", "runner.")
 # The last ones give results whose shapes depend on the values.
@@ -67,7 +67,7 @@ def probe(call: Call, slices: Sequence[range], watched: Any = None) -> Verdict:
     """`watched` is further state that the call must leave alone."""
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in call.layers):
         return Verdict("holds TorchScript")
-    if any(has_hooks(layer) for layer in call.layers[1:]):
+    if any(has_hooks(layer) for layer in call.layers[1:]) or (call.layers[1:] and has_global_hooks()):
         return Verdict(HOOKS)
     try:
         with own_randomness(), torch.compiler.set_stance("force_eager"):

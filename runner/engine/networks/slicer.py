@@ -18,7 +18,7 @@ from runner.engine.networks.probe import Unsliceable, Verdict, probe
 from runner.engine.networks.sliced_call import Replicas, SlicedCall
 from runner.engine.state.calls import outline
 from runner.engine.state.code import branches, is_users
-from runner.internals.torch import BatchNorm, entry_point, has_hooks, is_plain_autograd
+from runner.internals.torch import BatchNorm, entry_point, has_global_hooks, has_hooks, is_plain_autograd
 from runner.shares import even_ranges
 
 # Slicing a smaller part of the model would save less than joining its outputs costs.
@@ -163,7 +163,8 @@ class Slicer:
                 settings += [outline(value, kind, SETTINGS_DEPTH, MAX_SETTINGS) for value in values]
             else:
                 settings += [kind(own[key]) for key in code.names if type(own.get(key)) in (bool, int, float, str)]
-        modes = [list(map(has_hooks, call.layers)), call.trained, fewest_rows == 1, torch.is_grad_enabled()]
+        hooked = [has_global_hooks() or has_hooks(layer) for layer in call.layers]
+        modes = [hooked, call.trained, fewest_rows == 1, torch.is_grad_enabled()]
         return digest(repr([outline(call.arguments, kind), settings, modes]))
 
 

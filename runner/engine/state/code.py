@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -13,14 +14,29 @@ from typing import Any
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
+def comes_from(thing: Any, *packages: str) -> bool:
+    """Whether a class or a function is defined in one of these packages."""
+    return f"{getattr(thing, '__module__', '')}.".startswith(tuple(f"{package}." for package in packages))
+
+
 @cache
 def is_users(module: str | None) -> bool:
     """Whether a module is part of the user's project, rather than of Python, an installed library or Lockstep."""
+    package = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(module or ""), "__file__", None)
-    if not isinstance(file, str) or (module or "").partition(".")[0] == "runner":
+    if not isinstance(file, str) or package == "runner":
         return False
     path = Path(file)
-    return not path.is_relative_to(STANDARD_LIBRARY) and not {"site-packages", "dist-packages"} & set(path.parts)
+    if path.is_relative_to(STANDARD_LIBRARY) or {"site-packages", "dist-packages"} & set(path.parts):
+        return False
+    return not any(part.stem == package and _is_installed(part) for part in (path, *path.parents))
+
+
+@cache
+def _is_installed(top: Path) -> bool:
+    """As by `pip --target`, which lists a package's files beside it."""
+    records = (one.read_text("RECORD") or "" for one in distributions(path=[str(top.parent)]))
+    return any(line.startswith((f"{top.name}/", f"{top.name},")) for text in records for line in text.splitlines())
 
 
 @cache

@@ -261,9 +261,10 @@ def _is_copied(container: Any) -> bool:
 
 def has_state(value: Any) -> bool:
     """Whether we look inside an object. Python's own, such as a queue or a logger, hold nothing of an experiment."""
-    package = type(value).__module__.partition(".")[0]
-    is_standard = package in sys.stdlib_module_names and not isinstance(value, SimpleNamespace | Namespace)
-    return not is_standard and isinstance(getattr(value, "__dict__", None), dict)
+    module = type(value).__module__
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names and not is_users(module)
+    is_hidden = is_standard and not isinstance(value, SimpleNamespace | Namespace)
+    return not is_hidden and isinstance(getattr(value, "__dict__", None), dict)
 
 
 def _sample(container: Any) -> Iterator[Any]:

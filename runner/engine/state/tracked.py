@@ -175,7 +175,7 @@ class TrackedState:
         return path if path in entries else None
 
 
-class SavedState(TrackedState):
+class CallbackState(TrackedState):
     """Of callbacks and optimizers. It is read only for a checkpoint, so every value is hashed whole."""
 
     def mark(self, value: Tensor | np.ndarray) -> Any:

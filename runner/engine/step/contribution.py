@@ -19,7 +19,7 @@ from runner.engine.device.transfer import Readback
 from runner.engine.step import reports
 from runner.engine.step.buffers import Buffers, Taken, is_averaged
 from runner.engine.step.casts import WeightCasts
-from runner.engine.step.gradients import device_norms
+from runner.engine.step.gradients import dense, device_norms
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.precision import Precision
@@ -255,8 +255,7 @@ def take_gradients(leaves: Mapping[str, Tensor], others: Collection[Tensor | Non
     storages = {one.untyped_storage() for one in others if one is not None and one.layout == torch.strided}
     for name, leaf in leaves.items():
         if (gradient := leaf.grad) is not None:
-            # One memory layout everywhere, since the order of a norm's sum follows it.
-            gradient = gradient.to_dense() if gradient.is_sparse else gradient.contiguous()
+            gradient = dense(gradient)
             # Autograd may give two parameters the same memory, and gradients are added in place.
             storage = gradient.untyped_storage()
             gradients[name], leaf.grad = gradient.clone() if storage in storages else gradient, None

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from runner.engine.device.transfer import aligned, copy_all, for_each_dtype, move_all, to_device, to_host
 from runner.internals.torch import add_each, multiply_each, norm_each, own_part
@@ -21,7 +23,7 @@ class Gradients:
         if self._device().type != "cpu":
             tensors = move_all(dict(tensors), self._device())
         for name, parameter in self.parameters.items():
-            parameter.grad = aligned(tensors[name].to(parameter.device)) if name in tensors else None
+            parameter.grad = _laid_out(tensors[name], parameter) if name in tensors else None
 
     def drop(self) -> None:
         self.assign({})
@@ -36,7 +38,7 @@ class Gradients:
     def add(self, earlier: Mapping[str, Tensor]) -> None:
         held = self._held() if earlier else {}
         for name in earlier.keys() - held.keys():
-            self.parameters[name].grad = earlier[name].clone()
+            self.parameters[name].grad = _laid_out(earlier[name].clone(), self.parameters[name])
         both = [name for name in earlier if name in held]
         for_each_dtype(add_each, [own_part(held[name]) for name in both], [own_part(earlier[name]) for name in both])
 
@@ -85,7 +87,7 @@ def device_norms(tensors: Mapping[str, Tensor]) -> Tensor:
     """Their norms in order, on the first one's device. A norm overflows if the sum of the squares does."""
     found: dict[str, Tensor] = {}
     for group in _grouped(tensors):
-        found |= zip(group, norm_each(list(map(aligned, group.values()))), strict=True)
+        found |= zip(group, norm_each([aligned(one.contiguous()) for one in group.values()]), strict=True)
     each = [found[name] for name in tensors]
     return torch.stack([one.to(each[0].device) for one in each]) if each else torch.zeros(0)
 
@@ -99,6 +101,37 @@ def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
 
 def not_finite(values: Mapping[str, float]) -> Iterable[str]:
     return [name for name, value in values.items() if not math.isfinite(value)]
+
+
+def dense(gradient: Tensor) -> Tensor:
+    """Contiguous. The rows that a sparse gradient lacks hold -0.0, which a sum keeps only where no slice had them."""
+    if not gradient.is_sparse:
+        return gradient.contiguous()
+    gradient = gradient.coalesce()
+    unused = gradient.values().new_full(gradient.shape, -0.0)
+    return unused.index_put_(tuple(gradient.indices()), gradient.values() + 0.0)
+
+
+def give_sparse_gradients(optimizer: Optimizer, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """A hook for SparseAdam's step, which undoes `dense` once the closure has run."""
+    closure = named.pop("closure", None) or next(iter(arguments[1:]), None)
+
+    def then_convert() -> Any:
+        loss = closure() if closure else None
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if (gradient := weight.grad) is not None and not gradient.is_sparse:
+                used = (~(gradient.signbit() & (gradient == 0))).reshape(len(gradient), -1).any(1).nonzero().T
+                weight.grad = torch.sparse_coo_tensor(used, gradient[used[0]], gradient.shape, check_invariants=False)
+        return loss
+
+    return arguments[:1], {**named, "closure": then_convert}
+
+
+def _laid_out(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """With the parameter's strides, as autograd gives it. A fused optimizer walks through both in memory order."""
+    if parameter.is_contiguous():
+        return aligned(gradient.to(parameter.device))
+    return torch.empty_like(parameter).copy_(gradient)
 
 
 def _grouped(tensors: Mapping[str, Tensor]) -> Iterable[dict[str, Tensor]]:

@@ -59,7 +59,8 @@ def train_step(place: Place, planned: Work, strategy: Distribution, optimizer: O
         # Combine: all slices, along one tree. An asynchronous server may answer with another batch's.
         work, total = strategy.combine(planned, ours)
         del ours
-        divergence.check_losses(place.step, work, total.reports)
+        if not strategy.contributor.precision.can_back_off:  # Otherwise the update is skipped, as by GradScaler.
+            divergence.check_losses(place.step, work, total.reports)
         strategy.contributor.buffers.commit(total.buffers, total.buffer_rows, sum(one.rows for one in total.reports))
         strategy.contributor.rewrites.commit(total.written)
         loss = hooks.after_sum(work, total)

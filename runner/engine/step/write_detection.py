@@ -67,7 +67,7 @@ def same(left: Tensor | None, right: Tensor | None) -> bool:
     """A NaN equals itself."""
     if left is right or left is None or right is None:
         return left is right
-    return torch.equal(left, right) or torch.equal(left.nan_to_num(), right.nan_to_num())
+    return torch.equal(left, right) or bool(((left == right) | (left.isnan() & right.isnan())).all())
 
 
 def _sampled(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from runner.engine.build.experiment import Experiment
 from runner.engine.device.randomness import generator_states, set_generator_states
 from runner.engine.lightning.hooks import overrides
 from runner.engine.state.plain import freeze, thaw
-from runner.engine.state.tracked import SavedState
+from runner.engine.state.tracked import CallbackState
 
 # An optimizer's state_dict holds these.
 OF_EVERY_OPTIMIZER = ("state", "param_groups", "defaults", "step")
@@ -30,21 +30,22 @@ class BetweenSteps:
                 roots[type(callback).__name__ + "'" * sum(type(one) is type(callback) for one in roots.values())] = (
                     callback
                 )
-        self._state = SavedState(roots, self._skips, experiment.module, experiment.device) if roots else None
+        self._state = CallbackState(roots, self._skips, experiment.module, experiment.device) if roots else None
 
-    def capture(self) -> dict[str, Any] | None:
+    def capture(self) -> dict[str, Any]:
+        rows = {"rows": self._experiment.row_hashes}
         if not self._may_draw:
-            return None
+            return rows
         attributes = self._state and self._state.capture()
         if self._state and attributes:
             for path in self._state.unsaved_tensors(attributes):
                 self._experiment.process.inexact(
                     f"{path} changes and no checkpoint holds it; return it from a state_dict"
                 )
-        return {"generators": freeze(generator_states()), "attributes": attributes}
+        return {**rows, "generators": freeze(generator_states()), "attributes": attributes}
 
     def restore(self, captured: dict[str, Any] | None) -> None:
-        if captured:
+        if captured and "generators" in captured:
             set_generator_states(thaw(captured["generators"], self._experiment.device))
             if self._state and captured["attributes"]:
                 self._state.apply(captured["attributes"])

@@ -35,7 +35,7 @@ class Evaluation:
         self.tested = [split for split in experiment.scored_splits if split not in self.validated]
         self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks, experiment.is_whole)
         self._parts: dict[tree.Span, Scores] = {}
-        self._generator = Generator(experiment.config["trainer"]["generation"], self._evaluator, experiment.state)
+        self._generator = Generator(experiment.config["trainer"]["generation"], self._evaluator)
 
     def loaders(self, splits: list[str]) -> list[range] | None:
         return [range(self._evaluator.plans[split].count if self._by_slice else 1) for split in splits] or None
@@ -80,7 +80,7 @@ class Evaluation:
         experiment = self._experiment
         if not experiment.is_whole or len(experiment.process.assignment.members) == 1:
             return self._scores(split)
-        before = experiment.state.snapshot()
+        before = experiment.saved_state()
         parts = self._scores(split)
         if not any(self._gather(any(not path.startswith(("data", "task.")) for path in before.changes()))):
             return parts
@@ -94,4 +94,4 @@ class Evaluation:
         if self._generator.serves(split) and not is_check:
             self._fetch_weights()
             if process.is_leader:
-                self._generator.log(split)
+                self._generator.log(split, self._experiment.contributor, self._experiment.state.snapshot())

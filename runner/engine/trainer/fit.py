@@ -1,5 +1,6 @@
 """Training and testing under a Lightning Trainer, and the results that the leader writes."""
 
+import math
 from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
@@ -11,7 +12,7 @@ from runner.engine.build import slicing
 from runner.engine.checkpoint.files import save
 from runner.engine.data.calendar import Place
 from runner.engine.data.loader import Epochs, Work
-from runner.engine.device.digests import fingerprint
+from runner.engine.device.digests import digest_on_device, fingerprint
 from runner.engine.lightning.callbacks import of_kind
 from runner.engine.networks.graphs import NetworkExecutor
 from runner.engine.networks.slicer import Slicer
@@ -59,7 +60,8 @@ class Fit:
             self._slicer.make_call = executor.make_call
         self.checkpoints = Checkpoints(strategy, self._slicer)
         strategy.local_flags = self._local_flags
-        self._undo: Callable[[], None] | None = None
+        self._undo: list[Callable[[], None]] = []
+        self._validated_weights: str | None = None
         self._obstacle: str | None = None
 
     def run(self) -> None:
@@ -83,12 +85,15 @@ class Fit:
         strategy.finish_storing()
         self._note_an_early_end()
         pruning.detach(experiment.module)
-        if experiment.has_hooks:  # One may have changed the weights at the end of training.
-            self.recorder.results = {}
+        if experiment.has_hooks and any(strategy.gather(self._validated_weights != self._weights_digest())):
+            self.recorder.results = {}  # A hook has changed the weights at the end of training.
+        trained = experiment.saved_state() if experiment.is_whole else None
         if validation and not self.recorder.validation:
             trainer.validate(experiment.module, validation, verbose=False)
         if evaluation.tested:
             trainer.test(experiment.module, evaluation.loaders(evaluation.tested), verbose=False)
+        if trained:  # No test row may reach the buffers in weights.pt.
+            trained.restore()
         strategy.fetch_weights()
         compare_replicas(strategy, self.process.step)
         strategy.recording(self._save_results)
@@ -143,17 +148,23 @@ class Fit:
     def validates(self) -> bool:
         if not self.evaluation.validated:
             return False
-        is_last, is_due = self._is_last_step(), self._is_validation_due()
+        is_last, is_due = self._is_last_step() or self._pauses(), self._is_validation_due()
         experiment = self.experiment
         if is_last and not is_due and (experiment.has_hooks or experiment.is_whole) and not self.trainer.should_stop:
             # A longer run does not validate here, and this one may yet be made longer.
-            self._undo = undoing(experiment.state, self.trainer, experiment.is_whole)
+            self._undo = [undoing(experiment.state, self.trainer, experiment.is_whole)]
+            self._undo += [experiment.saved_state().restore] if experiment.is_whole else []
         return is_last or is_due
 
     def after_validation(self) -> None:
-        if self._undo:
-            self._undo()
-            self._undo = None
+        while self._undo:
+            self._undo.pop()()
+        if self.recorder.results and self.experiment.has_hooks:
+            self._validated_weights = self._weights_digest()
+
+    def _weights_digest(self) -> str:
+        self.strategy.fetch_weights()
+        return digest_on_device(self.experiment.module.state_dict())
 
     def _is_validation_due(self) -> bool:
         settings, place, batches = self.experiment.config["trainer"], self._place, self.calendar.batches_per_epoch
@@ -170,6 +181,7 @@ class Fit:
         step, last, flags = self.process.step, self._is_last_step(), self.strategy.flags
         if not (self._place.ends_step or last) or step != self._place.step:
             return
+        flags = {*flags, "stop"} if self._pauses() else flags
         if tracer := self.experiment.contributor.tracer:  # Before a difference between replicas can end the run.
             self.strategy.fetch_weights()
             tracer.weights(step, self.strategy.whole_tensor)
@@ -236,6 +248,11 @@ class Fit:
         return (
             is_stopped or self._number >= self.experiment.total_batches or 0 <= trainer.max_steps <= trainer.global_step
         )
+
+    def _pauses(self) -> bool:
+        """Whether the run has reached a sweep's rung, where it validates, saves and stops."""
+        share, place = self.process.assignment.mode.pause_at, self._place
+        return share is not None and place.ends_step and place.step >= math.ceil(share * self.experiment.total_steps)
 
     def _note_an_early_end(self) -> None:
         trainer, timer = self.trainer, of_kind(self.experiment.all_callbacks, Timer)

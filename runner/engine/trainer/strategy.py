@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.strategies import Strategy
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from runner import tree
 from runner.engine.build.experiment import Experiment
@@ -22,7 +22,7 @@ from runner.engine.data.loader import Work
 from runner.engine.device.transfer import move_all
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.step.contribution import Contribution, Tensors, add_tensors
-from runner.engine.step.gradients import Gradients
+from runner.engine.step.gradients import Gradients, give_sparse_gradients
 from runner.engine.trainer.evaluation import Evaluation
 from runner.engine.trainer.plugins import AtomicIO, SlicedPrecision, WholeMixedPrecision, WholePrecision
 from runner.engine.trainer.recorder import Recorder
@@ -218,6 +218,16 @@ class SlicedStrategy(Strategy):
             tracer.begin(self.whole_tensor)
         # Only now, or Lightning would set it up a second time.
         trainer.datamodule = self.experiment.datamodule  # type: ignore[attr-defined]
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in (one for one in self.optimizers if isinstance(one, SparseAdam)):
+            if self.contributor.executor.communicates:
+                raise InputError(
+                    "SparseAdam must know which rows a batch has used, and fsdp and parity=fast do not tell it.\n"
+                    "Set strategy=ddp and parity=exact, or choose another optimizer."
+                )
+            optimizer.register_step_pre_hook(give_sparse_gradients)
 
     def _average_as_built(self) -> None:
         """Lightning copies the model for an average before it converts it. In bfloat16 an average would not move."""

@@ -114,7 +114,7 @@ class WholeStep:
         if strategy.world_size > 1 and not batches.is_sequential:
             theirs = [pair for message in strategy.repeatable(share) for pair in message]
             items |= {index: thaw(frozen, CPU) for index, frozen in theirs if index not in items}
-        batch = batches.collate(work, [items[index] if index in items else work.batch(index) for index in filled])
+        batch = batches.whole(work, [items[index] if index in items else work.batch(index) for index in filled])
         # Rows that have crossed between replicas have lost their strides.
         return replace_tensors(batch, lambda tensor: tensor.contiguous() if tensor.layout == torch.strided else tensor)
 
@@ -122,7 +122,7 @@ class WholeStep:
         """A hook may have drawn random numbers on replica 0 alone."""
         strategy, states = self._strategy, generator_states()
         compare_frozen(strategy)
-        marks = exchange(strategy, "the generators", [digest([*states[:2], states[3]]), hash(states[2][1])])
+        marks = exchange(strategy, "the generators", [digest([*states[:2], *states[3:]]), hash(states[2][1])])
         if marks.count(marks[0]) < len(marks):
             set_generator_states(thaw(strategy.broadcast(freeze(states)), CPU))
 

@@ -16,11 +16,19 @@ from torchmetrics import Metric
 from runner.comm.wire import as_received
 from runner.engine.device.transfer import map_tensors, move_all, to_host
 from runner.engine.lightning.replacements import REPLACED
+from runner.engine.state.code import comes_from
 from runner.errors import InputError
 from runner.internals.lightning import HPARAMS
 
 # Only a list's last items are checked for changes, so that one that grows all epoch does not slow its steps.
 WATCHED_ITEMS = 256
+MACHINERY = (
+    "runner.engine",
+    "runner.plugins.data",
+    "runner.plugins.strategies",
+    "pytorch_lightning",
+    "torch.distributed",
+)
 
 
 class Attributes:
@@ -85,14 +93,7 @@ def engine_attributes(owner: Any) -> Collection[str]:
     """The attributes that are Lightning's, torchmetrics' or ours."""
     if isinstance(owner, LightningModule):
         return _lightnings_own()
-    ours = (
-        "runner.engine",
-        "runner.plugins.data",
-        "runner.plugins.strategies",
-        "pytorch_lightning",
-        "torch.distributed.",
-    )
-    is_machinery = type(owner).__module__.startswith(ours) and not hasattr(type(owner), "holds_the_users_state")
+    is_machinery = comes_from(type(owner), *MACHINERY) and not hasattr(type(owner), "holds_the_users_state")
     return vars(owner).keys() if is_machinery or isinstance(owner, Metric) else ()
 
 

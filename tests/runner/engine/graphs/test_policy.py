@@ -1,6 +1,7 @@
 import pytest
 
-from runner.engine.graphs.policy import Memory, Recaptures, Shapes, concurrency, is_audited
+from runner.engine.graphs.policy import Memory, Recaptures, Shapes, concurrency
+from runner.schedule import is_audited
 
 GIB = 2**30
 
@@ -25,4 +26,4 @@ def test_graphs_are_given_up_after_three_short_lives_in_a_row():
 
 
 def test_audits_grow_apart():
-    assert [count for count in range(1, 100) if is_audited(count)] == [1, 2, 4, 8, 16, 32, 64]
+    assert [count for count in range(1, 5000) if is_audited(count)] == [1, 2, 16, 256, 4096]
