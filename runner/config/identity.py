@@ -102,6 +102,14 @@ def steps_overrule_epochs(summary: Config, trainer: Any) -> bool:
     return "ends_at_first_limit" not in summary and isinstance(trainer, dict) and trainer.get("max_steps") is not None
 
 
+def stored_monitor(summary: Config, config: Config) -> Config | None:
+    """A run keeps its monitor and direction. Until release 0.3, ReduceLROnPlateau was fed val/loss at each epoch."""
+    if "monitor" not in summary:  # It ended before its model was built.
+        return {"name": config["task"]["monitor"]} if "task.monitor" in map(key_of, summary["overrides"]) else None
+    feeds_loss = "ends_at_first_limit" not in summary and "Plateau" in config["scheduler"]["_target_"]
+    return dict(summary["monitor"]) | ({"plateau_reads_loss": True} if feeds_loss else {})
+
+
 def add_slicing(summary: Config, config: Any) -> None:
     """Until release 0.3 there was no batch.slicing. A step was sliced whole, or else ran as virtual ranks."""
     if "trainer" in config and "batch" in config and "slicing" not in config["batch"]:

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.build import escaped
 from runner.config.composition.compose import Composer, completed
 from runner.config.composition.explain import explained
-from runner.config.identity import LENGTH, as_released, declared, is_layout, key_of
+from runner.config.identity import LENGTH, as_released, declared, is_layout, key_of, stored_monitor
 from runner.config.job import Job
 from runner.config.validate import GROUPS
 from runner.errors import InputError
@@ -65,6 +65,8 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
         **stored.summary["choices"],
         **{k: v for k, v in job.choices.items() if v and v != STORED},
     }
+    if not {"task", "task.monitor"} & set(map(key_of, overrides)):
+        job.monitor = stored_monitor(stored.summary, job.config)
     job.tasks = job.tasks or stored.summary.get("task_candidates", {})
     if "task_candidates" in stored.summary:  # It ended before its data was built.
         job.unset = [name for name in stored.summary.get("unset", ()) if f"batch.{name}" not in map(key_of, overrides)]

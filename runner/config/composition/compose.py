@@ -36,7 +36,7 @@ from runner.config.composition.chosen import chosen_settings, is_read, reference
 from runner.config.composition.explain import explained
 from runner.config.composition.loader_batch import USUAL, AskLoader, LoaderBatches
 from runner.config.composition.placement import place
-from runner.config.identity import add_slicing, as_released, key_of, steps_overrule_epochs
+from runner.config.identity import add_slicing, as_released, key_of, steps_overrule_epochs, stored_monitor
 from runner.config.job import Job
 from runner.config.places import local_path
 from runner.config.schema import Batch, Root
@@ -48,7 +48,7 @@ from runner.internals.hydra import Hydra, Loader, create_config_search_path, get
 
 PRIMARY = "lockstep"
 DEFAULT_EPOCHS = 10
-TASKS = ("classification", "regression")
+TASKS = ("classification", "regression", "language_model")
 # Their keys are the user's to name, so adding one needs no +.
 OPEN_MAPPINGS = ("callbacks.", "callbacks={", "task.metrics.", "task.metrics={", "task.loss.", "task.loss={")
 # The default data cannot list the keys of folds, since a user's own data._target_ would inherit them.
@@ -160,6 +160,11 @@ class Composer:
             )
             job = self._resolved_job(job, composed, filled(loaders))
         job.unset = [name for name in unset if is_users or name in ("slices", "slicing")]
+        is_read_by_others = "task.monitor" in references(composed, ("hydra", "task"))
+        if is_read_by_others or "task.monitor" in (*job.chosen, *map(key_of, overrides)):
+            job.monitor = {"name": job.config["task"].get("monitor")}
+        if self._summary and not {"task", "task.monitor"} & set(map(key_of, overrides)):
+            job.monitor = stored_monitor(self._summary, job.config)
         check(job.config, allow_idle=adaptable)
         for message in filter(None, (equivalent(key_of(item)) for item in overrides if not item.startswith("~"))):
             self._warn(message)  # Only a key that the template's trainer group has, and that is ignored, gets here.
