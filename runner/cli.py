@@ -8,7 +8,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
 
-from runner.errors import InputError, RunError, suggest
+from runner.errors import InputError, RunError, is_full_disk, suggest, unwritable
 from runner.launch.local.spawner import Spawner
 from runner.records.terminal.streams import tolerant_streams
 
@@ -30,6 +30,11 @@ def main(arguments: Sequence[str]) -> int:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        print(f"Error: {unwritable(error.filename or 'A file', error)}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

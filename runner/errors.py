@@ -1,5 +1,6 @@
 """The failures that are shown as a message, without a traceback."""
 
+import errno
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
@@ -18,6 +19,15 @@ class Restart(RunError):
     def __init__(self, message: str, settings: Mapping[str, object]) -> None:
         super().__init__(message)
         self.settings = settings
+
+
+def unwritable(path: object, error: BaseException) -> RunError:
+    cause = getattr(error, "strerror", None) or error
+    return RunError(f"{path} could not be saved: {cause}.\nFree disk space, or fix the folder's permissions.")
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def error_for(code: int, message: str) -> InputError | RunError:

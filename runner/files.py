@@ -1,10 +1,16 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Which paths are ours to create, replace or delete, and writing them so that a crash leaves no part of a file.
 
+A path is ours in one of two ways. It has a name in `RUN_FILES` or `SWEEP_FILES`, and its folder was claimed while it
+held no such name. Or the user has named it as an output, and it holds nothing of theirs.
+"""
+
+import errno
 import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,61 +18,141 @@ from typing import Any, BinaryIO
 from platformdirs import user_cache_path
 
 PARTIAL = ".partial"
+STEP = "[0-9]" * 9
+SHARD_FOLDERS = f"shards-{STEP}-{'[0-9a-f]' * 8}"
+STAGING = f".copy{PARTIAL}"
+
+# Globs. Loggers that make files of a new name each time need no entry.
+RUN_FILES = (
+    *("config.yaml", "summary.json", "metrics.jsonl", "processes.json", "encoding.json", "samples.jsonl"),
+    *("weights.pt", f"weights-{STEP}.pt", "code.diff", f"code-{'[0-9a-f]' * 12}.diff", "profile.txt", "profile.json"),
+    *("logs/replica-*.log", "logs/worker-*.log", "logs/server-*.log", "wandb/mode", "wandb/run.json", "mlflow.json"),
+    *("checkpoints/best.ckpt", f"checkpoints/step-{STEP}.ckpt", f"checkpoints/step-{STEP}.damaged"),
+    *("checkpoints/with_objects/*.ckpt", f"checkpoints/{SHARD_FOLDERS}", f"checkpoints/{SHARD_FOLDERS}/*"),
+    *(".secret-*", STAGING),
+)
+SWEEP_FILES = ("multirun.yaml", "sweep.csv", "means.csv", "optimization_results.yaml")
+
+
+def in_the_way(folder: Path, names: Iterable[str]) -> list[Path]:
+    """What keeps a run or a sweep that writes these `names` from claiming `folder`."""
+    return [path for name in names for glob in (name, name + PARTIAL) for path in sorted(folder.glob(glob))]
+
+
+def is_ours(path: Path) -> bool:
+    """Of a path in a claimed folder."""
+    return any(path.match(name) or path.match(name + PARTIAL) for name in (*RUN_FILES, *SWEEP_FILES))
+
+
+def ours(path: Path) -> Path:
+    """`path`, for writing in a claimed folder. Any other name than those that were claimed may be the user's."""
+    if not is_ours(path):
+        raise PermissionError(errno.EPERM, f"{path.name} is not a name that Lockstep has claimed", str(path))
+    return path
+
+
+def may_copy_over(path: Path, began: float) -> bool:
+    """Whether another host's copy of a run may replace `path`. A file that is older than the run is the user's."""
+    return is_ours(path) or not path.exists() or path.stat().st_mtime >= began
+
+
+@contextmanager
+def claimed_output(path: Path, kind: str, force: bool) -> Iterator[None]:
+    """Within the block, a file that the user has named for this `kind` of output is ours. Or raises FileExistsError.
+
+    An earlier output is known by its digest, so one that the user has edited since is theirs.
+    """
+
+    def receipt(written: Path) -> Path:
+        with written.open("rb") as file:
+            digest = hashlib.file_digest(file, lambda: hashlib.sha256(kind.encode()))
+        return cache_folder("outputs") / digest.hexdigest()
+
+    for held in () if force else (path, _partial(path)):
+        if held.is_file() and held.stat().st_size and not receipt(held).exists():
+            raise FileExistsError(errno.EEXIST, "it is not this flag's earlier output", str(held))
+    before = path.stat() if path.exists() else None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Without its receipt, the file only needs --force the next time.
+            if not (before and os.path.samestat(before, path.stat())):
+                make_folder((new := receipt(path)).parent)
+                new.touch()
 
 
 def cache_folder(name: str) -> Path:
     return Path(os.environ.get("LOCKSTEP_CACHE") or user_cache_path("lockstep")) / name
 
 
-def is_run_file(path: Path, folder: Path) -> bool:
-    names = ("config.yaml", "summary.json", "encoding.json", "metrics.jsonl", "weights.pt", "processes.json")
-    return path.is_relative_to(folder / "checkpoints") or (path.parent == folder and path.name in names)
+def make_folder(folder: Path) -> list[Path]:
+    """Returns the folders that this made, the outermost first."""
+    new = [path for path in (*reversed(folder.parents), folder) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    return new
 
 
-@contextmanager
-def claimed_output(path: Path, kind: str, force: bool) -> Iterator[None]:
-    """Within the block, a file that the user has named for this `kind` of output is ours to write.
+def discard(made: Sequence[Path]) -> None:
+    """Delete what the caller has itself just made, the last first. A folder stays if anything else is in it."""
+    for path in reversed(made):
+        with suppress(OSError):
+            path.rmdir() if path.is_dir() else path.unlink()
 
-    An earlier output is known by its digest, so one that the user has edited since is theirs.
-    """
 
-    def receipt() -> Path:
-        with path.open("rb") as file:
-            return (
-                cache_folder("outputs") / hashlib.file_digest(file, lambda: hashlib.sha256(kind.encode())).hexdigest()
-            )
+def remove(paths: Iterable[Path]) -> None:
+    """Delete those of the files and folders that are ours."""
+    for path in filter(is_ours, list(paths)):
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
-    before = path.stat() if path.exists() else None
-    if before and before.st_size and not force and not receipt().exists():
-        raise FileExistsError
+
+def rename(source: Path, target: Path) -> None:
+    ours(source).replace(ours(target))
+
+
+def keep_copy(source: Path, target: Path) -> None:
+    """No file is changed in place, so a hard link will do where the file system has them."""
+    remove([ours(target)])
     try:
-        yield
-    finally:
-        with suppress(OSError):  # Without its receipt, the file only needs --force the next time.
-            if not before or path.stat().st_ino != before.st_ino:
-                (written := receipt()).parent.mkdir(parents=True, exist_ok=True)
-                written.touch()
+        target.hardlink_to(source)
+    except OSError:
+        with source.open("rb") as original, replacing(target) as file:
+            shutil.copyfileobj(original, file)
+
+
+def append(path: Path, text: str) -> None:
+    with path.open("ab") as file:
+        file.write(to_bytes(text))
 
 
 @contextmanager
 def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block ends well. With `sync` it outlasts a power cut too."""
-    partial = path.with_name(path.name + PARTIAL)
+    make_folder(path.parent)
+    partial = _partial(path)
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
+        if sync:
+            flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     if sync:
-        folder = os.open(path.parent, os.O_RDONLY)
+        flush(path.parent)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file or a folder's listing is on the disk, if it exists."""
+    with suppress(FileNotFoundError):
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL)
 
 
 def write_text(path: Path, text: str, sync: bool = True) -> None:

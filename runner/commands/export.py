@@ -5,13 +5,13 @@ import tempfile
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from runner.errors import InputError
-from runner.files import PARTIAL
+from runner.files import PARTIAL, discard, in_the_way, make_folder
 from runner.records.folder import StoredRun
 from runner.records.outputs import output_path
 from runner.records.terminal.console import Console
@@ -46,10 +46,9 @@ def _staged(out: Path) -> Iterator[Path]:
     """A folder whose files move into `out` if the block ends well. Otherwise nothing is left behind."""
     made: list[Path] = []
     try:
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        if out.exists() and (not out.is_dir() or in_the_way(out, ["*"])):
             raise InputError(f"{out} already exists, and is no empty folder. Name another, or remove it.")
-        made = [path for path in (out, *out.parents) if not path.exists()]
-        out.mkdir(parents=True, exist_ok=True)
+        made = make_folder(out)
         with tempfile.TemporaryDirectory(PARTIAL, ".", out.absolute()) as staging:
             yield Path(staging)
             _share_as_usual(Path(staging))
@@ -57,11 +56,9 @@ def _staged(out: Path) -> Iterator[Path]:
                 path.rename(out / path.name)
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{out} cannot be written: {cause}. Make room there, or name another folder.") from error
+        raise InputError(f"{out} cannot be written: {cause}. Free disk space, or name another folder.") from error
     finally:
-        for path in made:
-            with suppress(OSError):  # It holds the export.
-                path.rmdir()
+        discard(made)  # Unless they hold the export.
 
 
 def _share_as_usual(folder: Path) -> None:

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str]) -> int:
         facts = dry_run(job, spawner, console)
     if refusal := void_settings(job, facts):
         raise InputError(refusal)
-    job.config["batch"] = facts["config"]["batch"]
+    job.config |= {group: facts["config"][group] for group in ("batch", "scaling")}
     batching = Batching.of(job.config)
     members = batching.strategy.members(batching.replicas)
     console.say(report.opening(job, batching, facts, counted(len(members), "process")))

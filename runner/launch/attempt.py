@@ -1,5 +1,6 @@
 """One attempt at a run: when its training begins, which losses it survives, and how it ends."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -19,6 +20,8 @@ from runner.runtime.assignment import Assignment
 CAUSE_SECONDS = 3
 # A longer gap between two checks means that the supervisor itself was suspended.
 SUSPENDED_SECONDS = 1
+# What a progress bar has written over.
+REDRAWN = re.compile(r"^.*\r(?=.)", re.MULTILINE)
 
 
 @dataclass
@@ -231,7 +234,7 @@ class Attempt:
             case "output":
                 self.run.log(process.member, message["text"])
                 if process.member == self.leader and message["stream"] == "stdout":
-                    self.run.console.say(message["text"])
+                    self.run.console.say(REDRAWN.sub("", message["text"]))
             case "ready":
                 self._admit()
             case "imported":

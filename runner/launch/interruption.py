@@ -1,4 +1,4 @@
-"""SIGTERM, SIGUSR1 and Ctrl-C, as flags that the supervisor polls."""
+"""SIGTERM, SIGHUP, SIGUSR1 and Ctrl-C, as flags that the supervisor polls."""
 
 import signal
 import threading
@@ -21,8 +21,8 @@ class Interruption:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
-            if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:  # submitit or a caller may have a use for it.
-                numbers.append(signal.SIGUSR1)
+            # nohup ignores the first, and submitit or a caller may have a use for the second.
+            numbers += [one for one in (signal.SIGHUP, signal.SIGUSR1) if signal.getsignal(one) == signal.SIG_DFL]
             self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from runner.comm import LOOPBACK, Channel, Message, handshake
 from runner.comm.pipes import Pipes
 from runner.config.job import Job
-from runner.contracts import Placement
+from runner.contracts import Config, Placement
 from runner.errors import InputError, RunError
 from runner.launch.cluster.rendezvous import PROTOCOL
 from runner.launch.interruption import Interruption
@@ -65,16 +65,16 @@ class RemoteConsole(Console):
             if self._answer()["copy"]:
                 copies.send(folder, self.channel, self.timeout, names)
 
-    def catch_up(self, run_id: str) -> None:
+    def catch_up(self, earlier: Config) -> None:
         """Resume from whichever of the two copies has got further."""
         folder, held = Path(self.job.folder), None
         if (folder / SUMMARY).exists():
-            if StoredRun(folder, str(folder)).summary["id"] != run_id:
+            if StoredRun(folder, str(folder)).summary["id"] != earlier["id"]:
                 raise InputError(f"{folder} on the first host holds another run. Move it away, or set cluster.workdir.")
             held = copies.newest_checkpoint(folder)
         self.channel.emit("catch_up", checkpoint=held)
         if self._answer()["copy"]:
-            copies.receive(folder, self._answer, self.timeout)
+            copies.receive(folder, self._answer, self.timeout, earlier["created"])
         self.job.earlier = StoredRun(folder, str(folder)).summary
 
     def _answer(self) -> Message:
@@ -112,7 +112,7 @@ def main() -> int:
         console, first = RemoteConsole(channel, job, interruption), plain["placement"]["index"] == 0
         try:
             if first and job.earlier is not None:
-                console.catch_up(job.earlier["id"])
+                console.catch_up(job.earlier)
             ended = supervise(job, spawner, console, interruption)
             if first:
                 console.offer(".")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.contracts import Config
-from runner.files import replacing
+from runner.files import ours, rename, replacing
 
 DIFF = "code.diff"
 GIT_SECONDS = 5
@@ -36,10 +36,10 @@ class Code:
             now = _described(self._facts) if self._facts else "code that git cannot name"
             self._warn(f"This run is resumed with other code: {now}. Before, it had {_described(earlier)}.")
             summary["earlier_code"] = [*summary.get("earlier_code", []), earlier]
-        path = run_folder / DIFF
+        path = ours(run_folder / DIFF)
         try:
             if changed and earlier["diff_hash"] and path.exists():
-                path.replace(run_folder / f"code-{earlier['diff_hash']}.diff")
+                rename(path, run_folder / f"code-{earlier['diff_hash']}.diff")
             if self._diff:
                 with replacing(path, sync=False) as file:
                     file.write(self._diff)

@@ -2,20 +2,37 @@
 
 import errno
 import fcntl
+import glob
 import json
 import os
-from collections.abc import Iterator
+import pickle
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
 import yaml
+from filelock import SoftFileLease, Timeout
 
 from runner.config.identity import add_slicing, steps_overrule_epochs
 from runner.contracts import Config
-from runner.errors import InputError
-from runner.files import to_json, write_text
-from runner.records.lease import Lease
+from runner.errors import InputError, first_line
+from runner.files import (
+    PARTIAL,
+    RUN_FILES,
+    STEP,
+    append,
+    discard,
+    in_the_way,
+    make_folder,
+    ours,
+    remove,
+    to_json,
+    write_text,
+)
+from runner.text import first_few
 
 FORMAT = 2
 
@@ -33,22 +50,30 @@ LEASE = ".lease"
 SECRET = ".secret-"
 # What flock answers on Lustre that is mounted without it, on NFS without its lock service, and on some FUSE mounts.
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-# A folder with any of these holds a run.
-RECORDS = (CONFIG, SUMMARY, METRICS, WEIGHTS, PROCESSES)
+LEASE_SECONDS = 15.0
 KEPT_CHECKPOINTS = 2
+# Every release has written these.
+SUMMARY_KEYS = ("format", "status", "id", "steps", "overrides", "choices", "working_folder")
+CONFIG_KEYS = (
+    *("seed", "batch", "trainer", "model", "data", "task", "optimizer", "scheduler"),
+    *("strategy", "sharding", "scaling", "cluster", "logger"),
+)
 
 
 def step_checkpoint(folder: Path, step: int) -> Path:
     return folder / CHECKPOINTS / f"step-{step:09d}.ckpt"
 
 
-def outdated_checkpoints(folder: Path) -> list[Path]:
-    return step_checkpoints(folder)[:-KEPT_CHECKPOINTS]
+def remove_outdated_checkpoints(folder: Path) -> None:
+    """One at which the run had finished, before it was made longer, stays."""
+    if old := step_checkpoints(folder)[:-KEPT_CHECKPOINTS]:
+        ends = read_summary(folder).get("earlier_ends", ())
+        remove(set(old) - {step_checkpoint(folder, end["steps"]) for end in ends})
 
 
 def step_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
-    return sorted((folder / CHECKPOINTS).glob(f"step-{'[0-9]' * 9}.ckpt"))
+    return sorted((folder / CHECKPOINTS).glob(f"step-{STEP}.ckpt"))
 
 
 class StoredRun:
@@ -61,42 +86,70 @@ class StoredRun:
             if self.path.exists():
                 fault = f"has no {SUMMARY}" if self.path.is_dir() else "is a file"
             raise InputError(f"{argument} is no run folder: it {fault}. Name the folder that a run printed.")
+        self.summary = self._read(SUMMARY, read_summary, SUMMARY_KEYS)
+        self.config = self._read(CONFIG, read_config, CONFIG_KEYS)
+        if steps_overrule_epochs(self.summary, self.config.get("trainer")):
+            self.config["trainer"]["max_epochs"] = None
+        add_slicing(self.summary, self.config)
+
+    def _read(self, name: str, read: Callable[[Path], Config], keys: Sequence[str]) -> Config:
         try:
-            self.summary: Config = json.loads((self.path / SUMMARY).read_text(encoding="utf-8"))
-            if self.summary["format"] > FORMAT:
-                raise InputError(
-                    f"{self.shown} has format {self.summary['format']}, which is newer than {FORMAT}. Upgrade Lockstep."
-                )
-            self.config: Config = dict(yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8")))
-            if steps_overrule_epochs(self.summary, self.config.get("trainer")):
-                self.config["trainer"]["max_epochs"] = None
-            add_slicing(self.summary, self.config)
-        except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+            content = read(self.path)
+            if name == SUMMARY and (found := content.get("format", 0)) > FORMAT:
+                raise InputError(f"{self.shown} has format {found}, which is newer than {FORMAT}. Upgrade Lockstep.")
+            if missing := [key for key in keys if content.get(key) is None]:
+                raise ValueError(f"it lacks {first_few(missing)}")
+        except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
             raise InputError(
-                f"The {SUMMARY} or {CONFIG} of {self.shown} cannot be read: {error!r}.\n"
+                f"The {name} of {self.shown} cannot be read: {first_line(error)}.\n"
                 "Restore it, or start from the run's weights with init_from."
             ) from error
+        return content
+
+
+def read_config(folder: Path) -> Config:
+    """YAML is slow to parse, and the runs of a sweep have most of their top-level sections in common."""
+    text = (folder / CONFIG).read_text(encoding="utf-8")
+    if not text.endswith("\n"):  # Unlike JSON, most beginnings of a YAML file are valid.
+        raise ValueError("its last line is cut off")
+    with suppress(yaml.YAMLError):  # An anchor may join two sections.
+        sections = re.split(r"(?<=\n)(?=\w)", text)
+        return {key: value for section in sections for key, value in pickle.loads(_parsed(section)).items()}
+    return dict(yaml.safe_load(text))
+
+
+@lru_cache(maxsize=1024)
+def _parsed(section: str) -> bytes:
+    """Pickled, so that each reader gets a copy of its own."""
+    return pickle.dumps(dict(yaml.load(section, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}))
+
+
+def read_summary(folder: Path) -> Config:
+    return dict(json.loads((folder / SUMMARY).read_bytes()))
 
 
 class RunFolder:
     """A run folder, locked for writing. It remembers what it changed, so that a refused run can leave no trace."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, more: Collection[str] = ()) -> None:
+        self.path, self._more = Path(path), more
         self._lock: int | None = None
-        self._lease: Lease | None = None
+        self._lease: SoftFileLease | None = None
         self._made: list[Path] = []
         self._earlier_log_sizes: dict[Path, int] = {}
         self._earlier_processes: str | None = None
 
     @classmethod
-    def create(cls, path: str, may_rename: bool) -> "RunFolder":
-        """Lock a folder that holds no run. A name that we chose ourselves gets a number if it is taken."""
+    def create(cls, path: str, may_rename: bool, more: Collection[str] = ()) -> "RunFolder":
+        """Lock a folder in which the names of a run's files, and `more`, are free.
+
+        A folder's name that we chose ourselves gets a number if it is taken.
+        """
         for number in count(1):
-            folder = cls(path if number == 1 else f"{path}-{number}")
+            folder = cls(path if number == 1 else f"{path}-{number}", more)
             try:
                 with folder._opening():
-                    folder._refuse_a_run()
+                    folder._claim()
                 return folder
             except InputError as error:
                 if not (may_rename and isinstance(error.__cause__, FileExistsError)):
@@ -107,7 +160,6 @@ class RunFolder:
     def reopen(cls, path: str) -> "RunFolder":
         folder = cls(path)
         with folder._opening():
-            folder._earlier_log_sizes = {log: log.stat().st_size for log in (folder.path / LOGS).glob("*.log")}
             if (folder.path / PROCESSES).is_file():
                 folder._earlier_processes = (folder.path / PROCESSES).read_text(encoding="utf-8", errors="replace")
             return folder
@@ -116,11 +168,15 @@ class RunFolder:
     def _opening(self) -> Iterator[None]:
         """Make and lock the folder. If it is taken, the InputError has a FileExistsError as its cause."""
         try:
-            self.make(self.path)
+            self._make(self.path)
             self.lock()
-            yield
-            for name in (LOGS, CHECKPOINTS):
-                self.make(self.path / name)
+            try:
+                yield
+                for name in (LOGS, CHECKPOINTS):
+                    self._make(self.path / name)
+            except OSError:
+                self.undo()
+                raise
         except FileExistsError as error:
             self.unlock()
             raise InputError(str(error)) from error
@@ -128,20 +184,24 @@ class RunFolder:
             self.unlock()
             raise InputError(
                 f"The run folder {self.path} cannot be written: {error.strerror}.\n"
-                "Mend its rights, or set hydra.run.dir to another."
+                "Free disk space, fix the folder's permissions, or set hydra.run.dir to another."
             ) from error
 
-    def _refuse_a_run(self) -> None:
-        found = [name for name in RECORDS if (self.path / name).exists()]
-        found += [path.name for path in step_checkpoints(self.path)]
-        if found == [CONFIG] and self.path / LOCK not in self._made:
-            return  # An earlier command was killed between its first two writes.
-        if found:
-            if self.path / LOCK in self._made:
-                (self.path / LOCK).unlink()
+    def _claim(self) -> None:
+        # Hydra's files are named relative to the folder, unless hydra.output_subdir leads elsewhere.
+        names = (*RUN_FILES, f"{CHECKPOINTS}/*", *(glob.escape(name) for name in self._more if not os.path.isabs(name)))
+        found = [str(path.relative_to(self.path)) for path in in_the_way(self.path, names)]
+        if self.path / LOCK not in self._made:  # An earlier command may have been killed during its first two writes.
+            found = [name for name in found if name not in (CONFIG, CONFIG + PARTIAL, SUMMARY + PARTIAL)]
+        if SUMMARY in found and (self.path / CONFIG).exists():
             raise FileExistsError(
-                f"{self.path} already holds a run's {found[0]}.\n"
+                f"{self.path} already holds a run.\n"
                 f"Continue that run with resume={self.path}, or set hydra.run.dir to a new folder."
+            )
+        if found:
+            raise FileExistsError(
+                f"{self.path} already holds {first_few(list(dict.fromkeys(found)))}, where a run keeps its own files.\n"
+                "Set hydra.run.dir to a new folder."
             )
 
     def lock(self) -> None:
@@ -151,8 +211,8 @@ class RunFolder:
         try:
             if not _flock(self._lock):
                 self._note_new(self.path / LEASE)
-                self._lease = Lease(self.path / LEASE)
-        except BlockingIOError as error:
+                self._lease = _lease(self.path / LEASE)
+        except (BlockingIOError, Timeout) as error:
             raise FileExistsError(
                 f"Another process is writing to {self.path}. Wait for it, or set hydra.run.dir to a new folder."
             ) from error
@@ -165,35 +225,35 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
 
-    def make(self, folder: Path) -> None:
-        if not folder.is_dir():
-            if folder.exists():
-                raise NotADirectoryError(0, f"{folder} is a file")
-            self.make(folder.parent)
-            self._note_new(folder)
-            folder.mkdir(exist_ok=True)
+    def _make(self, folder: Path) -> None:
+        try:
+            self._made += make_folder(folder)
+        except FileExistsError as error:
+            raise NotADirectoryError(0, f"{folder} is a file") from error
 
     def write(self, name: str, text: str, sync: bool = False) -> None:
+        """`name` is in RUN_FILES, or was given to `create`."""
         path = self.path / name
-        self.make(path.parent)
+        self._make(path.parent)
         self._note_new(path)
-        write_text(path, text, sync)
+        write_text(path if name in self._more else ours(path), text, sync)
 
     def write_private(self, name: str, text: str) -> Path:
         """A new file that only its owner reads. Raises an OSError where the file system would let others, too."""
-        path = self.path / name
+        path = ours(self.path / name)
         self._note_new(path)
         with open(path, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             if os.fstat(file.fileno()).st_mode & 0o077:
-                path.unlink()
+                remove([path])
                 raise PermissionError(f"{self.path} keeps no file private")
             file.write(text)
         return path
 
-    def append(self, name: str, text: str) -> None:
-        self._note_new(self.path / name)
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(text)
+    def log(self, process: str, text: str) -> None:
+        if (path := self.path / LOGS / f"{process}.log").exists():
+            self._earlier_log_sizes.setdefault(path, path.stat().st_size)
+        self._note_new(path)
+        append(path, text)
 
     def write_config(self, config: Config) -> None:
         self.write(CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True), sync=True)
@@ -207,17 +267,26 @@ class RunFolder:
             for log, size in self._earlier_log_sizes.items():
                 os.truncate(log, size)
             if self._earlier_processes is not None:
-                write_text(self.path / PROCESSES, self._earlier_processes)
-        for path in reversed(self._made):
-            with suppress(OSError):
-                if path.is_dir():
-                    path.rmdir()
-                else:
-                    path.unlink()
+                self.write(PROCESSES, self._earlier_processes)
+        discard(self._made)
 
     def _note_new(self, path: Path) -> None:
         if not path.exists():
             self._made.append(path)
+
+
+def _lease(path: Path) -> SoftFileLease:
+    """Waits for a killed holder's lease to expire, and gives up as soon as a living one renews it."""
+
+    def renewed() -> int | None:
+        with suppress(FileNotFoundError):
+            return path.stat().st_mtime_ns
+        return None
+
+    first, beat = renewed(), LEASE_SECONDS / 15
+    lease = SoftFileLease(path, lease_duration=LEASE_SECONDS, heartbeat_interval=beat, thread_local=False)
+    lease.acquire(timeout=2 * LEASE_SECONDS, cancel_check=lambda: renewed() not in (first, None))
+    return lease
 
 
 def _flock(descriptor: int) -> bool:

@@ -1,13 +1,16 @@
-"""Reading metrics.jsonl, of which a crash may have cut the last line short, and a disk may have damaged any."""
+"""metrics.jsonl, of which a crash may have cut the last line short, and a disk may have damaged any."""
 
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from runner.contracts import Config
+from runner.errors import unwritable
+from runner.files import append, ours, replacing, to_json
 from runner.text import first_few
 
 # A damaged line break joins two lines, and the second is still whole.
@@ -31,6 +34,34 @@ def lines(path: Path) -> Iterator[Line]:
     misplaced = _misplaced([place for place in places if place != (0, 0)])
     for line in _parsed(path):
         yield line._replace(record=None) if line.record and _place(line.record) in misplaced else line
+
+
+def add_line(path: Path, record: Config) -> None:
+    try:
+        append(ours(path), to_json(record))
+    except OSError as error:
+        raise unwritable(path, error) from error
+
+
+def cut_back(path: Path, step: int, warn: Callable[[str], None]) -> float:
+    """Drop the lines after `step`, so that each step stands once. Returns the seconds of the last line that is left."""
+    kept, lost, seconds = [], [], 0.0
+    for line in lines(path):
+        if line.record is None:
+            lost.append(line.number)
+        elif line.record["step"] <= step:
+            kept.append(line.text)
+            seconds = line.record.get("seconds", seconds)
+    try:
+        if lost:
+            warn(damage(path, lost))
+            with replacing(ours(path)) as file:
+                file.writelines(kept)
+        elif path.exists():
+            os.truncate(ours(path), sum(map(len, kept)))
+    except OSError as error:
+        raise unwritable(path, error) from error
+    return seconds
 
 
 def damage(path: Path, numbers: list[int]) -> str:

@@ -9,7 +9,8 @@ from typing import BinaryIO
 
 from runner.config.places import local_path
 from runner.errors import InputError
-from runner.files import claimed_output, is_run_file, replacing, to_bytes
+from runner.files import claimed_output, is_ours, replacing, to_bytes
+from runner.records.folder import CHECKPOINTS
 
 
 def output_path(typed: str) -> Path:
@@ -38,7 +39,9 @@ def claimed_outputs(options: Namespace, runs: Sequence[Path], data: Sequence[Pat
             target = path.resolve()
             if target in taken:
                 raise InputError(f"{flag} {path} would overwrite {taken[target]}. Name another file.")
-            if any(is_run_file(target, run.resolve()) for run in runs):
+            if any(target.is_relative_to((run / CHECKPOINTS).resolve()) for run in runs):
+                raise InputError(f"{flag} {path} lies among a run's checkpoints. Name another file.")
+            if is_ours(target) and any(target.is_relative_to(run.resolve()) for run in runs):
                 raise InputError(f"{flag} {path} would overwrite a part of a run. Name another file.")
             if path.exists() and not path.is_file():
                 raise InputError(f"{flag} {path} is no regular file. Name one.")
@@ -46,8 +49,7 @@ def claimed_outputs(options: Namespace, runs: Sequence[Path], data: Sequence[Pat
                 claims.enter_context(claimed_output(path, f"{options.command} {flag}", options.force))
             except OSError as error:
                 raise InputError(
-                    f"{flag} {path} would replace a file that is not its own earlier output.\n"
-                    "Name another file, or pass --force."
+                    f"{flag} would replace {error.filename}: {error.strerror}.\nName another file, or pass --force."
                 ) from error
             taken[target] = f"the output of {flag}"
         yield list(named.values())
@@ -55,7 +57,7 @@ def claimed_outputs(options: Namespace, runs: Sequence[Path], data: Sequence[Pat
 
 def check_outputs(outputs: dict[str, Path | None], runs: Sequence[Path]) -> None:
     for flag, path in outputs.items():
-        if path and any(is_run_file(path.resolve(), run.resolve()) for run in runs):
+        if path and is_ours(path) and any(path.resolve().is_relative_to(run.resolve()) for run in runs):
             raise InputError(f"{flag} {path} would overwrite a part of a run. Name another file.")
 
 
@@ -63,7 +65,6 @@ def check_outputs(outputs: dict[str, Path | None], runs: Sequence[Path]) -> None
 def output_file(path: Path) -> Iterator[BinaryIO]:
     """Its folder is made, and the file appears whole or not at all."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             yield file
     except OSError as error:

@@ -1,8 +1,11 @@
 """A run as its supervisor records it: each event is passed to the folder, the console and the logger."""
 
+import logging
 import math
+import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from runner.comm import Message
@@ -12,10 +15,12 @@ from runner.config.composition.chosen import void_settings
 from runner.config.identity import fixed_settings
 from runner.config.job import Job
 from runner.contracts import Config
+from runner.errors import unwritable
 from runner.records.checks.facts import differences_in_arithmetic
-from runner.records.checks.provenance import foreign_checkpoint, unrecorded_edits
+from runner.records.checks.provenance import foreign_checkpoint, missing_checkpoints
 from runner.records.checks.sources import Sources
 from runner.records.code import Code
+from runner.records.folder import SUMMARY
 from runner.records.run_files import RunFiles
 from runner.records.samples import add_samples, forget_samples_after
 from runner.records.summary import (
@@ -29,6 +34,9 @@ from runner.records.terminal.console import Console
 from runner.records.terminal.progress import Progress
 from runner.records.tracker import Tracker, run_info
 from runner.text import counted, shown_path
+
+# A failed save deletes what it has written, and so leaves a little room.
+FULL_BYTES = 2**20
 
 
 @dataclass
@@ -64,7 +72,9 @@ class Run:
         self._last_samples: tuple[float, list[Config]] = math.inf, []
         """With their step. At first, samples.jsonl may hold any step's."""
         self._progress = Progress(console)
-        self._tracker = Tracker(job.config["logger"], console.warn)
+        self._tracker = Tracker(job.config["logger"], self._warn_of_logger)
+        self._held_back: list[str] = []
+        logging.raiseExceptions = False  # Or wandb prints a traceback for each line that its own log has no room for.
         self._code = None if job.scratch else Code(job.working_folder, self.note)
         self._findings: list[Message] = []
         self._began, self._earlier_seconds = time.monotonic(), self.summary["seconds"]
@@ -79,8 +89,8 @@ class Run:
             void_settings(self.job, facts)
             or changed_inputs(self.summary, facts, self.job.config)
             or self.sources.objection(facts["sources"], self.started)
-            or (None if self.started else unrecorded_edits(self.job, self.batching, facts))
-            or foreign_checkpoint(self.summary, facts, self.folder.path)
+            or missing_checkpoints(self.summary, self.folder.path)
+            or foreign_checkpoint(self.summary, facts)
         )
 
     def start(self, facts: Config) -> None:
@@ -195,6 +205,13 @@ class Run:
             self.folder.unlock()
         return Ended(self.job, code, self.summary, self._findings)
 
+    def _warn_of_logger(self, text: str) -> None:
+        """On a full disk the run is about to fail too. Then its own error says all, and "the run goes on" is untrue."""
+        with suppress(OSError):
+            if shutil.disk_usage(self.folder.path).free < FULL_BYTES:
+                return self._held_back.append(text)
+        self.console.warn(text)
+
     def _adopt(self, facts: Config) -> None:
         """Take over what only the loaded data could settle, such as the task, the batch and the number of steps."""
         self.job.config, self.job.tasks, self.job.unset = facts["config"], {}, []
@@ -259,11 +276,16 @@ class Run:
             self.folder.write_summary(self.summary)
         except OSError as error:
             code = code or 1
-            self.console.warn(f"Error: the summary could not be saved in {self.folder.path}: {error.strerror}.")
-        self._progress.closing(self.summary, self.folder.path)
+            if str(error.strerror) not in self.summary.get("error", ""):
+                self.console.warn(f"Error: {unwritable(self.folder.path / SUMMARY, error)}")
+            self._progress.how_to_resume(self.summary, self.folder.path)
+        else:
+            self._progress.closing(self.summary, self.folder.path)
         self._open_tracker()  # A run that failed before its start is logged too.
         if farewell := self._tracker.close(self.summary, hurried):
             self.console.say(farewell)
+        for text in () if code == 1 else self._held_back:
+            self.console.warn(text)
         return code
 
     def _record_code(self, wait: bool) -> bool:

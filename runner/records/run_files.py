@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from runner.config.job import Job
 from runner.contracts import Config, Member
-from runner.errors import InputError, RunError
-from runner.files import to_json
-from runner.records.folder import ENCODING, LOGS, PROCESSES, RunFolder
+from runner.errors import InputError, unwritable
+from runner.files import keep_copy, to_json
+from runner.records.folder import ENCODING, PROCESSES, WEIGHTS, RunFolder
 
 
 class RunFiles:
@@ -18,7 +18,7 @@ class RunFiles:
         if job.earlier is not None:
             self.folder = RunFolder.reopen(job.folder)
             return
-        self.folder = RunFolder.create(job.folder, job.folder_is_default)
+        self.folder = RunFolder.create(job.folder, job.folder_is_default, job.hydra_files)
         try:
             self._store()
             for name, text in job.hydra_files.items():
@@ -26,19 +26,24 @@ class RunFiles:
         except OSError as error:
             self.folder.undo()
             self.folder.unlock()
-            raise InputError(
-                f"{self.folder.path} cannot be written: {error.strerror}. Set hydra.run.dir to another."
-            ) from error
+            raise InputError(str(unwritable(self.folder.path, error))) from error
 
     def start(self, encoding: Config | None) -> None:
         try:
+            if (earlier := self._job.earlier) and earlier["status"] == "finished":
+                self._keep_end(earlier)
             if encoding is not None:
                 self.folder.write(ENCODING, json.dumps(encoding, indent=1) + "\n", sync=True)
             self._store()
         except OSError as error:
-            raise RunError(
-                f"{self.folder.path} can no longer be written: {error.strerror}. Free some space, or mend its rights."
-            ) from error
+            raise unwritable(self.folder.path, error) from error
+
+    def _keep_end(self, finished: Config) -> None:
+        """A run that is made longer may end worse. It keeps the weights, scores and checkpoint of its earlier end."""
+        if (weights := self.folder.path / WEIGHTS).exists():
+            keep_copy(weights, weights.with_stem(f"weights-{finished['steps']:09d}"))
+        others = [end for end in finished.get("earlier_ends", ()) if end["steps"] != finished["steps"]]
+        self._summary["earlier_ends"] = [*others, {key: finished[key] for key in ("steps", "fingerprint", "metrics")}]
 
     # A full disk is reported by the checkpoint that it fails, rather than by any of these three.
 
@@ -48,7 +53,7 @@ class RunFiles:
 
     def log(self, member: Member, text: str) -> None:
         with suppress(OSError):
-            self.folder.append(f"{LOGS}/{member.role}-{member.rank}.log", text + "\n")
+            self.folder.log(f"{member.role}-{member.rank}", text + "\n")
 
     def list_processes(self, listed: list[Config]) -> None:
         if all(one["pid"] is not None for one in listed):

@@ -50,7 +50,7 @@ class Process:
         self._channel, self._heartbeat = channel, heartbeat
         self._shared: dict[str, Any] = {}
         self._arrival = threading.Condition()
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._on_signal)
         self._signalled: int | None = None
         for target in (self._listen, self._beat):

@@ -15,8 +15,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from runner.engine import shard_files
-from runner.errors import RunError
-from runner.files import replacing
+from runner.errors import unwritable
+from runner.files import make_folder, ours, replacing
 from runner.internals.fsdp import stored_places
 from runner.internals.torch import is_sharded, own_part
 
@@ -54,9 +54,9 @@ class Saver:
         folder = parent / f"{shard_files.PREFIX}{self._process.step:09d}-{secrets.token_hex(4)}"
         if self._process.is_leader:
             try:
-                folder.mkdir(parents=True)
+                make_folder(ours(folder))
             except OSError as error:
-                raise _unsaved(folder, error) from error
+                raise unwritable(folder, error) from error
         folder = Path(self._group.broadcast(str(folder.absolute()), 0))
         sees_folder = self._group.gather(folder.is_dir())
         self._saving = saving = Future[None]()
@@ -110,7 +110,7 @@ class Saver:
                 dcp.save(staged, storage_writer=writer, process_group=self._background)
             except dcp.CheckpointException as error:
                 rank, (cause, _) = min(error.failures.items())
-                raise _unsaved(folder, cause.__context__ or cause, f" by replica {rank}") from error
+                raise unwritable(f"Replica {rank}'s part of {folder}", cause.__context__ or cause) from error
             staged.clear()
             for rank in (rank for rank, sees in enumerate(sees_folder) if not sees):
                 if self._group.rank == rank:
@@ -143,19 +143,12 @@ class Saver:
 
         try:
             while name := receive():
-                with replacing(folder / Path(name.decode()).name) as file:
+                with replacing(ours(folder / Path(name.decode()).name)) as file:
                     file.writelines(iter(receive, b""))
         except OSError as error:
-            raise _unsaved(folder, error) from error
+            raise unwritable(folder, error) from error
 
 
 def identity(tensor: Tensor) -> Any:
     """Tied weights have the same one."""
     return own_part(tensor).untyped_storage(), own_part(tensor).storage_offset(), tensor.shape
-
-
-def _unsaved(folder: Path, cause: BaseException, by: str = "") -> RunError:
-    return RunError(
-        f"{folder} could not be saved{by}: {getattr(cause, 'strerror', None) or cause}. The checkpoints saved before "
-        "it are whole.\nMake room there or mend the folder's rights, then resume the run."
-    )

@@ -12,7 +12,7 @@ import torch
 
 from runner.engine.checkpoint import relay, shard_files
 from runner.engine.checkpoint.archives import OURS, Damaged, check_archive
-from runner.errors import InputError, RunError, first_line
+from runner.errors import InputError, RunError, first_line, unwritable
 from runner.files import replacing
 from runner.records.folder import FORMAT
 
@@ -25,10 +25,10 @@ class Unloadable(RunError):
 
 
 def save(content: Any, path: Path) -> None:
+    """`path` is `ours`, or one that the user's own code has named."""
     if relay.is_needed(path):
         return relay.save(content, path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             torch.save(content, file)
     except (OSError, RuntimeError) as error:
@@ -36,10 +36,7 @@ def save(content: Any, path: Path) -> None:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise RunError(
-            f"{path} could not be saved: {cause.strerror}. The checkpoints saved before it are whole.\n"
-            "Make room there or mend the folder's rights, then resume the run."
-        ) from error
+        raise unwritable(path, cause) from error
 
 
 def load(path: Path, mapped: bool = False, checked: bool = True) -> Any:
@@ -65,7 +62,7 @@ def load(path: Path, mapped: bool = False, checked: bool = True) -> Any:
         if _lacks_memory(error):
             cause, remedy = "memory ran out", "Free some, or use a host with more"
         elif isinstance(error, OSError):
-            cause, remedy = error.strerror or str(error), "Check the disk and the file's rights"
+            cause, remedy = error.strerror or str(error), "Check the disk and the file's permissions"
         else:
             cause, remedy = first_line(error), "Use the version of torch that saved it"
         raise Unloadable(
@@ -117,8 +114,9 @@ def _load(file: _Reader, path: Path, mapped: bool, checked: bool) -> Any:
         if not is_archive:
             raise Damaged(NOT_SAVED) from error
         if isinstance(error, pickle.UnpicklingError):
+            unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(path)
             raise InputError(
-                f"{path} holds objects other than tensors and plain data ({', '.join(unsafe_types(path))}), "
+                f"{path} holds objects other than tensors and plain data ({', '.join(unsafe)}), "
                 "and loading those could run code.\nSave a state_dict that loads with weights_only=True."
             ) from error
         # torch reads fields of the archive that zipfile passes over.
@@ -130,7 +128,3 @@ def _load(file: _Reader, path: Path, mapped: bool, checked: bool) -> Any:
 def _lacks_memory(error: Exception) -> bool:
     """torch's allocator on the CPU has no exception of its own."""
     return isinstance(error, MemoryError) or bool(re.search("allocate memory|allocation failed|bad_alloc", str(error)))
-
-
-def unsafe_types(file: Any) -> list[str]:
-    return torch.serialization.get_unsafe_globals_in_checkpoint(file)

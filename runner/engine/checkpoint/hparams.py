@@ -4,13 +4,17 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning_fabric.utilities.data import AttributeDict
+from lightning_utilities import apply_to_collection
 from omegaconf import DictConfig, ListConfig
 
 from runner.engine.checkpoint.archives import OURS, Checkpoint
 from runner.engine.checkpoint.files import save
+from runner.engine.checkpoint.pickles import packed
 from runner.errors import RunError
+from runner.files import ours, remove
 from runner.progress import warn
 from runner.records.folder import BEST
 
@@ -19,9 +23,10 @@ OWNERS = ("", "datamodule_")
 FOR_RESUMING = (OURS, "optimizer_states", "lr_schedulers", "callbacks", "loops")
 
 
-def with_plain_configs(checkpoint: Checkpoint) -> Checkpoint:
-    """Its nested configs still have their keys as attributes when `load_from_checkpoint` passes them on."""
-    changed: Checkpoint = {}
+def as_stored(checkpoint: Checkpoint) -> Checkpoint:
+    """With plain numbers, and plain configs that still have their keys as attributes after `load_from_checkpoint`."""
+    states = {key: checkpoint[key] for key in ("callbacks", "lr_schedulers") if key in checkpoint}
+    changed: Checkpoint = apply_to_collection(states, np.generic, lambda number: number.item())
     for owner in OWNERS:
         if (key := f"{owner}hyper_parameters") in checkpoint:
             changed[key] = {name: _plain_config(value) for name, value in checkpoint[key].items()}
@@ -32,24 +37,28 @@ def with_plain_configs(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def split_objects(checkpoint: Checkpoint) -> tuple[Checkpoint, Checkpoint | None]:
-    """The checkpoint without objects among its hyperparameters and, if it had any, what rebuilds the module."""
-    whole = with_plain_configs(checkpoint)
+    """The checkpoint without objects and, if rebuilding the module needs any, what does that.
+
+    Those among the hyperparameters are left out, since a resume builds them anew. Any others are `packed`.
+    """
+    whole = as_stored(checkpoint)
     keys = whole.keys() & {f"{owner}hyper_parameters" for owner in OWNERS}
     plain = {key: {name: value for name, value in whole[key].items() if _is_plain(value)} for key in keys}
-    if all(len(plain[key]) == len(whole[key]) for key in keys):
-        return whole, None
-    return whole | plain, {key: value for key, value in whole.items() if key not in FOR_RESUMING}
+    stored, with_objects = packed(whole | plain)
+    if all(len(plain[key]) == len(whole[key]) for key in keys) and set(with_objects) <= set(FOR_RESUMING):
+        return stored, None
+    return stored, {key: value for key, value in whole.items() if key not in FOR_RESUMING}
 
 
 def save_beside(with_objects: Checkpoint, checkpoint: Path) -> None:
     """A resume does not need this file, so a failure to pickle it does not end the run."""
     path = checkpoint.parent / WITH_OBJECTS / (BEST if checkpoint.name == BEST else "last.ckpt")
     try:
-        save(with_objects, path)
+        save(with_objects, ours(path))
     except RunError:
         raise
     except Exception as error:  # An object may refuse in any way.
-        path.unlink(missing_ok=True)
+        remove([path])
         warn(
             f"An object among the hyperparameters cannot be saved ({error}). "
             "Pass it to load_from_checkpoint yourself, or use runner.load."

@@ -4,13 +4,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from runner.contracts import Config
 from runner.engine.checkpoint.archives import OURS, Checkpoint, Damaged
 from runner.engine.checkpoint.files import load
+from runner.engine.checkpoint.pickles import unpacked
 from runner.engine.checkpoint.shard_files import read_all
 from runner.engine.device.digests import fingerprint
 from runner.errors import InputError
@@ -52,7 +53,7 @@ def find(process: Process, init_from: str | None, model: nn.Module, mapped: bool
             process.note(f"The checkpoint {path} is damaged: {error}. Falling back to the one before it, or to step 0.")
         else:
             origin.step = step_of(checkpoint)
-            origin.found[str(path)] = {"run": checkpoint[OURS].get("run"), **_traces(checkpoint)}
+            origin.found[str(path)] = {"run": checkpoint[OURS].get("run"), "step": origin.step}
             return origin
     if init_from:
         origin.weights = _fitting(read_weights(init_from, process.assignment.mode.run_id), model, init_from)
@@ -85,22 +86,6 @@ def _read_checkpoint(path: Path, mapped: bool = False) -> Checkpoint:
     return loaded
 
 
-def _traces(checkpoint: Checkpoint) -> Config:
-    """What a checkpoint has in common with the other records of its run."""
-    groups = (group for state in checkpoint["optimizer_states"] for group in state.get("param_groups", ()))
-    ours, group = checkpoint[OURS], next(groups, Config())
-    # Under these names a LightningModule may log values of its own, which then stand in only one of the records.
-    names = ["train/loss"] if ours["model_prefix"] else []
-    names += [] if "val/loss_epoch" in ours["callback_metrics"] else ["val/loss"]
-    settings = {**group, "lr": group.get("initial_lr")}
-    return {
-        "step": step_of(checkpoint),
-        "samples": ours["samples"],
-        "losses": {name: float(value) for name, value in ours["callback_metrics"].items() if name in names},
-        "optimizer": {name: value for name, value in settings.items() if isinstance(value, int | float)},
-    }
-
-
 def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]:
     """With a `run_id`, a checkpoint that names another run is refused."""
     path = Path(init_from).expanduser()
@@ -128,7 +113,11 @@ def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]
         }
     if not isinstance(loaded, Mapping):
         raise InputError(f"{path} holds a {type(loaded).__name__}. Save the model's state_dict there.")
-    return read_all(loaded)
+
+    def refuse(_: bytes) -> NoReturn:
+        raise InputError(f"The state_dict in {path} holds objects, and loading those could run code.\n{remedy}")
+
+    return read_all(unpacked(loaded, refuse))
 
 
 def misfits(saved: Mapping[str, Any], model: nn.Module, prefix: str = "") -> str:

@@ -8,7 +8,6 @@ import copy
 import ctypes
 import io
 import mmap
-import shutil
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +20,8 @@ from torch import Tensor
 
 from runner.engine.checkpoint.archives import OURS, Checkpoint, Damaged, check_archive
 from runner.engine.checkpoint.sharing import is_large
+from runner.errors import InputError
+from runner.files import SHARD_FOLDERS, remove
 
 PREFIX = "shards-"
 SHARDS = "shards"
@@ -36,6 +37,7 @@ class Stored:
     """A sharded tensor that has not been read."""
 
     outline: Tensor
+    checkpoint: Path
     folder: Path
     places: Sequence[tuple[str, int, int]]
 
@@ -54,12 +56,16 @@ class Stored:
                 raise Damaged(f"in {self.folder.name}/{place[0]}, {error}") from error
 
     def _shard(self, name: str, offset: int, length: int) -> io.BytesIO:
-        try:
-            with (self.folder / Path(name).name).open("rb") as file:
-                file.seek(offset)
-                return io.BytesIO(file.read(length))
-        except FileNotFoundError as error:
-            raise Damaged("the file of these shards is missing") from error
+        """A checkpoint is written after its shards, so no crash leaves them short. A copy that is under way does."""
+        path = self.folder / Path(name).name
+        if not path.exists() or path.stat().st_size < offset + length:
+            raise InputError(
+                f"{self.checkpoint} needs {self.folder.name}/{path.name} beside it, which is missing or cut off.\n"
+                "Copy that whole folder there. If it is lost, move the checkpoint out of the run folder."
+            )
+        with path.open("rb") as file:
+            file.seek(offset)
+            return io.BytesIO(file.read(length))
 
 
 def replace_tensors(content: Any, new: Callable[[str, Any], Any], key: str = "") -> Any:
@@ -90,7 +96,7 @@ def with_stored(outline: Checkpoint, path: Path) -> Checkpoint:
     def stored(key: str, tensor: Tensor) -> Tensor | Stored:
         if key not in index:
             return tensor
-        (found := Stored(tensor, folder, index[key])).check()
+        (found := Stored(tensor, path, folder, index[key])).check()
         return found
 
     return replace_tensors(outline, stored)
@@ -128,15 +134,15 @@ def _copy_of_mapped(tensor: Tensor) -> Tensor:
 
 def remove_unused(checkpoints: Path) -> None:
     """The folders of shards that no file in the folder `checkpoints` names. The best and a step's may share one."""
-    unused = {folder.name for folder in checkpoints.glob(f"{PREFIX}*")}
+    unused = {folder.name for folder in checkpoints.glob(SHARD_FOLDERS)}
     for path in (*checkpoints.glob("*.ckpt"), *checkpoints.glob("*.damaged")) if unused else ():
         try:
             with zipfile.ZipFile(path) as archive:
                 outline = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
         except OSError:
             return
-        except Exception:  # A damaged archive fails in many ways, and its shards are of no use without it.
+        except Exception:  # A damaged archive fails in many ways. A whole copy of it would need its step's shards.
+            unused = {name for name in unused if not name.startswith(PREFIX + path.stem.removeprefix("step-"))}
             continue
         unused = {name for name in unused if name.encode() not in outline}
-    for name in unused:
-        shutil.rmtree(checkpoints / name, ignore_errors=True)
+    remove(checkpoints / name for name in unused)

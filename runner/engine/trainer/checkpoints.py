@@ -1,7 +1,6 @@
 """When a run saves, what it adds to Lightning's checkpoint, and how it takes that up again."""
 
 import math
-import os
 import re
 import time
 from functools import partial
@@ -9,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
-from runner.engine.checkpoint import hparams, shard_files
+from runner.engine.checkpoint import hparams, pickles, shard_files
 from runner.engine.checkpoint.archives import OURS
-from runner.engine.checkpoint.files import unsafe_types
+from runner.engine.checkpoint.files import save
 from runner.engine.checkpoint.origin import step_of
 from runner.engine.lightning.hooks import names_in
 from runner.engine.lightning.learner import LightningLearner
 from runner.engine.networks.slicer import Slicer
 from runner.engine.state import pruning
 from runner.engine.trainer.between_steps import BetweenSteps
-from runner.engine.trainer.plugins import as_stored
 from runner.engine.trainer.schedules import kept_schedulers
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.errors import RunError, suggest
-from runner.files import PARTIAL
+from runner.files import PARTIAL, flush, is_ours, ours, remove, rename
 from runner.internals import lightning
 from runner.internals.torch import own_part
 from runner.records.folder import (
@@ -32,7 +31,7 @@ from runner.records.folder import (
     CHECKPOINTS,
     FORMAT,
     METRICS,
-    outdated_checkpoints,
+    remove_outdated_checkpoints,
     step_checkpoint,
     step_checkpoints,
 )
@@ -65,7 +64,7 @@ class Checkpoints:
         self.best = shared["best"]
         if shared["weights"] is not None:
             self.experiment.learner.model.load_state_dict(shared["weights"])
-        if checkpoint := shared["checkpoint"]:
+        if checkpoint := pickles.unpacked(shared["checkpoint"]):
             strategy.checkpoint, self._restored, self._step = checkpoint, checkpoint[OURS], step_of(checkpoint)
             self._updates = checkpoint["global_step"]
             pruning.fit_to(self.experiment.module, checkpoint["state_dict"], checkpoint[OURS].get("pruned", {}))
@@ -74,6 +73,9 @@ class Checkpoints:
 
     def restore(self, trainer: pl.Trainer) -> None:
         """Once Lightning has restored the model, the optimizer and the callbacks. The folder changes only after it."""
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.filename == Path(BEST).stem:
+                vars(callback)["file_exists"] = partial(_is_taken, callback, self.folder.resolve())
         self.between_steps = BetweenSteps(self.experiment, trainer)
         if self._restored is not None:
             self._restore_our_part(trainer, self._restored, self._step)
@@ -156,11 +158,11 @@ class Checkpoints:
         checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
         checkpoint, with_objects = hparams.split_objects(checkpoint)
         if self.process.is_leader:
-            self._sync_metrics()
+            flush(self.folder / METRICS)  # A checkpoint must not outlive the lines of the steps before it.
         if with_objects and (whole := self.strategy.whole(with_objects)):
             for path in paths:
                 hparams.save_beside(whole, path)
-        self.strategy.store(checkpoint, self.folder / CHECKPOINTS, partial(self._write, paths, self._saved is None))
+        self.strategy.store(checkpoint, self.folder / CHECKPOINTS, partial(self._write, paths))
         if paths[-1].name != BEST:
             self._saved = time.monotonic()
 
@@ -168,21 +170,15 @@ class Checkpoints:
         """This moment, in the form that `share_origin` takes up."""
         checkpoint = lightning.dump(trainer)
         checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
-        return {"checkpoint": as_stored(hparams.split_objects(checkpoint)[0]), "weights": None, "best": self.best}
+        return {"checkpoint": hparams.split_objects(checkpoint)[0], "weights": None, "best": self.best}
 
-    def _write(self, paths: list[Path], is_first: bool, checkpoint: dict[str, Any]) -> None:
+    def _write(self, paths: list[Path], checkpoint: dict[str, Any]) -> None:
         """On the leader, perhaps in another thread."""
         for path in paths:
-            self.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
+            save(checkpoint, ours(path))
             if not self.experiment.is_sharded:
                 self.process.at("saving a checkpoint")
-        if is_first and paths[0].exists() and (unsafe := unsafe_types(paths[0])):
-            self.process.note(
-                f"This run cannot be resumed: its checkpoints hold {', '.join(unsafe)}. "
-                "Return only tensors and plain data from each state_dict."
-            )
-        for old in outdated_checkpoints(self.folder):
-            old.unlink()
+        remove_outdated_checkpoints(self.folder)
         shard_files.remove_unused(self.folder / CHECKPOINTS)
 
     def _state(self, trainer: pl.Trainer, stored: dict[str, Any]) -> dict[str, Any]:
@@ -276,18 +272,17 @@ class Checkpoints:
                     f"The weights {name} are not finite after step {step}, so they were not saved.\nLower optimizer.lr."
                 )
 
-    def _sync_metrics(self) -> None:
-        """A checkpoint must not outlive the lines of the steps before it."""
-        if (self.folder / METRICS).exists():
-            with (self.folder / METRICS).open("rb") as file:
-                os.fsync(file.fileno())
-
     def _forget_after(self, step: int) -> None:
         """Clear away what a crashed attempt did after the step from which we go on."""
         self.recorder.forget_after(step)
-        for path in (self.folder / CHECKPOINTS).glob(f"*{PARTIAL}"):
-            path.unlink()
+        remove((self.folder / CHECKPOINTS).glob(f"*{PARTIAL}"))
         for path in step_checkpoints(self.folder):
             if path > step_checkpoint(self.folder, step):
-                path.replace(path.with_suffix(".damaged"))
+                rename(path, path.with_suffix(".damaged"))
         shard_files.remove_unused(self.folder / CHECKPOINTS)
+
+
+def _is_taken(callback: ModelCheckpoint, folder: Path, name: str, trainer: pl.Trainer) -> bool:
+    """So that a user's best.ckpt beside ours becomes best-v1.ckpt, as Lightning names one that is taken."""
+    path = Path(name).resolve()
+    return type(callback).file_exists(callback, name, trainer) or (path.is_relative_to(folder) and is_ours(path))

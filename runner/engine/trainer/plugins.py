@@ -1,20 +1,23 @@
 """Our precision and our checkpoint files, as Lightning's plugins."""
 
+import io
+import posixpath
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 from pytorch_lightning import plugins
 
 from runner.engine.checkpoint import relay
 from runner.engine.checkpoint.archives import Checkpoint
 from runner.engine.checkpoint.files import load, save
-from runner.engine.checkpoint.hparams import with_plain_configs
+from runner.engine.checkpoint.hparams import as_stored
 from runner.engine.step.precision import Precision
+from runner.errors import unwritable
 
 
 class SlicedPrecision(plugins.Precision):
@@ -61,23 +64,27 @@ class WholeMixedPrecision(plugins.MixedPrecision):
         return super().optimizer_step(*arguments, **named)
 
 
-def as_stored(checkpoint: Checkpoint) -> Checkpoint:
-    checkpoint = with_plain_configs(checkpoint)
-    # NumPy's numbers would not load with weights_only=True.
-    states = {key: checkpoint[key] for key in ("callbacks", "lr_schedulers") if key in checkpoint}
-    return {**checkpoint, **apply_to_collection(states, np.generic, lambda number: number.item())}
-
-
-class AtomicIO(plugins.CheckpointIO):
-    """Also serves a user's own ModelCheckpoint."""
+class AtomicIO(plugins.TorchCheckpointIO):
+    """For a user's own ModelCheckpoint, whose files are where they say: on a disk, or at any of fsspec's URLs."""
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
-        save(as_stored(checkpoint), Path(path))
+        system, inner = url_to_fs(str(path))
+        if isinstance(system, LocalFileSystem):
+            return save(as_stored(checkpoint), Path(inner))
+        torch.save(as_stored(checkpoint), content := io.BytesIO())
+        try:  # Lightning's own save passes over a PermissionError in silence.
+            system.makedirs(posixpath.dirname(inner), exist_ok=True)
+            system.pipe_file(inner, content.getvalue())
+        except OSError as error:
+            raise unwritable(system.unstrip_protocol(inner), error) from error
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Checkpoint:
-        return load(Path(path), checked=False)
+        system, inner = url_to_fs(str(path))
+        if isinstance(system, LocalFileSystem):
+            return load(Path(inner), checked=False)
+        return super().load_checkpoint(path, "cpu", weights_only=True)  # type: ignore[arg-type]
 
     def remove_checkpoint(self, path: Any) -> None:
         if relay.is_needed(Path(path)):
             return relay.remove(Path(path))
-        Path(path).unlink(missing_ok=True)
+        super().remove_checkpoint(path)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from runner.comm import Message
 from runner.contracts import Member
+from runner.errors import RunError, unwritable
 from runner.launch.attempt import CAUSE_SECONDS, Attempt, Outcome, Restarts
 from runner.launch.cluster.hosts import Hosts
 from runner.launch.elastic.quorum import LeastReplicas
@@ -294,6 +295,6 @@ class ElasticAttempt(Attempt):
     def _write(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except OSError as error:
-            fault = f"{self.run.folder.path} could not be written: {error.strerror}. Make room, or mend its rights."
-            self._end("failed", 1, fault, explained=True)
+        except (OSError, RunError) as error:
+            fault = unwritable(self.run.folder.path, error) if isinstance(error, OSError) else error
+            self._end("failed", 1, str(fault), explained=True)

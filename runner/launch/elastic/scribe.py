@@ -1,7 +1,6 @@
 """Writing the run folder for replicas that regroup, whose leader may be any of them, on any host."""
 
 import base64
-import os
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,13 +8,14 @@ from typing import BinaryIO
 
 from runner.comm import Message
 from runner.contracts import Member
-from runner.files import PARTIAL, replacing, to_json
-from runner.records.folder import CHECKPOINTS, METRICS, outdated_checkpoints
+from runner.files import PARTIAL, discard, flush, remove, replacing
+from runner.records.folder import CHECKPOINTS, METRICS, remove_outdated_checkpoints
+from runner.records.metrics import add_line
 from runner.records.run import Run
 
 
 class Scribe:
-    """Its methods raise an OSError where the folder cannot be written."""
+    """Its methods raise an OSError or a RunError where the folder cannot be written."""
 
     def __init__(self, run: Run, leader: Member) -> None:
         self._run, self._folder, self._leader = run, run.folder.path, leader
@@ -31,8 +31,7 @@ class Scribe:
             return
         if member != self._leader:
             return self._unwritten[member].append(message)
-        with (self._folder / METRICS).open("a") as file:
-            file.write(to_json(message["record"]))
+        add_line(self._folder / METRICS, message["record"])
         self._step = step
         self._run.take(message)
         for held in self._unwritten.values():
@@ -48,29 +47,24 @@ class Scribe:
     def drop_unfinished_files(self) -> None:
         with suppress(OSError), self._writing:
             raise ConnectionAbortedError  # `replacing` keeps a file only if its block ends well.
-        for path in (self._folder / CHECKPOINTS).glob(f"*{PARTIAL}"):
-            path.unlink(missing_ok=True)
+        remove((self._folder / CHECKPOINTS).glob(f"*{PARTIAL}"))
 
     def serve(self, request: Message) -> None:
         """What `runner.engine.checkpoint.relay` asks for."""
         match request:
-            case {"action": "sync"} if (self._folder / METRICS).exists():
-                with (self._folder / METRICS).open("rb") as file:
-                    os.fsync(file.fileno())
+            case {"action": "sync"}:
+                flush(self._folder / METRICS)
             case {"action": "open", "name": name}:
-                path = self._inside(name)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self._file = self._writing.enter_context(replacing(path))
+                self._file = self._writing.enter_context(replacing(self._inside(name)))
             case {"action": "write", "data": data}:
                 self._file.write(base64.b64decode(data))
             case {"action": "close"}:
                 self._writing.close()
-                for old in outdated_checkpoints(self._folder):
-                    old.unlink()
+                remove_outdated_checkpoints(self._folder)
             case {"action": "abandon"}:
                 self.drop_unfinished_files()
-            case {"action": "remove", "name": name}:
-                self._inside(name).unlink(missing_ok=True)
+            case {"action": "remove", "name": name}:  # A user's ModelCheckpoint deletes a file that it wrote.
+                discard([self._inside(name)])
 
     def _inside(self, name: str) -> Path:
         if Path(name).is_absolute() or ".." in Path(name).parts:

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from runner.comm import Channel, handshake
-from runner.launch.local.zygote import bootstrap, import_path
+from runner.launch.local.zygote import LEAVE, bootstrap, import_path
 
 # Each of these would otherwise let bits depend on the host.
 DEFAULT_ENVIRONMENT = {
@@ -68,7 +68,7 @@ class Spawner:
     def close(self) -> None:
         if self._zygote is not None:
             self._requests.close()
-            self._zygote.send_signal(signal.SIGHUP)
+            self._zygote.send_signal(LEAVE)
             try:
                 self._zygote.wait(EXIT_SECONDS)
             except subprocess.TimeoutExpired:

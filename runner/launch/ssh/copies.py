@@ -1,23 +1,22 @@
 """Copying a run folder with tar, over the channel between the launcher and the first host."""
 
 import os
-import shutil
 import socket
 import subprocess
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from runner.comm import Channel, Message
 from runner.comm.channel import LONGEST_CHUNK
 from runner.errors import RunError
+from runner.files import STAGING, make_folder, may_copy_over, remove
 from runner.launch.watchdog import LOG_LINES, quoted
 from runner.records.folder import LEASE, LOCK, SUMMARY, step_checkpoints
-
-STAGING = ".copy.partial"
 
 
 def send(folder: Path, channel: Channel, timeout: float, names: Sequence[str] = (".",)) -> None:
@@ -32,16 +31,15 @@ def send(folder: Path, channel: Channel, timeout: float, names: Sequence[str] = 
         pass  # The receiver has ended, and whoever reads the channel learns why.
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RunError(
-            f"{folder} could not be copied from {socket.gethostname()}: {error}\nMend that, then resume the run."
+            f"{folder} could not be copied from {socket.gethostname()}: {error}\nFix that, then resume the run."
         ) from error
 
 
-def receive(folder: Path, next_message: Callable[[], Message], timeout: float) -> None:
-    """Only plain files are taken, and only once all have arrived."""
-    staging = folder / STAGING
-    shutil.rmtree(staging, ignore_errors=True)
+def receive(folder: Path, next_message: Callable[[], Message], timeout: float, created: str) -> None:
+    """Only plain files are taken, and only once all have arrived. `created` is that of the run's summary."""
+    remove([staging := folder / STAGING])
     try:
-        staging.mkdir(parents=True)
+        make_folder(staging)
         with _tar(staging, timeout, "-xmof", "-") as tar:  # With our own time and owner.
             while (chunk := next_message())["kind"] != "copied":
                 if zlib.crc32(chunk["data"]) != chunk["crc"]:
@@ -54,15 +52,16 @@ def receive(folder: Path, next_message: Callable[[], Message], timeout: float) -
             target = folder / path.relative_to(staging)
             if not target.resolve().is_relative_to(folder.resolve()):
                 raise OSError(f"{target} leads outside the run folder")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(target)
+            if may_copy_over(target, datetime.fromisoformat(created).timestamp()):
+                make_folder(target.parent)
+                path.replace(target)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RunError(
             f"{folder} could not be written on {socket.gethostname()}: {error}\nThe other host's copy of the run "
-            "folder is whole. Make room here or mend the folder's rights, then resume the run."
+            "folder is whole. Free disk space here or fix the permissions, then resume the run."
         ) from error
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        remove([staging])
 
 
 def newest_checkpoint(folder: Path) -> str:

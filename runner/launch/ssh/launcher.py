@@ -46,7 +46,7 @@ class Launcher:
         self._started = self._told_to_stop = self._copied = False
         if job.earlier is None and not job.scratch:
             # Claimed only to see that it is free: on a shared disk the first host is about to claim it.
-            trial = RunFolder.create(job.folder, job.folder_is_default)
+            trial = RunFolder.create(job.folder, job.folder_is_default, job.hydra_files)
             trial.undo()
             trial.unlock()
             self.folder = trial.path
@@ -147,7 +147,7 @@ class Launcher:
                 wanted, self._copied = self._copied or self._wants_copy(summary), False
                 channel.emit("answer", copy=wanted)
                 if wanted:
-                    copies.receive(self.folder, self._next_request, self.timeout)
+                    copies.receive(self.folder, self._next_request, self.timeout, json.loads(summary)["created"])
                     self._copied = True
             case {"kind": "catch_up", "checkpoint": theirs}:
                 behind = theirs is None or theirs < copies.newest_checkpoint(self.folder)

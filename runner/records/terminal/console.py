@@ -3,9 +3,9 @@
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from runner.records.terminal.streams import Tolerant
+from runner.records.terminal.streams import PlainText, visible
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -23,9 +23,8 @@ class Console:
         """Jobs that run side by side have a `prefix`, and no bar. A `quiet` console shows only what goes wrong."""
         self.prefix, self.quiet = prefix, quiet
         self.run_folder: Path | None = None
-        self._stdout: Any = Tolerant(sys.stdout)
-        self._stderr = Tolerant(sys.stderr)
-        self._has_bar = bar and self._stdout.isatty() and not prefix
+        self._stdout, self._stderr = PlainText(sys.stdout), PlainText(sys.stderr)
+        self._has_bar = bar and self._stdout.raw.isatty() and not prefix
         self._bar: tqdm | None = None
         self._label: str | None = None
         self._parts_shown, self._shown_at = 0, 0.0
@@ -47,16 +46,16 @@ class Console:
                 from tqdm import tqdm
 
                 self._bar = Console._on_screen = tqdm(
-                    desc=label,
+                    desc=visible(label),
                     total=total,
                     initial=done,
                     unit=unit,
                     unit_scale=unit == "B",
-                    file=self._stdout,
+                    file=self._stdout.raw,
                     dynamic_ncols=True,
                 )
         if self._bar is not None:
-            self._bar.set_postfix_str(detail, refresh=False)
+            self._bar.set_postfix_str(visible(detail), refresh=False)
             self._bar.update(done - self._bar.n)
             return
         parts = PLAIN_PARTS * done // total if total else 0
@@ -75,7 +74,7 @@ class Console:
             Console._on_screen = None
         self._bar = self._label = None
 
-    def _write(self, text: str, stream: Tolerant) -> None:
+    def _write(self, text: str, stream: PlainText) -> None:
         text = self.prefix + text.replace("\n", f"\n{self.prefix}") + "\n"
         encoding = getattr(stream, "encoding", None) or "utf-8"
         if (bar := self._on_screen) is not None:

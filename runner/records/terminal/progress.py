@@ -86,8 +86,13 @@ class Progress:
         if status == "finished":
             self._console.say(report.closing(summary, folder))
             return
+        if status == "pruned":
+            return self._console.say(f"Paused at step {summary['steps']:,}.{self._last_validation}")
         self._console.warn(f"The run is marked {status}. Its logs are in {shown_path(folder / LOGS)}.")
-        if status == "interrupted" or step_checkpoints(folder):
+        self.how_to_resume(summary, folder)
+
+    def how_to_resume(self, summary: Config, folder: Path) -> None:
+        if summary["status"] == "interrupted" or step_checkpoints(folder):
             self._console.warn(f"Resume it with: {report.resume_command(folder)}")
 
 

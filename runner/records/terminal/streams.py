@@ -1,10 +1,19 @@
-"""Standard output and error that nobody may be reading, as after `| head` or `>&-`. That is no reason to lose a run."""
+"""Standard output and error. Nobody may be reading them, as after `| head`, or a terminal may obey what they carry."""
 
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
+
+# Control characters but for tabs and line breaks, those that reverse the text's direction, and bytes that are no text.
+CONTROLS = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """With each control character as Python would write it."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Tolerant:
@@ -38,6 +47,25 @@ class Tolerant:
                     os.write(2, f"Warning: the output cannot be written: {error.strerror}.\n".encode())
 
 
+class PlainText(Tolerant):
+    """Any text may come from a file or an override, so none of it commands the terminal. Only `raw` can do that."""
+
+    def __init__(self, stream: Any) -> None:
+        self.raw: Any = stream.raw if isinstance(stream, PlainText) else Tolerant(stream)
+        super().__init__(self.raw)
+
+    def write(self, text: str) -> int:
+        super().write(visible(text))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def isatty(self) -> bool:
+        """So that libraries leave their colours out."""
+        return False
+
+
 @contextmanager
 def tolerant_streams() -> Iterator[None]:
     """For a whole command, so that what Hydra, argparse and a logger print is covered too."""
@@ -45,8 +73,8 @@ def tolerant_streams() -> Iterator[None]:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)
-    stdout: Any = Tolerant(sys.stdout)
-    stderr: Any = Tolerant(sys.stderr)
+    stdout: Any = PlainText(sys.stdout)
+    stderr: Any = PlainText(sys.stderr)
     with redirect_stdout(stdout), redirect_stderr(stderr):
         try:
             yield

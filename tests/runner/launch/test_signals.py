@@ -6,6 +6,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from runner.launch.interruption import Interruption
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, is_alive, processes, wait_until
 from tests.support.user_code.faults import faulty
@@ -55,6 +56,7 @@ def assert_resumes(stopped, command, train):
         pytest.param(to_group, signal.SIGINT, ddp(2), id="int-group"),
         pytest.param(to_everyone, signal.SIGTERM, [*ddp(2), "trainer.loader_workers=1"], id="slurm-ddp"),
         pytest.param(to_everyone, signal.SIGTERM, SERVERS, id="slurm-servers"),
+        pytest.param(to_everyone, signal.SIGHUP, [*ddp(2), "trainer.loader_workers=1"], id="hang-up"),
         pytest.param(to_everyone, signal.SIGUSR1, [*ddp(2), "trainer.loader_workers=1"], id="time-limit"),
     ],
 )
@@ -71,6 +73,16 @@ def test_a_signal_finishes_the_step_and_prints_a_command_that_resumes(
     assert "Warning" not in stopped.output
     wait_until(lambda: not any(map(is_alive, family)), 10)
     assert_resumes(stopped, command, train)
+
+
+def test_a_hang_up_is_ignored_under_nohup():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with Interruption() as interruption:
+            signal.raise_signal(signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert interruption.number is None
 
 
 def test_sigterm_to_one_replica_stops_them_all(train, command, tmp_path):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from runner.errors import InputError
-from runner.records import lease
+from runner.records import folder
 from runner.records.folder import LEASE, RunFolder
 
 
@@ -22,13 +22,12 @@ def refuse_flock(monkeypatch, number):
 @pytest.fixture(autouse=True)
 def no_flock(monkeypatch):
     refuse_flock(monkeypatch, errno.ENOSYS)
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(folder, "LEASE_SECONDS", 6.0)
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_a_folder_still_has_one_writer(tmp_path, monkeypatch, number):
     refuse_flock(monkeypatch, number)
-    monkeypatch.setattr(lease, "MOST_MISSED", 600)  # However busy the disk, a holder is seen to live.
     path = str(tmp_path / "run")
     first = RunFolder.create(path, may_rename=False)
     with pytest.raises(InputError, match="Another process is writing"):
@@ -44,9 +43,11 @@ def test_a_folder_still_has_one_writer(tmp_path, monkeypatch, number):
 
 
 def test_one_of_two_takes_over_from_a_killed_writer(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.5)
-    monkeypatch.setattr(lease, "MOST_MISSED", 2)
-    (tmp_path / LEASE).write_text("left behind")
+    monkeypatch.setattr(folder, "LEASE_SECONDS", 2.0)
+    first = RunFolder.reopen(str(tmp_path))
+    left = (tmp_path / LEASE).read_bytes()
+    first.unlock()
+    (tmp_path / LEASE).write_bytes(left)  # It names a process that lives, so only its age can tell.
     with ThreadPoolExecutor() as pool:
         claims = [pool.submit(RunFolder.reopen, str(tmp_path)) for _ in range(2)]
     (winner,) = (claim.result() for claim in claims if not claim.exception())

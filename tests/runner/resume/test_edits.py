@@ -25,9 +25,8 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("release", ["this", "0.1"])
-def test_an_edited_config_is_refused_by_its_key(train, command, release):
-    run = train(*small("trainer.max_steps=5")) if release == "this" else released_run()
+def test_an_edited_config_is_refused_by_its_key(train, command):
+    run = train(*small("trainer.max_steps=5"))
     path = run.folder / "config.yaml"
     (run.folder / ".lock").touch()
     whole = path.read_bytes()

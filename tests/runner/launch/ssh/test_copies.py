@@ -2,6 +2,7 @@ import io
 import os
 import tarfile
 import zlib
+from datetime import UTC, datetime
 
 import pytest
 
@@ -9,6 +10,7 @@ from runner.errors import RunError
 from runner.launch.ssh import copies
 
 TIMEOUT = 60
+BEGAN = 1_000_000
 
 
 class Recording(list):
@@ -25,7 +27,7 @@ def sent(folder, *names):
 
 
 def receive(folder, messages, timeout=TIMEOUT):
-    copies.receive(folder, iter(messages).__next__, timeout)
+    copies.receive(folder, iter(messages).__next__, timeout, datetime.fromtimestamp(BEGAN, UTC).isoformat())
 
 
 def contents(folder):
@@ -55,6 +57,15 @@ def test_the_files_arrive_whole_without_the_lock_and_links(source, target):
     (source / "latest").symlink_to("summary.json")
     receive(target, sent(source))
     assert contents(target) == expected
+
+
+def test_a_file_from_before_the_run_is_not_copied_over(source, target):
+    for name, written in {"train.csv": BEGAN - 1, "from-a-callback.csv": BEGAN + 1}.items():
+        (source / name).write_text("there")
+        (target / name).write_text("here")
+        os.utime(target / name, (written, written))
+    receive(target, sent(source))
+    assert [(target / name).read_text() for name in ("train.csv", "from-a-callback.csv")] == ["here", "there"]
 
 
 def test_named_files_arrive_alone(source, target):

@@ -1,10 +1,9 @@
 import shutil
 
 import pytest
-import torch
 
 import runner
-from tests.support.resume_parts import contents, released_run, resume, small
+from tests.support.resume_parts import contents, resume, small
 from tests.support.runs import REPOSITORY, Result
 
 LONGER = "trainer.max_steps=8"
@@ -50,13 +49,3 @@ def test_a_checkpoint_from_past_the_runs_end_is_refused(train, command):
     )
     name = "checkpoints/step-000000009.ckpt"
     assert "from step 9, and the run has 8" in refusal_of(command, run, copy.folder / name, name)
-
-
-def test_a_released_run_knows_its_checkpoint_by_its_other_records(command):
-    run = released_run()
-    assert "train/loss at step 5" in refusal_of(command, run, OTHER_RELEASED, LAST)
-    checkpoint = torch.load(run.folder / LAST, weights_only=True)
-    checkpoint["optimizer_states"][0]["param_groups"][0]["initial_lr"] = 0.5
-    torch.save(checkpoint, "faster.ckpt")
-    assert "optimizer.lr=0.5" in refusal_of(command, run, "faster.ckpt", LAST)
-    assert "Resuming from step 5" in resume(command, run, LONGER).stdout
