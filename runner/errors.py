@@ -26,7 +26,7 @@ def unwritable(path: object, error: BaseException) -> RunError:
     return RunError(f"{path} could not be saved: {cause}.\nFree disk space, or fix the folder's permissions.")
 
 
-def is_full_disk(error: BaseException) -> bool:
+def is_full_disk(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 

@@ -35,10 +35,11 @@ def run(
     from runner.files import to_json
     from runner.launch.dry_run import ask_loader
     from runner.records.terminal.console import Console
+    from runner.records.terminal.streams import quiet_loggers
     from runner.trained.isolation import own_hydra, own_import_path, turn
 
     items, console = _overrides(overrides), Console()
-    with turn, _spawner(os.getpid()).following(), own_import_path(), ExitStack() as hydra:
+    with turn, _spawner(os.getpid()).following(), own_import_path(), quiet_loggers(), ExitStack() as hydra:
         hydra.enter_context(own_hydra())
         composer = Composer([os.fspath(config_dir)] if config_dir else [], config_name, ask_loader)
         composed, job = prepare(composer, items)

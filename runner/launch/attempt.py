@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 from runner.comm import Message
 from runner.contracts import Config, Member
+from runner.errors import RunError, unwritable
 from runner.launch.cluster.hosts import Hosts
 from runner.launch.interruption import Interruption
 from runner.launch.monitor import POLL_SECONDS, Monitor
@@ -186,7 +187,9 @@ class Attempt:
         if not self.training:
             if objection := self.run.objection(leader.facts):
                 return self._end("failed", 2, objection)
-            self._begin(leader)
+            self._write(lambda: self._begin(leader))
+            if self.outcome:
+                return
         for process in self._newcomers():
             process.admitted = True
             for name, theirs, ours in differences_in_arithmetic(leader.facts, process.facts):
@@ -240,7 +243,7 @@ class Attempt:
             case "imported":
                 self._on_imported(process, message["sources"])
             case "restored" if not self.outcome:
-                self.monitor.share("recorded", self.run.record_start())
+                self._write(lambda: self.monitor.share("recorded", self.run.record_start()))
             case "result":
                 self.complete = message["complete"]
                 self.run.take(message)
@@ -259,6 +262,14 @@ class Attempt:
                 self._lose(process, process.lost_host_message(message["cause"]))
             case _:
                 self.run.take(message)
+
+    def _write(self, action: Callable[[], None]) -> None:
+        """New processes would find the folder no more writable."""
+        try:
+            action()
+        except (OSError, RunError) as error:
+            fault = unwritable(self.run.folder.path, error) if isinstance(error, OSError) else error
+            self._end("failed", 1, str(fault), explained=True)
 
     def _on_imported(self, process: ProcessState, sources: Config) -> None:
         if fault := self.run.add_sources(str(process), sources):

@@ -1,6 +1,5 @@
 """A run as its supervisor records it: each event is passed to the folder, the console and the logger."""
 
-import logging
 import math
 import shutil
 import time
@@ -74,7 +73,6 @@ class Run:
         self._progress = Progress(console)
         self._tracker = Tracker(job.config["logger"], self._warn_of_logger)
         self._held_back: list[str] = []
-        logging.raiseExceptions = False  # Or wandb prints a traceback for each line that its own log has no room for.
         self._code = None if job.scratch else Code(job.working_folder, self.note)
         self._findings: list[Message] = []
         self._began, self._earlier_seconds = time.monotonic(), self.summary["seconds"]
@@ -137,9 +135,9 @@ class Run:
     def record_start(self) -> Config:
         """Only the first call writes. Returns what each checkpoint is to say of its run."""
         if not self._recorded:
-            self._recorded = True
             self._record_code(wait=False)
             self._files.start(self._encoding)
+            self._recorded = True
             self._open_tracker()
         return {key: self.summary[key] for key in ("id", "settings")}
 

@@ -29,14 +29,12 @@ class RunFiles:
             raise InputError(str(unwritable(self.folder.path, error))) from error
 
     def start(self, encoding: Config | None) -> None:
-        try:
-            if (earlier := self._job.earlier) and earlier["status"] == "finished":
-                self._keep_end(earlier)
-            if encoding is not None:
-                self.folder.write(ENCODING, json.dumps(encoding, indent=1) + "\n", sync=True)
-            self._store()
-        except OSError as error:
-            raise unwritable(self.folder.path, error) from error
+        """Raises an OSError where the folder cannot be written."""
+        if (earlier := self._job.earlier) and earlier["status"] == "finished":
+            self._keep_end(earlier)
+        if encoding is not None:
+            self.folder.write(ENCODING, json.dumps(encoding, indent=1) + "\n", sync=True)
+        self._store()
 
     def _keep_end(self, finished: Config) -> None:
         """A run that is made longer may end worse. It keeps the weights, scores and checkpoint of its earlier end."""

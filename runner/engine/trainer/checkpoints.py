@@ -16,7 +16,6 @@ from runner.engine.checkpoint.archives import OURS
 from runner.engine.checkpoint.files import save
 from runner.engine.checkpoint.origin import step_of
 from runner.engine.lightning.hooks import names_in
-from runner.engine.lightning.learner import LightningLearner
 from runner.engine.networks.slicer import Slicer
 from runner.engine.state import pruning
 from runner.engine.trainer.between_steps import BetweenSteps
@@ -237,22 +236,9 @@ class Checkpoints:
         has_added_epoch = experiment.calendar.epoch_of(experiment.total_steps) == experiment.epochs
         return not experiment.module.automatic_optimization or has_added_epoch
 
-    def _settle_monitor(self) -> None:
-        """A Metric's own direction is known only once a step has logged it."""
-        experiment, learner = self.experiment, self.experiment.learner
-        if (
-            isinstance(learner, LightningLearner)
-            and (monitor := learner.monitor(experiment.config["task"])) != experiment.monitor
-        ):
-            experiment.monitor = monitor
-            self.process.emit("summary", values={"monitor": monitor._asdict()})
-            direction = "highest" if monitor.higher_is_better else "lowest"
-            self.process.note(f"The best weights are those with the {direction} {monitor.name}, as its Metric says.")
-
     def _is_best(self, step: int) -> bool:
         if not (results := self.recorder.validation):
             return False
-        self._settle_monitor()
         monitor = self.experiment.monitor
         value = results.get(monitor.name or "")
         if monitor.name and value is None:

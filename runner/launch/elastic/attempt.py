@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 from runner.comm import Message
 from runner.contracts import Member
-from runner.errors import RunError, unwritable
 from runner.launch.attempt import CAUSE_SECONDS, Attempt, Outcome, Restarts
 from runner.launch.cluster.hosts import Hosts
 from runner.launch.elastic.quorum import LeastReplicas
@@ -291,10 +290,3 @@ class ElasticAttempt(Attempt):
         for task, members in enumerate(self.hosts.task_members):
             if task and self.absences.left_out.issuperset(members):
                 self.hosts.dismiss(task, 1, self._resizing)
-
-    def _write(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except (OSError, RunError) as error:
-            fault = unwritable(self.run.folder.path, error) if isinstance(error, OSError) else error
-            self._end("failed", 1, str(fault), explained=True)

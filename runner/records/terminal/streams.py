@@ -1,11 +1,15 @@
 """Standard output and error. Nobody may be reading them, as after `| head`, or a terminal may obey what they carry."""
 
+import logging
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
+
+from runner.errors import is_full_disk
 
 # Control characters but for tabs and line breaks, those that reverse the text's direction, and bytes that are no text.
 CONTROLS = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -67,6 +71,18 @@ class PlainText(Tolerant):
 
 
 @contextmanager
+def quiet_loggers() -> Iterator[None]:
+    """A run reports a full disk once. wandb's log and TensorBoard's threads would add a traceback for each write."""
+    raises, hook = logging.raiseExceptions, threading.excepthook
+    logging.raiseExceptions = False
+    threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else hook(failure)
+    try:
+        yield
+    finally:
+        logging.raiseExceptions, threading.excepthook = raises, hook
+
+
+@contextmanager
 def tolerant_streams() -> Iterator[None]:
     """For a whole command, so that what Hydra, argparse and a logger print is covered too."""
     # A closed standard descriptor would go to the next file or socket that we open, and get stray output.
@@ -75,7 +91,7 @@ def tolerant_streams() -> Iterator[None]:
     os.close(spare)
     stdout: Any = PlainText(sys.stdout)
     stderr: Any = PlainText(sys.stderr)
-    with redirect_stdout(stdout), redirect_stderr(stderr):
+    with redirect_stdout(stdout), redirect_stderr(stderr), quiet_loggers():
         try:
             yield
         finally:

@@ -14,12 +14,13 @@ TITLE = "\x1b]0;title\x07"
 
 
 @pytest.mark.slow
-def test_a_full_disk_gives_one_message(launch, tmp_path):
+@pytest.mark.parametrize(("logger", "size"), [("wandb", 40), ("tensorboard", 36), ("none", 28)])
+def test_a_full_disk_gives_one_message(launch, tmp_path, logger, size):
     (disk := tmp_path / "disk").mkdir()
-    on_a_small_disk = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size=40k tmpfs {disk} && exec "$@"', "sh"]
+    on_a_small_disk = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size={size}k tmpfs {disk} && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*on_a_small_disk, "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
-    failed = launch("logger=wandb", folder=disk / "run", prefix=on_a_small_disk).wait(1)
+    failed = launch(f"logger={logger}", folder=disk / "run", prefix=on_a_small_disk).wait(1)
     assert failed.output.count("No space left on device") == failed.output.count("Error") == 1, failed.output
     assert "Traceback" not in failed.output and "goes on" not in failed.output
 
