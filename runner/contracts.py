@@ -231,7 +231,7 @@ class RunInfo:
     strategy: str
     sweep: str | None = None
     extra: Config = field(default_factory=dict)
-    """Facts to show beside the config: `experiment_hash`, once the data is loaded."""
+    """Facts to show beside the config: `setting`, `choices` and, once the data is loaded, `experiment_hash`."""
     resumed: bool = False
     """Whether an earlier command began this run."""
 
@@ -268,10 +268,11 @@ class Logger(Protocol):
     is called on a new instance, and returns a line for the user or None.
 
     It may have `for_another_host()` too, which returns settings to add to its own where cluster=ssh has it run on
-    another host. They stand for what the user has set up on this one.
+    another host. They stand for what the user has set up on this one. Likewise `for_a_rerun(folder)` returns those that
+    a rerun takes over from the run in that folder.
 
-    It may have `log_samples(step, samples)`, which takes what a language model wrote at a validation: for each sample,
-    its `prompt`, `generated` and `expected` text.
+    It may have `log_samples(step, samples)`, which under logger.log_samples=true takes what a language model wrote at a
+    validation: for each sample, its `prompt`, `generated` and `expected` text.
 
     To take calls from the user's code, it has `client(run)`, which returns a `ClientInfo` and may be called before
     `open`, and `receive(message, step)`, which gets what that client sends.

@@ -1,3 +1,4 @@
 _target_: runner.plugins.clusters.Auto
 interface: null  # Unset: the one on the route to the first host.
 port: null  # Where the tasks meet. Unset: what the cluster gives.
+trusted_network: false  # Go on without a secret, so that anyone who reaches the hosts can join the run.

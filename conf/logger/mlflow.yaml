@@ -5,3 +5,4 @@ experiment: null  # If MLflow has none either: lockstep.
 name: null
 tags: {}
 log_weights: false  # Also log weights.pt, as an artifact.
+log_samples: false  # Also log a language model's samples, which hold rows of your data.

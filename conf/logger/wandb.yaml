@@ -7,3 +7,4 @@ group: null
 tags: []
 mode: null  # online, offline or disabled. Without a login, the run is logged offline.
 log_weights: false  # Also log weights.pt, as an artifact.
+log_samples: false  # Also log a language model's samples, which hold rows of your data.

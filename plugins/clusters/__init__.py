@@ -1,11 +1,10 @@
 """Where a run's processes start. Nothing here imports torch."""
 
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 
+from runner.comm import EVERYWHERE
 from runner.contracts import Placement
 
 from . import kubeflow, mpi, pet, slurm, tf_config, torchrun, unjoined
@@ -34,12 +33,8 @@ class Auto:
             if placement := system.read(os.environ, wanted):
                 if name := os.environ.get("LOCKSTEP_JOB_ID"):
                     placement = replace(placement, job_id=f"job-{name}", restarted=placement.restarted or None, began=0)
+                if self.interface and placement.host == "localhost":  # Other hosts know this one by another name.
+                    placement = replace(placement, bind=EVERYWHERE)
                 return replace(placement, ports=[self.port]) if self.port else placement
-        if text := unjoined.warning(os.environ):
-            _warn(text)
+        unjoined.refuse(os.environ)
         return None
-
-
-@cache  # A command asks for its place several times.
-def _warn(text: str) -> None:
-    print(f"Warning: {text}", file=sys.stderr)

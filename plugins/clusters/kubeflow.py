@@ -28,6 +28,8 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
             f"WORLD_SIZE={world} and MASTER_PORT={port} describe no job. Unset them, or set cluster=local."
         )
     replicas = replicas_per_pod(environment, wanted)
+    # Older operators tell the master that it is "localhost", so neither its bind nor the token may use the name.
+    is_master_pod = environment.get("HOSTNAME", "").endswith("-master-0")
     return Placement(
         name="the PyTorchJob",
         tasks=["rank 0 (the master)", *(f"rank {rank} (worker {rank - 1})" for rank in range(1, pods))],
@@ -36,8 +38,7 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         counts={"trainer.nodes": pods, "trainer.devices": replicas},
         host=host,
         ports=[port],
-        # Older operators tell the master that it is "localhost", so neither the bind nor the token may use the name.
-        bind=EVERYWHERE if host == "localhost" else bind_address(host),
+        bind=EVERYWHERE if host == "localhost" and is_master_pod else bind_address(host),
         token=token("env", port),
         first_device=number(environment, "LOCAL_RANK") if "LOCAL_RANK" in environment and replicas == 1 else 0,
         replicas_on_host=replicas,

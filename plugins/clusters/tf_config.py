@@ -1,10 +1,12 @@
 """TensorFlow's description of a cluster, in the variable TF_CONFIG. Each listed task is started by the user."""
 
 import json
+import socket
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from runner.comm import LOOPBACK
 from runner.contracts import Placement
 from runner.errors import InputError, suggest
 
@@ -39,6 +41,8 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
     devices = wanted.get("trainer.devices", 1)
     neighbours = [task for task in range(servers, len(tasks)) if hosts[task] == hosts[index]]
     host, port = next(iter(tasks.values()))
+    if set(hosts) == {socket.gethostname()}:
+        host, hosts = LOOPBACK, []
     return Placement(
         name="TF_CONFIG",
         tasks=[f"{role} {number} at {host}:{port}" for (role, number), (host, port) in tasks.items()],

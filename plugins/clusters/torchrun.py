@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from runner.comm import EVERYWHERE, LOOPBACK
+from runner.comm import LOOPBACK
 from runner.contracts import Placement
 
 from . import slurm
@@ -34,8 +34,7 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
         counts=grid(tasks, nodes),
         host=host,
         ports=ports_for(job_token),
-        # "localhost" may be the first node's name for itself, while the others use its real one.
-        bind=EVERYWHERE if host == "localhost" else bind_address(host),
+        bind=bind_address(host),
         token=job_token,
         first_device=number(environment, "LOCAL_RANK"),
         replicas_on_host=here,

@@ -5,32 +5,33 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from runner.errors import InputError
+
 MPIRUN = "start the command with mpirun or torchrun, or give it cluster=ssh and cluster.hosts"
 TORCHRUN = "have each host start the command with torchrun"
 
 
-def warning(environment: Mapping[str, str]) -> str | None:
-    """What to tell a task that has joined no cluster."""
+def refuse(environment: Mapping[str, str]) -> None:
+    """For a task that has joined no cluster. It may be one of several, which would each train alone."""
     for name, count, remedy in (
         ("LSF", len(set(environment.get("LSB_MCPU_HOSTS", "").split()[::2])), MPIRUN),  # Each host, then its slots.
-        ("PBS", len(set(_pbs_hosts(environment))), MPIRUN),
+        ("PBS", max(len(set(_pbs_hosts(environment))), _count(environment, "PBS_NODENUM") + 1), MPIRUN),
         ("Grid Engine", _count(environment, "NHOSTS"), MPIRUN),
         ("SageMaker", len(_sagemaker_hosts(environment)), TORCHRUN),
         ("AWS Batch", _count(environment, "AWS_BATCH_JOB_NUM_NODES"), TORCHRUN),
     ):
         if count > 1:
-            return _alone(f"{name} gave this job {count} hosts", remedy)
+            raise _alone(f"{name} gave this job {count} hosts", remedy)
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in environment:  # Only Ray's own client could count the hosts.
-        return _alone("This is a Ray job", TORCHRUN)
+        raise _alone("This is a Ray job", TORCHRUN)
     missing = " and ".join(name for name in ("MASTER_ADDR", "RANK") if name not in environment)
     if missing and (size := _count(environment, "WORLD_SIZE")) > 1:  # Lightning's own launchers set NODE_RANK alone.
-        return _alone(f"WORLD_SIZE={size} is set without {missing}", f"set {missing} too, or {TORCHRUN}")
-    return None
+        raise _alone(f"WORLD_SIZE={size} is set without {missing}", f"set {missing} too, or {TORCHRUN}")
 
 
-def _alone(finding: str, remedy: str) -> str:
-    return (
-        f"{finding}, and this task trains alone, on its own host.\n"
+def _alone(finding: str, remedy: str) -> InputError:
+    return InputError(
+        f"{finding}, and this task would train alone, on its own host.\n"
         f"To train on several hosts, {remedy}. If one is what you want, set cluster=local."
     )
 

@@ -19,14 +19,16 @@ from runner.errors import InputError
 from runner.files import to_json, write_text
 from runner.text import shown
 
-from .samples import NAME, as_html
+from .shown import NAME, as_html, best_score
 
 EXPERIMENT = "lockstep"
 STORED = "mlflow.json"
 FLUSH_SECONDS = 2
 LONGEST_VALUE = 6000
-STATUS = {"finished": "FINISHED", "interrupted": "KILLED"}
+MAX_NAME_LENGTH = 250
+STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "pruned": "KILLED"}
 OF_AN_END = ("status", "fingerprint", "exact", "error")
+NO_PARAMETERS = ("logger", "experiment_hash")
 LOCAL = ("sqlite:", "file:")
 
 # A sweep's jobs log from threads of one process, and the first of them creates the store's tables.
@@ -47,8 +49,8 @@ class Mlflow:
                 "logger=mlflow needs the mlflow package, which is not installed.\n"
                 "Install Lockstep's mlflow extra, or run: pip install mlflow. Or set logger=none."
             )
-        self.tracking_uri, self.experiment, self.name, self.tags = tracking_uri, experiment, name, tags
-        self.log_weights = log_weights
+        self.tracking_uri, self.experiment, self.tags = tracking_uri, experiment, tags
+        self.name, self.log_weights = name and name[:MAX_NAME_LENGTH], log_weights
         self._pending: list[Any] = []
         self._step, self._flushed = 0, 0.0
 
@@ -59,7 +61,7 @@ class Mlflow:
 
             self._client = MlflowClient(self.tracking_uri or stored.get("tracking_uri"))
             found = self._existing(run, stored.get("run_id")) or self._client.create_run(
-                self._experiment_id(), run_name=self.name or run.name
+                self._experiment_id(), run_name=self.name or run.name[:MAX_NAME_LENGTH]
             )
         self._id, uri = found.info.run_id, self._client.tracking_uri
         # A server's address may hold a password. A local store's is kept since it follows the working folder.
@@ -83,10 +85,13 @@ class Mlflow:
             self._step = summary.get("steps", self._step)
             # The last line has given the final validation.
             self._add({name: value for name, value in summary["metrics"].items() if name.startswith("test/")})
+            self._add(best_score(summary))
             self._flush()
             self._set_tags({key: summary.get(key) for key in OF_AN_END})
             with_weights = self.log_weights and summary["status"] == "finished"
-            for name in ("config.yaml", "summary.json", *(["weights.pt"] if with_weights else [])):
+            # The notes may quote the data's cells.
+            self._client.log_text(self._id, to_json(summary | {"data_notes": []}, indent=2), "summary.json")
+            for name in ("config.yaml", *(["weights.pt"] if with_weights else [])):
                 self._client.log_artifact(self._id, str(self._folder / name))
         finally:
             self._client.set_terminated(self._id, STATUS.get(summary["status"], "FAILED"))
@@ -132,14 +137,16 @@ class Mlflow:
         for key in earlier.tags:
             if key in OF_AN_END or key.startswith("resumed."):
                 self._client.delete_tag(self._id, key)
-        settings = dict(_leaves({key: node for key, node in run.config.items() if key != "logger"}))
+        settings = dict(
+            _leaves({key: node for key, node in (run.config | run.extra).items() if key not in NO_PARAMETERS})
+        )
         new = [Param(key, value) for key, value in settings.items() if key not in earlier.params]
         self._client.log_batch(self._id, params=new)
         changed = {
             f"resumed.{key}": value for key, value in settings.items() if earlier.params.get(key, value) != value
         }
-        facts = {"id": run.id, "folder": run.folder, "strategy": run.strategy, "sweep": run.sweep, **run.extra}
-        self._set_tags({**facts, **changed, **self.tags})
+        facts = {"id": run.id, "folder": run.folder, "strategy": run.strategy, "sweep": run.sweep}
+        self._set_tags({**facts, **dict(_leaves(run.extra)), **changed, **self.tags})
 
     def _set_tags(self, values: Config) -> None:
         from mlflow.entities import RunTag

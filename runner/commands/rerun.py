@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from runner.cli import experiment_parser
 from runner.commands.train import train
 from runner.compare.reproduction import verdict
+from runner.config.composition.chosen import is_read
 from runner.config.composition.compose import Composer, completed
-from runner.config.identity import LENGTH, differences, experiment_settings, is_layout, key_of
+from runner.config.identity import differences, experiment_settings, is_layout, key_of
 from runner.config.job import Job
+from runner.config.secrets import spelt_as, stored_override
 from runner.errors import InputError
 from runner.launch.dry_run import ask_loader
 from runner.records.checks.provenance import edited
 from runner.records.folder import StoredRun
 from runner.records.summary import overrides_in_force
 from runner.records.terminal.console import Console
+from runner.records.tracker import for_a_rerun
+from runner.resume import interpolations
 from runner.resume.edits import Changes, edits
 from runner.resume.follower import follower
 from runner.resume.stored import stored_job
@@ -30,10 +34,13 @@ def main(arguments: Sequence[str]) -> int:
     if (edited_keys := edits(stored)) is not None:
         raise InputError(edited(stored.shown, edited_keys))
     composed, job = stored_job(composer, stored, options.overrides)
-    changes = _changes(stored, job)
-    _warn_of_horizon(stored, job, changes, console)
+    changes = _changes(stored, job, options.overrides)
+    scheduler, has_horizon = job.config["scheduler"], "scheduler.total_steps" in map(key_of, job.overrides)
+    if changes and not has_horizon and scheduler.get("total_steps", 0) == stored.summary.get("total_steps"):
+        scheduler["total_steps"] = None  # It followed the run's length, and so follows the new one.
+    job.config["logger"] = for_a_rerun(job.config["logger"], stored.path)
     # So that the new run is listed and named by its experiment, and not by its layout alone.
-    job.overrides = overrides_in_force(stored.summary, job.overrides)
+    job.overrides = list(map(stored_override, overrides_in_force(stored.summary, job.overrides)))
     if code := train(composer, composed, job, console).code:
         return code
     found = verdict(stored.path, console.run_folder or job.folder, changes)
@@ -41,18 +48,10 @@ def main(arguments: Sequence[str]) -> int:
     return int(found.is_fault)
 
 
-def _changes(stored: StoredRun, job: Job) -> Changes:
+def _changes(stored: StoredRun, job: Job, overrides: Sequence[str]) -> Changes:
     """What the overrides do to the experiment. The config may also have been migrated, which is no change."""
-    keys = [key for key in map(key_of, job.overrides) if not is_layout(key, job.config)]
-    changes = differences(experiment_settings(completed(stored.config)), experiment_settings(job.config))
-    groups = {key.partition(".")[0] for key in keys}
-    return {key: pair for key, pair in changes.items() if key.partition(".")[0] in groups}
-
-
-def _warn_of_horizon(stored: StoredRun, job: Job, changes: Changes, console: Console) -> None:
-    horizon = job.config["scheduler"].get("total_steps")
-    if horizon and changes.keys() & {*LENGTH, "batch.size"} and "scheduler.total_steps" not in changes:
-        console.warn(
-            f"Warning: the schedule keeps the {horizon:,} steps that it had in {stored.shown}. "
-            "To fit it to the new run, add scheduler.total_steps=null."
-        )
+    keys = [key for key in map(key_of, overrides) if not is_layout(key, job.config)]
+    earlier = completed(stored.config)
+    changes = differences(experiment_settings(earlier), experiment_settings(spelt_as(earlier, job.config)))
+    groups, readers = {key.partition(".")[0] for key in keys}, interpolations.in_force(stored, overrides)
+    return {key: pair for key, pair in changes.items() if key.partition(".")[0] in groups or is_read(key, readers)}

@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.config.build import build
 from runner.config.limits import MOST_REPLICAS, MOST_SLICES
+from runner.config.secrets import concealed, revealed
 from runner.contracts import Config, Recipe, Strategy
 from runner.errors import InputError
 from runner.text import counted
@@ -64,7 +65,12 @@ def _data_schema(config: Config) -> Any:
 def _streams(config: Config) -> int | None:
     """The slices where whole files are dealt to them. They decide a step's rows, so parity=fast keeps them too."""
     schema = _data_schema(config)
-    files = schema.files_to_deal(config) if hasattr(schema, "files_to_deal") else None
+    if not hasattr(schema, "files_to_deal"):
+        return None
+    try:
+        files = schema.files_to_deal(config | {"data": revealed(config["data"], "data")})
+    except InputError as error:
+        raise InputError(concealed(str(error))) from error
     if files is None:
         return None
     growth = build("scaling", config["scaling"]).apply(Recipe(1, 1, lr=1, warmup_from=1)).slices

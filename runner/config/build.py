@@ -4,31 +4,27 @@ import inspect
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from runner.config.lightning_alias import alias_if_missing
+from runner.config.secrets import concealed, map_text, revealed
 from runner.contracts import Config
 from runner.errors import InputError, suggest
 from runner.internals.hydra import mappings_passed_as
 
 HYDRA_KEYS = frozenset({"_target_", "_partial_", "_recursive_", "_convert_", "_args_"})
 # These stand in a plugin's node, and are none of its arguments.
-READ_BY_THE_ENGINE = ("task.monitor_mode",)
+READ_BY_THE_ENGINE = ("task.monitor_mode", "logger.log_samples", "cluster.trusted_network")
 
 
 def escaped(value: Any) -> Any:
     """`value`, written so that OmegaConf reads every string in it as text."""
-    if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    if isinstance(value, str) and "${" in value:
-        # Backslashes are special only just before a ${, so those are doubled, and one more escapes the ${ itself.
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return value
+    # Backslashes are special only just before a ${, so those are doubled, and one more escapes the ${ itself.
+    return map_text(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), value)
 
 
 def locate(key: str, node: Config) -> Callable[..., Any]:
@@ -68,9 +64,9 @@ def prepare(key: str, node: Config) -> Callable[..., Any]:
     try:
         # Escaped twice, since instantiate resolves the node in place and again as it reads each value.
         with _mappings_for(target):
-            return instantiate({"_convert_": "all", **escaped(escaped(node)), "_partial_": True})
+            return instantiate({"_convert_": "all", **escaped(escaped(revealed(node, key))), "_partial_": True})
     except InstantiationException as error:
-        raise InputError(f"{key} cannot be built: {error}") from error
+        raise InputError(concealed(f"{key} cannot be built: {error}")) from error
 
 
 def _mappings_for(target: Any) -> AbstractContextManager[None]:

@@ -43,6 +43,7 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
     settings["init_from"] = summary.get("init_fingerprint")
     if base := summary.get("base_model"):
         settings[BASE_HASH] = base["hash"]
+    settings |= {f"${name} (hash)": checksum for name, checksum in summary.get("variables", {}).items()}
     return settings | {f"data.{name} (hash)": split["hash"] for name, split in summary.get("data", {}).items()}
 
 

@@ -9,7 +9,7 @@ from runner.runtime.assignment import Mode
 @dataclass
 class Job:
     config: Config
-    """Resolved, and free of interpolations."""
+    """Resolved, but for references to variables whose text is not to be stored."""
     choices: dict[str, str]
     """The option chosen in each config group."""
     overrides: list[str]
@@ -27,6 +27,8 @@ class Job:
     """The settings and groups that the user has set and their config does not read, each with its value as shown."""
     monitor: Config | None = None
     """A stored run's monitor, or the `name` of one that the user has set. None for the task's default."""
+    recorded: Config = field(default_factory=dict)
+    """For the summary: the config's `interpolations`, and the checksums of its `variables`."""
     placement: Placement | None = None
     earlier: Config | None = None
     """The summary of the run that this job continues."""

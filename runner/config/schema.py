@@ -131,6 +131,18 @@ class Debug(Schema):
     profile: bool
 
 
+class LoggerSwitches(Schema):
+    log_samples: bool = False
+
+
+class ClusterSwitches(Schema):
+    trusted_network: bool = False
+
+
+# The engine reads these from the node of any plugin of the group.
+SWITCHES: dict[str, type[Schema]] = {"logger": LoggerSwitches, "cluster": ClusterSwitches}
+
+
 class Root(Schema):
     # Other top-level keys are the user's own variables, added with + or in a recipe.
     model_config = ConfigDict(extra="allow")

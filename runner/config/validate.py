@@ -8,11 +8,13 @@ from importlib import import_module
 from operator import getitem
 from typing import Any, get_args
 
+from omegaconf import OmegaConf
 from pydantic import BaseModel, ValidationError
 
+from runner.config import secrets
 from runner.config.build import HYDRA_KEYS
 from runner.config.discovery import installed
-from runner.config.schema import Root, Schema
+from runner.config.schema import SWITCHES, Root, Schema
 from runner.config.trainer_keys import equivalent
 from runner.contracts import Config
 from runner.errors import InputError, suggest
@@ -78,18 +80,38 @@ def _checked_group(group: str, node: Any, faults: list[str]) -> Config:
             f"'- override /{group}: NAME'."
         )
         return {}
+    kind = SWITCHES.get(group, Schema)
+    if switches := {key: node[key] for key in kind.model_fields if key in node}:
+        node = node | _checked(kind, switches, f"{group}.", faults)
     if schema := schema_of(node["_target_"]):
-        settings = {key: value for key, value in node.items() if key not in HYDRA_KEYS}
+        settings = {key: value for key, value in node.items() if key not in (*HYDRA_KEYS, *switches)}
         return {**node, **_checked(schema, settings, f"{group}.", faults)}
     return node
 
 
 def _checked(schema: type[Schema], values: Config, prefix: str, faults: list[str]) -> Config:
+    values = _with_typed_variables(schema, values) if secrets.names_in(values) else values
     try:
-        return schema.model_validate(values).model_dump(exclude_unset=True)
+        return secrets.spelt_as(values, schema.model_validate(secrets.revealed(values)).model_dump(exclude_unset=True))
     except ValidationError as error:
-        faults.extend(_describe(schema, error, values, prefix))
+        faults.extend(map(secrets.concealed, _describe(schema, error, values, prefix)))
         return {}
+
+
+def _with_typed_variables(schema: type[Schema], values: Config) -> Config:
+    """A variable that gives a number, a switch or one of a few words gives no secret, and is read as if typed."""
+    try:
+        schema.model_validate(values)
+    except ValidationError as error:
+        refused = [one["input"] for one in error.errors() if one["type"].endswith(("_type", "literal_error"))]
+
+        def typed(text: str) -> Any:
+            if text not in refused or (found := secrets.revealed(text)) == text:
+                return text
+            return OmegaConf.from_dotlist([f"it={found}"]).it if secrets.NUMBER_OR_BOOLEAN.fullmatch(found) else found
+
+        return secrets.map_text(typed, values)
+    return values
 
 
 def _describe(schema: type[BaseModel], error: ValidationError, values: Config, prefix: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """samples.jsonl: what a language model wrote at each validation."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +10,14 @@ from runner.contracts import Config
 from runner.files import replacing, to_json
 
 SAMPLES = "samples.jsonl"
+# Samples hold the user's rows. Others who may enter the run folder may not be allowed to read the data.
+OWNER_ONLY = 0o600
 
 
 def add_samples(folder: Path, step: int, samples: Sequence[Config]) -> None:
     """A full disk is reported by the checkpoint that it fails."""
     with suppress(OSError), (folder / SAMPLES).open("a") as file:
+        os.fchmod(file.fileno(), OWNER_ONLY)
         file.writelines(to_json({"step": step, **sample}) for sample in samples)
 
 
@@ -22,6 +26,7 @@ def forget_samples_after(folder: Path, step: int) -> None:
     with suppress(OSError):
         lines = (folder / SAMPLES).read_bytes().splitlines()
         with replacing(folder / SAMPLES, sync=False) as file:
+            os.fchmod(file.fileno(), OWNER_ONLY)
             for line in lines:
                 with suppress(ValueError, LookupError, TypeError):
                     if json.loads(line)["step"] <= step:

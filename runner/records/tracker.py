@@ -2,35 +2,58 @@
 
 import json
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.config.build import build
+from runner.config.identity import key_of
 from runner.config.job import Job
+from runner.config.secrets import REFERENCE, concealed, map_text
 from runner.contracts import ClientInfo, Config, Logger, RunInfo
 from runner.errors import InputError
 
 CLOSE_SECONDS = 120
+LABELS = ("name", "group", "tags")
+NOT_OF_A_SETTING = re.compile(r"seed|data\.fold|(hydra|logger)\b.*")
 
 
 def run_info(job: Job, summary: Config, folder: Path) -> RunInfo:
     name = job.name or " ".join(summary["overrides"]) or "default"
     sweep = _sweep_name(Path(job.sweep)) if job.sweep else None
-    extra = {"experiment_hash": summary["experiment_hash"]} if "experiment_hash" in summary else {}
+    shared = [item for item in summary["overrides"] if not NOT_OF_A_SETTING.fullmatch(key_of(item))]
+    extra = {"setting": job.setting or " ".join(shared) or "default", "choices": job.choices}
+    extra |= {"experiment_hash": summary["experiment_hash"]} if "experiment_hash" in summary else {}
     resumed = job.earlier is not None
     return RunInfo(summary["id"], folder, job.config, name, job.choices["strategy"], sweep, extra, resumed)
 
 
 def for_another_host(node: Config) -> Config:
     """The logger's config, with what it takes from this host's surroundings written out."""
-    logger: Any = build("logger", node) if node else None
+    return _with_settings(node, "for_another_host")
+
+
+def for_a_rerun(node: Config, folder: Path) -> Config:
+    """The logger's config, with what the run in `folder` took from its surroundings and must not lose."""
+    return _with_settings(node, "for_a_rerun", folder)
+
+
+def _with_settings(node: Config, method: str, *arguments: Any) -> Config:
+    logger = _built(node)
     try:
-        return node | logger.for_another_host() if hasattr(logger, "for_another_host") else node
+        return node | getattr(logger, method)(*arguments) if hasattr(logger, method) else node
     except Exception as error:
         raise InputError(f"The logger's settings cannot be read: {error}\nMend them, or set logger=none.") from error
+
+
+def _built(node: Config) -> Any:
+    """A run's labels are shown to all who see the project, so they keep the names of their variables."""
+    labels = {key: map_text(partial(REFERENCE.sub, r"$\1"), node[key]) for key in LABELS if key in node}
+    return build("logger", node | labels) if node else None
 
 
 def _sweep_name(folder: Path) -> str:
@@ -50,8 +73,9 @@ class Tracker:
     """
 
     def __init__(self, node: Config, warn: Callable[[str], None]) -> None:
-        self._logger: Logger | None = build("logger", node) if node else None
-        self._warn = warn
+        self._logger: Logger | None = _built(node)
+        self._sends_samples = node.get("log_samples") and hasattr(self._logger, "log_samples")
+        self._warn: Callable[[str], None] = lambda text: warn(concealed(text))
         self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._early: list[Call] = []
         """The user's calls from before the run is opened."""
@@ -61,12 +85,10 @@ class Tracker:
 
     def client(self, run: RunInfo) -> ClientInfo | None:
         try:
-            # A logger that was written before these methods may have a `client` of another kind.
-            found = self._logger.client(run) if hasattr(self._logger, "receive") else None  # type: ignore[union-attr]
+            return self._logger.client(run) if hasattr(self._logger, "receive") else None  # type: ignore[union-attr]
         except Exception as error:
             self._warn(f"The logger can take no calls from your code: {error}")
             return None
-        return found if isinstance(found, ClientInfo) else None
 
     def open(self, run: RunInfo) -> None:
         """Only the first call counts."""
@@ -81,7 +103,7 @@ class Tracker:
             self._calls.put(Call("log", [record]))
 
     def log_samples(self, step: int, samples: list[Config]) -> None:
-        if self._thread.is_alive() and hasattr(self._logger, "log_samples"):
+        if self._thread.is_alive() and self._sends_samples:
             self._calls.put(Call("log_samples", [step, samples]))
 
     def receive(self, text: str, step: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from runner.config.composition.compose import completed
 from runner.config.identity import LENGTH, differences, experiment_settings
 from runner.config.job import Job
+from runner.config.secrets import spelt_as
 from runner.config.validate import schema_of
 from runner.contracts import Config
 from runner.errors import InputError
@@ -30,8 +31,8 @@ def migrated_data(data: Config, stored: StoredRun, folder: str) -> Config:
 
 def carry_on(job: Job, stored: StoredRun) -> None:
     """Make `job` the continuation of a stored run, unless it is another experiment or a shorter one."""
-    config = job.config
     earlier = completed(stored.config)
+    config = job.config = spelt_as(earlier, job.config)
     if (changes := edits(stored)) is not None:
         raise InputError(edited(stored.shown, changes))
     for group, key in (("scheduler", "total_steps"), ("scaling", "warmup_steps")):  # Unset, they follow the length.
@@ -55,6 +56,21 @@ def carry_on(job: Job, stored: StoredRun) -> None:
         _refuse_shortening(changes, earlier, config, stored.summary)
     migrate(job, stored)
     job.earlier, job.chosen = stored.summary, {}  # It has no setting that the stored run lacked.
+    _note_changed_variables(job, stored)
+
+
+def _note_changed_variables(job: Job, stored: StoredRun) -> None:
+    """Their text is read anew, and nothing tells whether it decides the result or only opens a door."""
+    now, summary = job.recorded.get("variables", {}), stored.summary
+    if names := [
+        name for name, checksum in summary.get("variables", {}).items() if now.get(name, checksum) != checksum
+    ]:
+        reason = f"the variable {names[0]} has other text than when the run began"
+        if job.sweep:
+            raise InputError(f"{stored.shown} may hold another experiment: {reason}.")
+        if not is_complete(job):
+            reasons = list(dict.fromkeys([*summary["inexact_because"], reason]))
+            job.earlier = summary | {"exact": False, "inexact_because": reasons}
 
 
 def _refuse_shortening(changes: dict[str, tuple[Any, Any]], earlier: Config, config: Config, summary: Config) -> None:

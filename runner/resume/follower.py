@@ -7,10 +7,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.composition.compose import Composer
+from runner.config.composition.environment import resolved, settled
 from runner.config.composition.explain import explained
 from runner.config.composition.placement import is_first_task
 from runner.config.identity import key_of
 from runner.config.job import Job
+from runner.config.secrets import stored_override
 from runner.contracts import Strategy
 from runner.errors import InputError
 
@@ -42,8 +44,9 @@ def follower(composer: Composer, overrides: Sequence[str]) -> tuple[DictConfig, 
     if not job.placement or job.placement.index == 0:
         return None
     with explained(composer.loader):
-        typed = OverridesParser.create().parse_overrides([item for item in overrides if item.startswith("data.")])
-        values: Any = OmegaConf.create({item.key_or_group.removeprefix("data."): item.value() for item in typed})
+        places = [stored_override(item) for item in overrides if item.startswith("data.")]
+        typed = OverridesParser.create().parse_overrides(places)
+        values = OmegaConf.create({item.key_or_group.removeprefix("data."): item.value() for item in typed})
         # Which data that is, and so which of these are its layout, is learnt from the first task.
-        job.config["data"], job.follows = dict(values.items()), True
+        job.config["data"], job.follows = settled(resolved(values)), True
     return composed, job

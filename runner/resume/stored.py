@@ -14,9 +14,12 @@ from runner.config.composition.compose import Composer, completed
 from runner.config.composition.explain import explained
 from runner.config.identity import LENGTH, as_released, declared, is_layout, key_of, stored_monitor
 from runner.config.job import Job
+from runner.config.secrets import stored_override
 from runner.config.validate import GROUPS
+from runner.contracts import Config
 from runner.errors import InputError
 from runner.records.folder import StoredRun
+from runner.resume import interpolations
 from runner.resume.changes import carry_on, migrate
 from runner.resume.follower import follower
 
@@ -37,12 +40,12 @@ def resumed_folder(composer: Composer, overrides: Sequence[str]) -> str | None:
 
 
 def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tuple[DictConfig, Job]:
-    overrides = [item for item in overrides if key_of(item) != "resume"]
+    overrides = [stored_override(item) for item in overrides if key_of(item) != "resume"]
     if following := follower(composer, overrides):
         return following
     stored = StoredRun(folder, f"resume={folder}")
     # A user may repeat the first command with resume= added.
-    first = stored.summary["overrides"]
+    first = list(map(stored_override, stored.summary["overrides"]))
     may_change = [item for item in first if is_layout(key_of(item), stored.config) or key_of(item) in LENGTH]
     if completed(stored.config)["trainer"]["max_epochs"] is None:  # Its length is in steps by now.
         may_change = [item for item in may_change if key_of(item) != "trainer.max_epochs"]
@@ -57,9 +60,11 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
 
 def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) -> tuple[DictConfig, Job]:
     """The stored config with these overrides. It needs none of the config files that the run was composed from."""
-    with _offered(composer, stored, overrides):
+    known = interpolations.in_force(stored, overrides)
+    with _offered(composer, stored, overrides, known):
         composed = composer.compose(overrides, config_name=STORED)
     job = composer.job(composed, adaptable=True)
+    job.recorded["interpolations"] |= known
     job.choices = {
         **job.choices,
         **stored.summary["choices"],
@@ -82,7 +87,7 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
 
 
 @contextmanager
-def _offered(composer: Composer, stored: StoredRun, overrides: Sequence[str]) -> Iterator[None]:
+def _offered(composer: Composer, stored: StoredRun, overrides: Sequence[str], known: Config) -> Iterator[None]:
     """Offer Hydra the stored config, with each group's node as a choice, so that overrides work as they always do."""
 
     def defaults_of(name: str) -> Any:
@@ -90,6 +95,7 @@ def _offered(composer: Composer, stored: StoredRun, overrides: Sequence[str]) ->
         return OmegaConf.to_container(found.config) if found else {}
 
     store, config = ConfigStore.instance(), escaped(stored.config)
+    interpolations.restore(config, known, overrides)
     numbers = [key_of(item) for item in overrides if not item.endswith("=null")]
     limits = {key.removeprefix("trainer."): key in numbers for key in LENGTH}
     if any(is_typed and config["trainer"].get(name) is None for name, is_typed in limits.items()):

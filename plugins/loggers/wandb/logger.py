@@ -4,28 +4,34 @@ This module loads while the config is checked, so the slow import of wandb waits
 """
 
 import json
+import re
 import shlex
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from runner.contracts import ClientInfo, Config, RunInfo
 from runner.errors import first_line
+from runner.files import write_text
 from runner.text import shown_path
 
-from ..samples import NAME, as_html
+from ..shown import NAME, as_html, best_score
 from . import charts, naming, privacy, session, values
 
 CONNECT_SECONDS = 20
 RELEASE_SECONDS = 5
 UPLOAD_SECONDS = 30
 WEIGHTS_UPLOAD_SECONDS = 90
+USERS_SUMMARY = "wandb/users-summary.json"
+CREDENTIALS = re.compile(r"://.*[@?]")
 FACTS = ("status", "fingerprint", "exact", "steps", "replicas", "global_batch")
 CALLS = {
     name: attrgetter(name)
@@ -46,18 +52,25 @@ class Wandb:
         mode: str | None,
         log_weights: bool,
     ) -> None:
-        self._configured: Config = {"project": project, "entity": entity}
-        self._configured |= {"run_name": name, "run_group": group, "run_tags": tuple(tags)}
+        self._configured = naming.configured(project, entity, name, group, tags)
         self.mode, self.log_weights = mode, log_weights
         self._why_private = ""
         self._steps = range(0)
         """From the first to the last step that this start has logged."""
+        self._aggregated: set[str] = set()
+        """The names, or globs, for which the user has defined a summary."""
+        self._users_summary: set[str] = set()
+        """The entries of wandb's summary that follow from the user's calls, and that the final metrics leave alone."""
         self._received: IO[str] | None = None
         """The user's calls to an offline run, in case its folder must be written again."""
 
     def for_another_host(self) -> Config:
         mode = self.mode or privacy.asked()
         return {"mode": mode} if mode else {}
+
+    def for_a_rerun(self, folder: Path) -> Config:
+        mode = self.mode or privacy.stored(folder)
+        return {"mode": mode} if mode and privacy.asked() != "disabled" else {}
 
     def client(self, run: RunInfo) -> ClientInfo:
         attributes = naming.foreseen(run, self._configured) | {"dir": str(run.folder)}
@@ -72,6 +85,7 @@ class Wandb:
     def log(self, record: Config) -> None:
         if self.mode != "disabled":
             self._surviving(lambda: self._run.log(record))
+            self._users_summary.update(name for glob in self._aggregated for name in record if fnmatchcase(name, glob))
             self._steps = range(min(self._steps.start or record["step"], record["step"]), record["step"] + 1)
 
     def log_samples(self, step: int, samples: Sequence[Config]) -> None:
@@ -96,6 +110,10 @@ class Wandb:
             if method == "log":
                 arguments[0]["step"] = step
             CALLS[method](self._run)(*arguments, **named)
+        if method == "define_metric" and named.get("summary"):
+            self._aggregated.add(named.get("name") or arguments[0])
+        elif method == "summary.update":
+            self._users_summary.update(arguments[0])
 
     def close(self, summary: Config) -> str | None:
         with ExitStack() as stack:
@@ -115,6 +133,8 @@ class Wandb:
         try:
             if self.mode == "offline":
                 self._summarise(summary)  # Offline nothing is read back, so this folder repeats the summary.
+                with suppress(OSError, ValueError):
+                    self._run.summary.update(json.loads((run.folder / USERS_SUMMARY).read_bytes()))
                 self._log_charts(summary)
             self._run.log({"sweep": charts.sweep_table(header, rows)})
         finally:
@@ -132,11 +152,12 @@ class Wandb:
         return self.mode
 
     def _users_mode(self) -> str:
-        if mode := privacy.asked(self._info.folder):
-            return mode
-        if mode := privacy.stored(self._info.folder):
+        asked, stored = privacy.asked(self._info.folder), privacy.stored(self._info.folder)
+        if stored and asked not in (stored, "disabled"):
             self._why_private = " (as when the run last started; logger.mode=online changes that)"
-            return mode
+            return stored
+        if asked:
+            return asked
         users = session.current().settings
         return privacy.mode_of(users) or str(users.mode)
 
@@ -202,6 +223,8 @@ class Wandb:
             seconds = WEIGHTS_UPLOAD_SECONDS if self.log_weights else UPLOAD_SECONDS
             defaults |= {"finish_timeout": seconds, "finish_timeout_raises": True}
         settings = {key: value for key, value in defaults.items() if key not in self._session.settings.model_fields_set}
+        if any(CREDENTIALS.search(word) for word in sys.argv):  # wandb's metadata has the command as it was typed.
+            settings["x_disable_meta"] = True
         with session.without(naming.OF_ONE_RUN if run.resumed or run.sweep else ()):
             return wandb.init(
                 config={**run.config, **run.extra},
@@ -242,6 +265,9 @@ class Wandb:
         why_left_out = None
         try:
             self._summarise(summary)
+            if self._info.sweep and not self._is_online and self._users_summary:  # For the folder of the sweep's table.
+                found = {name: self._run.summary.get(name) for name in self._users_summary}
+                write_text(self._info.folder / USERS_SUMMARY, json.dumps(found, default=dict))
             # Online, a chart or an artifact cannot be queued: wandb waits for the server.
             if self._is_online and not session.answers(self._run.settings.base_url):
                 why_left_out = "the server did not answer"
@@ -257,8 +283,10 @@ class Wandb:
         return farewell
 
     def _summarise(self, summary: Config) -> None:
-        metrics = summary["metrics"]
-        scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
+        metrics = (summary["metrics"] | best_score(summary)).items()
+        scalars = {
+            name: value for name, value in metrics if not (isinstance(value, list) or name in self._users_summary)
+        }
         self._run.summary.update({**{key: summary[key] for key in (*FACTS, "error") if key in summary}, **scalars})
 
     def _log_weights(self, summary: Config) -> None:
@@ -277,7 +305,7 @@ class Wandb:
     def _finish(self, summary: Config, what: str) -> str | None:
         url, folder = self._run.url if self._is_online else None, Path(self._run.dir).parent
         try:
-            self._run.finish(exit_code=int(summary["status"] != "finished"))
+            self._run.finish(exit_code=int(summary["status"] not in ("finished", "pruned")))
         except TimeoutError:
             command = _sync_command([folder], "--no-skip-online")
             return f"wandb did not take all of {what} in time. To upload the rest: {command}"

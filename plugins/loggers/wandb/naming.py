@@ -2,20 +2,37 @@
 
 import json
 import os
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 from runner.contracts import Config, RunInfo
+from runner.errors import InputError
 from runner.files import to_json, write_text
 
 PROJECT = "lockstep"
+MAX_PROJECT_LENGTH, MAX_TAG_LENGTH = 128, 64
 STORED = "wandb/run.json"
 # As wandb's settings name them. These say which run is meant, so a resume keeps them whatever its environment says.
 ADDRESS = ("run_id", "project", "entity")
 LABELS = ("run_name", "run_group", "run_tags", "run_job_type")
 # The user's settings that stand for one new run, and so for neither a resumed one nor each job of a sweep.
 OF_ONE_RUN = ("run_id", "resume", "resume_from", "fork_from", "sweep_id", "sweep_param_path")
+
+
+def configured(
+    project: str | None, entity: str | None, name: str | None, group: str | None, tags: Sequence[str]
+) -> Config:
+    """The config's names, as wandb takes them. For one that it refuses, the whole run would go unlogged."""
+    if project and (len(project) > MAX_PROJECT_LENGTH or re.search(r"[/\\#?%:]", project)):
+        raise InputError(
+            f"logger.project={project} is no name that wandb takes.\nUse at most {MAX_PROJECT_LENGTH} characters, and "
+            "none of / \\ # ? % :. A team's name belongs in logger.entity."
+        )
+    short = tuple(tag[:MAX_TAG_LENGTH] for tag in tags if tag)
+    return {"project": project, "entity": entity, "run_name": name, "run_group": group, "run_tags": short}
 
 
 def names(run: RunInfo, configured: Config, users: Any) -> Config:

@@ -29,6 +29,12 @@ def references(composed: DictConfig, without: Collection[str]) -> set[str]:
     return set(REFERENCE.findall(str(nodes)))
 
 
+def interpolations(unresolved: Any) -> Config:
+    """The settings that have a ${…}, as they were written, by dotted key."""
+    settings = dict(_leaves(unresolved, ""))
+    return {key: value for key, value in settings.items() if re.search(r"(?<!\\)\$\{", str(value))}
+
+
 def chosen_settings(job: Job, composed: DictConfig, loader: Loader, primary: str, built_in: Path) -> dict[str, str]:
     """Those in `REPLACEABLE`, for `Job.chosen`."""
     keys = [key_of(item) for item in job.overrides if not item.startswith("~")]

@@ -28,11 +28,11 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from runner.config import discovery, limits
+from runner.config import discovery, limits, secrets
 from runner.config.batching import check, with_defaults
-from runner.config.composition import resolvers, template, user_files
+from runner.config.composition import environment, resolvers, template, user_files
 from runner.config.composition.choices import choices_of
-from runner.config.composition.chosen import chosen_settings, is_read, references
+from runner.config.composition.chosen import chosen_settings, interpolations, is_read, references
 from runner.config.composition.explain import explained
 from runner.config.composition.loader_batch import USUAL, AskLoader, LoaderBatches
 from runner.config.composition.placement import place
@@ -44,7 +44,7 @@ from runner.config.trainer_keys import equivalent
 from runner.config.validate import schema_of, schemas, validated
 from runner.contracts import Config
 from runner.errors import InputError
-from runner.internals.hydra import Hydra, Loader, create_config_search_path, get_omega_conf_dumper
+from runner.internals.hydra import Hydra, create_config_search_path, get_omega_conf_dumper
 
 PRIMARY = "lockstep"
 DEFAULT_EPOCHS = 10
@@ -94,12 +94,13 @@ class Composer:
         version.setbase("1.3")
         logging.getLogger("hydra.utils").disabled = True  # It logs the errors that it raises.
         OmegaConf.register_new_resolver("replicas", _replicas, replace=True)
-        OmegaConf.register_new_resolver("oc.env", template.environment_variable, replace=True)
+        OmegaConf.register_new_resolver("oc.env", environment.variable, replace=True)
+        secrets.begin_command()
         for path in reversed(self._user):  # So that the first folder wins, as it does with configs.
             resolvers.register(path)
         GlobalHydra.instance().clear()
         self._passed_over = [file for path in self._user for file in template.passed_over(path, built_in)]
-        self.loader = Loader(search_path, user_files.check_text, self._passed_over)
+        self.loader = environment.SecretsLoader(search_path, user_files.check_text, self._passed_over)
         if any(map(template.has_stock_trainer, self._user)):  # Other projects add their group with +trainer=NAME.
             self.loader.repository.more_groups = {f"{PRIMARY}.yaml": ["trainer"]}
         self.hydra = Hydra(PRIMARY, self.loader)
@@ -147,9 +148,9 @@ class Composer:
             with read_write(composed.hydra):
                 composed.hydra.runtime.output_dir = folder
             HydraConfig.instance().set_config(composed)
-            environment = dict(composed.hydra.job.env_set)  # It holds those of env_copy too.
-            template.refuse_secret(environment)
-        bare = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=environment)
+            variables = dict(composed.hydra.job.env_set)  # It holds those of env_copy too.
+            template.refuse_secret(variables)
+        bare = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=variables)
         job = self._resolved_job(bare, composed, filled({}))
         job.chosen = chosen_settings(job, composed, self.loader, self.config_name, self._built_in)
         is_users = job.config["data"]["_target_"] not in schemas()
@@ -170,6 +171,9 @@ class Composer:
             self._warn(message)  # Only a key that the template's trainer group has, and that is ignored, gets here.
         if is_users:  # So that Hydra's copy of the config does not pin what a loader may yet replace.
             _write(composed, {f"batch.{name}": batch[name] for name in USUAL if name in unset})
+        job.environment = secrets.variables([job.config, job.tasks]) | variables
+        unresolved = {key: node for key, node in _plain(composed).items() if key != "hydra"}
+        job.recorded = {"interpolations": interpolations(unresolved), "variables": environment.checksums(job.config)}
         job.hydra_files, job.placement = hydra_files(composed) if files else {}, placement
         return job
 
@@ -199,8 +203,9 @@ class Composer:
 
     def _validated(self, composed: DictConfig, filled: Config) -> Config:
         _write(composed, filled)
-        config = template.without_stock_trainer(_resolved(composed))
-        return validated(completed(config) if self._user else config)  # The primary config may be the user's.
+        config = template.without_stock_trainer(environment.resolved(composed))
+        config = validated(completed(config) if self._user else config)  # The primary config may be the user's.
+        return environment.settled(config) if secrets.names_in(config) else config
 
     def _check_sources(self, composed: DictConfig) -> None:
         if self._plugins:
@@ -287,18 +292,8 @@ def typed(override: str) -> str:
     return override[2:] if override.startswith("++") and override[2:].startswith(OPEN) else override
 
 
-def _plain(node: Any, resolve: bool = False) -> Any:
-    return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve)
-
-
-def _resolved(composed: DictConfig) -> Config:
-    config = {}
-    for key in composed:
-        if key != "hydra":
-            value = composed[key]
-            config[str(key)] = _plain(value, resolve=True) if OmegaConf.is_config(value) else value
-            limits.check_depth(str(key), config[str(key)])
-    return {key: resolvers.as_plain(key, value) for key, value in config.items()}
+def _plain(node: Any) -> Any:
+    return OmegaConf.to_container(node)
 
 
 def _replicas(*, _root_: DictConfig) -> int:

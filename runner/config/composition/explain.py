@@ -18,6 +18,7 @@ from yaml import YAMLError
 
 from runner.config.composition.user_files import ADD_HEADER
 from runner.config.limits import CHARACTERS_PER_INTERPOLATION, MOST_INTERPOLATIONS, TOO_DEEP
+from runner.config.secrets import concealed
 from runner.config.trainer_keys import equivalent
 from runner.errors import InputError, suggest
 from runner.internals.hydra import Loader, watched_interpolations
@@ -56,7 +57,7 @@ def reworded(loader: Loader) -> Iterator[None]:
     try:
         yield
     except _FAULTS as error:
-        raise InputError(_explain(error, loader)) from error
+        raise InputError(concealed(_explain(error, loader))) from error
 
 
 def _explain(error: Exception, loader: Loader) -> str:

@@ -75,12 +75,22 @@ class Hosts:
         """Addresses come from the connections that the tasks made, so no host needs to know its own name."""
         if self.placement is None or self._listener is None:
             return Network()
+        if self._is_one_host():
+            return Network()
         bind, hello = self.placement.bind, self._hellos.get(self.task_of[member])
         if hello and (hello.chosen or not network.is_loopback(hello.address)):  # On another host.
             return Network(hello.address, hello.address, self._chosen or hello.leader, hello.address)
         outside = (one.leader for one in list(self._hellos.values()) if not network.is_loopback(one.leader))
         ours = self._chosen or next(outside, None) or bind or network.LOOPBACK
         return Network(ours, network.EVERYWHERE if self._chosen else bind, bind or network.LOOPBACK)
+
+    def _is_one_host(self) -> bool:
+        """Whether every task has come from this host, though the cluster names it by an outside address."""
+        hellos = list(self._hellos.values())
+        is_complete = len(hellos) == sum(map(bool, self.task_members[1:])) and not (self.is_elastic or self._chosen)
+        return is_complete and all(
+            not one.chosen and (one.address == one.leader or network.is_loopback(one.address)) for one in hellos
+        )
 
     def dismiss(self, task: int, code: int, message: str) -> None:
         if agent := self._agents.get(task):

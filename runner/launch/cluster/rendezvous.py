@@ -15,7 +15,7 @@ from runner.config.identity import differences, experiment_settings, key_of
 from runner.config.job import Job
 from runner.contracts import Config, Placement
 from runner.errors import InputError
-from runner.launch.cluster.secret import Gate, prove
+from runner.launch.cluster.secret import Gate, prove, unprotected
 from runner.text import shown
 
 # Raise it whenever what tasks or replicas send each other changes.
@@ -85,7 +85,12 @@ def connect(job: Job, placement: Placement) -> Channel:
                 on_failure.callback(channel.close)
                 check_protocol(placement.tasks[0], greeting)
                 channel.connection.settimeout(HELLO_SECONDS)
-                prove(channel.connection, greeting, job, placement.tasks[0])
+                has_secret = prove(channel.connection, greeting, job, placement.tasks[0])
+                name, is_remote = placement.tasks[placement.index], network.is_remote(channel.connection)
+                if not has_secret and (fault := unprotected(job, name, is_remote)):
+                    say_hello(channel, job, placement, fault)  # So that the first task does not wait for this one.
+                    next(iter(channel), None)
+                    raise InputError(fault)
                 on_failure.pop_all()
             return channel
         fault = OSError("another job or program answers there" if greeting else "what listens there sent no greeting")
@@ -93,8 +98,8 @@ def connect(job: Job, placement: Placement) -> Channel:
     raise fault
 
 
-def say_hello(channel: Channel, job: Job, placement: Placement) -> None:
-    interface, fault = job.config["cluster"].get("interface"), None
+def say_hello(channel: Channel, job: Job, placement: Placement, fault: str | None = None) -> None:
+    interface = job.config["cluster"].get("interface")
     address = network.plain(channel.connection.getsockname()[0])
     try:
         address = network.address_of(interface) if interface else address
@@ -113,7 +118,8 @@ def await_hello(channel: Channel, placement: Placement, gate: Gate) -> Hello:
     with suppress(ValidationError):
         hello = Hello.model_validate(channel.receive())
         if hello.token == placement.token and 0 < hello.task < len(placement.tasks):
-            gate.enter(placement, hello.task, knows_secret, network.is_remote(channel.connection))
+            refusal = gate.enter(placement, hello.task, knows_secret, network.is_remote(channel.connection))
+            hello.fault = hello.fault or refusal
             return hello
     raise ConnectionRefusedError
 

@@ -1,6 +1,7 @@
 """Which secret the tasks of a job prove to each other: the given one, else one in the run folder, else none.
 
-"None" is the empty secret, so every connection opens with the same handshake.
+"None" is the empty secret, so every connection opens with the same handshake. Between hosts it takes
+cluster.trusted_network.
 """
 
 import os
@@ -26,17 +27,17 @@ REMEDY = f"Set {VARIABLE} to the same long random text for every task"
 class Gate:
     """The first task's side.
 
-    It cannot see whether the other hosts share its run folder. So, with no given secret, it lets in a task that knows
-    none, and warns, until those that could read the file have shown that the folder is shared.
+    It cannot see whether the other hosts share its run folder. So, with no given secret, it hears a task that knows
+    none, until those that could read the file have shown that the folder is shared.
     """
 
     def __init__(self, job: Job) -> None:
-        self._working_folder = job.working_folder
+        self._job, self._working_folder = job, job.working_folder
         self._secret = given_secret()
         self._required = self._given = bool(self._secret)
         self._file: Path | None = None
         self._proved = {0}
-        self._is_open = self._has_refused = False
+        self._is_open, self._has_refused = _is_trusted(job), False
         self._warn: Callable[[str], None] = lambda text: None
         self._lock = threading.Lock()
         self.ready = threading.Event()
@@ -45,7 +46,7 @@ class Gate:
     def prepare(self, folder: RunFolder, warn: Callable[[str], None]) -> None:
         self._warn = warn
         if not self._given:
-            with suppress(OSError):  # Then the first task to join causes the warning.
+            with suppress(OSError):  # Then no task finds a secret.
                 for left in folder.path.glob(f"{SECRET}*"):  # By a killed run.
                     left.unlink()
                 # A new name each time, so that neither an old copy nor NFS's cache of names can mislead a task.
@@ -79,8 +80,8 @@ class Gate:
                 self._warn(f"A connection from {address} was turned away, because it does not know the run's secret.")
             raise
 
-    def enter(self, placement: Placement, task: int, knows_secret: bool, is_remote: bool) -> None:
-        """Take note of a task that has passed the challenge, and has said which it is."""
+    def enter(self, placement: Placement, task: int, knows_secret: bool, is_remote: bool) -> str | None:
+        """Take note of a task that has passed the challenge, and has said which it is. Returns why it may not join."""
         with self._lock:
             if knows_secret:
                 self._proved.add(task)
@@ -91,19 +92,33 @@ class Gate:
                 self._required |= is_shared and not self._is_open
             elif self._required:  # It has become so since the challenge.
                 raise ConnectionRefusedError
-            elif not self._is_open:
+            elif fault := unprotected(self._job, placement.tasks[task], is_remote):
+                return fault
+            else:
                 self._is_open = True
-                self._warn(
-                    f"This run has no secret, so anyone who reaches its ports can join or stop it: {VARIABLE} is not "
-                    f"set, and {placement.tasks[task]} finds none in the run folder.\n{REMEDY}."
-                )
+        return None
 
 
-def prove(connection: socket.socket, greeting: Message, job: Job, first: str) -> None:
-    """Any other task's side. `first` is what messages call the first task."""
+def unprotected(job: Job, task: str, is_remote: bool) -> str | None:
+    """The refusal of a task that knows no secret. Each end decides for itself."""
+    if not is_remote or _is_trusted(job):
+        return None
+    return (
+        f"This run has no secret, so anyone who reaches its hosts could join or stop it: {VARIABLE} is not set, and "
+        f"{task} finds none in the run folder.\n{REMEDY}, or give every task cluster.trusted_network=true."
+    )
+
+
+def _is_trusted(job: Job) -> bool:
+    return bool(job.config["cluster"].get("trusted_network"))
+
+
+def prove(connection: socket.socket, greeting: Message, job: Job, first: str) -> bool:
+    """Any other task's side. `first` is what messages call the first task. Returns whether there is a secret."""
     given, is_expected = given_secret(), bool(greeting.get("secret_is_given"))
     try:
-        handshake.respond(connection, given or _read(str(greeting.get("secret_file")), job))
+        handshake.respond(connection, secret := given or _read(str(greeting.get("secret_file")), job))
+        return bool(secret)
     except PermissionError as error:
         if given and is_expected:
             cause = f"{VARIABLE} differs between the two"

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import psutil
 
 from runner.comm import Channel, Message, handshake
+from runner.config import secrets
 from runner.config.identity import with_own_places
 from runner.config.job import Job
 from runner.contracts import Member
@@ -28,13 +28,15 @@ Emit = Callable[[Member, Message], None]
 BEAT_SECONDS = 0.2
 DRAIN_SECONDS = 2
 LONGEST_OUTPUT_LINE = 1 << 16
+SAID = ("text", "reason", "warnings", "inexact", "data_notes", "base_model")
 
 
 class Child:
     """Emits `started`, `heartbeat`, `output`, the process's own messages and, last of all, `exit`."""
 
     def __init__(self, spawner: Spawner, assignment: Assignment, emit: Emit) -> None:
-        self._spawner, self._emit = spawner, partial(emit, assignment.member)
+        self._spawner = spawner
+        self._emit: Callable[[Message], None] = lambda message: emit(assignment.member, _concealed(message))
         ours, theirs = socket.socketpair()
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         with theirs, tempfile.TemporaryFile() as memory:
@@ -128,11 +130,12 @@ class Host:
     def _start(self, assignment: Assignment) -> None:
         job, member = self._job, assignment.member
         peers = [other for other in self._members if other.role == member.role]
+        config = with_own_places(assignment.config, job.config)
         here = replace(
             assignment,
-            config=with_own_places(assignment.config, job.config),
+            config=config,
             working_folder=job.working_folder,
-            environment=job.environment,
+            environment=secrets.variables(config) | job.environment,
             secret=handshake.given_secret(),
             local_rank=peers.index(member) + (job.placement.first_device if job.placement else 0),
             local_count=max(len(peers), job.placement.replicas_on_host if job.placement else 1),
@@ -149,6 +152,12 @@ class Host:
     def kill_all(self) -> None:
         for child in self._children.values():
             child.kill()
+
+
+def _concealed(message: Message) -> Message:
+    """The user's code and its libraries may repeat a secret in anything that they say."""
+    said = {key: secrets.concealed(message[key]) for key in SAID if key in message}
+    return message | said | ({"facts": _concealed(message["facts"])} if "facts" in message else {})
 
 
 def _is_stopped(pid: int) -> bool:

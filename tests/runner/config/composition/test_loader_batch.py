@@ -4,9 +4,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from runner.config.composition.compose import Composer
-from runner.engine.build.loader_batch import loader_batch
+from runner.engine.build.sources import loader_batch
 from runner.errors import InputError
-from runner.runtime.assignment import Assignment
 from tests.support.runs import ddp
 from tests.support.stand_ins.clusters import Cluster
 from tests.support.user_code import projects
@@ -54,7 +53,7 @@ def config(asked, tmp_path, monkeypatch):
 
     def ask(job):
         asked.append(job)
-        return loader_batch(Assignment(("replica", 0), [], job.config, job.tasks, None))
+        return loader_batch(job.config, not job.tasks)
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "conf/experiment").mkdir(parents=True)
