@@ -19,7 +19,8 @@ from runner.errors import InputError
 from runner.files import to_json, write_text
 from runner.text import shown
 
-from .shown import NAME, as_html, best_score
+from .samples import NAME, as_html
+from .scores import best_score
 
 EXPERIMENT = "lockstep"
 STORED = "mlflow.json"

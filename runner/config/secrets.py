@@ -7,8 +7,11 @@ text is `revealed` to the plugin that is built from it, and `concealed` again in
 import hashlib
 import json
 import os
+import pickle
 import re
+from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
@@ -52,8 +55,8 @@ def variables(value: Any) -> dict[str, str]:
 
 
 def map_text(change: Callable[[str], Any], value: Any) -> Any:
-    if type(value) is dict:
-        return {key: map_text(change, item) for key, item in value.items()}
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, map_text(change, item)) for key, item in value.items())
     if type(value) in (list, tuple):
         return type(value)(map_text(change, item) for item in value)
     return change(value) if isinstance(value, str) else value
@@ -94,8 +97,21 @@ def spelt_as(model: Any, value: Any) -> Any:
 
 def concealed(value: Any) -> Any:
     """For what was made from revealed text, such as a message or a module's hyperparameters."""
-    pattern, owners = _spellings(frozenset((name, os.environ[name]) for name in tuple(_names) if name in os.environ))
+    pattern, owners = _spellings(_known())
     return map_text(partial(pattern.sub, lambda found: reference(owners[found[0]])), value) if owners else value
+
+
+def is_in(value: Any) -> bool:
+    """Whether an object would take a secret into its pickle."""
+    owners = _spellings(_known())[1]
+    with suppress(Exception):  # An object may refuse in any way, and then no file holds it.
+        pickled = pickle.dumps(value) if owners else b""
+        return any(os.fsencode(text) in pickled for text in owners)
+    return False
+
+
+def _known() -> frozenset[tuple[str, str]]:
+    return frozenset((name, os.environ[name]) for name in tuple(_names) if name in os.environ)
 
 
 @lru_cache(maxsize=1)

@@ -6,6 +6,7 @@ from hydra.utils import get_object
 from runner.conf.schemas import SCHEMAS
 from runner.config.build import HYDRA_KEYS
 from runner.config.composition.compose import OPEN
+from runner.config.schema import SWITCHES, Schema
 from tests.support.user_code.plugin_parts import choices
 
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
@@ -35,6 +36,8 @@ def test_schema_file_and_signature_agree(choice):
     settings = {
         key: 2 if str(value).startswith("${") else value for key, value in node.items() if key not in HYDRA_KEYS
     }
+    switches = SWITCHES.get(choice.partition("=")[0], Schema)  # The engine reads these.
+    switches.model_validate({key: settings.pop(key) for key in switches.model_fields if key in settings})
     schema.model_validate(settings)
     arguments = set(inspect.signature(get_object(node["_target_"])).parameters) - OFFERED
     arguments |= {"monitor_mode"} & set(settings)  # The engine reads it.

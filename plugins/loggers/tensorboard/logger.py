@@ -11,7 +11,7 @@ from runner.contracts import ClientInfo, Config, RunInfo
 from runner.errors import InputError
 from runner.text import shown_path
 
-from ..shown import NAME, as_html
+from ..samples import NAME, as_html
 
 # An event has one counter, so each axis gets a folder of its own.
 AXES = ("step", "samples")

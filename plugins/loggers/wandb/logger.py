@@ -23,7 +23,8 @@ from runner.errors import first_line
 from runner.files import write_text
 from runner.text import shown_path
 
-from ..shown import NAME, as_html, best_score
+from ..samples import NAME, as_html
+from ..scores import best_score
 from . import charts, naming, privacy, session, values
 
 CONNECT_SECONDS = 20

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import nullcontext
 
 import pytest
 
@@ -74,8 +75,14 @@ def test_a_pod_is_a_node(variables, wanted, devices):
 
 
 def test_a_master_that_is_told_localhost_meets_its_workers():
-    master, worker = (kubeflow.read({**POD, "MASTER_ADDR": name}, {}) for name in ("localhost", "job-master-0"))
-    assert (master.token, master.bind) == (worker.token, "")
+    master = kubeflow.read({**POD, "MASTER_ADDR": "localhost", "HOSTNAME": "job-master-0"}, {})
+    assert (master.token, master.bind) == (kubeflow.read({**POD, "MASTER_ADDR": "job-master-0"}, {}).token, "")
+
+
+@pytest.mark.parametrize("variables", [POD, TORCHRUN], ids=["env", "torchrun"])
+def test_tasks_that_meet_on_localhost_listen_on_loopback_alone(describe, variables):
+    describe({**variables, "MASTER_ADDR": "localhost"})
+    assert joined().bind == "127.0.0.1"
 
 
 @pytest.mark.parametrize(
@@ -222,6 +229,7 @@ def test_the_pods_of_a_trainjob_train_one_run(launch, train):
         ({"LSB_MCPU_HOSTS": "a 4"}, None),
         ({"PBS_NODEFILE": "several"}, "PBS gave this job 2 hosts"),
         ({"PBS_NODEFILE": "one"}, None),
+        ({"PBS_NODEFILE": "absent", "PBS_NODENUM": "1"}, "PBS gave this job 2 hosts"),
         ({"PBS_NODEFILE": "absent"}, None),
         ({"SM_HOSTS": '["algo-1","algo-2","algo-3"]'}, "SageMaker gave this job 3 hosts"),
         ({"SM_HOSTS": '["algo-1"]'}, None),
@@ -234,20 +242,19 @@ def test_the_pods_of_a_trainjob_train_one_run(launch, train):
         ({"RAY_JOB_CONFIG_JSON_ENV_VAR": "{}"}, "This is a Ray job"),
     ],
 )
-def test_a_scheduler_with_several_hosts_is_noticed(tmp_path, monkeypatch, variables, finding):
+def test_a_scheduler_with_several_hosts_is_refused(tmp_path, monkeypatch, variables, finding):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "several").write_text("a\na\nb\n")
     (tmp_path / "one").write_text("a\na\n")
-    text = unjoined.warning(variables)
-    assert (text and text.partition(",")[0]) == finding
+    with pytest.raises(InputError, match=f"(?s){finding}.*torchrun.*cluster=local") if finding else nullcontext():
+        unjoined.refuse(variables)
 
 
-def test_only_a_task_that_joins_nothing_is_told_that_it_trains_alone(describe, capsys):
+def test_only_a_task_that_joins_nothing_is_refused(describe):
     describe({"LSB_MCPU_HOSTS": "a 1 b 1"})
     with pytest.MonkeyPatch.context() as patch:
         for name, value in TORCHRUN.items():
             patch.setenv(name, value)
         assert joined()
-    assert not capsys.readouterr().err
-    assert joined() is joined() is None
-    assert capsys.readouterr().err.count("this task trains alone") == 1
+    with pytest.raises(InputError, match="would train alone"):
+        joined()

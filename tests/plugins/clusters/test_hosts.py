@@ -96,6 +96,19 @@ def wait_until_idle(hosts):
     wait_until(lambda: not any(host.work() for host in hosts), 60)
 
 
+def test_hosts_without_a_secret_are_refused_unless_the_network_is_trusted(hosts, fingerprint):
+    def pair(*overrides):
+        variables = [pod(rank) | {"WORLD_SIZE": "2"} for rank in (0, 1)]
+        return [host.launch(*DDP, HERE, *overrides, env=env) for host, env in zip(hosts, variables, strict=False)]
+
+    for host in hosts:
+        del host.env["LOCKSTEP_SECRET"]
+    for task in pair():
+        assert re.search("LOCKSTEP_SECRET.*cluster.trusted_network=true", task.wait(2).stderr)
+    first, second = pair("cluster.trusted_network=true", "trainer.max_steps=2")
+    assert second.wait(0) and first.wait(0).fingerprint == fingerprint("trainer.max_steps=2")
+
+
 def test_a_run_over_ssh_survives_every_way_of_losing_its_terminal(ssh, hosts, brake, fingerprint):
     name = 'run $(touch a); `touch b` & "c" > d'
     there, resume = hosts[0].folder / name, f"resume='{name}'"

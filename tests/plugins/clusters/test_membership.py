@@ -63,7 +63,6 @@ def test_a_run_has_the_bits_of_one_device_whatever_its_workers_do(train, launch,
     assert not any(map(is_alive, killed))
     assert f"{cluster.name('chief')} is lost" in run.output
     assert f"{cluster.name('worker', 1)} was turned away" in run.output
-    assert "This run has no secret" in run.stderr
     assert "Traceback" not in run.output
     assert cluster.writers() == {"ps-0"}
     assert on_disk["fingerprint"] == train(*CNN).fingerprint

@@ -67,6 +67,14 @@ def test_two_replicas_make_one_run_that_matches_the_folder(store, train):
     with open(client.download_artifacts(run.info.run_id, "weights.pt"), "rb") as weights:
         assert weights.read() == (trained.folder / "weights.pt").read_bytes()
     assert "mlflow ui" in trained.stdout
+    best, params = trained.summary["best"], run.data.params
+    assert (run.data.metrics["best/val/accuracy"], run.data.metrics["best/step"]) == (best["value"], best["step"])
+    assert params["choices.strategy"] == "ddp" and "strategy=ddp" in params["setting"]
+
+
+def test_a_long_name_is_cut(store, info):
+    logged(replace(info, name="n" * 300))
+    assert runs(store())[0].info.run_name == "n" * 250
 
 
 def test_a_resume_from_another_folder_goes_on_in_the_same_run(store, info, tmp_path):

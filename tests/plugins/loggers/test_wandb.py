@@ -102,7 +102,9 @@ def test_a_sweep_makes_one_run_per_job_in_one_group(command, tmp_path):
     assert of_type(entries(added), "run")[0]["run_group"] == "sweep"  # Adding the table must not move that run.
     assert len(table(added, "sweep")["data"]) == 2
     folders = [job[0] for job in jobs]
-    assert [overview(folder)["config"]["seed"] for folder in folders] == [0, 1]
+    configs = [overview(folder)["config"] for folder in folders]
+    assert [(config["seed"], config["choices"]["model"]) for config in configs] == [(0, "mlp"), (1, "mlp")]
+    assert configs[0]["setting"] == configs[1]["setting"]
     first, second = (of_type(entries(folder), "run")[0] for folder in folders)
     assert first["run_id"] != second["run_id"] and first["display_name"] != second["display_name"]
     assert first["run_group"] == second["run_group"] == "sweep"

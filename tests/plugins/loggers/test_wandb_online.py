@@ -353,3 +353,26 @@ def test_an_agent_makes_one_run_of_each_trial_of_the_example_sweep(server, tmp_p
         assert uploaded.config["model._target_"] == run.config["model"]["_target_"]
         assert uploaded.summary["fingerprint"] == run.fingerprint
         assert uploaded.summary[yaml.safe_load(server.sweep)["metric"]["name"]] == run.metrics["val/accuracy"]
+
+
+def test_the_summary_has_the_best_score_and_keeps_what_the_user_defined(server, info):
+    best = {"metric": "val/accuracy", "value": 0.9, "step": 1}
+    summary = FINISHED | {"metrics": {"val/accuracy": 0.7, "val/loss": 0.4, "test/loss": 0.5}, "best": best}
+    info.folder.mkdir()
+    tracker = Tracker(NODE | {"tags": ["t" * 100]}, pytest.fail)
+    users = WandbClient(SimpleNamespace(send=lambda call: tracker.receive(json.dumps(call), 0))).experiment
+    tracker.open(info)
+    users.define_metric("val/acc*", summary="max")
+    users.summary["test/loss"] = 0.25
+    for step, accuracy in ((1, 0.9), (2, 0.7)):
+        tracker.log({"step": step, "val/accuracy": accuracy})
+    tracker.close(summary, lambda: False)
+
+    (run,) = server.runs.values()
+    names = ("val/accuracy", "val/loss", "test/loss", "best/val/accuracy", "best/step")
+    assert [run.summary[name] for name in names] == [{"max": 0.9}, 0.4, 0.25, 0.9, 1]
+    assert run.fields["tags"] == ["t" * 64]
+
+
+def test_a_project_that_wandb_would_refuse_is_refused_before_the_run(train):
+    assert "logger.entity" in train("logger=wandb", "logger.project=team/project", code=2).stderr

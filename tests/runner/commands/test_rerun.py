@@ -40,7 +40,22 @@ def test_another_layout_reproduces_a_run_whose_batch_followed_its_layout(train, 
 
     longer = rerun(again.folder, "trainer.max_steps=6")
     assert "Not reproduced" in longer.stdout and "trainer.max_steps was 4, and is 6" in longer.stdout
-    assert "schedule keeps the 4 steps" in longer.stderr and "Nothing recorded" not in longer.stdout
+    assert longer.config["scheduler"]["total_steps"] == 6 and "Nothing recorded" not in longer.stdout
+
+
+@pytest.mark.parametrize("is_recorded", [True, False], ids=["this release", "an earlier one"])
+def test_an_override_reaches_the_settings_that_interpolated_its_key(train, rerun, command, is_recorded):
+    reading = [*SHORT, "+inner=${width}", "model.hidden=[${inner}]", "+drop=0.1", "model.dropout=${..drop}"]
+    run, wider = train(*reading, "+width=8"), train(*reading, "+width=16")
+    if not is_recorded:
+        summary = {key: value for key, value in run.summary.items() if key != "interpolations"}
+        (run.folder / "summary.json").write_text(json.dumps(summary))
+
+    again = rerun(rerun(run.folder).folder, "width=16")
+
+    assert again.fingerprint == wider.fingerprint and "model.hidden was [8], and is [16]" in again.stdout
+    assert rerun(run.folder, "width=16", "model.hidden=[8]", "drop=0.2").config["model"]["dropout"] == 0.2
+    assert "shape" in command("evaluate", run.folder, "width=16", code=2).stderr
 
 
 def test_changed_code_and_versions_are_named_with_the_step(train, rerun, tmp_path):

@@ -73,6 +73,7 @@ class Host(Namespace):
         self.root, self.name, self.number = root, name, number
         self.folder = root / name
         self.env = {"HOME": str(root / "work"), "PYTHONPATH": str(REPOSITORY), "WANDB_MODE": "offline"}
+        self.env["LOCKSTEP_SECRET"] = "made-up"  # The hosts share no folder.
         self._started = []
 
     def address(self, interface="eth0"):

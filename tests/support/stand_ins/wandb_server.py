@@ -39,7 +39,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests = []
+        self.requests, self.bodies = [], []
         self.runs = {}
         """By entity/project/id."""
         self.sweep = None
@@ -119,6 +119,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
         self.server.requests.append(self.path)
+        self.server.bodies.append(body)
         if self.path == "/graphql":
             query = json.loads(body)
             named = re.search(r"(?:query|mutation) (\w+)", query["query"])

@@ -3,6 +3,7 @@
 import os
 import queue
 import random
+import re
 import socket
 import stat
 from contextlib import ExitStack, closing, suppress
@@ -28,7 +29,8 @@ BRAKED = [f"model._target_={Braked.__module__}.Braked", *CNN]
 class Meeting:
     """A first task of four, whose working folder is root/shared."""
 
-    def __init__(self, root, listener, bind):
+    def __init__(self, root, listener, bind, trusted):
+        self.trusted = trusted
         self.root, self.warnings, self._hellos = root, [], queue.SimpleQueue()
         tasks, ports = [f"rank {n}" for n in range(4)], [listener.getsockname()[1]]
         self.placement = Placement("job", tasks, 0, [1] * 4, {}, LOOPBACK, ports, bind, "ours")
@@ -41,13 +43,18 @@ class Meeting:
         return self
 
     def join(self, index, home):
-        job, placement = self._job(home, "named-by-another-second"), replace(self.placement, index=index)
+        job, placement = self._job(home, "later"), replace(self.placement, index=index)
         with closing(rendezvous.connect(job, placement)) as channel:
             rendezvous.say_hello(channel, job, placement)
-            return self._hellos.get(timeout=60).task == index
+            hello = self.heard()
+            return hello.fault or hello.task == index
+
+    def heard(self):
+        return self._hellos.get(timeout=60)
 
     def _job(self, home, name):
-        return Job({"cluster": {}}, {}, [], str(self.root / home / name), True, str(self.root / home), follows=True)
+        config = {"cluster": {"trusted_network": name in self.trusted}}
+        return Job(config, {}, [], str(self.root / home / name), True, str(self.root / home), follows=True)
 
     def _admit(self, connection):
         with connection:
@@ -58,7 +65,7 @@ class Meeting:
 def meeting(tmp_path, monkeypatch):
     monkeypatch.delenv(VARIABLE, raising=False)
     with socket.create_server((LOOPBACK, 0)) as listener:
-        yield lambda bind=LOOPBACK: Meeting(tmp_path, listener, bind)
+        yield lambda bind=LOOPBACK, trusted=(): Meeting(tmp_path, listener, bind, trusted)
         listener.shutdown(socket.SHUT_RDWR)
 
 
@@ -100,11 +107,24 @@ def test_a_task_that_comes_before_the_file_is_not_greeted(meeting, monkeypatch):
     assert run.prepare().join(1, "shared") and not run.warnings
 
 
-def test_hosts_without_a_shared_folder_join_with_a_warning(meeting):
+def test_tasks_of_one_host_need_no_shared_folder(meeting):
     run = meeting(EVERYWHERE).prepare()
-    assert run.join(1, "shared")  # It is on the first host, so the folder may still be that host's alone.
-    assert run.join(2, "elsewhere") and run.join(3, "elsewhere")
-    assert len(run.warnings) == 1 and "has no secret" in run.warnings[0] and VARIABLE in run.warnings[0]
+    assert run.join(1, "shared") is True  # It is on the first host, so the folder may still be that host's alone.
+    assert run.join(2, "elsewhere") is run.join(3, "elsewhere") is True
+
+
+@pytest.mark.parametrize("trusted", [(), ("first",), ("later",), ("first", "later")])
+def test_hosts_without_a_secret_must_both_trust_the_network(meeting, monkeypatch, trusted):
+    run, remedy = meeting(EVERYWHERE, trusted).prepare(), f"{VARIABLE} to the same.*cluster.trusted_network=true"
+    monkeypatch.setattr(network, "is_remote", lambda connection: True)
+    if "later" not in trusted:
+        with pytest.raises(InputError, match=remedy):
+            run.join(1, "elsewhere")
+        assert re.search(remedy, run.heard().fault)
+    elif "first" not in trusted:
+        assert re.search(remedy, run.join(1, "elsewhere"))
+    else:
+        assert run.join(1, "elsewhere") is True
 
 
 @pytest.mark.parametrize("why", ["another host has it", "every task has it"])
@@ -122,7 +142,7 @@ def test_no_secret_is_written_where_others_could_read_it(meeting, monkeypatch):
         patch.setattr(os, "fstat", lambda descriptor: os.stat_result((0o100777, *fstat(descriptor)[1:])))
         run.prepare()
     assert not list(run.folder.iterdir())
-    assert run.join(1, "shared") and "has no secret" in run.warnings[0]
+    assert run.join(1, "shared") is True
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the loggers show alike: a language model's samples, and a run's best score."""
+"""A language model's samples as a table, for the loggers that show HTML."""
 
 from collections.abc import Sequence
 from html import escape
@@ -14,8 +14,3 @@ def as_html(samples: Sequence[Config]) -> str:
     rows = ("".join(f"<td><pre>{escape(text)}</pre></td>" for text in sample.values()) for sample in samples)
     table = "<table>" + "".join(f"<tr>{row}</tr>" for row in (header, *rows)) + "</table>"
     return table.replace("\n", "&#10;").encode("ascii", "xmlcharrefreplace").decode()
-
-
-def best_score(summary: Config) -> Config:
-    best = summary.get("best")
-    return {f"best/{best['metric']}": best["value"], "best/step": best["step"]} if best else {}

@@ -1,0 +1,2 @@
+_target_: tests.support.user_code.parts.points
+rows: 16

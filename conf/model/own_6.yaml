@@ -1,0 +1,1 @@
+_target_: tests.support.resume_parts.Stoppable
