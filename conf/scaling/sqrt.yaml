@@ -1,2 +1,2 @@
 _target_: runner.plugins.scaling.Sqrt
-factor: ${replicas:}  # Set it to replay a larger run on fewer devices.
+factor: ${replicas:}  # nodes × devices. Set it to replay a larger run on fewer devices.

@@ -14,24 +14,27 @@ from runner.errors import InputError
 from runner.files import to_json
 from runner.records.finding import runs_below
 from runner.records.folder import SUMMARY
-from runner.records.outputs import check_outputs, output_path, write_output
+from runner.records.outputs import add_outputs, claimed_outputs, write_output
 from runner.records.tables import write_table
 from runner.records.terminal.console import Console
-from runner.text import counted, number, table
+from runner.text import counted, table
 
 
 def main(arguments: Sequence[str]) -> int:
     options, console = _parse(arguments), Console()
     found = _found(options.folders, console)
-    outputs = {"--json": options.json, "--csv": options.csv}
-    if any(outputs.values()):
-        check_outputs(outputs, [run.path for run in found])
+    with claimed_outputs(options, [run.path for run in found]):
+        _show(found, options, console)
+    return 0
+
+
+def _show(found: Sequence[ListedRun], options: Namespace, console: Console) -> None:
     runs = (
         listing.ordered(listing.selected(found, options.where), options.sort, options.reverse, found) if found else []
     )
     header, rows = listing.run_table(runs, [options.sort, *map(listing.key_in, options.where)])
     if runs:
-        cells = [[folder, _local_time(created), *map(_cell, others)] for folder, created, *others in rows]
+        cells = [[folder, _local_time(created), *map(listing.cell, others)] for folder, created, *others in rows]
         console.say(table([header, *cells]) + "\n")
     count = counted(len(found), "run") if len(runs) == len(found) else f"{len(runs):,} of {counted(len(found), 'run')}"
     shared = " ".join(listing.shared_overrides(runs))
@@ -40,7 +43,6 @@ def main(arguments: Sequence[str]) -> int:
         write_output(options.json, to_json(list(map(listing.as_data, runs)), indent=2))
     if options.csv:
         write_table(options.csv, header, rows)
-    return 0
 
 
 def _parse(arguments: Sequence[str]) -> Namespace:
@@ -50,8 +52,7 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     parser.add_argument("--where", action="append", default=[], metavar="CONDITION", help=example)
     parser.add_argument("--sort", default="created", metavar="KEY", help="smallest first (default: created)")
     parser.add_argument("--reverse", action="store_true", help="largest first")
-    parser.add_argument("--json", type=output_path, metavar="PATH", help="write each run's overrides and all metrics")
-    parser.add_argument("--csv", type=output_path, metavar="PATH", help="write the table")
+    add_outputs(parser, json="each run's overrides and all metrics", csv="the table")
     return parser.parse_intermixed_args(arguments)
 
 
@@ -81,9 +82,3 @@ def _local_time(created: Any) -> str:
     with suppress(TypeError, ValueError):
         return f"{datetime.fromisoformat(created).astimezone():%Y-%m-%d %H:%M}"
     return ""
-
-
-def _cell(value: Any) -> str:
-    if value is None:
-        return ""
-    return number(value) if isinstance(value, float) else str(value)

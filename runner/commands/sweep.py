@@ -14,23 +14,19 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from runner.compare.means import over_folds, over_seeds
-from runner.compare.runs import load
 from runner.config.composition.compose import Composer, opened, overrides_of
 from runner.config.composition.explain import explained, reworded
 from runner.config.composition.placement import is_first_task
-from runner.config.identity import key_of
 from runner.config.places import local_path
-from runner.contracts import Config
 from runner.errors import InputError
 from runner.internals.hydra import Callbacks
 from runner.launch.interruption import Interruption
 from runner.launch.local.spawner import Spawner
 from runner.records.terminal.console import Console
 from runner.sweep import grid, leaderboard
-from runner.sweep.jobs import Entry, Sweep
+from runner.sweep.jobs import Sweep, objective
 from runner.sweep.launcher import SweepLauncher
-from runner.sweep.means import REPEATS
+from runner.sweep.objective import reseed
 from runner.sweep.submitit import SubmittedJob, Submitter
 from runner.text import shown_path
 
@@ -53,9 +49,9 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
             if not isinstance(owner.launcher, SweepLauncher):
                 owner.launcher = _submitter(config, owner.launcher, sweep)
             if config.hydra.sweeper["_target_"].endswith(".BasicSweeper"):
-                axes = grid.axes(sweeper.params, overrides_of(config.hydra), composer.loader)
-                grid.check_size(axes)
-                sweeper.split_arguments = lambda _, most: list(sweeper.split_overrides_to_chunks(grid.jobs(axes), most))
+                grid.check_size(sweep.axes)
+                jobs = grid.jobs(sweep.axes)
+                sweeper.split_arguments = lambda _, most: list(sweeper.split_overrides_to_chunks(jobs, most))
             # It would compose every job, in silence, before the first starts. Our launchers check them.
             owner.validate_batch_is_legal = lambda batch: None
             _sweep(sweeper, config, sweep)
@@ -71,40 +67,18 @@ def _sweep(sweeper: Any, config: DictConfig, sweep: Sweep) -> None:
     for noisy in ("optuna", "hydra_plugins.hydra_optuna_sweeper"):
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
     try:
+        reseed(getattr(sweeper, "sweeper", sweeper), config.hydra.sweeper)
         sweeper.sweep(arguments=overrides_of(config.hydra))
     except KeyboardInterrupt:
         sweep.interruption.number = sweep.interruption.number or signal.SIGINT
     except ValueError:  # Optuna has no best trial to report when all have failed.
-        if not sweep.entries or not all(entry.ended and entry.ended.code for entry in sweep.entries):
+        if not sweep.entries or not all(entry.ended and objective(entry.ended) is None for entry in sweep.entries):
             raise
     finally:
         if any(entry.ended and entry.ended.summary for entry in sweep.entries):
-            families = [] if sweep.interruption.number else _families(sweep.entries)
-            leaderboard.show(
-                sweep.entries, families, sweep.folder, Console(), hurried=lambda: sweep.interruption.urgent
-            )
+            leaderboard.show(sweep, Console())
     if sweep.interruption.number and sweep.entries:
         Console().warn(f"To continue the sweep, give the same command with hydra.sweep.dir={shown_path(sweep.folder)}")
-
-
-def _families(entries: Sequence[Entry]) -> list[Config]:
-    """The means over seeds and folds, as `compare` finds them, with each run named by its job's number."""
-    numbers = {
-        Path(entry.ended.job.folder).resolve(): str(entry.number)
-        for entry in entries
-        if entry.ended and entry.summary.get("status") == "finished"
-    }
-    repeats = {item for entry in entries for item in entry.overrides if key_of(item) in REPEATS.values()}
-    if len(numbers) < 2 or len(repeats) < 2:  # Reading every run is slow in a large sweep.
-        return []
-    try:
-        runs = load(list(numbers))
-    except InputError as error:
-        Console().warn(f"Warning: the sweep has no means. {error}")
-        return []
-    for run in runs:
-        run.name = numbers[run.path.resolve()]
-    return [*over_seeds(runs), *over_folds(runs)]
 
 
 def _submitter(config: DictConfig, launcher: Any, sweep: Sweep) -> Submitter:

@@ -3,46 +3,48 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runner.compare.experiments import Group, differing, fill_gaps, grouped
+from runner.compare.answer import answer
+from runner.compare.experiments import Group, differing, frozen, grouped, layout
 from runner.compare.explain import difference, unfinished
-from runner.compare.means import over_folds, over_seeds
+from runner.compare.results import TO_TARGET, Results
 from runner.compare.runs import ComparedRun
+from runner.compare.settings import families
 from runner.contracts import Config
 from runner.records.checks.facts import differing_sources
 from runner.text import counted, first_few, shown
 
-LAYOUT_SHOWN = ("trainer.nodes", "trainer.devices", "trainer.loader_workers", "parity")
 
-
-def compare(runs: Sequence[ComparedRun]) -> Config:
+def compare(results: Results) -> Config:
     """Of two runs or more. The result is what --json writes."""
-    fill_gaps(runs)
-    groups = grouped(runs)
+    runs = results.runs
+    groups = grouped(runs, lambda run: frozen(run.settings))
     experiments = [_experiment(f"E{number}", group) for number, group in enumerate(groups, 1)]
     settings = differing([group[0].settings for group in groups])
     ids = {run: experiment["id"] for experiment, group in zip(experiments, groups, strict=True) for run in group}
+    names = {run: setting.name for setting in results.settings for run in setting.runs}
+    header, rows = results.table()
     verdict = "different_experiments" if len(groups) > 1 else experiments[0]["verdict"]
     return {
         "verdict": verdict,
         "headline": _headline(verdict, runs, experiments, list(settings)),
+        "answer": answer(results),
+        "results": [dict(zip(header, row, strict=True)) for row in rows],
         "settings": settings,
-        "layout": differing([_layout(run) for run in runs]),
+        "layout": differing([layout(run) for run in runs]),
         "sources": differing_sources([run.summary for run in runs]),
         "experiments": experiments,
-        "seeds": over_seeds(runs),
-        "folds": over_folds(runs),
-        "runs": [_row(run, ids[run]) for run in runs],
+        "seeds": families(runs, "seeds"),
+        "folds": families(runs, "folds"),
+        "runs": [_row(run, ids[run]) | {"setting": names[run], **results.to_target(run)} for run in runs],
     }
 
 
 def _experiment(name: str, group: Group) -> Config:
     """Runs with equal weights are explained once, against a finished run, and an exact one if there is any."""
     reference = min(group, key=lambda run: (not run.finished, not run.summary.get("exact")))
-    by_result: dict[object, Group] = {}
-    for run in sorted(group, key=lambda run: run is not reference):
-        result = run.summary["fingerprint"] if run.finished else run  # An unfinished run equals no other.
-        by_result.setdefault(result, []).append(run)
-    results = list(by_result.values())
+    ordered = sorted(group, key=lambda run: run is not reference)
+    # An unfinished run equals no other.
+    results = grouped(ordered, lambda run: run.summary["fingerprint"] if run.finished else run)
     verdict = "identical" if len(results) == 1 else "other_result"
     return {
         "id": name,
@@ -68,15 +70,6 @@ def _headline(verdict: str, runs: Sequence[ComparedRun], experiments: list[Confi
     return f"Same experiment, other result: {', and '.join(parts)}."
 
 
-def _strategy(run: ComparedRun) -> str:
-    return run.summary.get("choices", {}).get("strategy") or run.written["strategy._target_"]
-
-
-def _layout(run: ComparedRun) -> Config:
-    own = {key: value for key, value in run.written.items() if key.startswith("strategy.") and "_target_" not in key}
-    return {"strategy": _strategy(run), **own, **{key: run.written.get(key) for key in LAYOUT_SHOWN}}
-
-
 def _row(run: ComparedRun, experiment: str) -> Config:
     summary, samples = run.summary, run.reached("samples")
     seconds = summary.get("seconds") or None
@@ -85,7 +78,7 @@ def _row(run: ComparedRun, experiment: str) -> Config:
         "folder": str(run.path),
         "experiment": experiment,
         "status": summary.get("status"),
-        "strategy": _strategy(run),
+        "strategy": layout(run)["strategy"],
         "replicas": summary.get("replicas"),
         "batch": summary["global_batch"],
         "rate": summary["lr"],
@@ -103,7 +96,8 @@ def run_table(comparison: Config, with_settings: bool = False) -> tuple[list[str
     runs = comparison["runs"]
     before = ["name", "experiment", "status", "strategy", "replicas", "batch", "rate", "updates", "rows_seen"]
     metrics = list(dict.fromkeys(key for run in runs for key in run["metrics"] if not key.endswith("/samples")))
-    after = ["seconds", "rows_per_second", "fingerprint"]
+    after = ["seconds", "rows_per_second", "fingerprint", "setting"]
+    after += [key for key in TO_TARGET if key in runs[0]]
     settings = comparison["settings"] if with_settings else {}
     position = {experiment["id"]: index for index, experiment in enumerate(comparison["experiments"])}
     rows = [

@@ -1,14 +1,17 @@
 """Sorting runs into experiments, and finding the settings that tell those apart."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from runner.compare.runs import ComparedRun
 from runner.config.comparable import BASE_HASH
-from runner.config.identity import ABSENT, differences, is_layout
+from runner.config.identity import ABSENT, ADDED, is_layout
 from runner.contracts import Config
 
 Group = list[ComparedRun]
+Item = TypeVar("Item")
+
+LAYOUT_SHOWN = ("trainer.nodes", "trainer.devices", "trainer.loader_workers", "parity")
 
 
 class Resolved(NamedTuple):
@@ -39,12 +42,12 @@ RESOLVED = (
 def fill_gaps(runs: Sequence[ComparedRun]) -> None:
     """What an older run, or one that failed early, did not record is no difference if another run wrote it alike."""
     for part in RESOLVED:
-        donors = [run for run in runs if part.recorded(run)]
-        for run in runs:
-            if part.recorded(run):
-                continue
+        if not (lacking := [run for run in runs if not part.recorded(run)]):
+            continue
+        donors = {frozen(_under(run.written, part.follows_from)): run for run in reversed(runs) if part.recorded(run)}
+        for run in lacking:
             written = _under(run.written, part.follows_from)
-            if donor := next((one for one in donors if _under(one.written, part.follows_from) == written), None):
+            if donor := donors.get(frozen(written)):
                 run.settings |= _under(donor.settings, (part.prefix,))
             else:
                 run.settings |= {key: value for key, value in written.items() if run.settings.get(key) is None}
@@ -54,26 +57,39 @@ def _under(settings: Config, prefixes: tuple[str, ...]) -> Config:
     return {key: value for key, value in settings.items() if key.startswith(prefixes) and not is_layout(key, {})}
 
 
-def grouped(runs: Sequence[ComparedRun], apart_from: tuple[str, ...] = ()) -> list[Group]:
-    """Runs with the same settings, but for the keys in `apart_from`."""
-    groups: list[Group] = []
-    for run in runs:
-        alike = (group for group in groups if set(_differences(group[0].settings, run.settings)) <= set(apart_from))
-        if group := next(alike, None):
-            group.append(run)
-        else:
-            groups.append([run])
-    return groups
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
-def _differences(ours: Config, theirs: Config) -> list[str]:
-    # A setting that a later version added, and that is left unset, makes no other experiment.
-    return [key for key, pair in differences(ours, theirs).items() if pair not in ((None, ABSENT), (ABSENT, None))]
+def frozen(settings: Config) -> frozenset[tuple[str, Hashable]]:
+    """A setting that a later version added, and that is left unset, makes no other experiment."""
+    return frozenset((key, _hashable(value)) for key, value in settings.items() if value is not None)
+
+
+def _hashable(value: Any) -> Hashable:
+    return repr(value) if type(value) is list else value
 
 
 def differing(settings: Sequence[Config]) -> dict[str, list[object]]:
-    """Each key that tells any two apart, with its value in each."""
-    keys = (
-        key for index, ours in enumerate(settings) for theirs in settings[:index] for key in _differences(theirs, ours)
-    )
-    return {key: [one.get(key, ABSENT) for one in settings] for key in dict.fromkeys(keys)}
+    """Each key that tells any two apart, with its value in each.
+
+    Between two that differ in a group's `_target_`, its other keys are beside the point.
+    """
+    columns = {key: [one.get(key) for one in settings] for key in {key: None for one in settings for key in one}}
+    varying = {key: list(map(_hashable, row)) for key, row in columns.items() if row.count(row[0]) < len(row)}
+    targets = {key.removesuffix("_target_"): row for key, row in varying.items() if key.endswith("._target_")}
+    found = {}
+    for key, row in varying.items():
+        owners = [kinds for prefix, kinds in targets.items() if key.startswith(prefix) and kinds is not row]
+        if len(set(zip(row, *owners, strict=True))) > len(set(zip(*owners, strict=True))):
+            found[key] = [one.get(key, ADDED.get(key, ABSENT)) for one in settings]
+    return found
+
+
+def layout(run: ComparedRun) -> Config:
+    own = {key: value for key, value in run.written.items() if key.startswith("strategy.") and "_target_" not in key}
+    strategy = run.typed.choices.get("strategy") or run.written.get("strategy._target_")
+    return {"strategy": strategy, **own, **{key: run.written.get(key) for key in LAYOUT_SHOWN}}

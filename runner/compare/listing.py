@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ import yaml
 from runner.config.identity import flattened
 from runner.contracts import Config
 from runner.errors import InputError, suggest
-from runner.records.folder import CONFIG, FORMAT, SUMMARY
+from runner.records.folder import FORMAT, SUMMARY, read_config
 from runner.records.summary import overrides_in_force
-from runner.text import shown, shown_path
+from runner.text import number, shown, shown_path
 
 FACTS = ("created", "status", "fingerprint", "id", "experiment_hash", "exact", "steps", "seconds", "replicas")
 TESTS: dict[str, Callable[[Any, Any], bool]] = {
@@ -57,17 +57,9 @@ class ListedRun:
     @cached_property
     def config(self) -> Config:
         """YAML is slow to parse, so this is read only for a key that the summary lacks."""
-        with suppress(OSError, AttributeError, yaml.YAMLError):
-            text = (self.path / CONFIG).read_bytes()
-            sections = [text] if b"&" in text else re.split(rb"\n(?=\w)", text)  # An anchor may join two of them.
-            return flattened({key: value for section in sections for key, value in _parsed(section).items()})
+        with suppress(OSError, TypeError, ValueError, yaml.YAMLError):
+            return flattened(read_config(self.path))
         return {}
-
-
-@lru_cache(maxsize=1024)
-def _parsed(section: bytes) -> Config:
-    """Runs have most of their configs' top-level sections in common."""
-    return yaml.load(section, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
 
 
 def selected(runs: Sequence[ListedRun], conditions: Sequence[str]) -> list[ListedRun]:
@@ -131,6 +123,12 @@ def run_table(runs: Sequence[ListedRun], keys: Sequence[str]) -> tuple[list[str]
         for run in runs
     ]
     return ["folder", "created", "status", "overrides", *metrics, "fingerprint"], rows
+
+
+def cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return number(value) if isinstance(value, float) else str(value)
 
 
 def as_data(run: ListedRun) -> Config:

@@ -1,47 +1,44 @@
 """The comparison as one HTML file that needs no network."""
 
-import re
-from collections.abc import Sequence
 from importlib.resources import files
 
-from plotly.offline import get_plotlyjs
+from jinja2 import Environment
 
+from runner.compare import charts, text
 from runner.compare.comparison import run_table
-from runner.compare.runs import ComparedRun
-from runner.compare.text import cell, findings, heading, side_tables
+from runner.compare.results import Results
 from runner.contracts import Config
-from runner.files import to_json
+
+WIDE, NARROW = (9.0, 2.9), (5.0, 2.4)
+MAX_OTHER_CURVES = 6
 
 
-def as_page(comparison: Config, runs: Sequence[ComparedRun]) -> str:
+def as_page(comparison: Config, results: Results) -> str:
+    metric, axis = charts.default_view(results)
+    logged = {key: None for record in results.settings[0].runs[0].records.values() for key in record}
+    others = [key for key in ("train/loss", "lr", *results.metrics) if key in logged and key != metric]
+    views = dict.fromkeys([(metric, axis), *((metric, one) for one in charts.AXES)])
+    views |= dict.fromkeys((key, axis) for key in others[:MAX_OTHER_CURVES])
+    against = filter(None, (charts.against_key(results, key) for key in results.keys))
+    widest = max(results.runs, key=lambda run: run.summary.get("replicas", 1))
     header, rows = run_table(comparison)
-    data = {
-        "verdict": comparison["verdict"],
-        "headline": comparison["headline"],
-        "findings": findings(comparison),
-        "tables": side_tables(comparison),
-        "header": [heading(key) for key in header],
-        "runs": [
-            {"name": run.name, "values": row, "cells": [cell(value) for value in row], "log": _columns(run)}
-            for run, row in zip(runs, rows, strict=True)
-        ],
-    }
-    parts = {
-        "style": _asset("page.css"),
-        "script": _asset("page.js"),
-        "plotly": get_plotlyjs(),
-        # With no < in it, no text of a user's can end the element that holds it.
-        "data": to_json(data).replace("<", "\\u003c"),
-    }
-    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], _asset("page.html"))
+    assets = files("runner.compare")
+    template = Environment(autoescape=True, trim_blocks=True).from_string((assets / "page.html").read_text("utf-8"))
+    return template.render(
+        comparison,
+        style=(assets / "page.css").read_text("utf-8"),
+        result_tables=text.result_tables(results),
+        curves={f"{y} by {charts.AXES[x]}": _svg(charts.curves(results, y, x), WIDE) for y, x in views},
+        against={f"{chart.y_label} against {chart.x_label}": _svg(chart, NARROW) for chart in against},
+        replicas=widest.summary.get("replicas", 1) > 1 and (widest.name, _svg(charts.replica_losses(widest), WIDE)),
+        verdicts=text.verdicts(comparison, results),
+        findings=text.findings(comparison),
+        side_tables=text.side_tables(comparison, results),
+        run_table=[list(map(text.heading, header)), *(list(map(text.cell, row)) for row in rows)],
+    )
 
 
-def _columns(run: ComparedRun) -> dict[str, list[float | None]]:
-    """Each logged number as a list with one entry for each record, which is None where the record lacks it."""
-    records = run.records.values()
-    keys = dict.fromkeys(key for record in records for key, value in record.items() if isinstance(value, int | float))
-    return {key: [one.get(key) if isinstance(one.get(key), int | float) else None for one in records] for key in keys}
-
-
-def _asset(name: str) -> str:
-    return files("runner.compare").joinpath(name).read_text(encoding="utf-8")
+def _svg(chart: charts.Chart, inches: tuple[float, float]) -> str:
+    """matplotlib escapes the text in it."""
+    document = charts.drawn(chart, "svg", inches).decode()
+    return document[document.index("<svg") :]

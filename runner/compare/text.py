@@ -1,29 +1,125 @@
-"""The comparison in words and tables, for the terminal and for the page."""
+"""The comparison in words and tables, for the terminal, the page and a paper."""
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from runner.compare.answer import answer, mean_and_spread
 from runner.compare.comparison import run_table
+from runner.compare.experiments import grouped
+from runner.compare.results import Results
+from runner.compare.settings import REPEATS, name_of, shared_labels
 from runner.contracts import Config
-from runner.text import shown, table
+from runner.records.checks.facts import listed
+from runner.records.outputs import write_output
+from runner.records.tables import write_table
+from runner.text import counted, first_few, shown, table
 
 Table = list[list[str]]
 
+TABLE_SUFFIXES = (".csv", ".md", ".tex")
+MAX_DETAILED_RUNS = 8
+MAX_PRINTED_SETTINGS = 30
+MAX_PRINTED_METRICS = 4
+HEADINGS = {"name": "run", "rows_per_second": "rows/s", "speedup": "speed-up", "waiting_share": "waiting"}
+SPELT = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
+LATEX = {ord(sign): f"\\text{name}{{}}" for sign, name in SPELT.items()} | {
+    ord(sign): f"\\{sign}" for sign in "&%$#_{}"
+}
 
-def as_text(comparison: Config) -> str:
-    lines = [_printable("  " * depth + line) for depth, line in findings(comparison)]
-    parts = [_printable(comparison["headline"]), "\n".join(lines)]
+
+def as_text(comparison: Config, results: Results) -> str:
+    parts = [printable(comparison["headline"]), results_text(results)]
+    if len(results.runs) > MAX_DETAILED_RUNS:
+        lines = [*verdicts(comparison, results), "For each run's details, add --html FILE or --csv FILE."]
+        return "\n\n".join([*parts, "\n".join(map(printable, lines))])
+    parts.append("\n".join(printable("  " * depth + line) for depth, line in findings(comparison)))
     header, rows = run_table(comparison)
-    runs = [[heading(key) for key in header], *([cell(value) for value in row] for row in rows)]
+    runs = [list(map(heading, header)), *(list(map(cell, row)) for row in rows)]
     # Two tables, since one would be wider than most terminals.
     split = header.index("rows_seen") + 1
     tables = [
-        *side_tables(comparison),
+        *side_tables(comparison, results),
         ("Runs", [row[:split] for row in runs]),
         ("Results", [[row[0], *row[split:]] for row in runs]),
     ]
-    parts += [f"{title}\n{table([list(map(_printable, row)) for row in rows], '  ')}" for title, rows in tables]
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(filter(None, [*parts, *(_titled(*one) for one in tables)]))
+
+
+def results_text(results: Results) -> str:
+    tables = result_tables(results, MAX_PRINTED_METRICS)
+    parts = [_titled(title, rows[: MAX_PRINTED_SETTINGS + 1]) for title, rows in tables]
+    if (more := len(results.settings) - MAX_PRINTED_SETTINGS) > 0:
+        parts[0] += f"\n  and {counted(more, 'more setting')}"
+    return "\n\n".join(["\n".join(map(printable, answer(results))), *parts])
+
+
+def result_tables(results: Results, max_metrics: int | None = None) -> list[tuple[str, Table]]:
+    """The table of results for reading: its scores, and apart from them any times."""
+    metrics, settings = results.metrics[:max_metrics], results.settings
+    scores = [
+        [*row.labels.values(), cell(len(row.counted)), cell(row.failed)]
+        + [mean_and_spread(row.metrics.get(name)) for name in metrics]
+        for row in settings
+    ]
+    over = max(settings, key=lambda row: len(row.counted)).over
+    title = "Settings, best first" if over == "runs" else f"Over {over}: mean ± standard deviation, best first"
+    tables = [(title, [[*results.keys, "count", "failed", *metrics], *scores])]
+    if results.times:
+        title = "Speed, against the smallest layout" if "speedup" in results.times else "Speed"
+        if results.target:
+            goal, value = results.target
+            title += f". The target is {goal.metric} {'≥' if goal.higher_is_better else '≤'} {value:g}"
+        times = [[*row.labels.values(), *(_time(key, row.times.get(key)) for key in results.times)] for row in settings]
+        tables.append((title, [[*results.keys, *map(heading, results.times)], *times]))
+    return tables
+
+
+def write_results(path: Path, results: Results) -> None:
+    if path.suffix == ".csv":
+        return write_table(path, *results.table())
+    header, rows = results.table(results.criterion.shown)  # All metrics would fit on no page.
+    cells = [[printable(cell(value)) for value in row] for row in (header, *rows)]
+    sides = ["l"] * len(results.keys) + ["r"] * (len(header) - len(results.keys))
+    if path.suffix == ".md":
+        lines = [[re.sub(r"[\\|*`<>\[\]&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text) for text in row] for row in cells]
+        lines.insert(1, ["---" if side == "l" else "--:" for side in sides])
+        return write_output(path, "".join(f"| {' | '.join(line)} |\n" for line in lines))
+    top, *body = (" & ".join(map(_latex, row)) + r" \\" for row in cells)
+    parts = [rf"\begin{{tabular}}{{{''.join(sides)}}}", r"\hline", top, r"\hline", *body, r"\hline", r"\end{tabular}"]
+    write_output(path, "\n".join(parts) + "\n")
+
+
+def _latex(text: str) -> str:
+    """The line before would take a leading [ or * for its option."""
+    return "{}" * text.startswith(("[", "*")) + text.translate(LATEX)
+
+
+def verdicts(comparison: Config, results: Results) -> list[str]:
+    """Whether the runs of each experiment have equal bits, in one line for each kind of cause."""
+    experiments, labels = comparison["experiments"], _labels(results)
+    equal = [names for experiment in experiments for names in experiment["identical"]]
+    lines = []
+    if equal:
+        runs, sets = counted(sum(map(len, equal)), "run"), counted(len(equal), "set")
+        lines.append(f"Equal bits: {runs} share their weights with others of their experiment, in {sets}.")
+    causes = [
+        (found["run"], cause)
+        for experiment in experiments
+        for found in experiment["differences"]
+        for cause in found["causes"]
+    ]
+    explained = {run for run, cause in causes if cause["kind"] in ("staleness", "dropped_slices")}
+    causes = [(run, cause) for run, cause in causes if cause["kind"] != "inexact" or run not in explained]
+    for alike in grouped(causes, lambda pair: pair[1]["kind"]):
+        names = list({run: None for run, _ in alike})
+        shared = name_of(shared_labels([labels[name] for name in names]))
+        subject = counted(len(names), "run") + (f" with {shared}" if shared else "")
+        lines.append(f"Other bits in {subject}{', for example' if len(names) > 1 else ''}: {alike[0][1]['text']}")
+    if files := list(comparison["sources"]):
+        lines.append(f"The runs had different code, in {listed(files)}.")
+    return lines or ["No two runs are of one experiment, so their bits are not compared."]
 
 
 def findings(comparison: Config) -> list[tuple[int, str]]:
@@ -33,7 +129,9 @@ def findings(comparison: Config) -> list[tuple[int, str]]:
     lines = []
     for experiment in comparison["experiments"]:
         label = f"{experiment['id']}: " if len(comparison["experiments"]) > 1 else ""
-        lines += [(0, f"{label}{_listed(names)} are identical.") for names in experiment["identical"]]
+        lines += [
+            (0, f"{label}{', '.join(same[:-1])} and {same[-1]} are identical.") for same in experiment["identical"]
+        ]
         lines += [(0, label + text) for text in experiment["unfinished"]]
         for found in experiment["differences"]:
             lines += [(0, f"{label}{found['run']} against {found['against']}:"), (1, found["text"])]
@@ -41,11 +139,14 @@ def findings(comparison: Config) -> list[tuple[int, str]]:
     return lines
 
 
-def side_tables(comparison: Config) -> list[tuple[str, Table]]:
-    """The settings, source files and layouts that differ, and the means over seeds and folds, with header rows."""
-    tables = []
+def side_tables(comparison: Config, results: Results) -> list[tuple[str, Table]]:
+    """The settings, source files and layouts that differ, with header rows."""
+    tables, labels = [], _labels(results)
     if settings := comparison["settings"]:
-        names = [f"{experiment['id']}: {_few(experiment['runs'])}" for experiment in comparison["experiments"]]
+        names = [
+            f"{one['id']}: {name_of(shared_labels([labels[run] for run in one['runs']])) or first_few(one['runs'], 3)}"
+            for one in comparison["experiments"]
+        ]
         tables.append(("Settings that differ, after scaling", _matrix("experiment", names, settings)))
     names = [run["name"] for run in comparison["runs"]]
     if sources := comparison["sources"]:
@@ -53,19 +154,11 @@ def side_tables(comparison: Config) -> list[tuple[str, Table]]:
         tables.append(("Source files that differ, by their hashes", _matrix("run", names, hashes)))
     if layout := comparison["layout"]:
         tables.append(("Layout, which is no part of the experiment", _matrix("run", names, layout)))
-    for over in filter(comparison.get, ("seeds", "folds")):
-        families = comparison[over]
-        keys = list(dict.fromkeys(key for family in families for key in family["metrics"]))
-        rows = [
-            [_few(family["runs"]), shown(family[over]), *(_spread(family["metrics"].get(key)) for key in keys)]
-            for family in families
-        ]
-        tables.append((f"Over {over}: mean ± standard deviation", [["runs", over, *keys], *rows]))
     return tables
 
 
 def heading(key: str) -> str:
-    return {"name": "run", "rows_seen": "rows seen", "rows_per_second": "rows/s"}.get(key, key)
+    return HEADINGS.get(key, key if "/" in key else key.replace("_", " "))
 
 
 def cell(value: Any) -> str:
@@ -76,26 +169,29 @@ def cell(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _matrix(corner: str, names: list[str], values: Config) -> Table:
+def printable(text: str) -> str:
+    """A name may hold a line break or a terminal's control codes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _time(key: str, value: float | None) -> str:
+    formats = {"speedup": "{:.2f}×", "efficiency": "{:.0%}", "waiting_share": "{:.0%}"}
+    return formats[key].format(value) if key in formats and value is not None else cell(value)
+
+
+def _labels(results: Results) -> dict[str, dict[str, str]]:
+    """By the run's name, with its seed and its fold if they vary."""
+    varying = [key for key in REPEATS.values() if len({run.typed[key] for run in results.runs}) > 1]
+    return {
+        run.name: row.labels | {key: run.typed[key] for key in varying} for row in results.settings for run in row.runs
+    }
+
+
+def _titled(title: str, rows: Table) -> str:
+    return f"{printable(title)}\n{table([list(map(printable, row)) for row in rows], '  ')}"
+
+
+def _matrix(corner: str, names: Sequence[str], values: Config) -> Table:
     """With the longer side downwards."""
     rows = [[corner, *names], *([key, *map(shown, row)] for key, row in values.items())]
     return rows if len(values) >= len(names) else [list(column) for column in zip(*rows, strict=True)]
-
-
-def _spread(metric: Config | None) -> str:
-    if metric is None:
-        return "-"
-    return "nan" if metric["mean"] is None else f"{cell(metric['mean'])} ± {metric['std']:.2g}"
-
-
-def _listed(names: Sequence[str]) -> str:
-    return f"{', '.join(names[:-1])} and {names[-1]}"
-
-
-def _few(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2} more"
-
-
-def _printable(text: str) -> str:
-    """A name may hold a line break or a terminal's control codes."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -52,6 +52,8 @@ class Assignment:
     logger_client: ClientInfo | None = None
     unset: list[str] = field(default_factory=list)
     """The keys under `batch` that the data's loaders decide, if it has any."""
+    monitor: Config | None = None
+    """As in `Job`."""
     logs_replicas: bool = False
     """Whether their number may change, so that the history gives it."""
     run_folder: str | None = None

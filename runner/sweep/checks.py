@@ -18,7 +18,7 @@ class Checks:
     def __init__(self, entries: Sequence[Entry], check: Callable[[Entry], tuple[DictConfig, Job]]) -> None:
         self.pending = deque(entries[place] for place in checking_order([entry.overrides for entry in entries]))
         self._total, self._check = len(entries), check
-        self._reached: set[int] = set()
+        self._reached: set[Entry] = set()
         self._shown: set[str] = set()
         self._console = Console(bar=False)  # The running job has the bar.
 
@@ -27,13 +27,13 @@ class Checks:
         return self._check(self.pending.popleft())[1]
 
     def meanwhile(self) -> None:
-        if (entry := self.pending.popleft()).number not in self._reached:
+        if (entry := self.pending.popleft()) not in self._reached:
             self._checked(entry)
         self._console.progress("Checking", self._total - len(self.pending), self._total, "job")
 
     def at_its_turn(self, entry: Entry) -> tuple[DictConfig, Job] | None:
         """The job to start. Composing it again costs less than keeping thousands, and sees its folder as it is now."""
-        self._reached.add(entry.number)
+        self._reached.add(entry)
         return self._checked(entry)
 
     def _checked(self, entry: Entry) -> tuple[DictConfig, Job] | None:

@@ -5,19 +5,23 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice, product
 
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
+from omegaconf import DictConfig, OmegaConf
 
+from runner.config.composition.explain import explained
+from runner.config.identity import key_of
 from runner.config.limits import MOST_JOBS
+from runner.config.validate import GROUPS
 from runner.errors import InputError
+from runner.internals.hydra import Loader
 
 # Counts rather than times, so that every task of a cluster refuses the same sweeps.
 MOST_CHECKED_WHOLE = 24
 CHECKED_FIRST = 10
 
 
-def axes(params: Mapping[str, str], arguments: Sequence[str], loader: ConfigLoader) -> list[Override]:
+def axes(params: Mapping[str, str], arguments: Sequence[str], loader: Loader) -> list[Override]:
     """The overrides that count. As in Hydra, a later one replaces that of the same key, the recipe's included.
 
     A mapping does not replace an earlier argument, as Hydra would have it, since in a single run the two are merged.
@@ -44,6 +48,42 @@ def _values(override: Override) -> list[str]:
         raise InputError(f"{override.input_line} is no list of values. List them, or choose hydra/sweeper=optuna.")
     values = override.sweep_string_iterator() if override.is_sweep_override() else [override.get_value_element_as_str()]
     return [f"{override.get_key_element()}={value}" for value in values]
+
+
+class OptionalKeys:
+    """A key that only some choices of a swept group have, such as strategy.mode, applies to the jobs that have it.
+
+    One that no choice has is left in, so that a misspelt key is still refused.
+    """
+
+    def __init__(self, overrides: Sequence[Override], loader: Loader, config: DictConfig) -> None:
+        self._loader, self._config = loader, config
+        groups = [one for one in overrides if loader.repository.group_exists(one.key_or_group)]
+        # A mapping sets keys, and chooses nothing.
+        self._choices = {one.get_key_element(): values for one in groups if "={" not in str(values := _values(one))}
+        self._swept = [group for group, values in self._choices.items() if len(values) > 1]
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
+
+    def applying(self, job: Sequence[str]) -> tuple[str, ...]:
+        return tuple(item for item in job if self._applies(item.partition("=")[0], job))
+
+    def _applies(self, key: str, job: Sequence[str]) -> bool:
+        # A recipe, or a group of the user's own, may bring any key.
+        deciding = [group for group in self._swept if key.startswith(f"{group}.") or group not in GROUPS]
+        if not deciding or key != key_of(key) or key in self._choices:
+            return True
+        choices = [self._choices[group] for group in deciding]
+        own = tuple(item for item in job if any(item in values for values in choices))
+        return self._has(key, own) or not any(self._has(key, other) for other in product(*choices))
+
+    def _has(self, key: str, chosen: tuple[str, ...]) -> bool:
+        if chosen not in self._composed:
+            others = [values[0] for values in self._choices.values() if values and not set(values) & set(chosen)]
+            with explained(self._loader):
+                self._composed[chosen] = self._loader.load_sweep_config(self._config, [*others, *chosen])
+        owner, _, name = key.rpartition(".")
+        node = OmegaConf.select(self._composed[chosen], owner, throw_on_resolution_failure=False)
+        return isinstance(node, DictConfig) and name in node.keys()  # noqa: SIM118
 
 
 def check_size(overrides: Sequence[Override]) -> None:

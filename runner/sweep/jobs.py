@@ -1,14 +1,16 @@
 """A sweep's jobs, and the check of each."""
 
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from runner.compare.runs import Typed
+from runner.compare.settings import REPEATS
 from runner.config.composition.compose import Composer, overrides_of, typed
 from runner.config.composition.explain import explained
 from runner.config.identity import key_of
@@ -17,24 +19,42 @@ from runner.contracts import Config
 from runner.errors import InputError
 from runner.launch.interruption import Interruption
 from runner.launch.local.spawner import Spawner
-from runner.records.folder import SUMMARY, StoredRun
 from runner.records.run import Ended
-from runner.resume.changes import carry_on
+from runner.sweep import grid
+from runner.sweep.folders import Folders, take_up
 from runner.sweep.objective import check_objective
 
 NOT_STARTED = "not started"
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """One job of a sweep. It holds no config, since a sweep may have very many."""
 
-    number: int
-    name: str
+    place: int
+    """Among this command's jobs. It is Hydra's job number."""
     overrides: Sequence[str]
+    labels: dict[str, str]
+    """Its value of each swept key."""
+    folder: str | None = None
+    """Known from its first check."""
     ended: Ended | None = None
     fault: str | None = None
     """What is wrong with its config, if that was found after the sweep began."""
+
+    @property
+    def number(self) -> int:
+        """That of its folder, which differs from its place once the sweep has grown."""
+        name = os.path.basename(self.folder or "")
+        return int(name) if name.isdecimal() else self.place
+
+    @property
+    def name(self) -> str:
+        return " ".join(map("=".join, self.labels.items())) or f"job {self.place}"
+
+    @property
+    def setting(self) -> str:
+        return " ".join("=".join(pair) for pair in self.labels.items() if pair[0] not in REPEATS.values()) or "all"
 
     @property
     def summary(self) -> Config:
@@ -50,44 +70,45 @@ class Sweep:
     def __init__(self, composer: Composer, config: DictConfig, spawner: Spawner, interruption: Interruption) -> None:
         self.composer, self.config, self.spawner, self.interruption = composer, config, spawner, interruption
         self.entries: list[Entry] = []
-        self.folder = "."
-        self._owners: dict[str, int] = {}
-        """The number of the job that has each run folder."""
+        self.folder, self.folders = ".", Folders()
+        params = config.hydra.sweeper.get("params") or {}
+        self.axes = grid.axes(params, overrides_of(config.hydra), composer.loader)
+        keys = [(key_of(str(axis.input_line)), axis.is_sweep_override()) for axis in self.axes]
+        self._fixed = {key for key, is_swept in keys if not is_swept} - {key for key, is_swept in keys if is_swept}
+        self._optional_keys = grid.OptionalKeys(self.axes, composer.loader, config)
 
-    def proposed(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[Entry]:
-        """A batch of jobs from the sweeper, each named by the overrides that vary."""
-        given = OverridesParser.create().parse_overrides(overrides_of(self.config.hydra))
-        fixed = {key_of(str(override.input_line)) for override in given if not override.is_sweep_override()}
-        fixed -= {key_of(str(override.input_line)) for override in given if override.is_sweep_override()}
-        entries = []
-        for number, overrides in enumerate(job_overrides, first_number):
-            name = " ".join(typed(item) for item in overrides if key_of(item) not in fixed)
-            entries.append(Entry(number, name or f"job {number}", overrides))
-        return entries
+    def proposed(self, job_overrides: Sequence[Sequence[str]]) -> list[Entry]:
+        """One for each job in a batch from the sweeper. Jobs that have the same overrides share theirs."""
+        batch = [self._optional_keys.applying(overrides) for overrides in job_overrides]
+        entries = {}
+        for place, overrides in enumerate(dict.fromkeys(batch), len(self.entries)):
+            labels = Typed([typed(item) for item in overrides if key_of(item) not in self._fixed]).values
+            entries[overrides] = Entry(place, overrides, labels)
+        return [entries[overrides] for overrides in batch]
 
     def check(self, entry: Entry) -> tuple[DictConfig, Job]:
+        composed, job = self._compose(entry)
+        if entry.folder is None:
+            entry.folder = self.folders.claim(job, entry.labels, lambda number: _folder(composed, number))
+            if entry.folder != job.folder or composed.hydra.job.num != entry.place:
+                composed, job = self._compose(entry)  # Its config may name its folder.
+        take_up(job)
+        return composed, job
+
+    def _compose(self, entry: Entry) -> tuple[DictConfig, Job]:
         with explained(self.composer.loader):
             composed = self.composer.loader.load_sweep_config(self.config, list(entry.overrides))
-            with open_dict(composed):
-                composed.hydra.job.id = composed.hydra.job.num = entry.number
-            folder, subfolder = str(composed.hydra.sweep.dir), str(composed.hydra.sweep.subdir)
-        job = self.composer.job(composed, f"{folder}/{subfolder}", files=False)
+            usual = _folder(composed, entry.place)
+        job = self.composer.job(composed, entry.folder or usual, files=False)
         if job.config["resume"]:
             raise InputError("A sweep takes no resume. To continue one, run it again with the same hydra.sweep.dir.")
-        job.sweep, job.name = folder, entry.name
-        if (twin := self._owners.setdefault(job.folder, entry.number)) != entry.number:
-            raise InputError(
-                f"Jobs {twin} and {entry.number} would share the folder {job.folder}.\n"
-                "Put what varies, or ${hydra.job.num}, into hydra.sweep.subdir."
-            )
-        take_up(job)
+        job.sweep, job.name, job.setting = str(composed.hydra.sweep.dir), entry.name, entry.setting
         return composed, job
 
     def add(self, entries: Sequence[Entry], first: Job) -> None:
         """Take in a batch that is fit to start. `first` is its first job."""
         if not self.entries:
-            if "direction" in self.config.hydra.sweeper:
-                check_objective(self.config.hydra.sweeper, first, self.spawner)
+            check_objective(self.config.hydra, first, self.spawner)
             self.folder = first.sweep or "."
         self.entries += entries
 
@@ -96,13 +117,11 @@ class Sweep:
             raise KeyboardInterrupt
 
 
-def take_up(job: Job) -> None:
-    """A sweep that is run again into its folder continues the run that each job left there."""
-    if (job.placement is None or job.placement.index == 0) and (Path(job.folder) / SUMMARY).exists():
-        try:
-            carry_on(job, StoredRun(job.folder, job.folder))
-        except InputError as error:
-            raise InputError(f"{error}\nFor another sweep, set hydra.sweep.dir to a new folder.") from error
+def _folder(composed: DictConfig, number: int) -> str:
+    """Give the job this number, and return the folder that Hydra would choose for it."""
+    with read_write(composed.hydra), open_dict(composed):
+        composed.hydra.job.id = composed.hydra.job.num = number
+    return os.path.abspath(f"{composed.hydra.sweep.dir}/{composed.hydra.sweep.subdir}")
 
 
 def failure(job: Job, message: str) -> Ended:
@@ -111,7 +130,6 @@ def failure(job: Job, message: str) -> Ended:
 
 
 def job_return(composed: DictConfig, ended: Ended) -> JobReturn:
-    """Its value is the monitored metric, which is what a sweeper such as Optuna's optimises."""
     returned = JobReturn(
         overrides=ended.job.overrides,
         cfg=OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]),
@@ -119,5 +137,11 @@ def job_return(composed: DictConfig, ended: Ended) -> JobReturn:
         working_dir=ended.job.working_folder,
         status=JobStatus.COMPLETED,
     )
-    returned.return_value = ended.summary.get("metrics", {}).get(ended.summary.get("monitor", {}).get("name"))
+    returned.return_value = objective(ended)
     return returned
+
+
+def objective(ended: Ended) -> float | None:
+    """The monitored metric, which a sweeper such as Optuna's optimises. None fails a trial, and NaN would fail all."""
+    value = ended.summary.get("metrics", {}).get(ended.summary.get("monitor", {}).get("name"))
+    return value if value is not None and math.isfinite(value) else None

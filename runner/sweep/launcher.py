@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from runner.runtime.gpus import listed
 from runner.sweep.checks import Checks
 from runner.sweep.gpus import Gpus
 from runner.sweep.grid import CHECKED_FIRST, MOST_CHECKED_WHOLE
+from runner.sweep.halving import halve, has_passed
 from runner.sweep.jobs import Entry, Sweep, failure, job_return
 
 POLL_SECONDS = 0.1
@@ -37,19 +39,24 @@ class Running(NamedTuple):
 
 
 class SweepLauncher(Launcher):
-    def __init__(self, n_jobs: int) -> None:
-        self.n_jobs = n_jobs
+    def __init__(self, n_jobs: int, halving: int | None = None) -> None:
+        self.n_jobs, self.halving = n_jobs, halving
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         if type(self.n_jobs) is not int or self.n_jobs < 1:
             raise InputError(
                 f"hydra.launcher.n_jobs={self.n_jobs} is not valid. Give the number of jobs to run at once."
             )
+        if self.halving is not None and (type(self.halving) is not int or self.halving < 2):
+            raise InputError(
+                f"hydra.launcher.halving={self.halving} is not valid. Give a whole number from 2: 3 keeps a third."
+            )
         self.callbacks = hydra_context.callbacks
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         sweep = Sweep.current
-        entries = sweep.proposed(job_overrides, initial_job_idx)
+        proposed = sweep.proposed(job_overrides)
+        entries = list(dict.fromkeys(proposed))
         checks = Checks(entries, partial(self._check, sweep))
         now = len(entries) if len(entries) <= MOST_CHECKED_WHOLE else CHECKED_FIRST
         if now < len(entries):
@@ -59,9 +66,17 @@ class SweepLauncher(Launcher):
             jobs.append(checks.beforehand())
             sweep.stop_if_signalled()
         sweep.add(entries, jobs[0])
-        returns = self._run_all(sweep, deque(entries), checks)
-        sweep.stop_if_signalled()
-        return [returns[entry.number] for entry in entries]
+        returns: dict[Entry, JobReturn] = {}
+
+        def train(some: Sequence[Entry], pause_at: float | None) -> None:
+            returns.update(self._run_all(sweep, deque(some), checks, pause_at))
+            sweep.stop_if_signalled()
+
+        if self.halving:
+            halve(entries, self.halving, train)
+        else:
+            train(entries, None)
+        return [returns[entry] for entry in proposed]
 
     def _check(self, sweep: Sweep, entry: Entry) -> tuple[DictConfig, Job]:
         composed, job = sweep.check(entry)
@@ -70,21 +85,34 @@ class SweepLauncher(Launcher):
                 f"hydra.launcher.n_jobs={self.n_jobs} would put several jobs on the hosts of {job.placement.name}.\n"
                 "Leave it at 1, or submit the sweep with hydra/launcher=submitit_slurm."
             )
+        if self.halving and job.placement and len(job.placement.tasks) > 1 and not job.placement.commands:
+            raise InputError(
+                f"hydra.launcher.halving={self.halving} needs one command that leads all jobs, and each task of "
+                f"{job.placement.name} runs its own.\nLeave it out, or start the sweep in one task."
+            )
         return composed, job
 
-    def _run_all(self, sweep: Sweep, waiting: deque[Entry], checks: Checks) -> dict[int, JobReturn]:
+    def _run_all(
+        self, sweep: Sweep, waiting: deque[Entry], checks: Checks, pause_at: float | None
+    ) -> dict[Entry, JobReturn]:
         """Jobs run in threads. Hydra's state is global, so this thread does all the composing, between its polls."""
         gpus = Gpus(listed() if self.n_jobs > 1 else [])
         running: dict[Future[Ended], Running] = {}
-        returns: dict[int, JobReturn] = {}
+        returns: dict[Entry, JobReturn] = {}
+        owners: dict[str, Entry] = {}
+        twins: dict[Entry, Entry] = {}
         ready: tuple[DictConfig, Job] | None = None
         with ThreadPoolExecutor(self.n_jobs) as threads:
             while running or (waiting and not sweep.interruption.number):
                 while waiting and len(running) < self.n_jobs and not sweep.interruption.number:
                     if not (ready := ready or checks.at_its_turn(waiting[0])):
-                        returns[waiting.popleft().number] = JobReturn(status=JobStatus.COMPLETED)
+                        returns[waiting.popleft()] = JobReturn(status=JobStatus.COMPLETED)
                         break
                     composed, job = ready
+                    if (owner := owners.setdefault(job.folder, waiting[0])) is not waiting[0]:  # An equal job.
+                        twins[waiting.popleft()], ready = owner, None
+                        continue
+                    job.mode = replace(job.mode, pause_at=pause_at)
                     on_cpu = job.config["trainer"]["accelerator"] == "cpu"
                     if (taken := gpus.take(0 if on_cpu else Batching.of(job.config).replicas)) is None:
                         break
@@ -101,14 +129,19 @@ class SweepLauncher(Launcher):
                     entry, composed, _, taken = running.pop(future)
                     entry.ended = future.result()
                     gpus.give_back(taken)
-                    returns[entry.number] = job_return(composed, entry.ended)
-                    self.callbacks.on_job_end(config=composed, job_return=returns[entry.number])
+                    returns[entry] = job_return(composed, entry.ended)
+                    self.callbacks.on_job_end(config=composed, job_return=returns[entry])
                 for one in running.values():
                     one.stop.number = one.stop.number or sweep.interruption.number
                     one.stop.urgent = sweep.interruption.urgent
+        for entry, owner in twins.items():
+            if owner.ended:
+                entry.ended, returns[entry] = owner.ended, returns[owner]
         return returns
 
     def _run(self, sweep: Sweep, entry: Entry, job: Job, stop: Interruption) -> Ended:
+        if job.earlier and job.mode.pause_at and has_passed(job, job.earlier, job.mode.pause_at):
+            return Ended(job, 0, job.earlier)
         console = Console(prefix=f"[{entry.number}] " if self.n_jobs > 1 else "")
         if self.n_jobs == 1:
             console.say()

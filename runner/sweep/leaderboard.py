@@ -1,95 +1,91 @@
-"""The table with which a sweep ends: its jobs, best first."""
+"""The tables with which a sweep ends: its jobs, and then its settings, best first."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.contracts import Config
+from runner.compare.answer import answer
+from runner.compare.listing import cell
+from runner.compare.results import Criterion, Results
+from runner.compare.runs import ComparedRun, Typed, load
+from runner.compare.text import results_text
 from runner.records.checks.facts import differing_sources, listed
+from runner.records.folder import SUMMARY
 from runner.records.tables import write_table
 from runner.records.terminal.console import Console
 from runner.records.tracker import Tracker, run_info
-from runner.sweep.jobs import NOT_STARTED, Entry
-from runner.sweep.means import means_table
-from runner.text import number, shown_path, table
+from runner.sweep.jobs import NOT_STARTED, Entry, Sweep
+from runner.text import shown_path, table
 
 TABLE = "sweep.csv"
 MEANS = "means.csv"
-MOST_UNSTARTED_SHOWN = 10
+MAX_UNSTARTED_SHOWN = 10
 
 
-def show(
-    entries: Sequence[Entry],
-    families: Sequence[Config],
-    sweep_folder: str,
-    console: Console,
-    hurried: Callable[[], bool],
-) -> None:
-    """Print the table, write it to the sweep's folder and give it to the logger. `families` are for `means_table`."""
-    metric, higher_is_better = _criterion([entry.summary for entry in entries])
-    ranked = sorted(entries, key=lambda entry: _place(entry.summary, metric, higher_is_better))
-    header, rows = _table(ranked, metric)
-    folder = Path(sweep_folder).absolute()
-    cells = [[_cell(value) for value in row] for row in rows]
+def show(sweep: Sweep, console: Console) -> None:
+    """Print the tables, write them to the sweep's folder, and give that of the jobs to the logger."""
+    entries, folder = sweep.entries, Path(sweep.folder).absolute()
+    criterion = Criterion.of([entry.summary for entry in entries])
+
+    def rank(entry: Entry) -> tuple[bool, float, int]:
+        summary = entry.summary
+        cost = criterion.cost(summary.get("metrics", {}).get(criterion.metric))
+        return summary.get("status") != "finished", cost, -summary.get("steps", 0) * (summary.get("status") == "pruned")
+
+    ranked = sorted(entries, key=rank)
+    header, rows = _table(ranked, criterion)
+    cells = [list(map(cell, row)) for row in rows]
     started = [row for row, entry in zip(cells, ranked, strict=True) if entry.ended or entry.fault]
-    if (unstarted := len(cells) - len(started)) > MOST_UNSTARTED_SHOWN:
+    if (unstarted := len(cells) - len(started)) > MAX_UNSTARTED_SHOWN:
         console.say(f"\n{table([header, *started])}\n{unstarted:,} jobs were {NOT_STARTED}.")
     else:
         console.say(f"\n{table([header, *cells])}")
-    if families:
-        titles, means = means_table(families, entries, header[3:-1], higher_is_better)
-        console.say(f"\n{table([titles, *([_cell(value) for value in row] for row in means)])}")
-        write_table(folder / MEANS, titles, means)
     for entry in entries:
         if error := entry.summary.get("error"):
             lines = error.splitlines()
             console.say(f"Job {entry.number} failed: {lines[-1] if 'Traceback' in error else lines[0]}")
+    write_table(folder / TABLE, header, rows)
+    if not sweep.interruption.number:
+        _show_settings(sweep, folder, console)
     if files := differing_sources([entry.summary for entry in entries]):
         console.warn(
             f"Warning: the jobs ran different code, in {listed(list(files))}.\n"
             "To rank them by their settings alone, run the sweep again in a new folder."
         )
     console.say(f"The sweep is in {shown_path(folder)}. For more, give that folder to: python -m runner compare")
-    write_table(folder / TABLE, header, rows)
     ended = (entry.ended for entry in ranked if entry.ended)
-    recorded = (one for one in ended if "id" in one.summary and Path(one.job.folder).is_dir())
-    if best := next(recorded, None):
+    if best := next((one for one in ended if "id" in one.summary and Path(one.job.folder).is_dir()), None):
         run = run_info(best.job, best.summary, Path(best.job.folder))
-        if line := Tracker(run.config["logger"], console.warn).publish_table(run, header, rows, hurried):
+        tracker = Tracker(run.config["logger"], console.warn)
+        if line := tracker.publish_table(run, header, rows, lambda: sweep.interruption.urgent):
             console.say(line)
 
 
-def _place(summary: Config, metric: str, higher_is_better: bool) -> tuple[bool, float]:
-    """A key that sorts finished jobs first, and then by the metric. Those without a value come last."""
-    unfinished, value = summary.get("status") != "finished", summary.get("metrics", {}).get(metric)
-    if not isinstance(value, int | float) or math.isnan(value):
-        return unfinished, math.inf
-    return unfinished, -value if higher_is_better else value
-
-
-def _table(entries: Sequence[Entry], metric: str) -> tuple[list[str], list[list[Any]]]:
-    """A header and rows, with the metric and its counterpart on the test rows if any job has them."""
+def _table(entries: Sequence[Entry], criterion: Criterion) -> tuple[list[str], list[list[Any]]]:
     recorded = {name for entry in entries for name in entry.summary.get("metrics", {})}
-    columns = [name for name in dict.fromkeys([metric, metric.replace("val/", "test/")]) if name in recorded]
+    columns = [name for name in criterion.shown if name in recorded]
     rows = []
     for entry in entries:
         summary = entry.summary
         values = [summary.get("metrics", {}).get(name) for name in columns]
-        status = summary.get("status", "failed")
-        rows.append([entry.number, entry.name, status, *values, summary.get("fingerprint")])
+        rows.append([entry.number, entry.name, summary.get("status", "failed"), *values, summary.get("fingerprint")])
     return ["job", "name", "status", *columns, "fingerprint"], rows
 
 
-def _criterion(summaries: Sequence[Config]) -> tuple[str, bool]:
-    """The monitored metric, or the test loss where the data has no validation rows."""
-    for summary in summaries:
-        if (monitor := summary.get("monitor")) and monitor["name"] in summary.get("metrics", {}):
-            return monitor["name"], monitor["higher_is_better"]
-    return "test/loss", False
-
-
-def _cell(value: Any) -> str:
-    if value is None:
-        return ""
-    return number(value) if isinstance(value, float) else str(value)
+def _show_settings(sweep: Sweep, folder: Path, console: Console) -> None:
+    """Of all runs in the sweep's folder, as `compare` shows them. A job that left none has failed."""
+    recorded = {entry: entry.folder for entry in sweep.entries if entry.folder and Path(entry.folder, SUMMARY).exists()}
+    runs = load([*recorded.values(), *sweep.folders.stored], console.warn)
+    runs += [
+        ComparedRun(entry.name, folder, entry.summary, Typed(entry.overrides))
+        for entry in sweep.entries
+        if entry not in recorded and entry.summary.get("status") == "failed"
+    ]
+    if len(runs) < 2:
+        return
+    results = Results(runs)
+    header, rows = results.table()
+    named = ([setting.name, setting.over, *row] for setting, row in zip(results.settings, rows, strict=True))
+    write_table(folder / MEANS, ["jobs", "over", *header], named)
+    adds_to_the_jobs = results.times or len(rows) != len(sweep.entries)
+    console.say("\n" + (results_text(results) if adds_to_the_jobs else "\n".join(answer(results))) + "\n")

@@ -1,5 +1,8 @@
-"""Checking what an optimising sweeper, such as Optuna's, is asked to optimise."""
+"""What a search optimises, be it Optuna's or halving, and how a stored Optuna study goes on."""
 
+from typing import Any
+
+from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from runner.config.job import Job
@@ -9,19 +12,37 @@ from runner.launch.local.spawner import Spawner
 from runner.records.terminal.console import Console
 
 
-def check_objective(sweeper: DictConfig, job: Job, spawner: Spawner) -> None:
+def check_objective(hydra: DictConfig, job: Job, spawner: Spawner) -> None:
     """Optuna minimises unless told otherwise, and would happily find the lowest accuracy."""
-    direction = getattr(sweeper.direction, "name", sweeper.direction)
+    direction, halving = hydra.sweeper.get("direction"), hydra.launcher.get("halving")
+    if direction is None and not halving:
+        return
+    if direction is not None and halving:
+        raise InputError(
+            f"hydra.launcher.halving={halving} ranks all jobs at each rung, and Optuna proposes them in turn.\n"
+            "Leave out one of the two."
+        )
     facts = dry_run(job, spawner, Console())
     name, higher_is_better = facts["monitor"]["name"], facts["monitor"]["higher_is_better"]
     if name is None or "val" not in facts["data"]:
         raise InputError(
-            "The sweeper optimises task.monitor, a metric of the validation rows, and this experiment has none.\n"
+            f"{'hydra.launcher.halving' if halving else 'The sweeper'} optimises task.monitor, a metric of the "
+            "validation rows, and this experiment has none.\n"
             "Give the data a val split, and set task.monitor=val/loss or another."
         )
-    right = "maximize" if higher_is_better else "minimize"
-    if direction != right:
+    direction, right = getattr(direction, "name", direction), "maximize" if higher_is_better else "minimize"
+    if direction not in (None, right):
         raise InputError(
             f"hydra.sweeper.direction={direction} would look for the worst {name}.\n"
             f"Set hydra.sweeper.direction={right}, or name another metric in task.monitor."
         )
+
+
+def reseed(sweeper: Any, settings: DictConfig) -> None:
+    """A stored study keeps no generator, so a seeded sampler would propose the study's first trials again."""
+    if settings.get("storage") and settings.get("study_name") and settings.sampler.get("seed") is not None:
+        import optuna  # It is optional.
+
+        studies = optuna.get_all_study_summaries(sweeper.storage)
+        if done := sum(study.n_trials for study in studies if study.study_name == settings.study_name):
+            sweeper.sampler = instantiate(settings.sampler, seed=settings.sampler.seed + done)

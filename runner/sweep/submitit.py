@@ -3,13 +3,17 @@
 import copy
 import math
 import os
+import re
+import subprocess
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import JobReturn
 from omegaconf import DictConfig, open_dict
 
@@ -26,9 +30,12 @@ from runner.launch.supervisor import supervise
 from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.resume.changes import is_complete
+from runner.sweep.folders import take_up
 from runner.sweep.grid import MOST_CHECKED_WHOLE, checking_order
-from runner.sweep.jobs import Entry, Sweep, failure, job_return, take_up
+from runner.sweep.jobs import Entry, Sweep, failure, job_return
 from runner.sweep.time_limit import saving_first
+
+USUAL_ARRAY_SIZE = 1001  # Slurm's default.
 
 
 @dataclass
@@ -37,7 +44,8 @@ class SubmittedJob:
 
     config_dirs: Sequence[str]
     config_name: str
-    names: dict[int, str | None] = field(default_factory=dict)
+    names: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """That of each job, and of its setting."""
 
     def __call__(self, _: DictConfig) -> dict[str, Any]:
         hydra, console = HydraConfig.get(), Console()
@@ -46,12 +54,14 @@ class SubmittedJob:
         with open_dict(composed):
             composed.hydra.job.id, composed.hydra.job.num = hydra.job.id, hydra.job.num
         if os.environ.get("SLURM_NTASKS") == "1" and hydra.runtime.choices.get("cluster") != "local":
+            if "factor" in composed.scaling:
+                composed.scaling.factor = composed.scaling.factor  # Resolved, since it follows the nodes as typed.
             composed.trainer.nodes = 1  # A strategy with one replica was given one node.
         with Interruption() as interruption, saving_first(interruption), Spawner.kept() as spawner:
             try:
                 job = composer.job(composed, hydra.runtime.output_dir)
                 job.sweep, job.hydra_files = str(hydra.sweep.dir), {}  # Hydra has written those.
-                job.name = self.names.get(hydra.job.num)
+                job.name, job.setting = self.names[hydra.job.num]
                 take_up(job)
                 ended = supervise(job, spawner, console, interruption)
                 result = {"code": ended.code, "summary": ended.summary}
@@ -74,22 +84,27 @@ class Submitter:
 
         self.launcher, self.sweep, self.console = launcher, sweep, Console()
         self.task: SubmittedJob = launcher.task_function
-        self.jobs: dict[int, Job] = {}
-        self.composed: dict[int, DictConfig] = {}
+        self.jobs: dict[Entry, Job] = {}
+        self.composed: dict[Entry, DictConfig] = {}
         watch_the_queue()
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        entries = self.sweep.proposed(job_overrides, initial_job_idx)
-        self._check(entries)
-        for entry in entries:
-            job = self.jobs[entry.number]
+        proposed = self.sweep.proposed(job_overrides)
+        self._check(distinct := list(dict.fromkeys(proposed)))
+        owners = {entry.folder: entry for entry in reversed(distinct)}  # Equal jobs run once.
+        for entry in (entry for entry in distinct if owners[entry.folder] is entry):
+            job = self.jobs[entry]
             if job.earlier and is_complete(job):
                 entry.ended = Ended(job, 0, job.earlier)
             self.console.say(f"{'Skipping finished' if entry.ended else 'Submitting'} job {entry.number}: {entry.name}")
         # Hydra numbers an array's jobs consecutively, so a skipped job ends an array.
-        groups = groupby(entries, lambda entry: None if entry.ended else self._request(self.jobs[entry.number]))
-        arrays = [(request, list(group)) for request, group in groups if request is not None]
-        self.task.names = {entry.number: entry.name for entry in entries}
+        due = {entry: self._request(self.jobs[entry]) for entry in owners.values() if not entry.ended}
+        groups, size = (
+            [(request, list(group)) for request, group in groupby(distinct, due.get) if request],
+            array_size(),
+        )
+        arrays = [(request, group[at : at + size]) for request, group in groups for at in range(0, len(group), size)]
+        self.task.names = {entry.place: (entry.name, entry.setting) for entry in distinct}
         self.sweep.composer.loader.forget()  # It is pickled for each job.
         threads = [threading.Thread(target=self._submit, args=array, daemon=True) for array in arrays]
         for thread in threads:
@@ -100,7 +115,10 @@ class Submitter:
                 self.console.warn("The submitted jobs go on. End them with scancel.")
                 raise KeyboardInterrupt
             waiting[0].join(0.2)
-        return [job_return(self.composed.pop(entry.number), entry.ended) for entry in entries if entry.ended]
+        for entry in distinct:
+            entry.ended = owners[entry.folder].ended
+        composed, self.composed = self.composed, {}
+        return [job_return(composed[entry], entry.ended) for entry in proposed if entry.ended]
 
     def _check(self, entries: Sequence[Entry]) -> None:
         """All of them, since a submitted job cannot be held back when a later one turns out to be wrong."""
@@ -109,13 +127,13 @@ class Submitter:
         try:
             for done, place in enumerate(checking_order([entry.overrides for entry in entries]), 1):
                 entry = entries[place]
-                self.composed[entry.number], self.jobs[entry.number] = self.sweep.check(entry)
+                self.composed[entry], self.jobs[entry] = self.sweep.check(entry)
                 self.sweep.stop_if_signalled()
                 if is_large:
                     self.console.progress("Checking", done, len(entries), "job")
         finally:
             self.console.end_progress()
-        self.sweep.add(entries, self.jobs[entries[0].number])
+        self.sweep.add(entries, self.jobs[entries[0]])
 
     def _request(self, job: Job) -> Config:
         """The job's nodes, and CPUs for each task's replicas and loader workers. Slurm's default is one for a task."""
@@ -135,18 +153,32 @@ class Submitter:
             raise InputError(f"trainer.nodes={nodes} is set, and hydra.launcher.nodes={asked}. Set only trainer.nodes.")
         return asked if asked > 1 else min(nodes, Batching.of(job.config).replicas)
 
+    def _overrides(self, entry: Entry) -> list[str]:
+        """With the job's folder, which Hydra would choose by its place."""
+        subfolder = QuotedString(os.path.relpath(str(entry.folder), self.jobs[entry].sweep), Quote.single)
+        return [*entry.overrides, f"hydra.sweep.subdir={subfolder.with_quotes()}"]
+
     def _submit(self, request: Config, entries: list[Entry]) -> None:
         launcher = copy.copy(self.launcher)
         launcher.params = {**launcher.params, **request}
         try:
-            returns = launcher.launch([entry.overrides for entry in entries], entries[0].number)
+            returns = launcher.launch(list(map(self._overrides, entries)), entries[0].place)
         except Exception as error:  # Such as a refusal from sbatch.
             returns = [error] * len(entries)
         for entry, returned in zip(entries, returns, strict=True):
-            job, result = self.jobs[entry.number], returned_value(returned)
+            job, result = self.jobs[entry], returned_value(returned)
             if isinstance(result, dict):
                 entry.ended = Ended(job, result["code"], result["summary"])
             else:
                 entry.ended = failure(job, str(result or "Slurm gave no result."))
             if cause := entry.summary.get("error"):
                 self.console.warn(f"Error in job {entry.number}: {cause}")
+
+
+def array_size() -> int:
+    """The most jobs that this cluster takes in one array. Where arrays are off, each job goes alone."""
+    sizes = []
+    with suppress(OSError, subprocess.SubprocessError):
+        shown = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True, timeout=30).stdout
+        sizes = [int(size) for size in re.findall(r"(?:MaxArraySize|max_array_tasks) *= *(\d+)", shown)]
+    return max(1, min(sizes, default=USUAL_ARRAY_SIZE))

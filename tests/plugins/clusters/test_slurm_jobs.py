@@ -127,9 +127,10 @@ def test_a_submitted_sweep_asks_for_each_jobs_nodes(slurm, fingerprint, tmp_path
         assert slurm.queue("%D", "-tall", f"-j{run.summary['cluster_job'].removeprefix('slurm-')}") == [str(nodes)]
         assert re.search(rf"{number} +trainer.nodes={nodes} +finished .* {fingerprint}", swept.stdout)
     assert swept.stderr == ""
-    before = contents(tmp_path / "sweep")
-    assert "holds another experiment" in slurm.call(*runner(*SUBMIT, "seed=5,6"), code=2).stderr
-    assert contents(tmp_path / "sweep") == before
+    before = [contents(tmp_path / "sweep" / number) for number in "01"]
+    slurm.call(*runner(*SUBMIT, "strategy=ddp", "trainer.nodes=2,1,3"))
+    assert [contents(tmp_path / "sweep" / number) for number in "01"] == before
+    assert stored(tmp_path / "sweep/2").summary["replicas"] == 2
 
 
 def test_a_submitted_job_resumes_after_a_requeue_and_after_its_time_limit(slurm, fingerprint, launch, tmp_path):

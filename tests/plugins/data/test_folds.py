@@ -117,7 +117,7 @@ def test_a_sweep_and_compare_give_the_mean_and_spread_over_folds(command, path):
     expected = pytest.approx([np.mean(scores), np.std(scores, ddof=1)], rel=1e-12)  # They differ only in rounding.
     with open("sweep/means.csv") as file:
         (row,) = csv.DictReader(file)
-    assert (row["over"], row["count"]) == ("folds", "3") and "val/accuracy std" in shown
+    assert (row["over"], row["count"]) == ("folds", "3") and "Over folds" in shown
     assert [float(row[f"val/accuracy {part}"]) for part in ("mean", "std")] == expected
 
     # A fold of another file belongs to no family.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from runner.compare.experiments import differing
 from tests.support.runs import DEADLINE, REPOSITORY, shared_data
 
 OLD = REPOSITORY / "tests/fixtures/format-1"
@@ -155,6 +156,11 @@ def test_names_stay_text_in_the_csv(command, copy):
         (["a", "b", "--csv", "b/checkpoints/best.ckpt"], "among a run's checkpoints"),
         (["a", "b", "--json", "x", "--csv", "x"], "would overwrite"),
         (["a", "b", "--html", "a"], "no regular file"),
+        (["a", "b", "--table", "t.xlsx"], ".csv, .md, .tex"),
+        (["a", "b", "--figure", "f.jpg"], ".svg, .pdf, .png"),
+        (["a", "b", "--target", "0.9"], "val/accuracy=0.9"),
+        (["a", "b", "--target", "val/acuracy=0.9"], "val/accuracy"),
+        (["a", "b", "--target", "val/f1=0.9"], "val/f1>=0.9"),
     ],
 )
 def test_bad_input(command, copy, arguments, message):
@@ -170,3 +176,27 @@ def test_single_vs_ddp(train, compare):
     found = compare(single, train(*recipe, "strategy=ddp", "batch.size=192"))
     assert (found["verdict"], found["settings"]) == ("different_experiments", {"batch.size": [64, 192]})
     assert "batch.size" in found["headline"]
+
+
+@pytest.mark.parametrize("content", ['{"format": 2, "sta', "[]", '{"format": 2}'])
+def test_an_unreadable_summary_is_named_and_the_others_are_compared(command, copy, content):
+    copy("sweep/0"), copy("sweep/1")
+    (copy("sweep/2") / "summary.json").write_text(content)
+    result = command("compare", "sweep")
+    assert result.stdout.startswith("Identical: 2 runs") and "sweep/2" in result.stderr
+
+
+@pytest.mark.parametrize("file", ["a.json", "a.csv", "a.html", "table.csv", "figure.svg"])
+def test_a_users_file_is_replaced_only_with_force(command, made, file):
+    stem, kind = file.split(".")
+    arguments = ["compare", made["single"].folder, made["seed"].folder, f"--{kind if stem == 'a' else stem}", file]
+    Path(file).write_text("mine")
+    assert "--force" in command(*arguments, code=2).stderr and Path(file).read_text() == "mine"
+    command(*arguments, "--force")
+    assert Path(file).read_text() != "mine"
+
+
+def test_a_groups_other_keys_differ_only_under_one_target():
+    one, two = {"model._target_": "A", "model.width": 1, "seed": 0}, {"model._target_": "B", "seed": 0, "new": None}
+    assert list(differing([one, two])) == ["model._target_"]
+    assert differing([one, two, one | {"model.width": 2}])["model.width"] == [1, "(not set)", 2]

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -13,7 +14,7 @@ FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --window-size=1400,1000"
 )
-MARKUP = '</script><b>x</b> &amp; <a href="#y">{{data}}</a>'
+MARKUP = '</script><b>x</b> &amp; <a href="#y">{{data}} $x$</a>'
 
 
 @pytest.fixture
@@ -32,32 +33,37 @@ def browser(tmp_path):
 
 
 def test_page(browser, command, made, tmp_path):
-    folders = {"<script>": "single", "=1+1": "ddp", "named": "seed"}
+    folders = {"<script>": "single", "=1+1": "ddp", "named": "fast"}
     for name, source in folders.items():
         shutil.copytree(made[source].folder, tmp_path / name)
-    (tmp_path / "named/config.yaml").write_text(yaml.safe_dump(made["seed"].config | {"logger": {"name": MARKUP}}))
+    named = made["fast"]
+    (tmp_path / "named/config.yaml").write_text(yaml.safe_dump(named.config | {"logger": {"name": MARKUP}}))
+    overrides = [*named.summary["overrides"], f"trainer.accelerator={MARKUP}"]
+    (tmp_path / "named/summary.json").write_text(json.dumps(named.summary | {"overrides": overrides}))
     command("compare", *folders, "--html", "page.html")
     browser.get((tmp_path / "page.html").as_uri())
 
+    def found(selector):
+        return browser.find_elements(By.CSS_SELECTOR, selector)
+
     def texts(selector):
-        return [found.get_property("textContent") for found in browser.find_elements(By.CSS_SELECTOR, selector)]
+        return [one.get_property("textContent") for one in found(selector)]
 
-    def drawn(chart, axis):
-        return browser.execute_script(f"return document.getElementById('{chart}').data.map(trace => trace.{axis})")
+    assert f"{made['single'].metrics['val/accuracy']:#.4g}" in texts("h1")[0]
+    assert "strategy" in texts("#results th") and MARKUP in texts("#results td")
+    assert "speed-up" in texts("#speed th")
+    assert "parity=fast" in texts("#verdict")[0]
+    tops = [found(selector)[0].rect["y"] for selector in ("h1", "#results", "#curves svg", "#verdict", "#runs")]
+    assert tops == sorted(tops) and tops[2] < 500 and not found("details[open]")
 
-    names = ["<script>", "=1+1", MARKUP]
-    assert texts("h1") == ["Different experiments"]
-    assert "seed" in texts("#tables th")
-    assert texts("#runs td:first-child") == texts("#curves .legendtext") == texts("#run option") == names
+    Select(browser.find_element(By.ID, "view")).select_by_visible_text("train/loss by step")
+    shown = texts("figure:not([hidden]) text")
+    assert "train/loss" in shown and "val/accuracy" not in shown and any(MARKUP in text for text in shown)
+    assert "replica 1" in texts("#replicas text")
 
-    records = made["ddp"].records
-    assert drawn("curves", "y")[1] == [record["train/loss"] for record in records]
-    assert drawn("replicas", "y")[1] == [record["replica/1/loss"] for record in records]
-    for axis in ("samples", "seconds"):
-        Select(browser.find_element(By.ID, "axis")).select_by_value(axis)
-        assert drawn("curves", "x")[1] == [record[axis] for record in records]
-
-    replicas = browser.find_element(By.XPATH, "//button[text()='replicas']")
+    found("#runs summary")[0].click()
+    assert texts("#runs td:first-child") == ["<script>", "=1+1", MARKUP]
+    replicas = browser.find_element(By.XPATH, "//*[@id='runs']//button[text()='replicas']")
     replicas.click()
     assert texts("#runs td:first-child")[-1] == "=1+1"
     replicas.click()

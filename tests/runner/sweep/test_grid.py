@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 
 from runner.sweep.jobs import Sweep
+from runner.sweep.submitit import array_size
 
 SIZES = "batch={size:16},{size:32}"
 
@@ -47,3 +48,35 @@ def test_a_mapping_keeps_the_choice_of_its_group(jobs):
     made = [config["optimizer"] for _, config in jobs("optimizer=adam", "optimizer={lr:0.1},{lr:0.2}")]
 
     assert [(node["_target_"].endswith("Adam"), node["lr"]) for node in made] == [(True, 0.1), (True, 0.2)]
+
+
+def test_a_key_applies_to_the_jobs_that_have_it(jobs):
+    made = jobs("strategy=single,parameter_server", "strategy.mode=sync,async", "seed=0,0")
+
+    assert [(name, config["strategy"].get("mode")) for name, config in made] == [
+        ("strategy=single seed=0", None),
+        ("strategy=parameter_server strategy.mode=sync seed=0", "sync"),
+        ("strategy=parameter_server strategy.mode=async seed=0", "async"),
+    ]
+
+
+def test_a_key_that_is_not_swept_does_too(jobs):
+    made = jobs("scaling=linear,sqrt", "scaling.warmup_steps=7")
+
+    assert [config["scaling"].get("warmup_steps") for _, config in made] == [7, None]
+
+
+def test_a_key_that_no_job_has_is_refused(command):
+    assert "strategy.mode is not a setting" in command("-m", "strategy=single,ddp", "strategy.mode=sync", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("shown", "size"),
+    [("MaxArraySize = 4", 4), ("MaxArraySize = 0", 1), ("MaxArraySize = 9 max_array_tasks=5", 5), ("", 1001)],
+)
+def test_the_size_of_slurms_arrays(tmp_path, monkeypatch, shown, size):
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\necho '{shown}'\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    assert array_size() == size

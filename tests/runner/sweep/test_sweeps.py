@@ -18,15 +18,6 @@ from tests.support.user_code.faults import faulty
 SHORT = ["trainer.max_steps=4", "trainer.log_every_n_steps=1"]
 
 
-@pytest.fixture
-def sweep(command, tmp_path):
-    def sweep(*overrides, code=0, folder="sweep", logger="none"):
-        settings = [f"logger={logger}", "trainer.accelerator=cpu", f"hydra.sweep.dir={folder}"]
-        return command("-m", *settings, *overrides, code=code, folder=tmp_path / folder)
-
-    return sweep
-
-
 def summaries(result):
     return [json.loads(path.read_text()) for path in sorted(result.folder.glob("*/summary.json"))]
 
@@ -95,7 +86,7 @@ def test_a_sweep_run_again_skips_and_resumes(sweep, tmp_path):
     assert finished == contents(first.folder / "1")
     assert fingerprints(again) == fingerprints(sweep(*grid, folder="unbroken"))
     assert [record["step"] for record in records(again.folder / "0")] == [1, 2, 3, 4]
-    assert "optimizer.lr was 0.1, and would be 0.2" in sweep(*grid, "optimizer.lr=0.2", code=2).stderr
+    assert "A run can only be made longer" in sweep(*grid, "trainer.max_steps=2", code=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -121,7 +112,7 @@ def checked(monkeypatch):
         then = staticmethod(lambda: None)
 
     def check(self, entry, original=Sweep.check):
-        found.append(entry.number)
+        found.append(entry.place)
         found.then()
         return original(self, entry)
 

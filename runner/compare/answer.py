@@ -1,0 +1,130 @@
+"""What the table of results says, in sentences: which setting won, by how much, and which keys mattered."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from runner.compare.experiments import grouped
+from runner.compare.results import Results, Row
+from runner.compare.settings import name_of, shared_labels
+from runner.contracts import Config
+from runner.text import counted, first_few
+
+
+def answer(results: Results) -> list[str]:
+    """The first sentence names the winner."""
+    metric = results.criterion.metric
+    rows, inert = results.scored, inert_keys(results)
+    if not rows:
+        return [f"No run has finished with a {metric}.", *_left_out(results)]
+    ties = grouped(rows, lambda row: row.outcome)
+    leader, name = rows[0], tie_name(ties[0], inert)
+    over = f" over {len(leader.counted)} {leader.over}" if len(leader.counted) > 1 else ""
+    score = f"{metric} {mean_and_spread(results.score(leader))}{over}"
+    score += ", at each run's best validation" if results.weights == "best" else ""
+    if len(ties) == 1 and len(rows) == len(results.settings):
+        subject = "All settings gave the same weights, with" if len(rows) > 1 else "The runs have"
+        return [f"{subject} {score}.", *_left_out(results)]
+    is_level = len(ties) > 1 and _is_level(results, leader, ties[1][0])
+    sentences, rivals = [f"{name} {'shares the lead' if is_level else 'is best'}, with {score}."], []
+    for key in results.keys:
+        if key in inert:
+            values = first_few(list(dict.fromkeys(row.labels[key] for row in rows if row.labels[key])))
+            sentences.append(f"{key} made no difference: {values} gave the same weights, bit for bit.")
+        for ahead, behind in _telling_pairs(results, key, rows):
+            rivals.append({ahead.outcome, behind.outcome})
+            context = name_of(ahead.labels | dict.fromkeys([key, *inert], ""))
+            lead = f"{key}={ahead.labels[key]} {_lead(results, ahead, behind, behind.labels[key])}."
+            sentences.append(f"With {context}, {lead}" if context else lead)
+    if len(ties) > 1 and {leader.outcome, ties[1][0].outcome} not in rivals:
+        sentences.insert(1, f"It {_lead(results, leader, ties[1][0], tie_name(ties[1], inert))}.")
+    return [*sentences, *_left_out(results)]
+
+
+def tie_name(rows: list[Row], inert: Sequence[str]) -> str:
+    """Of settings with one outcome: the values that they share, and that matter."""
+    return name_of(shared_labels([row.labels for row in rows]) | dict.fromkeys(inert, "")) or rows[0].name
+
+
+def inert_keys(results: Results) -> list[str]:
+    """The swept keys that made no difference to the weights."""
+    ties = grouped(results.scored, lambda row: row.outcome)
+    return [key for key in results.keys if _is_inert(key, results.scored, ties)]
+
+
+def mean_and_spread(metric: Config | None) -> str:
+    if metric is None:
+        return "-"
+    if metric["mean"] is None:
+        return "nan"
+    return f"{metric['mean']:#.4g}".rstrip(".") + ("" if metric["std"] is None else f" ± {metric['std']:.2g}")
+
+
+def _neighbours(key: str, rows: list[Row]) -> list[list[Row]]:
+    """The sets of settings that differ in `key` alone, best first."""
+    having = [row for row in rows if row.labels[key]]
+    return grouped(having, lambda row: tuple(value for other, value in row.labels.items() if other != key))
+
+
+def _is_inert(key: str, rows: list[Row], ties: list[list[Row]]) -> bool:
+    """Whether all of its values give each outcome, but those that take a key of one value's own, as async does."""
+    values = {row.labels[key] for row in rows} - {""}
+    blanks = {row: list(row.labels.values()).count("") for row in rows if row.labels[key]}
+    most = max(blanks.values(), default=0)
+    plain = [tie for tie in ties if any(blanks.get(row) == most for row in tie)]
+    is_tied = len(values) > 1 and all(values <= {row.labels[key] for row in tie} for tie in plain)
+    return is_tied and not any(_pairs(key, rows))
+
+
+def _pairs(key: str, rows: list[Row]) -> Iterator[tuple[Row, Row]]:
+    """The best of each set of neighbours, with each that had another outcome."""
+    return ((best, row) for best, *others in _neighbours(key, rows) for row in others if row.outcome != best.outcome)
+
+
+def _telling_pairs(results: Results, key: str, rows: list[Row]) -> list[tuple[Row, Row]]:
+    """The best pair. If noise could explain its margin, also one with the same two values where it could not."""
+    pairs = list(_pairs(key, rows))
+    alike = [pair for pair in pairs if {row.labels[key] for row in pair} == {row.labels[key] for row in pairs[0]}]
+    clear = [pair for pair in alike if _is_significant(results, *pair)]
+    return list(dict.fromkeys([*alike[:1], *clear[:1]]))
+
+
+def _is_level(results: Results, ahead: Row, behind: Row) -> bool:
+    scores = (results.score(row)["mean"] for row in (ahead, behind))
+    return ahead.failed_share == behind.failed_share and math.isclose(*scores)
+
+
+def _lead(results: Results, ahead: Row, behind: Row, name: str) -> str:
+    if _is_level(results, ahead, behind):
+        return f"is level with {name}"
+    if behind.failed_share > ahead.failed_share:
+        return f"leads {name}, of whose {counted(len(behind.runs), 'run')} {behind.failed} failed"
+    verdicts = {
+        True: ", which is significant at the 5% level",
+        False: f", which is within the {ahead.over}' noise",
+        None: ". It takes several seeds to tell whether that is chance",
+    }
+    margin = abs(results.score(ahead)["mean"] - results.score(behind)["mean"])
+    return f"leads {name} by {margin:.2g}{verdicts[_is_significant(results, ahead, behind)]}"
+
+
+def _is_significant(results: Results, ahead: Row, behind: Row) -> bool | None:
+    """By a two-sample t-test. None where a setting has a single run."""
+    ours, theirs, counts = results.score(ahead), results.score(behind), (len(ahead.counted), len(behind.counted))
+    if min(counts) < 2:
+        return None
+    error = math.hypot(ours["std"] / math.sqrt(counts[0]), theirs["std"] / math.sqrt(counts[1]))
+    return abs(ours["mean"] - theirs["mean"]) > critical_t(sum(counts) - 2) * error
+
+
+def critical_t(freedom: int) -> float:
+    """Student's two-sided 5% point, by its Cornish-Fisher series. Importing scipy would take longer than comparing."""
+    return 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3 + 1.59 / freedom**4
+
+
+def _left_out(results: Results) -> Iterator[str]:
+    if failed := sum(row.failed for row in results.settings):
+        yield f"{counted(failed, 'run')} failed or diverged. A setting ranks below all that failed less often."
+    statuses = Counter(run.summary.get("status") for run in results.runs)
+    if pending := [f"{count:,} {status}" for status, count in statuses.items() if status not in ("finished", "failed")]:
+        yield f"Runs that have not finished are not counted: {', '.join(pending)}."

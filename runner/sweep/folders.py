@@ -1,0 +1,111 @@
+"""Which run folder each of a sweep's jobs has. A job finds its own by what it trains and where."""
+
+import hashlib
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from runner.compare.runs import ComparedRun, Typed, load, meaning
+from runner.config.identity import LENGTH, declared, is_layout, key_of
+from runner.config.job import Job
+from runner.errors import InputError
+from runner.records.folder import SUMMARY, StoredRun
+from runner.records.terminal.console import Console
+from runner.resume.changes import carry_on
+
+# Layout that makes another job even where it is not swept: where it runs, and where its data lies.
+PLACES = ("strategy", "trainer.nodes", "trainer.devices", "trainer.accelerator", "data.")
+
+
+class Folders:
+    def __init__(self) -> None:
+        self.stored: list[Path] = []
+        """Those that earlier commands have left in the sweep's folder."""
+        self._unclaimed: dict[str, ComparedRun] = {}
+        self._searched: set[tuple[str | None, int]] = set()
+        self._owners: dict[str, str] = {}
+        """The name of the job that has each folder."""
+        self._by_config: dict[bytes, str] = {}
+        self._next = 0
+
+    def claim(self, job: Job, swept: Collection[str], numbered: Callable[[int], str]) -> str:
+        """`job` comes with the folder of its place in the sweep. `numbered` gives that of any place.
+
+        Equal jobs get one folder.
+        """
+        config = hashlib.sha256(repr([job.config, job.tasks]).encode()).digest()
+        if config not in self._by_config:
+            if is_recording(job):
+                self._search(job)
+            folder = self._earlier(job, swept) or self._new(job, numbered)
+            if folder in self._owners:
+                raise InputError(
+                    f"The jobs {self._owners[folder]} and {job.name} would share the folder {folder}.\n"
+                    "Put what varies, or ${hydra.job.num}, into hydra.sweep.subdir."
+                )
+            self._by_config[config], self._owners[folder] = folder, str(job.name)
+            self._unclaimed.pop(folder, None)
+        return self._by_config[config]
+
+    def _search(self, job: Job) -> None:
+        """Only as deep as the job's own folder lies, since the sweep's folder may hold much else."""
+        top = Path(os.path.abspath(str(job.sweep)))
+        depth = len(Path(job.folder).parts) - len(top.parts)
+        if (job.sweep, depth) not in self._searched:
+            self._searched.add((job.sweep, depth))
+            found = [file.parent for file in sorted(top.glob("*/" * depth + SUMMARY))]
+            runs = load([path for path in found if str(path) not in self._owners], Console().warn)
+            self.stored += [run.path for run in runs]
+            self._unclaimed |= {str(run.path): run for run in runs}
+
+    def _earlier(self, job: Job, swept: Collection[str]) -> str | None:
+        """The stored run with the job's values. It may be shorter, or log otherwise, if no other fits better."""
+        ours, closest = Typed(job.overrides, job.choices, job.config), []
+        for run in filter(None, (self._unclaimed.get(job.folder), *self._unclaimed.values())):
+            keys = [key for key in ours.values | run.typed.values if meaning(ours[key]) != meaning(run.typed[key])]
+            if not keys:
+                return str(run.path)
+            if not any(key in swept or key.startswith(PLACES) for key in keys) and all(
+                key in LENGTH or is_layout(key, job.config) for key in keys
+            ):
+                closest.append((len(keys), str(run.path)))
+        return min(closest)[1] if closest else None
+
+    def _new(self, job: Job, numbered: Callable[[int], str]) -> str:
+        """In a sweep that has grown, the first number that is free."""
+
+        def is_taken(folder: str) -> bool:
+            return folder in self._owners or (is_recording(job) and os.path.exists(os.path.join(folder, SUMMARY)))
+
+        if not (self.stored or is_taken(job.folder)) or numbered(0) == numbered(1):
+            return job.folder
+        while is_taken(folder := numbered(self._next)):
+            self._next += 1
+        return folder
+
+
+def is_recording(job: Job) -> bool:
+    """Of a cluster's tasks only the first has run folders."""
+    return job.placement is None or job.placement.index == 0
+
+
+def take_up(job: Job) -> None:
+    """A sweep that is run again into its folder continues the run that each job left there."""
+    if not (is_recording(job) and (Path(job.folder) / SUMMARY).exists()):
+        return
+    try:
+        stored = StoredRun(job.folder, job.folder)
+        _keep_factor(job, stored)
+        carry_on(job, stored)
+    except InputError as error:
+        raise InputError(f"{error}\nFor another sweep, set hydra.sweep.dir to a new folder.") from error
+
+
+def _keep_factor(job: Job, stored: StoredRun) -> None:
+    """An unset factor stays as the run began, on a cluster of another size or in a release with another default."""
+    trainer = job.config["trainer"]
+    is_default = job.config["scaling"].get("factor") == trainer["nodes"] * trainer["devices"]
+    if is_default and "scaling.factor" not in map(key_of, job.overrides):
+        for group in ("scaling", "sharding"):
+            keys = {"factor", *declared("scaled", group, stored.config)} & job.config[group].keys()
+            job.config[group] |= {key: value for key, value in stored.config[group].items() if key in keys}

@@ -1,0 +1,65 @@
+"""Successive halving (Jamieson and Talwalkar 2016): all jobs train a little, and only the best go on.
+
+A job keeps its full length and pauses at each rung, so the winner trains exactly as it would have unbroken.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from runner.compare.experiments import grouped
+from runner.compare.results import Criterion
+from runner.compare.runs import load
+from runner.config.job import Job
+from runner.contracts import Config
+from runner.records.terminal.console import Console
+from runner.resume.edits import planned_steps
+from runner.sweep.jobs import Entry
+
+
+def halve(entries: Sequence[Entry], factor: int, train: Callable[[Sequence[Entry], float | None], None]) -> None:
+    """`train` takes jobs to a share of their steps, or to their end.
+
+    It decides from the runs' records alone, so a sweep that is continued comes to the same decisions.
+    """
+    # A setting's seeds go on or stop together, since the mean of its lucky ones would flatter it.
+    rivals = grouped(entries, lambda entry: entry.setting)
+    rivals = rivals if len(rivals) > 1 else [[entry] for entry in entries]
+    cuts = _cuts(len(rivals), factor)
+    # With several seeds more jobs reach the end, and the rungs lie earlier to make up for that.
+    first = min(cuts + 1, _cuts(len(entries), factor))
+    for rung in range(cuts):
+        share, jobs = factor ** (rung - first), [entry for rival in rivals for entry in rival]
+        train(jobs, share)
+        criterion = Criterion.of([entry.summary for entry in jobs])
+        ranked = sorted(rivals, key=lambda rival: fmean(_cost(entry, share, criterion) for entry in rival))
+        rivals = ranked[: math.ceil(len(ranked) / factor)]
+        Console().say(
+            f"\nRung {rung + 1} of {cuts}, at {share:.1%} of the steps: "
+            f"{sum(map(len, rivals))} of {len(jobs)} jobs go on, by their {criterion.metric}."
+        )
+    train([entry for rival in rivals for entry in rival], None)
+
+
+def has_passed(job: Job, summary: Config, share: float) -> bool:
+    """Whether the job's run has got to this rung."""
+    return "total_steps" in summary and summary["steps"] >= _rung_step(job, summary, share)
+
+
+def _rung_step(job: Job, summary: Config, share: float) -> int:
+    return math.ceil(share * (planned_steps(job.config, summary) or summary["total_steps"]))
+
+
+def _cuts(count: int, factor: int) -> int:
+    return 0 if count == 1 else 1 + _cuts(math.ceil(count / factor), factor)
+
+
+def _cost(entry: Entry, share: float, criterion: Criterion) -> float:
+    """By its validation at the rung. A run that passed it without pausing has the nearest one."""
+    summary = entry.summary
+    if not (entry.ended and (summary["status"] == "finished" or has_passed(entry.ended.job, summary, share))):
+        return math.inf
+    step, (run,) = _rung_step(entry.ended.job, summary, share), load([entry.ended.job.folder])
+    validated = [record for record in run.records.values() if criterion.metric in record]
+    nearest: Config = min(validated, key=lambda record: abs(record["step"] - step), default={})
+    return criterion.cost(nearest.get(criterion.metric))
