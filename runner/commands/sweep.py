@@ -1,6 +1,7 @@
 """A sweep: `python -m runner -m`."""
 
 import logging
+import re
 import shutil
 import signal
 import tempfile
@@ -19,6 +20,7 @@ from runner.config.composition.explain import explained, reworded
 from runner.config.composition.placement import is_first_task
 from runner.config.places import local_path
 from runner.errors import InputError
+from runner.files import SWEEP_FILES, discard, in_the_way, ours, remove, replacing
 from runner.internals.hydra import Callbacks
 from runner.launch.interruption import Interruption
 from runner.launch.local.spawner import Spawner
@@ -33,9 +35,7 @@ from runner.text import shown_path
 
 def run(composer: Composer, overrides: Sequence[str]) -> int:
     with Interruption() as interruption, Spawner.kept() as spawner, reworded(composer.loader):
-        name, typed = composer.config_name, [*opened(overrides), "hydra.mode=MULTIRUN"]
-        with explained(composer.loader):
-            config = composer.hydra.compose_config(name, typed, RunMode.MULTIRUN)
+        name, config = composer.config_name, _compose(composer, opened(overrides))
         sweep = Sweep.current = Sweep(composer, config, spawner, interruption)
         callbacks = Callbacks(config)
         callbacks.on_multirun_start(config=config, config_name=name)
@@ -61,6 +61,16 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
     if any(entry.fault for entry in sweep.entries):
         return 2
     return int(any(entry.ended is None or entry.ended.code for entry in sweep.entries))
+
+
+def _compose(composer: Composer, overrides: Sequence[str]) -> DictConfig:
+    """The sweep's own config has no swept group's choice, and so may lack a key. Each job's check decides on that."""
+    forced = [f"++{item}" if re.match(r"(?!hydra\.)\w+\.[\w.]+=", item) else item for item in overrides]
+    typed = dict(zip(forced, overrides, strict=True))
+    with explained(composer.loader):
+        config = composer.hydra.compose_config(composer.config_name, [*forced, "hydra.mode=MULTIRUN"], RunMode.MULTIRUN)
+    config.hydra.overrides.task = [typed.get(item, item) for item in overrides_of(config.hydra)]
+    return config
 
 
 def _sweep(sweeper: Any, config: DictConfig, sweep: Sweep) -> None:
@@ -106,17 +116,19 @@ def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
             yield
         return
     record = folder / "multirun.yaml"
+    if not (record.exists() or leaderboard.has_table(folder)) and (found := in_the_way(folder, SWEEP_FILES)):
+        raise InputError(f"{found[0]} is no sweep's file, and would be replaced. Set hydra.sweep.dir to a new folder.")
     earlier = record.read_bytes() if record.is_file() else None
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
 
     def leave_no_trace() -> None:
         with suppress(OSError):
             if earlier is None:
-                record.unlink(missing_ok=True)
+                remove([record])
             else:
-                record.write_bytes(earlier)
-            for path in new_folders:
-                path.rmdir()
+                with replacing(ours(record)) as file:
+                    file.write(earlier)
+        discard(new_folders[::-1])
 
     try:
         yield

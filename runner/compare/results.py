@@ -160,13 +160,14 @@ class Results:
         if not (match := TARGET.fullmatch(typed)):
             raise InputError(f"--target {typed} is not valid. Give a metric and a number, as in val/accuracy=0.9.")
         metric, sign, value = match.groups()
-        if not (histories := [history for run in self.runs if (history := run.history(metric))]):
+        if not any(run.history(metric) for run in self.runs):
             logged = {key for run in self.runs for record in run.records.values() for key in record}
             raise InputError(f"--target {typed}: no run has logged {metric}. {suggest(metric, logged)}")
         if sign or metric in ("train/loss", "val/loss"):
             return Criterion(metric, sign == ">"), float(value)
         if metric == self.criterion.metric:
             return self.criterion, float(value)
+        histories = [run.history(metric) for run in self.settings[0].runs]  # The best setting has improved it.
         changes = {history[-1][metric] > history[0][metric] for history in histories if len(history) > 1}
         if len(changes) != 1:
             raise InputError(

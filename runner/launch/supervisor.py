@@ -83,6 +83,7 @@ def _attempt_until_over(run: Run, hosts: Hosts, interruption: Interruption) -> O
         assignment = Assignment(
             member, members, job.config, job.tasks, folder, job.mode, run.sources.files, run.logger_client, job.unset
         )
+        assignment.monitor = job.monitor
         assignment.logs_replicas = hosts.is_elastic or run.has_been_resized
         if hosts.is_elastic:
             assignment.run_folder, assignment.is_remote = str(run.folder.path), hosts.task_of[member] > 0

@@ -55,12 +55,6 @@ def claimed_outputs(options: Namespace, runs: Sequence[Path], data: Sequence[Pat
         yield list(named.values())
 
 
-def check_outputs(outputs: dict[str, Path | None], runs: Sequence[Path]) -> None:
-    for flag, path in outputs.items():
-        if path and is_ours(path) and any(path.resolve().is_relative_to(run.resolve()) for run in runs):
-            raise InputError(f"{flag} {path} would overwrite a part of a run. Name another file.")
-
-
 @contextmanager
 def output_file(path: Path) -> Iterator[BinaryIO]:
     """Its folder is made, and the file appears whole or not at all."""

@@ -12,6 +12,7 @@ from runner.compare.results import Criterion
 from runner.compare.runs import load
 from runner.config.job import Job
 from runner.contracts import Config
+from runner.errors import RunError
 from runner.records.terminal.console import Console
 from runner.resume.edits import planned_steps
 from runner.sweep.jobs import Entry
@@ -32,8 +33,13 @@ def halve(entries: Sequence[Entry], factor: int, train: Callable[[Sequence[Entry
         share, jobs = factor ** (rung - first), [entry for rival in rivals for entry in rival]
         train(jobs, share)
         criterion = Criterion.of([entry.summary for entry in jobs])
-        ranked = sorted(rivals, key=lambda rival: fmean(_cost(entry, share, criterion) for entry in rival))
-        rivals = ranked[: math.ceil(len(ranked) / factor)]
+        costs = {entry: _cost(entry, share, criterion) for entry in jobs}
+        if min(costs.values()) == math.inf:
+            raise RunError(
+                f"hydra.launcher.halving cannot rank the jobs: none has a finite task.monitor at rung {rung + 1}.\n"
+                "Check that they train and validate, or continue the sweep without halving."
+            )
+        rivals = _best(rivals, costs, math.ceil(len(rivals) / factor))
         Console().say(
             f"\nRung {rung + 1} of {cuts}, at {share:.1%} of the steps: "
             f"{sum(map(len, rivals))} of {len(jobs)} jobs go on, by their {criterion.metric}."
@@ -48,6 +54,10 @@ def has_passed(job: Job, summary: Config, share: float) -> bool:
 
 def _rung_step(job: Job, summary: Config, share: float) -> int:
     return math.ceil(share * (planned_steps(job.config, summary) or summary["total_steps"]))
+
+
+def _best(rivals: list[list[Entry]], costs: dict[Entry, float], count: int) -> list[list[Entry]]:
+    return sorted(rivals, key=lambda rival: fmean(map(costs.__getitem__, rival)))[:count]
 
 
 def _cuts(count: int, factor: int) -> int:

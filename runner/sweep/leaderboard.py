@@ -9,6 +9,7 @@ from runner.compare.listing import cell
 from runner.compare.results import Criterion, Results
 from runner.compare.runs import ComparedRun, Typed, load
 from runner.compare.text import results_text
+from runner.files import ours
 from runner.records.checks.facts import differing_sources, listed
 from runner.records.folder import SUMMARY
 from runner.records.tables import write_table
@@ -44,7 +45,7 @@ def show(sweep: Sweep, console: Console) -> None:
         if error := entry.summary.get("error"):
             lines = error.splitlines()
             console.say(f"Job {entry.number} failed: {lines[-1] if 'Traceback' in error else lines[0]}")
-    write_table(folder / TABLE, header, rows)
+    write_table(ours(folder / TABLE), header, rows)
     if not sweep.interruption.number:
         _show_settings(sweep, folder, console)
     if files := differing_sources([entry.summary for entry in entries]):
@@ -59,6 +60,11 @@ def show(sweep: Sweep, console: Console) -> None:
         tracker = Tracker(run.config["logger"], console.warn)
         if line := tracker.publish_table(run, header, rows, lambda: sweep.interruption.urgent):
             console.say(line)
+
+
+def has_table(folder: Path) -> bool:
+    """Optuna's sweeper writes no multirun.yaml, so this is how its folder is known."""
+    return (folder / TABLE).is_file() and (folder / TABLE).read_bytes().startswith(b"job,name,status,")
 
 
 def _table(entries: Sequence[Entry], criterion: Criterion) -> tuple[list[str], list[list[Any]]]:
@@ -86,6 +92,6 @@ def _show_settings(sweep: Sweep, folder: Path, console: Console) -> None:
     results = Results(runs)
     header, rows = results.table()
     named = ([setting.name, setting.over, *row] for setting, row in zip(results.settings, rows, strict=True))
-    write_table(folder / MEANS, ["jobs", "over", *header], named)
+    write_table(ours(folder / MEANS), ["jobs", "over", *header], named)
     adds_to_the_jobs = results.times or len(rows) != len(sweep.entries)
     console.say("\n" + (results_text(results) if adds_to_the_jobs else "\n".join(answer(results))) + "\n")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -22,6 +23,7 @@ from runner.config.composition.compose import Composer, overrides_of, typed
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.errors import InputError, RunError
+from runner.files import RUN_FILES, in_the_way
 from runner.internals.hydra import returned_value
 from runner.launch.dry_run import ask_loader
 from runner.launch.interruption import Interruption
@@ -128,6 +130,9 @@ class Submitter:
             for done, place in enumerate(checking_order([entry.overrides for entry in entries]), 1):
                 entry = entries[place]
                 self.composed[entry], self.jobs[entry] = self.sweep.check(entry)
+                # Hydra writes into the folder before the job itself can refuse it.
+                if not self.jobs[entry].earlier and (found := in_the_way(Path(str(entry.folder)), RUN_FILES)):
+                    raise InputError(f"{found[0]} is in the way of job {entry.number}. Set hydra.sweep.dir to another.")
                 self.sweep.stop_if_signalled()
                 if is_large:
                     self.console.progress("Checking", done, len(entries), "job")

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from runner.launch.supervisor import supervise
 from runner.sweep.jobs import Sweep
 from tests.support.resume_parts import contents
 from tests.support.runs import ddp, records
@@ -100,8 +101,6 @@ def test_a_stored_study_goes_on_with_new_trials_and_a_nan_fails_one(sweep, monke
             ended.summary["metrics"]["val/loss"] = math.nan
         return ended
 
-    from runner.sweep.launcher import supervise
-
     monkeypatch.setattr("runner.sweep.launcher.supervise", spoil_one)
     sweep(*study)
 
@@ -157,10 +156,6 @@ def test_halving_keeps_a_settings_seeds_together(sweep, train, more):
     assert list(pd.read_csv("sweep/sweep.csv")["status"]) == ["finished", "finished", "pruned", "pruned"]
 
 
-@pytest.mark.parametrize(
-    ("override", "remedy"), [("hydra.launcher.halving=1", "from 2"), ("trainer.limit_val_batches=0", "task.monitor")]
-)
-def test_halving_is_refused_where_it_cannot_rank(sweep, override, remedy):
-    result = sweep("hydra.launcher.halving=3", "seed=0,1", override, code=2)
-
-    assert remedy in result.stderr and not result.folder.exists()
+def test_halving_stops_where_it_cannot_rank(sweep):
+    assert "from 2" in sweep("hydra.launcher.halving=1", "seed=0,1", code=2).stderr
+    assert "task.monitor" in sweep(*HALVING, *SHORT, "seed=0,1", "trainer.limit_val_batches=0", code=1).stderr

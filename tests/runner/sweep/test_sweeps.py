@@ -104,6 +104,15 @@ def test_no_job_starts_unless_all_can(sweep, override, message):
     assert not result.folder.exists()
 
 
+@pytest.mark.parametrize("name", ["means.csv", "sweep.csv"])
+def test_a_users_file_is_not_replaced(sweep, name):
+    Path("sweep").mkdir()
+    Path("sweep", name).write_text("mine")
+
+    assert name in sweep("seed=0,1", code=2).stderr
+    assert [path.read_text() for path in Path("sweep").iterdir()] == ["mine"]
+
+
 @pytest.fixture
 def checked(monkeypatch):
     """The numbers of the jobs checked so far. `checked.then` is called after each check."""
