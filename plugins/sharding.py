@@ -10,6 +10,8 @@ from runner.plan import MOST_LISTED_ROWS, FilePlan, Plan, RowPlan
 from runner.progress import warn
 
 MOST_LISTED_IN_ALL_ORDERS = 10**9
+MAX_EXTRA_STEPS = 1.05
+SORTED = "The training files' rows are sorted by their target"
 
 
 @runtime_checkable
@@ -21,6 +23,19 @@ class Streamed(Protocol):
 
     def read_in_streams(self, count: int) -> None:
         """Expect up to `count` files to be read side by side."""
+
+
+@runtime_checkable
+class Surveyed(Streamed, Protocol):
+    """Streamed data that has been read through once."""
+
+    is_sorted: bool
+    """Whether its blocks differ so much in their targets that a batch would not resemble the whole."""
+    may_be_rearranged: bool
+    """False for a run that an earlier release stored, which dealt whole files in any case."""
+
+    def hold(self) -> bool:
+        """Keep all rows in memory. False if they are too many."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +58,14 @@ class File:
             )
         data.read_in_streams(recipe.slices)
         plan = FilePlan(data.file_rows, data.block_rows, recipe, seed, shuffle)
-        if (filled := sum(map(bool, plan.streams))) < recipe.slices:
+        if _has_short_batches(plan, recipe):
+            rows = plan.rows_per_epoch / plan.steps_per_epoch
             warn(
-                f"Only {filled} of the {recipe.slices} slices get a file with rows, so every batch is short. "
-                "Lower batch.slices, or split the data into more files."
+                f"The files fill the {recipe.slices} slices unevenly, so a batch has {rows:.0f} rows on average, and "
+                f"not {recipe.size}. Set sharding=auto, lower batch.slices, or save files of one size."
             )
+        if shuffle and isinstance(data, Surveyed) and data.is_sorted:
+            warn(f"{SORTED}, and sharding=file does not mix them.")
         return plan
 
 
@@ -56,7 +74,20 @@ class Auto:
     """The policy that suits the data, whatever the layout."""
 
     def plan(self, data: Sized, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
-        return (File() if isinstance(data, Streamed) else Data()).plan(data, recipe, seed, shuffle)
+        if not (isinstance(data, Surveyed) and data.may_be_rearranged):
+            return (File() if isinstance(data, Streamed) else Data()).plan(data, recipe, seed, shuffle)
+        if shuffle and data.is_sorted:
+            if data.hold():
+                return Data().plan(data, recipe, seed, shuffle)
+            raise InputError(
+                f"{SORTED}, and they are too many to mix in memory.\n"
+                "Shuffle the rows when you write the files, or set sharding=file to train on them as they are."
+            )
+        data.read_in_streams(recipe.slices)
+        plan = FilePlan(data.file_rows, data.block_rows, recipe, seed, shuffle)
+        if _has_short_batches(plan, recipe):
+            return FilePlan(data.file_rows, data.block_rows, recipe, seed, shuffle, cuts_files=True)
+        return plan
 
 
 @dataclass(frozen=True)
@@ -74,8 +105,12 @@ class Off:
         return _row_plan(data, recipe, seed, shuffle, self.orders)
 
 
+def _has_short_batches(plan: Plan, recipe: Recipe) -> bool:
+    return plan.steps_per_epoch > MAX_EXTRA_STEPS * -(-plan.rows_per_epoch // recipe.size)
+
+
 def _row_plan(data: Sized, recipe: Recipe, seed: int, shuffle: bool, orders: int = 1) -> Plan:
-    if isinstance(data, Streamed):
+    if isinstance(data, Streamed) and not (isinstance(data, Surveyed) and data.hold()):
         warn(
             "This sharding keeps an order of all rows in memory, and has every replica read every file. "
             "For large data, set sharding=file."

@@ -67,23 +67,32 @@ class FilePlan:
     """Deals whole files to one stream per slice, for good. Rows are numbered through the files in their order.
 
     Each epoch shuffles a stream's files, and the rows within each block of `block_rows`. So a file is read from its
-    start to its end, and nothing here grows with the number of rows.
+    start to its end, and nothing here grows with the number of rows. With `cuts_files`, each stream is a stretch of
+    the rows instead, so that only an epoch's last batch is short.
     """
 
-    name = "file"
-
-    def __init__(self, file_rows: Sequence[int], block_rows: int, recipe: Recipe, seed: int, shuffle: bool) -> None:
+    def __init__(
+        self,
+        file_rows: Sequence[int],
+        block_rows: int,
+        recipe: Recipe,
+        seed: int,
+        shuffle: bool,
+        cuts_files: bool = False,
+    ) -> None:
+        self.name = "file, cut evenly" if cuts_files else "file"
         self.block_rows, self.seed, self.shuffle = block_rows, seed, shuffle
         self._rows = np.array(file_rows, dtype=np.int64)
-        self._firsts = np.cumsum(self._rows) - self._rows
         self._sizes = even_sizes(recipe.size, recipe.slices)
+        ends = self._cut(recipe) if cuts_files else None
+        self._firsts = np.cumsum(self._rows) - self._rows
         self.streams: list[list[int]] = [[] for _ in self._sizes]
         self._lengths = [0] * recipe.slices
         # The largest file first, to the shortest stream, so that the streams end at about the same step.
-        for file in sorted(np.flatnonzero(self._rows).tolist(), key=lambda file: -file_rows[file]):
-            stream = self._lengths.index(min(self._lengths))
+        for file in sorted(np.flatnonzero(self._rows).tolist(), key=lambda file: -self._rows[file]):
+            stream = bisect_right(ends, self._firsts[file]) if ends else self._lengths.index(min(self._lengths))
             insort(self.streams[stream], file)
-            self._lengths[stream] += file_rows[file]
+            self._lengths[stream] += int(self._rows[file])
         filled = [(length, size) for length, size in zip(self._lengths, self._sizes, strict=True) if length]
         self.rows_per_epoch = sum(self._lengths)
         self.steps_per_epoch = max(-(-length // size) for length, size in filled)
@@ -94,6 +103,17 @@ class FilePlan:
     def slices(self, number: int) -> list[Rows]:
         epoch, index = divmod(number, self.steps_per_epoch)
         return [self._read(epoch, stream, index * size, (index + 1) * size) for stream, size in enumerate(self._sizes)]
+
+    def _cut(self, recipe: Recipe) -> list[int]:
+        """Where each stream ends, if all run out at the last step. From here on, the files' parts count as files."""
+        bounds = np.cumsum([0, *self._rows])
+        steps, rest = divmod(int(bounds[-1]), recipe.size)
+        ends = np.cumsum(np.array(self._sizes) * steps + even_sizes(rest, recipe.slices))
+        # The rest of a block that is cut is a part too, so that later blocks begin where the file's own do.
+        files = np.searchsorted(bounds[:-1], ends, side="right") - 1
+        blocks = np.minimum(ends + (bounds[files] - ends) % self.block_rows, bounds[files + 1])
+        self._rows = np.diff(np.unique([*bounds, *ends, *blocks]))
+        return list(ends.tolist())
 
     def _read(self, epoch: int, stream: int, start: int, stop: int) -> Rows:
         files, starts = self._files(epoch, stream)

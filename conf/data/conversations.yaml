@@ -10,3 +10,5 @@ folds: null  # For cross-validation: one of this many folds is the validation sp
 fold: null  # Which one, from 0.
 context: null  # Longer rows are cut. Unset: 1024 tokens, or fewer if the model reads no more.
 chat_template: null  # plain, or a Jinja file. Unset: the tokenizer's own.
+allow_leakage: false  # true lets copies of a row lie in several splits.
+read_as_release: null  # 0.1 or 0.2 reads files by that release's rules. A stored run keeps the rules that it had.

@@ -7,5 +7,7 @@ test_size: 0.1
 split_seed: 0
 folds: null  # For cross-validation: one of this many folds is the validation split.
 fold: null  # Which one, from 0.
-shift: 0.05  # Training images move by up to this share of each side.
+shift: 0.0  # Training images move by up to this share of each side, as in 0.05.
 flip: false  # Mirror half of the training images.
+allow_leakage: false  # true lets copies of a row lie in several splits.
+read_as_release: null  # 0.1 or 0.2 reads files by that release's rules. A stored run keeps the rules that it had.

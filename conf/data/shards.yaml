@@ -15,4 +15,5 @@ max_categories: 1000
 text_features: 2048
 decimal: null  # point or comma
 date_order: null  # dmy or mdy
-read_as_release: null  # 0.1 reads files by that release's rules. A stored run keeps the rules that it had.
+allow_leakage: false  # true lets copies of a row lie in several splits.
+read_as_release: null  # 0.1 or 0.2 reads files by that release's rules. A stored run keeps the rules that it had.

@@ -26,4 +26,6 @@ header: null
 skip_lines: null  # Lines above the table.
 decimal: null  # point or comma
 date_order: null  # dmy or mdy
-read_as_release: null  # 0.1 reads files by that release's rules. A stored run keeps the rules that it had.
+allow_leakage: false  # true lets copies of a row, and the rows of one identifier, lie in several splits.
+allow_new_categories: false  # true accepts a file in which most of a column's values are new to the model.
+read_as_release: null  # 0.1 or 0.2 reads files by that release's rules. A stored run keeps the rules that it had.

@@ -9,15 +9,16 @@ from runner.config.schema import Count, Fraction, Natural, Schema, Text
 from runner.contracts import Config
 from runner.errors import InputError
 
-from .folds import Folded
+from .folds import Folded, FromFiles
 from .table import Columns
 
 Side = Annotated[int, Field(ge=1, le=4096)]
 
 
-class ImageFolder(Folded):
+class ImageFolder(FromFiles, Folded):
     task = "classification"
-    layout = paths = ("path",)
+    paths = ("path",)
+    layout = (*paths, *FromFiles.layout)
     path: Text | None
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None
     channels: Literal[1, 3] | None
@@ -50,8 +51,8 @@ class Shards(Columns):
         # Only this choice should pay for importing fsspec.
         listing = import_module("runner.plugins.data.shards.listing")
         try:
-            as_released = config["data"].get("read_as_release") is not None
-            splits, _ = listing.by_split(listing.Place("data.path", path, config["trainer"]["timeout"], as_released))
+            release = config["data"].get("read_as_release")
+            splits, _ = listing.by_split(listing.Place("data.path", path, release, config["trainer"]["timeout"]))
         except InputError as error:
             raise InputError(f"{error}\nIf only other hosts have the files, set batch.slices.") from error
         return len(splits["train"])

@@ -1,10 +1,35 @@
-"""The settings of cross-validation, which several choices of data share."""
+"""The settings that several choices of data share."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from runner.config.schema import DataSchema, Natural, Schema
+from runner.config.schema import DataSchema, Natural, Schema, number_as_text
+from runner.contracts import Config
+
+RELEASE = "0.3"
+
+
+class FromFiles(DataSchema):
+    """Data that is read from the user's files. These settings are layout, since the data's hash shows their effect."""
+
+    layout: ClassVar[tuple[str, ...]] = ("allow_leakage", "read_as_release")
+    unmarked_release: ClassVar[str] = "0.2"
+    """That of a stored run that lacks data.read_as_release. Release 0.2 stored null."""
+    allow_leakage: bool = False
+    read_as_release: Annotated[Literal["0.1", "0.2", "0.3"] | None, BeforeValidator(number_as_text)] = None
+
+    @model_validator(mode="after")
+    def release_is_stored(self) -> Self:
+        self.read_as_release = self.read_as_release or RELEASE
+        return self
+
+    @classmethod
+    def migrated(cls, data: Config, stored: Config, summary: Config, folder: str) -> Config:
+        """`data`, under the rules by which a stored run read its files, unless the user has named earlier ones."""
+        if data.get("read_as_release") not in (None, RELEASE):
+            return data
+        return {**data, "read_as_release": stored.get("read_as_release", cls.unmarked_release) or "0.2"}
 
 
 class Folded(DataSchema):

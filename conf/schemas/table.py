@@ -3,20 +3,21 @@
 from importlib import import_module
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from runner.config.schema import Count, DataSchema, Natural, NonNegative, Schema, Text, number_as_text
+from runner.config.schema import Count, Natural, NonNegative, Schema, Text
 from runner.contracts import Config
 
-from .folds import Folded
+from .folds import Folded, FromFiles
 
 Column = str | int
 SEPARATOR_NAMES = ("comma", "semicolon", "tab", "space", "\\t")
 
 
-class Columns(DataSchema):
+class Columns(FromFiles):
     paths = ("path", "val_path", "test_path")
-    layout: ClassVar[tuple[str, ...]] = (*paths, "decimal", "date_order", "read_as_release")
+    layout: ClassVar[tuple[str, ...]] = (*paths, "decimal", "date_order", *FromFiles.layout)
+    unmarked_release = "0.1"
     path: Text | None
     target: Column | None
     val_path: Text | None
@@ -29,16 +30,10 @@ class Columns(DataSchema):
     text_features: Count
     decimal: Literal["point", "comma"] | None
     date_order: Literal["dmy", "mdy"] | None
-    read_as_release: Annotated[Literal["0.1"] | None, BeforeValidator(number_as_text)] = None
-
-    @staticmethod
-    def migrated(data: Config, stored: Config, summary: Config, folder: str) -> Config:
-        """`data`, under the rules by which a stored run read its files. Release 0.1 lacked the setting."""
-        return {**data, "read_as_release": data.get("read_as_release") or stored.get("read_as_release", "0.1")}
 
 
 class Table(Columns, Folded):
-    layout = (*Columns.layout, "separator", "charset", "header", "skip_lines")
+    layout = (*Columns.layout, "separator", "charset", "header", "skip_lines", "allow_new_categories")
     val_size: NonNegative
     test_size: NonNegative
     split_seed: Annotated[int, Field(ge=0, lt=2**32)]
@@ -46,6 +41,7 @@ class Table(Columns, Folded):
     sheet: Text | None = None
     missing: list[Text]
     missing_target: Literal["error", "drop"]
+    allow_new_categories: bool = False
     separator: str | None
     charset: Text | Annotated[list[Text | None], Field(min_length=3, max_length=3)] | None
     header: bool | None
@@ -65,10 +61,10 @@ class Table(Columns, Folded):
             )
         return self
 
-    @staticmethod
-    def migrated(data: Config, stored: Config, summary: Config, folder: str) -> Config:
+    @classmethod
+    def migrated(cls, data: Config, stored: Config, summary: Config, folder: str) -> Config:
         """`data`, with the charsets that a stored run guessed for its files, unless the user has named one."""
-        data = Columns.migrated(data, stored, summary, folder)
+        data = super().migrated(data, stored, summary, folder)
         if isinstance(stored["charset"], str) or data["charset"] not in (None, stored["charset"]):
             return data
         migration = import_module("runner.plugins.data.table.migration")  # Only this should pay for importing pyarrow.

@@ -7,7 +7,6 @@ from pydantic import Field, model_validator
 
 from runner.config.schema import (
     Count,
-    DataSchema,
     Fraction,
     Layers,
     Natural,
@@ -19,15 +18,15 @@ from runner.config.schema import (
 )
 
 from .core import Task
-from .folds import Folded
+from .folds import Folded, FromFiles
 
 MOST_RANK = 2**14
 
 
-class PlainText(DataSchema):
+class PlainText(FromFiles):
     task = "language_model"
     paths = ("path",)
-    layout = ("path", "charset")
+    layout = ("path", "charset", *FromFiles.layout)
     path: Text
     context: Count
     val_size: Fraction
@@ -52,9 +51,10 @@ class PlainText(DataSchema):
         return self
 
 
-class Conversations(Folded):
+class Conversations(FromFiles, Folded):
     task = "language_model"
-    layout = paths = ("path", "val_path", "test_path")
+    paths = ("path", "val_path", "test_path")
+    layout = (*paths, *FromFiles.layout)
     # The logits of a long row take hundreds of megabytes, so an evaluation's slice is no larger than a step's.
     has_large_outputs: ClassVar[bool] = True
     path: Text

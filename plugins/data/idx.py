@@ -1,9 +1,7 @@
 """MNIST and Fashion-MNIST, from their IDX files."""
 
-import gzip
 import math
 import struct
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,10 +9,12 @@ import torch
 from torch import Tensor
 
 from runner.engine import Splits, TensorRows
-from runner.errors import InputError
+from runner.errors import InputError, first_line
+from runner.files import cache_folder
 
-from .download import cache_folder, download
+from .download import download
 from .folds import Fold, chosen_fold
+from .opening import read
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 CLASSES = 10
@@ -103,13 +103,12 @@ def _find(folder: Path, torchvision_name: str, name: str) -> Path:
 
 def _read(path: Path, dimensions: int) -> Tensor:
     try:
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
+        content = read(str(path))
         magic, *shape = struct.unpack_from(f">{1 + dimensions}I", content)
         start = 4 * (1 + dimensions)
         if magic != 0x800 + dimensions or len(content) != start + math.prod(shape):
             raise ValueError("its header does not fit its content")
-    except (OSError, EOFError, ValueError, zlib.error, struct.error) as error:
-        raise InputError(f"{path} is not a whole IDX file: {error}. Replace it with a fresh copy.") from error
+    except (InputError, ValueError, struct.error) as error:
+        reason = first_line(error).rstrip(".")
+        raise InputError(f"{path} is not a whole IDX file: {reason}. Replace it with a fresh copy.") from error
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)[start:].view(shape)

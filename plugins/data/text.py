@@ -1,6 +1,7 @@
 """Plain text, cut into windows in which each token's target is the next token."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,13 +17,21 @@ from runner.errors import InputError
 from runner.progress import still_working, warn
 
 from .charsets import decode, find_charset
+from .copies import check_overlap, is_common, keys_of
 from .file_names import first_few
+from .opening import PARQUET, read
+from .releases import EARLIER
+from .table.migration import released_charset
+from .urls import file_name, shown
 
 MOST_BYTES = 256 * 2**20
 MOST_TOKENIZED_AT_ONCE = 2**18
 LONGEST_PROMPT = 32
 # With its likeliest token alone, a model soon repeats itself.
 TEMPERATURE = 0.8
+SENTENCE = re.compile(r"[^\n.。]{32,}")  # Shorter ones recur by chance.
+MAX_COPIED_SHARE = 0.2
+CHAT_KEYS = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
 
 
 class Characters:
@@ -99,19 +108,21 @@ def text(
     tokenizer: Any = None,
     encoding: Mapping[str, Any] | None = None,
     new_rows: bool = False,
+    allow_leakage: bool = False,
+    read_as_release: str | None = None,
 ) -> Splits:
     """The text's start trains, and its end validates and tests. Every token is a target exactly once."""
-    files = _files(path)
-    guesses: dict[Path, list[str]] = {file: [] for file in files}
-    read = {file: _read(file, charset, guesses[file]) for file in files}
-    documents = list(filter(None, read.values()))
+    files, as_released = _files(path), read_as_release in EARLIER
+    guesses: dict[str, list[str]] = {file: [] for file in files}
+    documents: list[str] = []
+    room = MOST_BYTES
+    for file in files:
+        document, size = _read(file, room, charset, guesses[file], as_released)
+        room -= size
+        if document:
+            documents.append(document)
     if not documents:
-        raise InputError(f"data.path={path} holds no text. Name a text file, or a folder of them.")
-    if found := [file.name for file, document in read.items() if _holds_conversations(document)]:
-        warn(
-            f"data=text learns {first_few(found)} as raw JSON, with its keys, quotes and prompts. "
-            "To learn the answers in it, set data=conversations."
-        )
+        raise InputError(f"data.path={shown(path)} holds no text. Name a text file, or a folder of them.")
     vocabulary: Characters | Pieces
     if tokenizer is not None:
         vocabulary = Pieces(tokenizer)
@@ -126,15 +137,17 @@ def text(
         val, test = (max(1, round(total * share)) if share else 0 for share in (val_size, test_size))
         if (train := total - val - test) < 1:
             raise InputError(
-                f"data.path={path} has {total} {unit}, which leaves none for training.\n"
+                f"data.path={shown(path)} has {total} {unit}, which leaves none for training.\n"
                 "Bring more text, or lower data.val_size and data.test_size."
             )
         spans = {"train": (0, train), "val": (train, train + val), "test": (train + val, total)}
 
-    source = files[0].name if len(files) == 1 else f"{len(files):,} files"
+    source = file_name(files[0]) if len(files) == 1 else f"{len(files):,} files"
     notes = [f"{source}: {total:,} {unit} from a vocabulary of {vocabulary.size:,}, in windows of {context:,}"]
     if guessed := [file for file in files if guesses[file]]:
-        notes.append(f"{Path(path).name}: {guesses[guessed[0]][0]} ({first_few([file.name for file in guessed])})")
+        notes.append(f"{file_name(path)}: {guesses[guessed[0]][0]} ({first_few(list(map(file_name, guessed)))})")
+    if not (new_rows or allow_leakage or as_released):
+        _check_copies(documents, spans["train"][1] / total, notes)
     if unknown := int((stream == IGNORED_TARGET).sum()):
         examples = "".join(sorted(set().union(*documents) - set(vocabulary.saved["characters"]))[:10])
         warn(f"Characters outside the run's vocabulary, {unknown:,} in all, are not scored: {examples!r}")
@@ -142,7 +155,9 @@ def text(
     return Splits(datasets, task="language_model", notes=notes, encoding=vocabulary.saved)
 
 
-def _files(path: str) -> list[Path]:
+def _files(path: str) -> list[str]:
+    if "://" in path:
+        return [path]
     root = Path(path).expanduser()
     if root.is_file():
         files = [root]
@@ -156,23 +171,28 @@ def _files(path: str) -> list[Path]:
             f"data.path={path} holds {size / 2**20:,.0f} MiB, and data=text keeps at most {MOST_BYTES // 2**20} MiB "
             "in memory. Name a part of it, or bring your own data._target_."
         )
-    return files
+    return list(map(str, files))
 
 
-def _read(file: Path, charset: str | None, notes: list[str]) -> str:
-    """The same text, whichever system saved it."""
-    still_working()
+def _read(file: str, room: int, charset: str | None, notes: list[str], as_released: bool) -> tuple[str, int]:
+    """The same text, whichever system saved it. With the bytes that it took."""
     try:
-        raw = file.read_bytes()
-        if raw.startswith(b"PAR1") and raw.endswith(b"PAR1"):
+        raw = read(file, room)
+        if raw.startswith(PARQUET) and raw.endswith(PARQUET):
             raise InputError("It is a Parquet file, not text. Set data=conversations, or data=table.")
-        # In a folder, files with a byte-order mark may lie among those that data.charset is meant for.
-        document = unicodedata.normalize("NFC", decode(raw, charset and find_charset(raw, charset), notes))
-    except OSError as error:
-        raise InputError(f"{file} (data.path) cannot be read: {error.strerror}. Check its permissions.") from error
+        if charset:  # In a folder, files with a byte-order mark may lie among those that data.charset is meant for.
+            charset = find_charset(raw, charset)
+        elif as_released:
+            charset = released_charset(raw)
+        document = unicodedata.normalize("NFC", decode(raw, charset, notes))
+        if not as_released and _holds_conversations(document):
+            raise InputError(
+                "It holds chats, which data=text would learn as raw JSON, with their keys, quotes and prompts.\n"
+                "Set data=conversations."
+            )
     except InputError as error:
-        raise InputError(f"{file} (data.path): {error}") from error
-    return document if not document or document.endswith("\n") else document + "\n"
+        raise InputError(f"{shown(file)} (data.path): {error}") from error
+    return document if not document or document.endswith("\n") else document + "\n", len(raw)
 
 
 def _holds_conversations(document: str) -> bool:
@@ -181,7 +201,18 @@ def _holds_conversations(document: str) -> bool:
         first, _ = json.JSONDecoder().raw_decode(document.lstrip("[ \t\n"))
     except (ValueError, RecursionError):
         return False
-    return isinstance(first, dict) and ("messages" in first or {"prompt", "completion"} <= first.keys())
+    return isinstance(first, dict) and any(keys <= first.keys() for keys in CHAT_KEYS)
+
+
+def _check_copies(documents: Sequence[str], train_share: float, notes: list[str]) -> None:
+    """Rows are windows, which begin anywhere, so copies are known by their sentences."""
+    whole = "".join(documents)
+    cut = round(train_share * len(whole))
+    trained, held = (
+        keys_of(found[0].encode() for found in SENTENCE.finditer(whole, *span)) for span in ((0, cut), (cut,))
+    )
+    copies = int(np.isin(held, trained[~is_common(trained)]).sum())
+    check_overlap(copies, len(held), "held-out", MAX_COPIED_SHARE, notes, "sentence")
 
 
 def _code_points(document: str) -> np.ndarray:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from runner.config.build import build
 from runner.contracts import Recipe
+from runner.plan import FilePlan
 from tests.support.user_code.plugin_parts import choices, pointing
 
 POLICIES = {name: node | {"orders": 3} if "orders" in node else node for name, node in choices("sharding").items()}
@@ -86,3 +87,16 @@ def test_file_plans_a_late_step_of_a_trillion_rows():
 
 def test_file_is_refused_for_data_that_is_not_streamed(train):
     assert "Set sharding=auto" in train("sharding=file", code=2).output
+
+
+@given(
+    files=st.lists(st.integers(0, 40), min_size=1, max_size=6).filter(any),
+    block=st.integers(1, 9),
+    size=st.integers(1, 20),
+    slices=st.integers(1, 8),
+)
+def test_cut_files_fill_every_batch_but_the_last(files, block, size, slices):
+    plan = FilePlan(files, block, Recipe(size, min(size, slices), 1, 1), 0, True, cuts_files=True)
+    batches = [np.concatenate(plan.slices(step)) for step in range(plan.steps_per_epoch)]
+    assert sorted(np.concatenate(batches)) == list(range(sum(files)))
+    assert {len(batch) for batch in batches[:-1]} <= {size}

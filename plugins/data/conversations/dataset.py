@@ -1,8 +1,8 @@
 """data=conversations: the splits, and slices that are padded by their own longest row."""
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,10 @@ from runner.engine import Prompt, Splits, digest
 from runner.errors import InputError
 from runner.progress import report, still_working, warn
 
-from ..folds import chosen_fold
+from ..copies import deal_together, keys_of, leaked_rows, originals
+from ..folds import Fold, chosen_fold
+from ..releases import EARLIER
+from ..urls import file_name, shown
 from .encoding import NO_ANSWER, Encoded, Encoder, read_template
 from .reading import example_of, rows_of
 from .vocabularies import Bytes, Pieces
@@ -79,8 +82,10 @@ class File:
     """One file's rows, cut to `context` tokens. A row that has no answer, or is left with none, has no tokens."""
 
     def __init__(self, key: str, path: str, encoder: Encoder, context: int) -> None:
-        self.name, self._setting, self._context = Path(path).name, f"{key}={path}", context
+        self.name, self._setting, self._context = file_name(path), f"{key}={shown(path)}", context
         self.rows: list[Encoded] = []
+        self.keys: list[np.uint64] = []
+        """Equal for the copies of a row, whatever the model."""
         self._longest = 0
         self._cut: list[str] = []
         self._lost: list[str] = []
@@ -91,7 +96,8 @@ class File:
                 if len(self.rows) % REPORTED_ROWS == 0 and self.rows:
                     report(self.name, len(self.rows), None, "row")
                 try:
-                    self._add(place, encoder.encode(example_of(row)))
+                    self._add(place, encoder.encode(example := example_of(row)))
+                    self.keys.extend(keys_of([json.dumps(example, sort_keys=True, default=str).encode()]))
                 except InputError as error:
                     raise InputError(f"{place}: {error}") from error
         except InputError as error:
@@ -149,6 +155,8 @@ def conversations(
     new_rows: bool = False,
     folds: int | None = None,
     fold: int | None = None,
+    allow_leakage: bool = False,
+    read_as_release: str | None = None,
 ) -> Splits:
     vocabulary = Bytes() if tokenizer is None else Pieces(tokenizer)
     context = context or min(USUAL_CONTEXT, vocabulary.limit)
@@ -161,39 +169,46 @@ def conversations(
             warn(warning)
 
     rows, chosen = files["path"].rows, None if new_rows else chosen_fold(folds, fold, split_seed)
+    notes = [file.note() for file in files.values()] + ([str(chosen)] if chosen else [])
     if new_rows:  # Each keeps its place among the predictions. The engine reads the shapes from the train split.
         splits = {"train": rows, "test": rows}
     else:
-        own = {name: files[f"{name}_path"].rows for name in ("val", "test") if f"{name}_path" in files}
+        own = {name: files[f"{name}_path"] for name in ("val", "test") if f"{name}_path" in files}
         sizes = {name: size for name, size in (("test", test_size), ("val", val_size)) if size and name not in own}
         if chosen:
             sizes.pop("val", None)
-        splits = _split(rows, sizes, split_seed) | own
-        if chosen:
-            rest = splits["train"]
-            splits |= {name: [rest[row] for row in some] for name, some in chosen.split(np.zeros(len(rest))).items()}
+        keys, firsts, leaked = np.array(files["path"].keys), np.arange(len(rows)), np.zeros(len(rows), bool)
+        if not (allow_leakage or read_as_release in EARLIER):
+            firsts = originals(keys)
+            for name, file in own.items():
+                leaked |= leaked_rows(keys, np.array(file.keys), name, notes)
+        dealt = deal_together(firsts, sizes, lambda some, sizes: _split(len(some), sizes, split_seed, chosen), notes)
+        splits = {name: [rows[row] for row in some[~leaked[some]]] for name, some in dealt.items()}
+        splits |= {name: file.rows for name, file in own.items()}
         splits = {name: [row for row in its if len(row.tokens)] for name, its in splits.items()}
     return Splits(
         {name: Conversations(its, context, vocabulary) for name, its in splits.items()},
         task="language_model",
-        notes=[file.note() for file in files.values()] + ([str(chosen)] if chosen else []),
+        notes=notes,
         encoding={"tokenizer": vocabulary.name, "chat_template": template},
         input_shape=(context,),
     )
 
 
-def _split(rows: list[Encoded], sizes: Mapping[str, float], seed: int) -> dict[str, list[Encoded]]:
-    """In file order. Rows without an answer are dealt too, so that a row's split does not depend on the model."""
-    counts = {name: int(size) if size >= 1 else max(1, round(size * len(rows))) for name, size in sizes.items()}
-    if sum(counts.values()) >= len(rows):
+def _split(rows: int, sizes: Mapping[str, float], seed: int, fold: Fold | None) -> dict[str, np.ndarray]:
+    """Rows without an answer are dealt too, so that a row's split does not depend on the model."""
+    counts = {name: int(size) if size >= 1 else max(1, round(size * rows)) for name, size in sizes.items()}
+    if sum(counts.values()) >= rows:
         asked = " and ".join(f"data.{name}_size={size:g}" for name, size in sizes.items())
         raise InputError(
-            f"With {asked}, none of {text.counted(len(rows), 'row')} is left for training.\n"
+            f"With {asked}, none of {text.counted(rows, 'row')} is left for training.\n"
             "Bring more rows, or lower the sizes, to 0 if need be."
         )
     # RandomState's stream is frozen, so a newer NumPy gives the same split.
-    parts = np.split(np.random.RandomState(seed).permutation(len(rows)), np.cumsum(list(counts.values()), dtype=int))
-    return {name: [rows[row] for row in sorted(part)] for name, part in zip([*counts, "train"], parts, strict=True)}
+    parts = np.split(np.random.RandomState(seed).permutation(rows), np.cumsum(list(counts.values()), dtype=int))
+    splits = {name: np.sort(part) for name, part in zip([*counts, "train"], parts, strict=True)}
+    rest = splits["train"]
+    return splits | ({name: rest[some] for name, some in fold.split(np.zeros(len(rest))).items()} if fold else {})
 
 
 def _listed(places: Sequence[str]) -> str:

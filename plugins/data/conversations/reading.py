@@ -2,19 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import pyarrow as pa
-import pyarrow.parquet
 
 from runner.errors import InputError, suggest
 
 from ..file_names import first_few
+from ..nesting import check_nesting
+from ..opening import PARQUET, check_lines, parquet_table, read
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 FORMS = 'Give each row "prompt" and "completion", or "messages".'
-PARQUET = b"PAR1"
 
 Message = dict[str, Any]
 
@@ -33,15 +30,10 @@ class Chat(NamedTuple):
 
 def rows_of(path: str) -> Iterator[tuple[str, Any]]:
     """Each row as the file holds it, after its place, such as "line 3"."""
-    try:
-        with pa.input_stream(str(Path(path).expanduser())) as stream:
-            content = stream.read()
-        if content.startswith(PARQUET):
-            rows = pyarrow.parquet.ParquetFile(pa.BufferReader(content)).read(use_threads=False).to_pylist()
-            return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except (OSError, pa.ArrowException) as error:
-        reason = "there is no such file" if isinstance(error, FileNotFoundError) else str(error)[:300]
-        raise InputError(f"it cannot be read: {reason}.\nName a JSON Lines or Parquet file.") from error
+    content = read(path)
+    if content.startswith(PARQUET):
+        return ((f"row {number}", row) for number, row in enumerate(parquet_table(content).to_pylist(), 1))
+    check_lines(content)
     return _json_lines(content)
 
 
@@ -56,6 +48,7 @@ def _json_lines(content: bytes) -> Iterator[tuple[str, Any]]:
     # Not splitlines, which also splits at signs that a JSON string may hold.
     for number, written in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         if written.strip():
+            check_nesting(written, f"line {number}")
             try:
                 yield f"line {number}", json.loads(written.lstrip("\ufeff"))  # Joined files keep their marks.
             except json.JSONDecodeError as error:

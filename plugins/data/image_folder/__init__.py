@@ -10,9 +10,11 @@ import numpy as np
 from runner.engine import Splits
 from runner.errors import InputError
 
+from ..copies import deal_together, keys_of, leaked_rows, originals
 from ..file_names import first_few
-from ..folds import chosen_fold
-from .decoding import Header, read_header
+from ..folds import Fold, chosen_fold
+from ..releases import EARLIER
+from .decoding import Header, read_header, value_range
 from .listing import Labelled, draw_splits, find_images
 from .rows import Images
 
@@ -32,6 +34,8 @@ def image_folder(
     new_rows: bool = False,
     folds: int | None = None,
     fold: int | None = None,
+    allow_leakage: bool = False,
+    read_as_release: str | None = None,
 ) -> Splits:
     """The encoding holds "classes", "shape" as (channels, height, width), and each channel's "mean" and "deviation"."""
     if path is None:
@@ -41,8 +45,11 @@ def image_folder(
         raise InputError(f"data.path={path} is no folder. Name one that holds a folder of images for each class.")
     splits, skipped = find_images(root)
     chosen = None if new_rows else chosen_fold(folds, fold, split_seed)
+    as_released = read_as_release in EARLIER
+    headers = {image: read_header(image.file) for images in splits.values() for image in images}
+    notes = [str(chosen)] if chosen else []
     if new_rows:
-        splits = {"test": [image for images in splits.values() for image in images]}
+        splits = {"test": list(headers)}
     elif "train" not in splits:
         raise InputError(f"data.path={path} has {' and '.join(splits)} images, and no train folder. Add one.")
     elif chosen and "val" in splits:
@@ -51,17 +58,17 @@ def image_folder(
         )
     else:
         shares = {name: share for name, share in (("test", test_size), ("val", val_size)) if name not in splits}
-        splits |= draw_splits(splits["train"], shares, split_seed)
-        if chosen:  # After the draw, so that the test images are those of a run without folds.
-            rest = sorted(splits["train"] + splits["val"])
-            places = chosen.split(np.array([image.label for image in rest]))
-            splits |= {name: [rest[place] for place in some] for name, some in places.items()}
+        splits |= _dealt(splits, None if allow_leakage or as_released else headers, shares, split_seed, chosen, notes)
 
-    headers = {name: [read_header(image.file) for image in images] for name, images in splits.items()}
     labelled = splits["train"] + splits["val"] if chosen else splits.get("train", [])  # A fold may take a whole class.
-    fitted = dict(encoding or {"classes": _classes(labelled), "shape": _shape(headers["train"], size, channels)})
+    fitted = dict(encoding or {"classes": _classes(labelled)})
+    if encoding is None:
+        fitted["shape"] = _shape([headers[image] for image in splits["train"]], size, channels)
+        if not as_released and (limits := value_range(headers.values())):
+            fitted["range"] = limits
+            notes.append(f"values from {limits[0]:g} to {limits[1]:g} are read as black to white")
     _refuse_new_classes(splits, fitted["classes"])
-    datasets = {name: Images(name, images, fitted) for name, images in splits.items() if images}
+    datasets = {name: Images(name, images, fitted, as_released) for name, images in splits.items() if images}
     if new_rows:
         datasets["train"] = datasets["test"]  # The model's sizes are read from it.
     else:
@@ -69,13 +76,42 @@ def image_folder(
     if encoding is None:
         fitted |= datasets["train"].moments()  # In place, so that every split sees them.
 
-    notes = [_describe(fitted, [header for found in headers.values() for header in found])]
-    if chosen:
-        notes.append(str(chosen))
+    notes.insert(0, _describe(fitted, list(headers.values())))
     if skipped:
         names = first_few([str(file.relative_to(root)) for file in skipped])
         notes.append(f"not read, being hidden, empty, no image or in no class folder: {names}")
     return Splits(datasets, task="classification", notes=notes, class_names=fitted["classes"], encoding=fitted)
+
+
+def _dealt(
+    given: Mapping[str, list[Labelled]],
+    headers: Mapping[Labelled, Header] | None,
+    shares: Mapping[str, float],
+    seed: int,
+    fold: Fold | None,
+    notes: list[str],
+) -> dict[str, list[Labelled]]:
+    """The splits that are drawn from the train folder. With `headers`, an image's copies stay in its split."""
+    images = given["train"]
+    firsts, leaked = np.arange(len(images)), np.zeros(len(images), bool)
+    if headers:
+        keys = {
+            name: keys_of(f"{headers[one].key} {one.label!r}".encode() for one in some) for name, some in given.items()
+        }
+        firsts = originals(trained := keys.pop("train"))
+        for name, held in keys.items():
+            leaked |= leaked_rows(trained, held, name, notes)
+
+    def deal(rows: np.ndarray, shares: Mapping[str, float]) -> dict[str, np.ndarray]:
+        labels = np.array([images[row].label for row in rows])
+        drawn = draw_splits(labels.tolist(), shares, seed)
+        if fold:  # After the draw, so that the test images are those of a run without folds.
+            rest = np.array(sorted([*drawn["train"], *drawn["val"]], key=lambda place: images[rows[place]]))
+            drawn |= {name: rest[some] for name, some in fold.split(labels[rest]).items()}
+        return drawn
+
+    dealt = deal_together(firsts, shares, deal, notes)
+    return {name: [images[row] for row in rows[~leaked[rows]]] for name, rows in dealt.items()}
 
 
 def _classes(images: Sequence[Labelled]) -> list[str]:

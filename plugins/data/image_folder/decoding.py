@@ -1,14 +1,16 @@
 """Reading one image file with Pillow, whatever its format, colour mode and orientation."""
 
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
+from xxhash import xxh3_64_intdigest
 
 from runner.errors import InputError
 from runner.progress import still_working
@@ -18,6 +20,8 @@ GREY_MODES = ("1", "L", "LA", "I", "F")
 SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
 MOST_PIXELS = 64_000_000
 WHITE = 65535
+GROUNDS = (255, 0, 128)
+MIN_USUAL_VALUE = 0.01  # Floats that are all below it would share a few of the 16-bit levels.
 
 
 class Header(NamedTuple):
@@ -26,6 +30,10 @@ class Header(NamedTuple):
     height: int
     width: int
     grey: bool
+    key: int
+    """Equal for its copies."""
+    span: tuple[float, float, int] | None
+    """For values of no fixed depth: the least, the greatest, and the one that usually means white."""
 
 
 def read_header(file: Path) -> Header:
@@ -33,26 +41,92 @@ def read_header(file: Path) -> Header:
         # PNG's own getexif decodes the whole image, and Pillow turns a TIFF by itself.
         turned = image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in SIDEWAYS
         height, width = image.size if turned else image.size[::-1]
-        return Header(height, width, grey=image.mode.partition(";")[0] in GREY_MODES)
+        # A JPEG that is saved again has other pixels anyway, and a palette or a deep colour is not in tobytes.
+        by_file, span = image.format == "JPEG" or image.mode == "P" or _low_bytes_mode(image), None
+        if image.mode.startswith(("I", "F")):
+            values = np.asarray(image, np.float32)
+            values = values[np.isfinite(values)]
+            span = (float(values.min()), float(values.max()), _usual_white(image)) if values.size else None
+        key = xxh3_64_intdigest(file.read_bytes() if by_file else image.tobytes())
+        return Header(height, width, image.mode.partition(";")[0] in GREY_MODES, key, span)
 
 
-def read_pixels(file: Path, shape: Sequence[int]) -> NDArray[np.uint16]:
+def value_range(headers: Iterable[Header]) -> list[float] | None:
+    """The values that stand for black and white in measurements such as scans, unless the usual ones suit them."""
+    if not (spans := [header.span for header in headers if header.span]):
+        return None
+    low, high = min(span[0] for span in spans), max(span[1] for span in spans)
+    is_usual = low >= 0 and all(greatest <= white for _, greatest, white in spans) and high > MIN_USUAL_VALUE
+    return None if is_usual or low == high else [low, high]
+
+
+def read_pixels(file: Path, encoding: Mapping[str, Any], as_released: bool = False) -> NDArray[np.uint16]:
     """(channels, height, width) in 16 bits, so that deep images lose nothing."""
-    channels, height, width = shape
+    channels, height, width = encoding["shape"]
     with _opened(file) as image:
+        low_bytes = None if as_released else _low_bytes_mode(image)
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # Pillow's convert would clip these at 255.
-            top = 1 if image.mode == "F" else WHITE
-            values = np.asarray(image, np.float32)
-            if not (values.min() >= 0 and values.max() <= top):
-                raise InputError(f"{file} has values outside 0 to {top}. Save it with 8 or 16 bits per channel.")
-            bands, gain = [Image.fromarray(values)] * channels, WHITE // top
+            bands, gain = [_measured(file, image, encoding.get("range"))] * channels, WHITE // _usual_white(image)
+        elif low_bytes:
+            bands, gain = _deep_colours(file, image, low_bytes, channels), 1
         else:
             if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+                ground = Image.new("L", image.size, 255 if as_released else _ground(image))
+                image = Image.alpha_composite(ground.convert("RGBA"), image.convert("RGBA"))
             bands, gain = list(image.convert("L" if channels == 1 else "RGB").split()), WHITE // 255
         planes = [np.asarray(band.resize((width, height), Image.Resampling.BILINEAR), np.float32) for band in bands]
     return (np.stack(planes) * gain).round().clip(0, WHITE).astype(np.uint16)
+
+
+def _usual_white(image: Image.Image) -> int:
+    return 1 if image.mode == "F" else WHITE
+
+
+def _measured(file: Path, image: Image.Image, limits: Sequence[float] | None) -> Image.Image:
+    """From 0 to the usual white. A value that is no number is black."""
+    values, white = np.asarray(image, np.float32), _usual_white(image)
+    if limits:
+        values = (values - limits[0]) * np.float32(white / (limits[1] - limits[0]))
+    values = np.nan_to_num(values, posinf=white, neginf=0)
+    if not limits and not (values.min() >= 0 and values.max() <= white):
+        raise InputError(f"{file} has values outside 0 to {white}, unlike the training images. Save it as they are.")
+    return Image.fromarray(values.clip(0, white))
+
+
+def _ground(image: Image.Image) -> int:
+    """The grey to put behind transparent parts: the first from which what is visible stands out."""
+    grey, alpha = np.asarray(image.convert("RGBA").convert("LA")).reshape(-1, 2).T
+    visible = np.bincount(grey, alpha, 256)
+    hidden = {level: visible[max(0, level - 32) : level + 33].sum() for level in GROUNDS}
+    return min(GROUNDS, key=lambda level: max(hidden[level], visible.sum() / 10))
+
+
+def _low_bytes_mode(image: Any) -> str | None:
+    """Of 16-bit colour, Pillow keeps the high bytes. This raw mode would give the others. Ask before decoding."""
+    raw = image.tile[0].args if image.tile else None
+    if found := re.fullmatch(r"(RGB[AX]?;16)([BLN])", str(raw[0] if isinstance(raw, tuple) and raw else raw)):
+        return found[1] + ("L" if found[2] == "B" else "B")
+    return None
+
+
+def _deep_colours(file: Path, high: Image.Image, low_bytes: str, channels: int) -> list[Image.Image]:
+    low: Any
+    with _opened(file) as low:
+        low.tile = [
+            tile._replace(args=(low_bytes, *tile.args[1:]) if isinstance(tile.args, tuple) else low_bytes)
+            for tile in low.tile
+        ]
+        ImageOps.exif_transpose(low, in_place=True)
+        values = np.asarray(high, np.float32) * 256 + np.asarray(low, np.float32)
+    colours = values[..., :3]
+    if high.mode == "RGBA":
+        alpha = values[..., 3:] / WHITE
+        colours = colours * alpha + (1 - alpha) * (_ground(high) * (WHITE // 255))
+    planes = [colours[..., band] for band in range(3)]
+    if channels == 1:  # By Pillow's weights.
+        planes = [0.299 * planes[0] + 0.587 * planes[1] + 0.114 * planes[2]]
+    return list(map(Image.fromarray, planes))
 
 
 @contextmanager

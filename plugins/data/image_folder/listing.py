@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from runner.errors import InputError
 from runner.plan import permutation
 from runner.progress import still_working
@@ -44,23 +46,23 @@ def find_images(root: Path) -> tuple[dict[str, list[Labelled]], list[Path]]:
     return found, skipped
 
 
-def draw_splits(images: Sequence[Labelled], shares: Mapping[str, float], seed: int) -> dict[str, list[Labelled]]:
-    """Each class gives its share to each split, and keeps at least one image for training."""
-    classes: dict[str, list[Path]] = {}
-    for file, label in images:
-        classes.setdefault(label, []).append(file)
-    owner = {image.file: "train" for image in images}
+def draw_splits(labels: Sequence[str], shares: Mapping[str, float], seed: int) -> dict[str, np.ndarray]:
+    """Places among `labels`. Each class gives its share to each split, and keeps at least one image for training."""
+    classes: dict[str, list[int]] = {}
+    for place, label in enumerate(labels):
+        classes.setdefault(label, []).append(place)
+    owners = np.full(len(labels), "train")
     seen, given = 0, dict.fromkeys(shares, 0)
-    for number, files in enumerate(classes.values()):
-        spare = [files[index] for index in permutation(len(files), seed, number)][1:]
-        seen += len(files)
+    for number, places in enumerate(classes.values()):
+        spare = np.array(places)[permutation(len(places), seed, number)][1:]
+        seen += len(places)
         for split, share in shares.items():
             # Rounding the running total keeps many small classes from all rounding the same way.
-            count = min(round(share * seen) - given[split], int(share * len(files)) + 1, len(spare))
-            owner |= dict.fromkeys(spare[:count], split)
+            count = min(round(share * seen) - given[split], int(share * len(places)) + 1, len(spare))
+            owners[spare[:count]] = split
             spare = spare[count:]
             given[split] += count
-    return {split: [image for image in images if owner[image.file] == split] for split in ("train", *shares)}
+    return {split: np.flatnonzero(owners == split) for split in ("train", *shares)}
 
 
 def _entries(folder: Path, skipped: list[Path]) -> list[Path]:

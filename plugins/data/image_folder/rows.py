@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,9 @@ class Images(Dataset[tuple[Tensor, int]]):
 
     shift, flip = 0.0, False
 
-    def __init__(self, name: str, images: Sequence[Labelled], encoding: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, images: Sequence[Labelled], encoding: Mapping[str, Any], as_released: bool) -> None:
         self.files, self.encoding = [image.file for image in images], encoding
+        self._read = partial(read_pixels, encoding=encoding, as_released=as_released)
         numbers = {label: number for number, label in enumerate(encoding["classes"])}
         self.targets = [numbers[image.label] for image in images]
         shape = encoding["shape"]
@@ -35,7 +37,7 @@ class Images(Dataset[tuple[Tensor, int]]):
         for row, file in enumerate(self.files):
             if row % 256 == 255:
                 report(f"Reading the {name} images", row, len(images), "image")
-            pixels = read_pixels(file, shape)
+            pixels = self._read(file)
             hasher.update(pixels.tobytes())
             wide = pixels.astype(np.int64)
             self._sums += [wide.sum((1, 2)), (wide * wide).sum((1, 2))]
@@ -56,7 +58,7 @@ class Images(Dataset[tuple[Tensor, int]]):
         return len(self.files)
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
-        pixels = read_pixels(self.files[row], self.encoding["shape"]) if self._kept is None else self._kept[row]
+        pixels = self._read(self.files[row]) if self._kept is None else self._kept[row]
         # The engine has seeded torch's generator for this slice.
         if self.flip and torch.rand(()) < 0.5:
             pixels = pixels[:, :, ::-1]

@@ -4,22 +4,21 @@ import json
 from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from fsspec.utils import infer_compression
 
 from runner.errors import InputError
 from runner.progress import still_working
 
+from ..opening import check_lines, chunks, opened
 from ..table.json_rows import as_json_text, json_object
 from ..table.reading import without_index
 from .listing import PARQUET, Place
 
 BUFFER_BYTES = 1 << 16
-LONGEST_LINE = 1 << 24
 
 
 def blocks(
@@ -27,10 +26,9 @@ def blocks(
 ) -> Generator[pa.Table, None, None]:
     """The blocks from number `first` on. JSON may leave out a missing cell, so its blocks are given all `columns`."""
     try:
-        system, path = place.locate(name)
         partitions = place.partitions(name, columns)
         columns = [column for column in columns if column not in partitions]
-        with system.open(path, "rb", compression=infer_compression(name)) as file:
+        with opened(place.address(name), place.kept) as file:
             is_parquet = name.lower().endswith(PARQUET)
             found = _parquet(file, rows, first * rows) if is_parquet else _json(file, rows, first * rows, columns)
             for block in found:
@@ -39,9 +37,8 @@ def blocks(
                     if key not in block.column_names:
                         block = block.append_column(key, pa.repeat(pa.scalar(value, pa.string()), len(block)))
                 yield block
-    except Exception as error:  # Each file system and each codec has errors of its own.
-        cause = error if isinstance(error, InputError) else f"{error!r}. Check the file and the way to it."
-        raise InputError(f"{name} of {place.key}={place.path} cannot be read: {cause}") from error
+    except InputError as error:
+        raise InputError(f"{name} of {place}: {error}") from error
 
 
 @contextmanager
@@ -99,14 +96,9 @@ def _json_column(cells: list[Any]) -> pa.Array:
 
 def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """The lines that hold anything, each with its number from 1."""
-    number, rest = 0, file.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)
-    while True:
-        still_working()
-        chunk = file.read(BUFFER_BYTES)
-        *lines, last = (rest + (chunk or b"\n")).split(b"\n")
+    number, rest = 0, b""
+    for chunk in chain(chunks(file), [b"\n"]):
+        check_lines(rest := rest + chunk, number)
+        *lines, rest = (rest if number else rest.removeprefix(BOM_UTF8)).split(b"\n")
         yield from ((place, line) for place, line in enumerate(lines, number + 1) if line.strip())
-        number, rest = number + len(lines), last
-        if len(rest) > LONGEST_LINE:
-            raise InputError(f"line {number + 1} is longer than {LONGEST_LINE:,} bytes. Put one object on each line.")
-        if not chunk:
-            return
+        number += len(lines)

@@ -7,8 +7,11 @@ from runner.engine import Process, Splits
 from runner.errors import InputError
 
 from ..file_names import first_few
-from ..table import MISSING, Options, Spelling, describe
-from ..urls import SECONDS_OUTSIDE_A_RUN
+from ..releases import EARLIER
+from ..table import MISSING, Encoded, Options, Spelling, describe
+from ..table.targets import class_names
+from ..urls import shown
+from .checks import HeldOutRows, row_keys
 from .listing import Place, by_split
 from .rows import ShardRows
 from .survey import Encoder, Source, fit_sample, index
@@ -34,23 +37,23 @@ def shards(
     encoding: Mapping[str, Any] | None = None,
     new_rows: bool = False,
     numeric: Sequence[str | int] = (),
+    allow_leakage: bool = False,
     read_as_release: str | None = None,
 ) -> Splits:
     if path is None or target is None:
         raise InputError("data=shards needs data.path, a folder or a glob of files, and data.target, a column.")
     process = Process.current
-    timeout = process.timeout if process else SECONDS_OUTSIDE_A_RUN
     paths = {"data.path": path, "data.val_path": val_path, "data.test_path": test_path}
-    as_released, as_text = read_as_release is not None, tokenizer is not None
-    places = {key: Place(key, one, timeout, as_released) for key, one in paths.items() if one is not None}
-    spelling = Spelling([str(cell) for cell in missing], decimal, date_order, as_released)
+    as_text, checks_copies = tokenizer is not None, not (allow_leakage or new_rows or read_as_release in EARLIER)
+    places = {key: Place(key, one, read_as_release) for key, one in paths.items() if one is not None}
+    spelling = Spelling([str(cell) for cell in missing], decimal, date_order, read_as_release)
     options = Options(ignore, categorical, text, max_categories, text_features, chosen_task, as_text, numeric)
 
     def survey() -> dict[str, Any]:
         sources, notes = _sources(places, new_rows)
         fitted = encoding or fit_sample(sources["train"], target, options, spelling, sample_rows, block_rows, notes)
         encoder = Encoder(fitted, spelling, block_rows, new_rows)
-        indexes = {split: index(split, source, encoder) for split, source in sources.items()}
+        indexes = _indexes(sources, encoder, checks_copies, notes)
         notes += describe(fitted) + [note for one in indexes.values() for note in one.pop("notes")]
         return {"encoding": fitted, "indexes": indexes, "notes": notes}
 
@@ -60,8 +63,25 @@ def shards(
     datasets = {split: ShardRows(places[one["key"]], one, encoder) for split, one in found["indexes"].items()}
     if new_rows:
         datasets["train"] = datasets["test"]  # The model's sizes are read from it.
-    classes = fitted["target"].get("classes")
+    classes = class_names(fitted["target"])
     return Splits(datasets, task=fitted["task"], notes=found["notes"], class_names=classes, encoding=fitted)
+
+
+def _indexes(sources: Mapping[str, Source], encoder: Encoder, checks_copies: bool, notes: list[str]) -> dict[str, Any]:
+    """The training files come last, so that their rows can be compared with the others' as they pass."""
+    held = {split: HeldOutRows(split) for split in sources if split != "train"}
+    indexes = {split: index(split, sources[split], encoder, rows.add) for split, rows in held.items()}
+
+    def compare(block: Encoded) -> None:
+        keys = row_keys(block) if checks_copies and held else []
+        for rows in held.values():
+            rows.meet(keys)
+
+    if "train" in sources:
+        indexes = {"train": index("train", sources["train"], encoder, compare), **indexes}
+    for rows in held.values():
+        rows.check(notes)
+    return indexes
 
 
 def _sources(places: Mapping[str, Place], new_rows: bool) -> tuple[dict[str, Source], list[str]]:
@@ -89,5 +109,4 @@ def _sources(places: Mapping[str, Place], new_rows: bool) -> tuple[dict[str, Sou
 
 
 def _urls(source: Source) -> set[str]:
-    system, root = source.place.locate("")
-    return {system.unstrip_protocol(root.removesuffix(source.place.query) + name) for name in source.names}
+    return {shown(source.place.address(name)) for name in source.names}

@@ -2,16 +2,21 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
 from glob import has_magic
 from typing import Any
 from urllib.parse import unquote
 
+from fsspec.utils import glob_translate
+
 from runner.errors import InputError
 
 from ..file_names import SPLIT_FOLDERS
-from ..urls import file_system, without_query
+from ..releases import EARLIER, FIRST
+from ..urls import file_system, is_web, retried, shown, without_query
 
 PARQUET = (".parquet", ".pq")
 JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
@@ -25,55 +30,93 @@ class Place:
 
     key: str
     path: str
-    timeout: float
-    as_released: bool = False
-    """Whether to keep to the rules of release 0.1, for a run that it stored."""
+    release: str | None = None
+    timeout: float | None = None
+    kept: dict[str, Any] = field(default_factory=dict)
+    """The copies of those files that this process has fetched."""
 
-    @property
-    def query(self) -> str:
-        """That of a web address, which is sent for each file."""
-        return without_query(self.path)[1]
+    def __str__(self) -> str:
+        return f"{self.key}={shown(self.path)}"
 
-    def resolve(self) -> tuple[Any, str]:
-        """The file system and the path within it."""
-        try:
-            system, inner = file_system(self.path, self.timeout)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"{self.key}={self.path} cannot be opened: {error}. Check its protocol.") from error
-        return system, inner.rstrip("/")
+    @cached_property
+    def root(self) -> str:
+        """The folder to which the files' names are relative, as a path within the file system."""
+        system, inner = self._resolve()
+        if self._is_glob(system, inner):
+            while has_magic(inner):
+                inner = posixpath.dirname(inner)
+            return inner.rstrip("/")
+        # Spark names a folder of parts like a file. fsspec takes any page of a web server for a folder.
+        is_file = _is_shard(inner) and (is_web(self.path) or not retried(lambda: system.isdir(inner), self.path))
+        return posixpath.dirname(inner).rstrip("/") if is_file else inner
 
-    def locate(self, name: str) -> tuple[Any, str]:
-        """The file system, and the path within it of one of `names`."""
-        system, inner = self.resolve()
-        return system, f"{_root(system, inner)}/{name}{self.query}"
+    @cached_property
+    def _rest(self) -> str:
+        """The glob or the one file's name, or nothing for a folder."""
+        return self._resolve()[1].removeprefix(self.root).lstrip("/")
+
+    def address(self, name: str) -> str:
+        """The path or URL of one of `names`. A web address's query is sent for each file."""
+        if "://" not in self.path.removeprefix("file://"):
+            return f"{self.root}/{name}"
+        # From the URL as it was typed, since a file system's own path may lack the host and the credentials.
+        address, query = without_query(self.path)
+        first, chained, outer = address.partition("::")
+        folder = first.rstrip("/").removesuffix(self._rest) if self._rest else first.removesuffix("/") + "/"
+        return f"{folder}{name}{chained}{outer}{query}"
+
+    def as_on_disk(self, name: str) -> str:
+        """A web server's links escape signs such as the = in split=test."""
+        return unquote(name) if is_web(self.path) and self.release not in EARLIER else name
 
     def partitions(self, name: str, known: Sequence[str]) -> dict[str, str | None]:
         """The columns that folders such as year=2020 give a file. Those above this place count only if `known`."""
-        if self.as_released:
+        if self.release == FIRST:
             return {}
-        above = {key: value for key, value in _partitions(_root(*self.resolve())).items() if key in known}
-        return above | _partitions(posixpath.dirname(name))
+        above = {key: value for key, value in _partitions(self.as_on_disk(self.root)).items() if key in known}
+        return above | _partitions(self.as_on_disk(posixpath.dirname(name)))
 
     def names(self) -> tuple[list[str], list[str]]:
         """The sorted names of the shards, and of the other files."""
-        system, inner = self.resolve()
         try:
-            if _is_glob(system, inner):
-                found = [name for name, info in system.glob(inner, detail=True).items() if info["type"] != "directory"]
-            else:
-                is_file = _is_shard(inner) and system.isfile(inner + self.query)
-                found = [inner] if is_file else system.find(inner)
-        except Exception as error:  # Each file system has errors of its own.
-            raise InputError(f"{self.key}={self.path} cannot be listed: {error!r}. Check the path.") from error
-        root = _root(system, inner)
-        names = sorted({name.removeprefix(f"{root}/") for name in found})
+            system, inner = self._resolve()
+            if self._rest and not self._is_glob(system, inner):
+                return [self._rest], []
+            pattern = self.as_on_disk(self._rest) or "**"
+            found = set(self._walk(system, self.root, pattern.split("/")))
+        except InputError as error:
+            raise InputError(f"{self} cannot be listed: {error}") from error
+        names = sorted(
+            (name for name in found if re.match(glob_translate(pattern), self.as_on_disk(name))), key=self.as_on_disk
+        )
         shards = [name for name in names if _is_shard(name) and not _is_hidden(name)]
         if not shards:
             raise InputError(
-                f"{self.key}={self.path} has no file that ends in {', '.join(PARQUET + JSON_LINES)}.\n"
+                f"{self} has no file that ends in {', '.join(PARQUET + JSON_LINES)}.\n"
                 "Name a folder of such files, or a glob, in a place that this host can reach."
             )
         return shards, sorted(set(names) - set(shards))
+
+    def _walk(self, system: Any, folder: str, pattern: Sequence[str]) -> Iterator[str]:
+        """fsspec's own find and glob pass over a folder that cannot be listed, and so would leave its rows out."""
+        for info in retried(lambda: system.ls(folder or "/", detail=True), self.path):
+            path = info["name"].rstrip("/")
+            name, last = path.removeprefix(f"{self.root}/"), self.as_on_disk(posixpath.basename(path))
+            if info["type"] != "directory":
+                yield name
+            elif path != folder and last not in (".", "..") and not _is_hidden(last):
+                if pattern[0] == "**":
+                    yield from self._walk(system, path, pattern)
+                elif pattern[1:] and fnmatchcase(last, pattern[0]):
+                    yield from self._walk(system, path, pattern[1:])
+
+    def _resolve(self) -> tuple[Any, str]:
+        system, inner = file_system(self.path, self.timeout)
+        return system, inner.rstrip("/")
+
+    def _is_glob(self, system: Any, inner: str) -> bool:
+        # A folder's own name may have brackets.
+        return has_magic(inner) and ("*" in inner or not retried(lambda: system.exists(inner), self.path))
 
 
 def by_split(place: Place) -> tuple[dict[str, list[str]], list[str]]:
@@ -81,14 +124,14 @@ def by_split(place: Place) -> tuple[dict[str, list[str]], list[str]]:
     shards, skipped = place.names()
     found = [SPLIT_FOLDERS.get(name.partition("/")[0]) for name in shards]
     if not any(name.startswith("train/") for name in shards):
-        found = [None if place.as_released else _named_split(name) for name in shards]
+        found = [None if place.release == FIRST else _named_split(place.as_on_disk(name)) for name in shards]
         if len(set(found)) == 1 or set(found) == {"train", None}:  # The names set nothing aside.
             return {"train": shards}, skipped
         if "train" not in found:
             found = [split or "train" for split in found]
     if "train" not in found:
         raise InputError(
-            f"{place.key}={place.path} has only validation and test files, as {shards[0]} and {shards[-1]}.\n"
+            f"{place} has only validation and test files, as {shards[0]} and {shards[-1]}.\n"
             "Add training files, or pick the files of one split with a glob."
         )
     splits: dict[str, list[str]] = {"train": []}
@@ -120,23 +163,3 @@ def _is_shard(name: str) -> bool:
 def _is_hidden(name: str) -> bool:
     # Spark and others mark their own files with a dot or an underscore.
     return any(part.startswith((".", "_")) for part in name.split("/"))
-
-
-def _is_glob(system: Any, inner: str) -> bool:
-    # A folder's own name may have brackets.
-    return has_magic(inner) and ("*" in inner or not system.exists(inner))
-
-
-def _root(system: Any, inner: str) -> str:
-    """The folder to which the files' names are relative."""
-    if _is_glob(system, inner):
-        while has_magic(inner):
-            inner = posixpath.dirname(inner)
-        return inner.rstrip("/")
-    # Spark names a folder of parts like a file.
-    return posixpath.dirname(inner).rstrip("/") if _is_shard(inner) and not _is_folder(system, inner) else inner
-
-
-def _is_folder(system: Any, inner: str) -> bool:
-    # fsspec takes any page of a web server for a folder.
-    return not inner.startswith(("http://", "https://")) and system.isdir(inner)

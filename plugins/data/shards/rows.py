@@ -13,6 +13,7 @@ from runner.engine import digest
 from runner.errors import InputError
 from runner.plan import Rows
 
+from ..releases import EARLIER
 from ..table import Encoded
 from .listing import Place
 from .survey import Encoder, block_hash
@@ -28,6 +29,7 @@ class Cursor:
 
 
 DIGITS = len(digest(None))
+MAX_HELD_BYTES = 256 * 2**20
 
 
 class ShardRows:
@@ -39,11 +41,24 @@ class ShardRows:
         self.block_rows = encoder.block_rows
         self._starts = np.cumsum([0, *self.file_rows])
         self._most_open = 8
+        self.may_be_rearranged = place.release not in EARLIER
+        self.is_sorted, self._bytes = index["is_sorted"], index["bytes"]
+        self._held: list[np.ndarray] = []
         # By process, since a loader worker must not move the files that it inherits.
-        self._cursors: dict[int, OrderedDict[int, Cursor]] = {}
+        self._cursors: dict[int, OrderedDict[tuple[int, int], Cursor]] = {}
 
     def read_in_streams(self, count: int) -> None:
         self._most_open = 2 * count  # A slice may end one file and begin the next.
+
+    def hold(self) -> bool:
+        """Keep all rows in memory if they fit, so that any order is cheap to read."""
+        if self._bytes <= MAX_HELD_BYTES and not self._held:
+            counts = (-(-rows // self.block_rows) for rows in self.file_rows)
+            blocks = [self._block(file, number) for file, count in enumerate(counts) for number in range(count)]
+            kind = object if self.encoder.encoding["as_text"] else None
+            self._held = [np.concatenate([np.asarray(block.inputs, kind) for block in blocks])]
+            self._held.append(np.concatenate([block.targets for block in blocks]))
+        return bool(self._held)
 
     def content_hash(self) -> str:
         return digest([file["hashes"] + "/" for file in self._files])
@@ -60,7 +75,9 @@ class ShardRows:
         as_text = encoding["as_text"]
         inputs = np.empty(len(rows), object) if as_text else np.empty((len(rows), encoding["width"]), np.float32)
         targets = np.empty(len(rows), np.int64 if "classes" in encoding["target"] else np.float64)
-        if rows.tolist() == [0]:  # Every process learns the shapes from this row, whoever holds its file.
+        if self._held:
+            inputs, targets = (part[rows] for part in self._held)
+        elif rows.tolist() == [0]:  # Every process learns the shapes from this row, whoever holds its file.
             inputs[:], targets[:] = self._first_row
         else:
             files = np.searchsorted(self._starts, rows, side="right") - 1
@@ -74,21 +91,21 @@ class ShardRows:
     def _block(self, file: int, number: int) -> Encoded:
         cursors = self._cursors.setdefault(os.getpid(), OrderedDict())
         name, hashes = self._files[file]["name"], self._files[file]["hashes"]
-        cursor = cursors.pop(file, None)
-        if cursor is None or number not in (cursor.number, cursor.number + 1):
+        cursor = cursors.pop((file, number), None) or cursors.pop((file, number - 1), None)
+        if cursor is None:
             cursor = Cursor(self.encoder.blocks(self.place, name, number), number - 1)
         if cursor.block is None or cursor.number != number:
             expected = hashes[number * DIGITS : (number + 1) * DIGITS]
             cursor.block, cursor.number = next(cursor.rest, None), number
             if cursor.block is None or block_hash(cursor.block) != expected:
                 raise InputError(
-                    f"{name} of {self.place.key}={self.place.path} has other rows than at the start of the run, "
+                    f"{name} of {self.place} has other rows than at the start of the run, "
                     f"from row {number * self.block_rows + 1:,} or later.\n"
                     "Give every host the same files, and leave them as they are while a run reads them."
                 )
             if (number + 1) * DIGITS == len(hashes):
                 cursor.rest = iter(())  # Closes the file.
-        cursors[file] = cursor
+        cursors[file, number] = cursor
         while len(cursors) > self._most_open:
             cursors.popitem(last=False)
         return cursor.block

@@ -1,7 +1,8 @@
 """What the leader learns from the files before training, as plain data: the encoding and an index of blocks."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from runner.progress import report
 from ..table import Encoded, Options, Spelling, encode, fit
 from ..table.columns import Cells, find_column
 from .blocks import blaming, blocks
+from .checks import TargetOrder
 from .listing import Place
 
 
@@ -45,25 +47,29 @@ def block_hash(block: Encoded) -> str:
     return digest([block.inputs, block.targets])
 
 
-def index(split: str, source: Source, encoder: Encoder) -> dict[str, Any]:
+def index(split: str, source: Source, encoder: Encoder, see: Callable[[Encoded], None]) -> dict[str, Any]:
     """Encodes every row, so that a cell that cannot be read stops the run before it trains.
 
     Each of the result's "files" has its "name", its count of "rows", and the "hashes" of its blocks in one string.
     """
     place, names = source
-    files, first_row = [], None
+    files, first_row, size, order = [], None, 0, TargetOrder(encoder.encoding["target"])
     notes: dict[tuple[str, str], str] = {}
     for done, name in enumerate(names):
         _progress(f"Indexing the {split} files", done, len(names))
         rows, hashes = 0, []
         for block in encoder.blocks(place, name):
             rows += len(block.targets)
+            size += sum(map(sys.getsizeof, block.inputs)) if isinstance(block.inputs, list) else block.inputs.nbytes
             hashes.append(block_hash(block))
+            order.add(block.targets)
+            see(block)
             first_row = first_row or [np.asarray(part[:1]).tolist() for part in (block.inputs, block.targets)]
             for note in block.notes:
                 notes.setdefault(_subject(note), f"{note} (in a block of {name}; later blocks are not listed)")
         files.append({"name": name, "rows": rows, "hashes": "".join(hashes)})
-    return {"key": place.key, "files": files, "first_row": first_row, "notes": list(notes.values())}
+    found = {"files": files, "first_row": first_row, "bytes": size, "is_sorted": order.is_sorted()}
+    return {"key": place.key, **found, "notes": list(notes.values())}
 
 
 def fit_sample(
@@ -79,14 +85,14 @@ def fit_sample(
     place, names = source
     random = np.random.RandomState(0)
     sample = witnesses = pa.table({})
-    keys = np.empty(0)
+    keys, metadata = np.empty(0), None
     labels: set[str] = set()
     for done, name in enumerate(names):
         _progress("Sampling the train files", done, len(names))
         for number, table in enumerate(blocks(place, name, block_rows)):
             with blaming(name, number * block_rows):
                 target = find_column("data.target", target, table.column_names)
-                cells = _as_text(table[target], str(target))
+                cells, metadata = _as_text(table[target], str(target)), metadata or table.schema.metadata
                 # Past the limit the target is a number, or is refused.
                 room = max(0, options.max_categories + len(spelling.missing) + 2 - len(labels))
                 new = [label for label in pc.unique(cells).drop_null().to_pylist() if label not in labels][:room]
@@ -100,9 +106,9 @@ def fit_sample(
                 if len(keys) > 2 * size:
                     sample, keys = _lowest(sample, keys, size)
     if not len(keys):
-        raise InputError(f"The files of {place.key}={place.path} have no rows. Check the path.")
+        raise InputError(f"The files of {place} have no rows. Check the path.")
     sample, keys = _lowest(sample, keys, size)
-    sampled = Cells(_joined(sample, witnesses), spelling)
+    sampled = Cells(_joined(sample, witnesses).replace_schema_metadata(metadata), spelling)
     with blaming("a sample of the training rows", 0):
         encoding = fit(sampled, target, options, spelling, np.arange(len(keys)))
     notes += dict.fromkeys(sampled.notes)

@@ -1,7 +1,9 @@
 """A table's cells as text, numbers or dates. Every file format passes through here, so all give the same values."""
 
+import json
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +13,7 @@ import pyarrow.compute as pc
 
 from runner.errors import InputError, suggest
 
+from ..releases import EARLIER, FIRST
 from .dates import ORDERS, parse_dates
 from .numbers import BARE_AMOUNT, MARKS, Floats, matching, parse_numbers, units
 
@@ -33,8 +36,7 @@ class Spelling:
     missing: Sequence[str] = MISSING
     decimal: str | None = None
     date_order: str | None = None
-    as_released: bool = False
-    """Whether to keep to the rules of release 0.1, for a run that it stored."""
+    release: str | None = None
 
     def style(self, kind: str) -> str | None:
         return self.date_order if kind == "date" else {"point": ".", "comma": ","}.get(self.decimal or "")
@@ -49,7 +51,7 @@ class Column:
     codes: np.ndarray
     typed: bool
     """Whether the file stored numbers, whose decimal mark is therefore not in doubt."""
-    as_released: bool = False
+    release: str | None = None
     _parsed: dict[str, Floats] = field(default_factory=dict)
 
     @classmethod
@@ -69,7 +71,7 @@ class Column:
         absent = pc.is_in(texts, pa.array(["", *missing, "nan"] if typed else ["", *missing], texts.type))
         coded = pc.if_else(absent, None, texts).dictionary_encode()
         codes = coded.indices.take(written.indices).fill_null(-1).to_numpy()
-        return cls(name, coded.dictionary, codes, typed, spelling.as_released)
+        return cls(name, coded.dictionary, codes, typed, spelling.release)
 
     @cached_property
     def values(self) -> list[str]:
@@ -88,7 +90,7 @@ class Column:
     def _parse(self, texts: pa.Array, kind: str, style: str) -> Floats:
         if kind == "date":
             return parse_dates(texts.to_pylist(), style)
-        return parse_numbers(texts, style, amounts=not self.as_released)
+        return parse_numbers(texts, style, amounts=self.release != FIRST)
 
     def styles(self, kind: str) -> list[str]:
         """The styles that read the most values."""
@@ -102,7 +104,7 @@ class Column:
         if all(np.isnan(self._parse(self.texts[:200], kind, style)).all() for style in STYLES[kind]):
             return False
         read = np.any([~np.isnan(self.parsed(kind, style)) for style in STYLES[kind]], axis=0)
-        if kind == "number" and not self.typed and not self.as_released:
+        if kind == "number" and not self.typed and self.release != FIRST:
             if self._holds_codes(read):
                 return False
             if len(self.texts) < FEWEST_AMOUNTS:  # A few such as 4K and 8K are names.
@@ -127,7 +129,7 @@ class Column:
         """
         usual: dict[str, int] = {}
         found = {}
-        for code in [] if self.as_released else np.argsort(-self.counts, kind="stable").tolist():
+        for code in [] if self.release == FIRST else np.argsort(-self.counts, kind="stable").tolist():
             text = self.values[code]
             if (common := usual.setdefault(look(text), code)) == code:
                 continue
@@ -149,7 +151,7 @@ class Cells:
         self.table, self.spelling, self.names = table, spelling, table.column_names
         self.notes: list[str] = []
         self._columns: dict[str, Column] = {}
-        self._shown: dict[str, set[str]] = {}
+        self._shown: dict[str, dict[str, str]] = {}
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
@@ -169,8 +171,8 @@ class Cells:
         one, other = (column.parsed(kind, style) for style in styles)
         if not (differing := np.flatnonzero((one != other) & ~(np.isnan(one) & np.isnan(other)))).size:
             return None
-        if len(shown := self._styles_shown(kind)) == 1:
-            return next(iter(shown))
+        if len(shown := set(self.styles_shown(kind).values())) == 1:
+            return shown.pop()
         value = column.texts[differing[0]].as_py()
         metadata: Mapping[bytes, bytes] = self.table.schema.metadata or {}
         usual = earlier
@@ -197,11 +199,21 @@ class Cells:
             self.notes.append(f"{name}: {column.texts[amounts[0]].as_py()!r} is read as {parsed[amounts[0]]:,.0f}")
         return np.append(parsed, np.nan)[column.codes]
 
-    def _styles_shown(self, kind: str) -> set[str]:
+    @cached_property
+    def class_labels(self) -> dict[str, list[str]]:
+        """The names of the classes in each column that Hugging Face's datasets saved as a ClassLabel."""
+        saved = None if self.spelling.release in EARLIER else (self.table.schema.metadata or {}).get(b"huggingface")
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            features = json.loads(saved or "{}")["info"]["features"].items()
+            return {name: one["names"] for name, one in features if "_type" in one and one["_type"] == "ClassLabel"}
+        return {}
+
+    def styles_shown(self, kind: str) -> dict[str, str]:
+        """By column, for those that can be read in only one."""
         if kind not in self._shown:
             texts = (self[item.name] for item in self.table.schema if item.type in (pa.string(), pa.large_string()))
-            styles = (column.styles(kind) for column in texts if column.looks_like(kind))
-            self._shown[kind] = {found[0] for found in styles if len(found) == 1}
+            styles = {column.name: column.styles(kind) for column in texts if column.looks_like(kind)}
+            self._shown[kind] = {name: found[0] for name, found in styles.items() if len(found) == 1}
         return self._shown[kind]
 
 

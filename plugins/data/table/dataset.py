@@ -10,18 +10,19 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from runner.engine import Pieces, Process, Splits, TensorRows, digest
+from runner.engine import Pieces, Splits, TensorRows, digest
 from runner.errors import InputError
 from runner.plan import Rows
 from runner.progress import still_working
 
 from ..folds import chosen_fold
-from ..urls import SECONDS_OUTSIDE_A_RUN
+from ..releases import EARLIER
 from .columns import Spelling
 from .compact import CompactFeatures
 from .encoding import Encoded, Options
 from .preparing import Files
 from .sniffing import Dialect
+from .targets import class_names
 
 VALUES_HASHED_AT_ONCE = 2**20
 
@@ -94,6 +95,8 @@ def table(
     folds: int | None = None,
     fold: int | None = None,
     group: str | int | None = None,
+    allow_leakage: bool = False,
+    allow_new_categories: bool = False,
     read_as_release: str | None = None,
 ) -> Splits:
     if path is None or target is None:
@@ -101,15 +104,16 @@ def table(
     stored = {}
     if isinstance(charset, list):  # From migration.stored_charsets.
         stored, charset = dict(zip((path, val_path, test_path), charset, strict=True)), None
-    as_released, as_text = read_as_release is not None, tokenizer is not None
+    as_text = tokenizer is not None
     files = Files(
         target,
-        Dialect(separator, charset, header, skip_lines, sheet, as_released),
-        Spelling([str(cell) for cell in missing], decimal, date_order, as_released),
+        Dialect(separator, charset, header, skip_lines, sheet, read_as_release),
+        Spelling([str(cell) for cell in missing], decimal, date_order, read_as_release),
         Options(ignore, categorical, text, max_categories, text_features, chosen_task, as_text, numeric, group),
         drop_missing_targets=missing_target == "drop",
         stored_charsets=stored,
-        timeout=Process.current.timeout if Process.current else SECONDS_OUTSIDE_A_RUN,
+        allow_leakage=allow_leakage or read_as_release in EARLIER,
+        allow_new_categories=allow_new_categories or (read_as_release in EARLIER and not new_rows),
     )
     if encoding and new_rows:
         prepared = files.for_prediction(path, encoding)
@@ -121,7 +125,7 @@ def table(
         {name: _rows(encoded) for name, encoded in prepared.splits.items()},
         task=prepared.encoding["task"],
         notes=prepared.notes,
-        class_names=prepared.encoding["target"].get("classes"),
+        class_names=class_names(prepared.encoding["target"]),
         encoding=prepared.encoding,
     )
 

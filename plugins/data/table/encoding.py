@@ -17,7 +17,7 @@ from .features import Spec, coded_features, fit_column, number_features
 from .kinds import kind_of
 from .targets import choose_task, encode_target, fit_target
 
-MOST_COLUMNS = 10_000
+MAX_COLUMNS = 10_000
 MOST_FEATURES = 100_000
 MOST_VALUES = 2**30
 MOST_LISTED = 16
@@ -38,6 +38,8 @@ class Options:
     as_text: bool = False
     numeric: Sequence[str | int] = ()
     group: str | int | None = None
+    identifiers: Sequence[str] = ()
+    """The columns that were found to group the rows."""
 
 
 class Encoded(NamedTuple):
@@ -54,23 +56,24 @@ def fit(
     options: Options | None = None,
     spelling: Spelling | None = None,
     rows: np.ndarray | None = None,
+    distinct: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Learn from the training `rows`, by default all. Others only show how cells are spelt and which classes exist.
 
+    A column's kind is judged by the `distinct` ones among them, if that is given.
     The result has "task", "columns", "width" and "target", which for classification holds "classes".
     """
     cells, options = _cells(table, spelling), options or Options()
     check_names(cells.names)
     rows = np.arange(cells.table.num_rows) if rows is None else rows
     name = find_column("data.target", target, cells.names)
-    kinds = chosen_kinds(cells.names, options)
+    kinds = chosen_kinds(cells, options)
     categorical = kinds.get(name) == "category"
     task = choose_task(cells, name, options.chosen_task, categorical)
     encoding: Spec = {"format": 1, "task": task, "as_text": options.as_text, "gain": 1.0}
     encoding["target"] = fit_target(cells, name, task, rows, options.max_categories, as_written=categorical)
-    encoding["columns"] = [
-        _fit_column(cells, other, kinds.get(other), rows, options) for other in cells.names if other != name
-    ]
+    others, distinct = [other for other in cells.names if other != name], rows if distinct is None else distinct
+    encoding["columns"] = [_fit_column(cells, other, kinds.get(other), rows, distinct, options) for other in others]
     encoding["width"] = width = sum(spec["width"] for spec in encoding["columns"])
     if not width:
         raise InputError(
@@ -127,8 +130,8 @@ def describe(encoding: Mapping[str, Any]) -> list[str]:
 
 
 def check_width(columns: int) -> None:
-    if columns > MOST_COLUMNS:
-        raise InputError(f"The table has {columns} columns, and the limit is {MOST_COLUMNS}. Save it with fewer.")
+    if columns > MAX_COLUMNS:
+        raise InputError(f"The table has {columns} columns, and the limit is {MAX_COLUMNS}. Save it with fewer.")
 
 
 def check_names(names: Sequence[str]) -> None:
@@ -138,11 +141,12 @@ def check_names(names: Sequence[str]) -> None:
         raise InputError(f"Two columns are named {twice!r}. Rename one, or set data.header=false if that row is data.")
 
 
-def chosen_kinds(names: Sequence[str], options: Options) -> dict[str, str]:
+def chosen_kinds(cells: Cells, options: Options) -> dict[str, str]:
     listed = {"numeric": "number", "categorical": "category", "text": "text", "ignore": "ignored"}
-    group = {} if options.group is None else {find_column("data.group", options.group, names): "group"}
-    return group | {
-        find_column(f"data.{key}", wanted, names): kind
+    groups = options.identifiers if options.group is None else [find_column("data.group", options.group, cells.names)]
+    found = dict.fromkeys(cells.class_labels, "category") | dict.fromkeys(groups, "group")
+    return found | {
+        find_column(f"data.{key}", wanted, cells.names): kind
         for key, kind in listed.items()
         for wanted in getattr(options, key)
     }
@@ -152,12 +156,14 @@ def _cells(table: pa.Table | Cells, spelling: Spelling | None) -> Cells:
     return table if isinstance(table, Cells) else Cells(table, spelling or Spelling())
 
 
-def _fit_column(cells: Cells, name: str, kind: str | None, rows: np.ndarray, options: Options) -> Spec:
+def _fit_column(
+    cells: Cells, name: str, kind: str | None, rows: np.ndarray, distinct: np.ndarray, options: Options
+) -> Spec:
     if kind in ("ignored", "group"):
         return {"name": name, "kind": kind, "missing": 0, "width": 0}
     if options.as_text:
         return {"name": name, "kind": "tokens", "missing": 0, "width": 1}
-    found = kind or kind_of(cells, name, rows, options.max_categories)
+    found = kind or kind_of(cells, name, distinct, options.max_categories)
     return fit_column(cells, name, found, rows, options.max_categories, options.text_features, kind == "category")
 
 

@@ -18,6 +18,7 @@ from .numbers import Floats
 
 Spec = dict[str, Any]
 DAY = 86400
+MIN_REFUSED_ROWS = 5
 TEXT_LENGTH = 4.0  # That of 16 distinct words, so that a long text does not need a lower rate than a short one.
 
 
@@ -101,6 +102,22 @@ def coded_features(cells: Cells, spec: Spec) -> Codes:
     elif not present.all():
         cells.notes.append(f"{name}: no category in {(~present).sum()} missing cells")
     return Codes(places, np.arange(width + 1), np.arange(width), np.ones(width, np.float32))
+
+
+def refuse_new_categories(cells: Cells, specs: Sequence[Spec], is_guessed: bool) -> None:
+    """A file that is spelt otherwise than the training's would be scored as if it lacked the column."""
+    for spec in specs:
+        if spec["kind"] == "category" and spec["width"]:
+            column, known = cells[spec["name"]], set(spec["categories"])
+            new = np.array([text not in known for text in respelt(column, spec)], bool)
+            rows, present = int(column.counts[new].sum()), int(column.counts.sum())
+            # A wrong charset spares the values that are ASCII, so there a smaller share shows it.
+            if rows >= MIN_REFUSED_ROWS and rows > present * (0.1 if is_guessed else 0.5):
+                raise InputError(
+                    f"{column.place(int(new.argmax()))}, and {rows} of its {present} values are as new to the model, "
+                    f"which knows {first_few(list(map(repr, spec['categories'])))}.\nCheck their spelling, and "
+                    "data.charset of both files. If they really are new, set data.allow_new_categories=true."
+                )
 
 
 def numbered(column: Column, texts: Sequence[str], names: Sequence[str]) -> np.ndarray:

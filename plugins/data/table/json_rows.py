@@ -10,6 +10,7 @@ import pyarrow.json
 
 from runner.errors import InputError
 
+from ..nesting import check_nesting
 from .encoding import check_names
 
 COMMENT = r"(?://|#|/\*|--)"
@@ -25,6 +26,7 @@ def json_table(text: str) -> pa.Table | None:
 
 
 def _array_as_lines(text: str) -> str:
+    check_nesting(text, "Its JSON")
     try:
         items = json.loads(text)
     except json.JSONDecodeError as error:
@@ -38,6 +40,8 @@ def _array_as_lines(text: str) -> str:
 
 
 def _lines(text: str) -> pa.Table:
+    for number, line in enumerate(text.split("\n"), 1):
+        check_nesting(line, f"line {number}")
     try:
         options = pyarrow.json.ReadOptions(use_threads=False, block_size=2**30)
         return pyarrow.json.read_json(pa.BufferReader(text.encode()), options)
@@ -62,10 +66,11 @@ def as_json_text(cells: list[Any]) -> pa.Array:
 
 
 def json_object(line_number: int, line: str | bytes) -> dict[str, Any]:
+    text = (line.decode(errors="replace") if isinstance(line, bytes) else line).strip()
+    check_nesting(text, f"line {line_number}")
     try:
         return {**json.loads(line)}
     except (ValueError, TypeError) as error:
-        text = (line.decode(errors="replace") if isinstance(line, bytes) else line).strip()
         if re.match(COMMENT, text):
             raise InputError(
                 f"line {line_number} is a comment, {text[:40]!r}, and JSON Lines allows none. Delete it."

@@ -7,12 +7,13 @@ import pyarrow.compute as pc
 
 from runner.errors import InputError
 
+from ..releases import EARLIER, FIRST
 from .columns import Cells, Column
 from .numbers import matching, share_matching
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
-FEWEST_IDENTIFIERS = 20
+MIN_IDENTIFIERS = 20
 RELEASED_ID_NAME = re.compile(r"(?i:(.*[ _.])?id|index|rowid|unnamed: \d+)|.*[a-z](Id|ID)")
 # For a name in lower-case words.
 ID_NAME = re.compile(
@@ -21,6 +22,7 @@ ID_NAME = re.compile(
 )
 MEASURE_NAME = re.compile(r"time|date|stamp|epoch|price|amount|cost|value|total|revenue|sales|income|population|size")
 LONG_NUMBER = 8
+LETTERS = re.compile(r"[^\W\d_]{3,}")
 # Seconds or milliseconds since 1970, or a date without separators.
 MOMENT = r"^(1\d{9}|1\d{12}|(19|20)\d\d[01]\d[0-3]\d(\d\d){0,3})$"
 QUANTITY = r"^([^\d\s]{0,2}[$€£¥] ?[\d.,]+ ?\pL*|[+-]?[\d.,]+( [^\d\s]{1,10}|[^\d\sA-Z]{1,6}|\pL{2,6}))\+?$"
@@ -34,7 +36,7 @@ def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> s
     if not present:
         return "empty"
     if column.typed or column.looks_like("number"):
-        numbered = len(seen) == present >= FEWEST_IDENTIFIERS and pc.all(pc.utf8_is_digit(column.texts)).as_py()
+        numbered = len(seen) == present >= MIN_IDENTIFIERS and pc.all(pc.utf8_is_digit(column.texts)).as_py()
         if numbered and _identifies(column):
             return "identifier"
         _refuse_doubtful_billions(column)
@@ -47,13 +49,15 @@ def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> s
         return "constant"
     note_codes(cells, name)
     sample = column.texts.take(seen[:1000]).to_pylist()
-    if len(seen) >= FEWEST_IDENTIFIERS and share_matching(column.texts, QUANTITY) >= 0.9:
+    if len(seen) >= MIN_IDENTIFIERS and share_matching(column.texts, QUANTITY) >= 0.9:
         cells.notes.append(f"{name}: {sample[0]!r} is read as no number. To make it one, save it without its unit")
     spaced = np.mean([" " in value or not value.isascii() for value in sample]) > 0.5
     wordy = spaced and np.mean([len(WORD.findall(value)) for value in sample]) >= 3
     if wordy and len(seen) > min(present / 2, max_categories):
         return "text"
-    return "identifier" if len(seen) >= max(FEWEST_IDENTIFIERS, 0.9 * present) else "category"
+    if spaced and len(seen) > max(MIN_IDENTIFIERS, min(present / 2, max_categories)) and _has_words(column, sample):
+        return "text"
+    return "identifier" if len(seen) >= max(MIN_IDENTIFIERS, 0.9 * present) else "category"
 
 
 def note_codes(cells: Cells, name: str) -> None:
@@ -65,14 +69,33 @@ def note_codes(cells: Cells, name: str) -> None:
         cells.notes.append(f"{name}: cells such as {code!r} make its numbers codes. If they are slips, correct them")
 
 
+def name_words(name: str) -> str:
+    """A column's name in lower-case words."""
+    return " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+
+
+def _has_words(column: Column, sample: list[str]) -> bool:
+    """Short titles have words that vary. Codes such as "AB 123" and "Order 17" do not."""
+    words = [frozenset(LETTERS.findall(value)) for value in sample]
+    return column.release not in EARLIER and sum(map(bool, words)) > len(words) / 2 and len(set(words)) > 1
+
+
 def _identifies(column: Column) -> bool:
     """For distinct whole numbers. Those that are issued, as to accounts or parcels, are long and of one length."""
-    if (is_named := bool(RELEASED_ID_NAME.fullmatch(column.name))) or column.as_released:
+    if (is_named := bool(RELEASED_ID_NAME.fullmatch(column.name))) or column.release == FIRST:
         return is_named
-    words = " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).lower()
+    if ID_NAME.fullmatch(words := name_words(column.name)):
+        return True
     lengths = pc.min_max(pc.utf8_length(column.texts)).as_py()
-    is_issued = lengths["min"] == lengths["max"] >= LONG_NUMBER and share_matching(column.texts, MOMENT) < 1
-    return bool(ID_NAME.fullmatch(words)) or (is_issued and not MEASURE_NAME.search(words))
+    is_long = lengths["min"] == lengths["max"] >= LONG_NUMBER and share_matching(column.texts, MOMENT) < 1
+    if not is_long or MEASURE_NAME.search(words):
+        return False
+    if column.release in EARLIER or matching(column.texts, "^0").any():
+        return True
+    raise InputError(
+        f"{column.place(0)}. Its numbers are all distinct and as long, so it may be an identifier or a measurement.\n"
+        "List it in data.numeric to learn from it, or in data.ignore."
+    )
 
 
 def _refuse_doubtful_billions(column: Column) -> None:

@@ -1,15 +1,18 @@
-"""Keeping a stored run's rows where its files were decoded in another way, as by the guesses of Lockstep 0.1."""
+"""Keeping a stored run's rows where its files were decoded in another way, as by an earlier release's guesses."""
 
 import codecs
 import re
 from contextlib import suppress
 from pathlib import Path
 
-import pyarrow as pa
-
 from runner.contracts import Config
+from runner.errors import InputError
 
-GUESS = re.compile(r"(.*): not UTF-8, so read as (?!utf-16)([\w-]+)")
+from ..charsets import GUESSED, find_charset
+from ..opening import chunks, opened
+from ..urls import file_name
+
+GUESS = re.compile(rf"([^?]*).*: {GUESSED} (?!utf-16)([\w-]+)")
 SIGNATURES = (b"PAR1", b"PK\x03\x04", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
@@ -19,8 +22,10 @@ def stored_charsets(data: Config, stored: Config, notes: list[str], folder: str)
     charsets = []
     for key in ("path", "val_path", "test_path"):
         # Notes name no folder, so files of one name take theirs in the order in which they were read.
-        name, guess = next((one for one in guesses if one[0] == Path(stored[key] or "").name), ("", None))
-        charset = _charset(Path(folder, Path(data[key]).expanduser()), guess) if data[key] else None
+        name, guess = next((one for one in guesses if one[0] == file_name(stored[key] or "")), ("", None))
+        charset = guess if file_name(data[key] or "") == name else None  # A URL is not fetched for this.
+        if data[key] and "://" not in data[key]:
+            charset = _charset(Path(folder, Path(data[key]).expanduser()), guess)
         if guess and charset == guess:
             guesses.remove((name, guess))
         charsets.append(charset)
@@ -29,13 +34,27 @@ def stored_charsets(data: Config, stored: Config, notes: list[str], folder: str)
 
 def _charset(file: Path, guess: str | None) -> str | None:
     """The guess holds unless the file shows otherwise: it may be a new one, or have been saved again."""
-    with suppress(OSError, UnicodeError), pa.input_stream(str(file)) as stream:
-        head = stream.read(400)
+    with suppress(InputError, UnicodeError), opened(str(file)) as stream:
+        parts = chunks(stream)
+        head = (first := next(parts, b""))[:400]
         if head.startswith(SIGNATURES):
             return None
         if head.count(0) > len(head) / 4:  # UTF-16 without a mark was known by this, and left no note.
             return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
         if guess:
-            (head + stream.read()).decode("utf-8")
+            b"".join([first, *parts]).decode("utf-8")
         return None
     return guess
+
+
+def released_charset(content: bytes) -> str:
+    """What data=text took a file for until release 0.3."""
+    from charset_normalizer import detect
+
+    if (found := find_charset(content, "utf-8")) != "utf-8":
+        return found
+    for charset in ("utf-8", "cp1252"):
+        with suppress(UnicodeError):
+            content.decode(charset)
+            return charset
+    return detect(content)["encoding"] or "utf-8"

@@ -1,21 +1,24 @@
 """From files to encoded splits, as arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.errors import InputError
 
+from ..charsets import GUESSED, doubting_guesses
+from ..copies import ALLOW, deal_together, leaked_rows
 from ..folds import Fold
-from ..urls import SECONDS_OUTSIDE_A_RUN
+from ..opening import about
+from ..urls import file_name
+from . import leakage
 from .columns import Cells, Spelling, find_column
 from .compact import CompactFeatures
 from .encoding import Encoded, Options, chosen_kinds, describe, encode, fit
-from .features import numbered
-from .reading import about, read_table, renamed
+from .features import numbered, refuse_new_categories
+from .reading import read_table, renamed
 from .sniffing import Dialect
 from .splitting import split, split_groups, strata_of_numbers
 from .targets import choose_task, labels, missing_targets
@@ -42,7 +45,8 @@ class Files:
     drop_missing_targets: bool = False
     notes: list[str] = field(default_factory=list)
     stored_charsets: Mapping[str | None, str | None] = field(default_factory=dict)
-    timeout: float = SECONDS_OUTSIDE_A_RUN
+    allow_leakage: bool = False
+    allow_new_categories: bool = False
 
     def for_training(
         self,
@@ -54,28 +58,42 @@ class Files:
         fold: Fold | None = None,
     ) -> Prepared:
         """A split that has a file among `others` takes no rows from `path`."""
-        with about("data.path", path):
+        with about("data.path", path), doubting_guesses(self.notes):
             cells = self._read(path, encoding)
             name = encoding["target"]["name"] if encoding else find_column("data.target", self.target, cells.names)
             cells = self._with_targets(path, cells, name)
+            kinds = {} if self.allow_leakage else leakage.all_kinds(cells, name, self.options)
+            identifiers = self._identifiers(path, cells, name, kinds)
+            kinds |= dict.fromkeys(identifiers, "group")
+            keys = leakage.row_keys(cells, kinds) if kinds else np.arange(cells.table.num_rows)
+            copies = leakage.copies_of(cells, kinds, keys)
             drawn = {key: size for key, size in sizes.items() if not others.get(key)}
-            rows = self._split(cells, name, drawn, seed, fold)
-            encoding = encoding or fit(cells, self.target, self.options, rows=rows["train"])
+            rows = self._split(cells, name, drawn, seed, fold, identifiers, copies)
+            if not encoding:
+                options, distinct = replace(self.options, identifiers=identifiers), np.unique(copies[0][rows["train"]])
+                encoding = fit(cells, self.target, options, rows=rows["train"], distinct=distinct)
+                if guesses := [note for note in self.notes if GUESSED in note]:
+                    encoding = {**encoding, "guessed_charset": guesses[0]}
             whole = self._encode(path, cells, encoding)
-        splits = {key: _take(whole, numbers) for key, numbers in rows.items()}
-        trained = cells
+        given = {}
         for key, other in others.items():
             if other:
-                with about(f"data.{key}_path", other):
-                    cells = self._with_targets(other, self._read(other, encoding), name)
-                    splits[key] = _take(self._encode(other, cells, encoding))
-                    self._note_shared_groups(other, cells, trained)
+                with about(f"data.{key}_path", other), doubting_guesses(self.notes):
+                    held = self._with_targets(other, self._read(other, encoding), name)
+                    given[key] = _take(self._encode(other, held, encoding, is_other=True))
+                    if kinds:
+                        leaked = leaked_rows(keys, leakage.row_keys(held, kinds), key, self.notes)
+                        rows = {part: some[~leaked[some]] for part, some in rows.items()}
+                        _refuse_shared_groups(cells, held, identifiers)
+        splits = {key: _take(whole, numbers) for key, numbers in rows.items()} | given
         return Prepared(splits, encoding, [*describe(encoding), *([str(fold)] if fold else []), *self.notes])
 
     def for_prediction(self, path: str, encoding: Mapping[str, Any]) -> Prepared:
         """Every row is a test row. They stand as the training rows too, from which the model takes its shape."""
-        with about("data.path", path):
-            whole = _take(self._encode(path, self._read(path, encoding), encoding, new_rows=True))
+        if guess := encoding.get("guessed_charset"):
+            self._note(path, [f"the run was trained on {guess}"])
+        with about("data.path", path), doubting_guesses(self.notes):
+            whole = _take(self._encode(path, self._read(path, encoding), encoding, is_other=True, new_rows=True))
         return Prepared({"train": whole, "test": whole}, encoding, self.notes)
 
     def _read(self, path: str, encoding: Mapping[str, Any] | None) -> Cells:
@@ -87,8 +105,8 @@ class Files:
         dialect = self.dialect
         if charset := self.stored_charsets.get(path):
             dialect = replace(dialect, charset=charset)
-            self._note(path, [f"not UTF-8, so read as {charset}, as when the run began"])  # The next resume reads this.
-        table, notes = read_table(path, dialect, known, self.spelling.missing, self.timeout)
+            self._note(path, [f"{GUESSED} {charset}, as when the run began"])  # The next resume reads this.
+        table, notes = read_table(path, dialect, known, self.spelling.missing)
         if (table.schema.metadata or {}).get(b"header") == b"False" and table.num_columns == len(names):
             table = renamed(table, names)
             notes.append("its columns are taken to be the training file's, in order, without the target")
@@ -107,21 +125,40 @@ class Files:
         return Cells(cells.table.filter(~gaps), self.spelling)
 
     def _split(
-        self, cells: Cells, name: str, sizes: Mapping[str, float], seed: int, fold: Fold | None
+        self,
+        cells: Cells,
+        name: str,
+        sizes: Mapping[str, float],
+        seed: int,
+        fold: Fold | None,
+        identifiers: Sequence[str],
+        copies: Sequence[np.ndarray],
     ) -> dict[str, np.ndarray]:
         """The test rows are drawn first, so they are the same with any fold and with none."""
-        strata, groups = self._strata(cells, name), self._groups(cells, name)
+        strata, firsts = self._strata(cells, name), leakage.groups_of(cells, identifiers, copies)
         sizes = {key: size for key, size in sizes.items() if not (fold and key == "val")}
-        rows = split(strata, sizes, seed) if groups is None else split_groups(strata, groups, sizes, seed)
-        if fold:
-            rest = rows["train"]
-            places = fold.split(strata[rest], None if groups is None else groups[rest])
-            rows |= {key: rest[some] for key, some in places.items()}
-        return rows
 
-    def _groups(self, cells: Cells, target: str) -> np.ndarray | None:
+        def deal(
+            strata: np.ndarray, sizes: Mapping[str, float], groups: np.ndarray | None = None
+        ) -> dict[str, np.ndarray]:
+            rows = split(strata, sizes, seed) if groups is None else split_groups(strata, groups, sizes, seed)
+            if fold:
+                rest = rows["train"]
+                places = fold.split(strata[rest], None if groups is None else groups[rest])
+                rows |= {key: rest[some] for key, some in places.items()}
+            return rows
+
+        if identifiers:
+            return deal(strata, sizes, np.unique(firsts, return_inverse=True)[1])
+        return deal_together(firsts, sizes, lambda rows, sizes: deal(strata[rows], sizes), self.notes)
+
+    def _identifiers(self, path: str, cells: Cells, target: str, kinds: Mapping[str, str]) -> list[str]:
+        """The columns whose values each stay in one split."""
         if self.options.group is None:
-            return None
+            found = leakage.repeating_identifiers(cells, kinds, self.options)
+            told = "the rows of each {!r} stay in one split. To learn from it instead, list it in data.categorical"
+            self._note(path, list(map(told.format, found)))
+            return found
         name = find_column("data.group", self.options.group, cells.names)
         if name == target:
             raise InputError(f"data.group={name} is the target. Name the column that says whose each row is.")
@@ -130,17 +167,10 @@ class Files:
                 f"data.group={name} is missing in {gaps.sum()} rows, first in row {gaps.argmax() + 1}.\n"
                 "Give every row a group, if need be one of its own."
             )
-        return cells[name].codes
-
-    def _note_shared_groups(self, path: str, cells: Cells, trained: Cells) -> None:
-        if self.options.group is None:
-            return
-        name = find_column("data.group", self.options.group, trained.names)
-        if name in cells.names and (shared := set(cells[name].values) & set(trained[name].values)):
-            self._note(path, [f"{len(shared)} of its groups are also in data.path, as {min(shared)!r}"])
+        return [name]
 
     def _strata(self, cells: Cells, name: str) -> np.ndarray:
-        categorical = chosen_kinds(cells.names, self.options).get(name) == "category"
+        categorical = chosen_kinds(cells, self.options).get(name) == "category"
         numeric = cells[name].looks_like("number")
         if numeric and choose_task(cells, name, self.options.chosen_task, categorical) == "regression":
             return strata_of_numbers(cells.read(name, "number"))
@@ -151,14 +181,27 @@ class Files:
             fit(cells, name, self.options)  # It says what is wrong with such a target.
         return numbered(cells[name], found, classes)
 
-    def _encode(self, path: str, cells: Cells, encoding: Mapping[str, Any], new_rows: bool = False) -> Encoded:
+    def _encode(
+        self, path: str, cells: Cells, encoding: Mapping[str, Any], is_other: bool = False, new_rows: bool = False
+    ) -> Encoded:
         encoded = encode(cells, encoding, new_rows=new_rows, compact=True)
+        if is_other and not self.allow_new_categories:
+            refuse_new_categories(cells, encoding["columns"], any(GUESSED in note for note in self.notes))
         self._note(path, encoded.notes)
         return encoded
 
     def _note(self, path: str, notes: list[str]) -> None:
         shown = notes if len(notes) <= 12 else [*notes[:10], f"and {len(notes) - 10} more such notes"]
-        self.notes += [f"{Path(path).name}: {note}" for note in shown]
+        self.notes += [f"{file_name(path)}: {note}" for note in shown]
+
+
+def _refuse_shared_groups(trained: Cells, held: Cells, identifiers: Sequence[str]) -> None:
+    for name in identifiers:
+        if name in held.names and (shared := set(held[name].values) & set(trained[name].values)):
+            raise InputError(
+                f"{len(shared)} values of its identifier {name!r} are also in data.path, as {min(shared)!r}.\n"
+                f"Give each to one file alone. {ALLOW}"
+            )
 
 
 def _take(whole: Encoded, rows: np.ndarray | None = None) -> Encoded:

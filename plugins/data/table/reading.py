@@ -1,8 +1,9 @@
 """A file of delimited text, Parquet or JSON, or a workbook, as a pyarrow.Table. Cells of delimited text stay text."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
@@ -10,57 +11,46 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet
 
 from runner.errors import InputError
 from runner.progress import still_working
 
-from ..charsets import decode
-from ..urls import SECONDS_OUTSIDE_A_RUN
+from ..charsets import decode, doubting_guesses
+from ..opening import MAX_BYTES, PARQUET, check_lines, parquet_table, read
+from ..releases import EARLIER, FIRST
 from . import sniffing, workbooks
 from .columns import MISSING, plain_name
 from .encoding import check_names, check_width
 from .headers import refuse_other_rows, without_further_headers
 from .json_rows import json_table
-from .loading import load
 from .sniffing import Dialect
 
 CELLS_AT_ONCE = 2**18
 
 
-@contextmanager
-def about(key: str, path: str) -> Iterator[None]:
-    """Say which file a message is about."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{key}={path}: {error}") from error
-
-
 def read_table(
-    path: str,
-    dialect: Dialect | None = None,
-    known: Sequence[str] = (),
-    missing: Sequence[str] = MISSING,
-    timeout: float = SECONDS_OUTSIDE_A_RUN,
+    path: str, dialect: Dialect | None = None, known: Sequence[str] = (), missing: Sequence[str] = MISSING
 ) -> tuple[pa.Table, list[str]]:
     """The table, and notes on all that was guessed or skipped. `known` are names that a header would hold."""
     notes: list[str] = []
     dialect = dialect or Dialect()
-    try:
-        content = load(path, timeout)
-        if content.startswith(b"PAR1"):
-            table = without_index(pyarrow.parquet.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
+    content = read(path, math.inf if dialect.release in EARLIER else MAX_BYTES)
+    if content.startswith(PARQUET):
+        table = without_index(parquet_table(content))
+    else:
+        if content.startswith(workbooks.SIGNATURES):
+            text, dialect = workbooks.sheet_text(content, dialect, notes), replace(dialect, separator=",")
         else:
-            if content.startswith(workbooks.SIGNATURES):
-                text, dialect = workbooks.sheet_text(content, dialect.sheet, notes), replace(dialect, separator=",")
-            else:
-                text = _unfenced(decode(content, dialect.charset, notes).lstrip("\ufeff").removesuffix("\x1a"))
-            del content  # It is as large as the text.
-            table = _from_text(text, dialect, known, missing, notes)
-    except (OSError, pa.ArrowException) as error:
-        reason = "there is no such file" if isinstance(error, FileNotFoundError) else str(error)[:300]
-        raise InputError(f"It cannot be read: {reason}.\nName a CSV, TSV, Parquet, JSON or .xlsx file.") from error
+            check_lines(content, may_be_array=True)
+            text = _unfenced(decode(content, dialect.charset, notes).lstrip("\ufeff").removesuffix("\x1a"))
+        del content  # It is as large as the text.
+        try:
+            with doubting_guesses(notes):
+                table = _from_text(text, dialect, known, missing, notes)
+        except pa.ArrowException as error:
+            raise InputError(
+                f"It cannot be read: {str(error)[:300]}.\nName a CSV, TSV, Parquet, JSON or .xlsx file."
+            ) from error
     table = renamed(table, [plain_name(name) for name in table.column_names])
     check_names(table.column_names)
     if not table.num_rows:
@@ -95,7 +85,7 @@ def _from_text(text: str, dialect: Dialect, known: Sequence[str], missing: Seque
 
 
 def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Sequence[str], notes: list[str]) -> pa.Table:
-    if not dialect.as_released and (bare := sniffing.separator_without_quoting(text, dialect.separator)):
+    if dialect.release != FIRST and (bare := sniffing.separator_without_quoting(text, dialect.separator)):
         notes.append("not all of its quotation marks are closed, so they are read as text")
         text = sniffing.quoted(text, bare)
     separator = dialect.separator or sniffing.find_separator(text)
@@ -127,7 +117,7 @@ def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Seque
         notes.append(f"{empty} rows of empty cells skipped")
     kept = kept.select(list(names)).rename_columns(list(names.values()))
     refuse_other_rows(kept, header)
-    if header and not dialect.as_released:
+    if header and dialect.release != FIRST:
         kept = without_further_headers(kept, missing, notes)
     return kept.replace_schema_metadata({"separator": separator, "header": str(header)})
 

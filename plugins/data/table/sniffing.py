@@ -30,8 +30,7 @@ class Dialect:
     header: bool | None = None
     skip_lines: int | None = None
     sheet: str | None = None
-    as_released: bool = False
-    """Whether to keep to the rules of release 0.1, for a run that it stored."""
+    release: str | None = None
 
 
 def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, Row]]:

@@ -5,16 +5,23 @@ import numpy as np
 from runner.contracts import IGNORED_TARGET
 from runner.errors import InputError
 
+from ..releases import EARLIER
 from .columns import Cells
 from .features import Spec, moments, note_lookalikes, numbered, respelt, spellings
 from .kinds import note_codes
+from .numbers import matching
 
 MOST_INTEGER_CLASSES = 20
+MAX_DOUBTFUL_CLASSES = 1000
+LABEL_LIST = r"^(0|[1-9]\d*)(, ?(0|[1-9]\d*))*$"
 
 
 def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: bool = False) -> str:
     """`chosen_task` is a task's name or `_target_`. A task of the user's own leaves the choice to the column."""
-    if (chosen := (chosen_task or "").rpartition(".")[2].lower()) in ("classification", "regression"):
+    chosen, is_careful = (chosen_task or "").rpartition(".")[2].lower(), cells.spelling.release not in EARLIER
+    if is_careful and chosen != "regression" and not categorical:
+        _refuse_label_lists(cells, name)
+    if chosen in ("classification", "regression"):
         return chosen
     if categorical or not cells[name].looks_like("number"):
         return "classification"
@@ -22,7 +29,30 @@ def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: b
     distinct = np.unique(values[~np.isnan(values)])
     # Counts are whole numbers too, so only a few of them, which recur, are taken as classes.
     few = len(distinct) <= min(MOST_INTEGER_CLASSES, max(2, len(values) / 2))
-    return "classification" if few and (distinct % 1 == 0).all() else "regression"
+    if not (distinct % 1 == 0).all():
+        return "regression"
+    # Classes are numbered from 0 or 1 without gaps, though a rare one may be absent.
+    is_numbering = not few and distinct[0] in (0, 1) and len(distinct) >= 0.95 * (distinct[-1] - distinct[0] + 1)
+    if is_careful and is_numbering and not chosen and len(distinct) <= min(MAX_DOUBTFUL_CLASSES, len(values) / 2):
+        raise InputError(
+            f"data.target={name} takes the whole numbers from {distinct[0]:g} to {distinct[-1]:g}, which may be "
+            "classes or amounts.\nSet task=classification or task=regression."
+        )
+    return "classification" if few else "regression"
+
+
+def _refuse_label_lists(cells: Cells, name: str) -> None:
+    """3,7 is a decimal number only where a setting or another column says so."""
+    texts = cells[name].texts
+    if cells[name].typed or cells.spelling.decimal or not matching(texts, LABEL_LIST).all():
+        return
+    lists = matching(texts, ",") & ~matching(texts, r"^\d{1,3}(,\d{3})+$")
+    if lists.any() and "," not in [style for other, style in cells.styles_shown("number").items() if other != name]:
+        raise InputError(
+            f"{cells[name].place(int(lists.argmax()))}, which may be several labels, and a row can have only one.\n"
+            "Keep one label in each row, or list the column in data.categorical to make each combination a class. "
+            "For a decimal comma, set data.decimal=comma."
+        )
 
 
 def labels(cells: Cells, spec: Spec) -> list[str]:
@@ -57,7 +87,14 @@ def fit_target(cells: Cells, name: str, task: str, rows: np.ndarray, max_categor
         )
     note_lookalikes(cells, name, found)
     note_codes(cells, name)
-    return spec | {"classes": sorted(found, key=float) if numeric else found}
+    spec["classes"] = sorted(found, key=float) if numeric else found
+    if names := {str(number): one for number, one in enumerate(cells.class_labels.get(name, ()))}:
+        spec["class_names"] = [names.get(label, label) for label in spec["classes"]]
+    return spec
+
+
+def class_names(target: Spec) -> list[str] | None:
+    return target.get("class_names", target.get("classes"))
 
 
 def encode_target(cells: Cells, spec: Spec, optional: bool) -> np.ndarray:

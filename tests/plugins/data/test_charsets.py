@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from runner.errors import InputError
 from runner.plugins.data.charsets import decode
 
-WESTERN = bytes(range(32, 256)).decode("cp1252", "ignore")
 MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
@@ -25,11 +24,21 @@ def test_utf8_that_looks_like_something_else_is_still_utf8(text):
 
 
 @pytest.mark.parametrize("rows_before", [0, 100_000])
-def test_one_western_sign_is_read_wherever_it_stands(rows_before):
-    for sign in WESTERN[96 :: 20 if rows_before else 1]:
-        text, notes = "1,a\n" * rows_before + f"2,5 {sign}\n", []
-        assert decode(text.encode("cp1252"), None, notes) == text
-        assert "read as cp1252" in notes[0] and repr(sign)[1:-1] in notes[0]
+@pytest.mark.parametrize(
+    ("rows", "charset"),
+    [
+        ("Тверь,да\nМосква,нет\nОмск,да\n", "cp1251"),
+        ("Łódź,tak\nKraków,nie\nGdańsk,tak\nPoznań,nie\n", "cp1250"),
+        ("北京,是\n上海,否\n广州,是\n", "gbk"),
+        ("São Paulo,sim\nBrasília,não\n", "cp1252"),
+        ("Temperature(°C),Humidity(%),Wind speed (m/s),Dew point temperature(°C)\n", "cp1252"),
+    ],
+    ids=["russian", "polish", "chinese", "portuguese", "one sign"],
+)
+def test_a_code_page_is_found_wherever_it_shows_and_is_told_with_a_sample(rows_before, rows, charset):
+    text, notes = "1,a\n" * rows_before + rows, []
+    assert decode(text.encode(charset), None, notes) == text
+    assert next(sign for sign in rows if not sign.isascii()) in notes[0] and "data.charset" in notes[0]
 
 
 def test_a_named_charset_is_used_and_is_no_guess():

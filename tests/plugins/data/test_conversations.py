@@ -196,7 +196,7 @@ def test_each_row_is_in_one_split(read, tmp_path):
     assert (spelled(own, "val"), spelled(own, "test"), len(own["train"])) == (
         everything[:1],
         spelled(splits, "test"),
-        10,
+        9,  # The validation row is left out of training.
     )
 
 
@@ -257,11 +257,11 @@ def test_a_templates_own_refusal_is_passed_on(read):
         read([TALK], tokenizer=strict)
 
 
-@pytest.mark.parametrize(("row", "warns"), [(PAIRS[0], True), (TALK, True), ([TALK], True), ({"text": "a"}, False)])
-def test_data_text_warns_of_conversations(tmp_path, warnings, row, warns):
-    text.text(str(json_lines(tmp_path / "rows.jsonl", [row] * 3)), 16, 0, 0, None)
-
-    assert ["data=conversations" in warning for warning in warnings] == [True] * warns
+@pytest.mark.parametrize("row", [PAIRS[0], TALK, [TALK], {"conversations": []}, {"instruction": "a", "output": "b"}])
+def test_data_text_refuses_conversations(tmp_path, row):
+    with pytest.raises(InputError, match="Set data=conversations"):
+        text.text(str(json_lines(tmp_path / "rows.jsonl", [row] * 3)), 16, 0, 0, None)
+    assert text.text(str(json_lines(tmp_path / "rows.jsonl", [{"text": "a"}] * 3)), 16, 0, 0, None)
 
 
 def plain_loss(model, words, rows):

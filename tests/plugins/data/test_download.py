@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from runner.errors import InputError
+from runner.plugins.data import urls
 from runner.plugins.data.download import download
 from tests.support.runs import ddp
 from tests.support.user_code.plugin_parts import pointing
@@ -31,6 +32,7 @@ class Mirror(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(urls, "PAUSES", (0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -47,7 +49,7 @@ def test_three_replicas_download_once_and_show_it(train, server, tmp_path):
     assert "Downloading rows.gz" in run.output
 
 
-@pytest.mark.parametrize(("fault", "message"), [("wrong", MD5), ("cut", "cut/rows.gz"), ("gone", "404")])
+@pytest.mark.parametrize(("fault", "message"), [("wrong", MD5), ("cut", "cut/rows.gz"), ("gone", "no such file")])
 def test_a_bad_mirror_leaves_nothing_and_the_next_is_tried(server, tmp_path, fault, message):
     path, bad = tmp_path / "rows.gz", f"{server.url}/{fault}/"
     with pytest.raises(InputError, match=rf"(?s){message}.*data\.root"):

@@ -27,7 +27,7 @@ TABLE = ["data=table", "data.path=a.csv", "data.target=y"]
 @pytest.fixture
 def path(tmp_path):
     rows = "".join(f"{x},P{patient},{y}\n" for x, patient, y in zip(X, PATIENTS, LABELS, strict=True))
-    (tmp_path / "a.csv").write_text("x,patient,y\n" + rows)
+    (tmp_path / "a.csv").write_text("x,case,y\n" + rows)
     return str(tmp_path / "a.csv")
 
 
@@ -50,8 +50,8 @@ def test_folds_are_scikit_learns_and_are_scaled_by_their_own_training_rows(path)
 
 
 def test_a_group_stays_in_one_split_and_is_no_feature(path):
-    found, plain = prepared(path, group="patient")
-    folds = [prepared(path, Fold(4, number, 3), "patient")[1] for number in range(4)]
+    found, plain = prepared(path, group="case")
+    folds = [prepared(path, Fold(4, number, 3), "case")[1] for number in range(4)]
     assert found.encoding["width"] == 1
     for rows in (plain, *folds):
         assert sorted(patient for some in rows.values() for patient in set(PATIENTS[some])) == list(range(50))
@@ -64,7 +64,7 @@ def test_a_group_stays_in_one_split_and_is_no_feature(path):
 
 @pytest.mark.parametrize(
     ("fold", "group", "words"),
-    [(Fold(45, 0), "patient", "the 40 groups"), (Fold(190, 0), None, "largest class"), (None, "y", "is the target")],
+    [(Fold(45, 0), "case", "the 40 groups"), (Fold(190, 0), None, "largest class"), (None, "y", "is the target")],
 )
 def test_folds_that_the_rows_cannot_fill_are_refused(path, fold, group, words):
     with pytest.raises(InputError, match=words):

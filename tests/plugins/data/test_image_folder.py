@@ -1,3 +1,5 @@
+import struct
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -9,10 +11,11 @@ from runner.errors import InputError
 from runner.plugins.data.image_folder import image_folder
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, shared_data
+from tests.support.user_code.plugin_parts import choices
 
 
 def fill(root, **counts):
-    random = np.random.RandomState(0)
+    random = np.random.RandomState(list(repr(counts).encode()))
     for label, count in counts.items():
         (root / label).mkdir(parents=True)
         for number in range(count):
@@ -33,7 +36,7 @@ def test_omniglot_has_one_fingerprint_on_every_strategy(train):
     runs = [train(*data, *layout) for layout in layouts]
     assert len({run.fingerprint for run in runs}) == 1
     assert runs[0].metrics["test/samples"] == 48
-    assert train(*data, "data.shift=0").fingerprint != runs[0].fingerprint
+    assert train(*data, "data.shift=0.05").fingerprint != runs[0].fingerprint
 
 
 def test_splits_are_stratified_disjoint_and_seeded(tmp_path):
@@ -106,3 +109,52 @@ def test_a_bad_image_is_refused_by_name(tmp_path, fault):
         file.write_bytes(file.read_bytes()[:90] if fault == "cut" else b"<html>")
     with pytest.raises(InputError, match=r"b/1\.png " + ("has more than" if fault == "huge" else "cannot be read")):
         image_folder(path)
+
+
+@pytest.mark.parametrize(("ink", "ground"), [((255, 255), 0), ((0, 0), 1), ((0, 255), 128 / 255)])
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_shape_stands_out_from_its_transparent_ground(tmp_path, mode, ink, ground):
+    path, pixels = fill(tmp_path, a=2, b=2), np.zeros((8, 12, 2), np.uint8)
+    pixels[2, :, 0], pixels[3, :, 0], pixels[2:4, :, 1] = *ink, 255
+    image = Image.fromarray(pixels).convert("RGBA")
+    (image.quantize(4) if mode == "P" else image.convert(mode)).save(tmp_path / "a" / "shape.png")
+    expected = np.where(pixels[..., 1], pixels[..., 0] / 255, ground)
+    # Standardising and undoing it rounds in float32.
+    np.testing.assert_allclose(
+        brightness(image_folder(path, val_size=0, test_size=0), "shape.png"), expected, atol=1e-6
+    )
+
+
+def deep_png(values):
+    """Pillow cannot write 16-bit colour."""
+    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, {3: 2, 4: 6}[values.shape[2]], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    parts = (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part)) for part in parts
+    )
+
+
+@pytest.mark.parametrize("bands", [3, 4])
+def test_colour_keeps_16_bits(tmp_path, bands):
+    path, values = fill(tmp_path, a=2, b=2), np.random.RandomState(0).randint(0, 1000, (8, 12, bands))
+    values[..., 3:] = 65535
+    (tmp_path / "a" / "deep.png").write_bytes(deep_png(values))
+    found = brightness(image_folder(path, val_size=0, test_size=0), "deep.png")
+    assert (found * 65535).round().tolist() == values[..., 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high"), [("f4", 0, 255), ("f4", 0, 1e-6), ("i4", -1000, 3000), ("i4", 0, 2**24)]
+)
+def test_measurements_of_any_range_share_one_scale(tmp_path, kind, low, high):
+    values = np.linspace(low, high, 4 * 96).astype(kind).reshape(4, 8, 12)
+    for number, one in enumerate(values):
+        (folder := tmp_path / "ab"[number % 2] / "scans" / "day 1").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(one).save(folder / f"{number}.tif")
+    found = brightness(image_folder(str(tmp_path), val_size=0, test_size=0), "2.tif")
+    np.testing.assert_allclose(found, (values[2] - low) / (high - low), atol=1 / 65535)  # Pixels are kept in 16 bits.
+
+
+def test_nothing_is_augmented_unless_asked():
+    assert (choices("data")["image_folder"]["shift"], choices("data")["image_folder"]["flip"]) == (0, False)

@@ -3,14 +3,21 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from http.server import SimpleHTTPRequestHandler
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from runner.contracts import Recipe
 from runner.errors import InputError
+from runner.plan import RowPlan
+from runner.plugins.data import urls
 from runner.plugins.data.shards.dataset import shards
+from runner.plugins.data.shards.listing import Place
+from runner.plugins.sharding import Auto
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, processes
 from tests.support.stand_ins.web import serving
@@ -68,7 +75,7 @@ def test_rows_are_read_by_number_in_any_order(tmp_path, ending):
 def test_one_fingerprint_on_every_strategy(train, tmp_path):
     write(tmp_path / "data" / "train", [30, 11, 24, 9])
     write(tmp_path / "data" / "test", [13, 4])
-    data = [*settings(tmp_path / "data"), "batch.size=14"]
+    data = [*settings(tmp_path / "data"), "batch.size=14", "sharding=file"]
     runs = [train(*data, *layout) for layout in (["trainer.loader_workers=2"], ddp(3), SERVER)]
     assert len({run.fingerprint for run in runs}) == 1
     for run in runs:
@@ -227,3 +234,64 @@ def test_partition_folders_are_columns(tmp_path, ending):
     years = np.array([2020] * 2 + [2021] * 3)
     found = [splits["train"][0][0][1], splits["train"][4][0][1], splits["test"][1][0][1]]
     assert found == pytest.approx((np.array([2020, 2021, 2022]) - years.mean()) / years.std(), rel=1e-6)  # float32.
+
+
+def test_a_web_server_gives_the_splits_and_columns_of_the_disk(tmp_path):
+    write_named(tmp_path, [f"split={name}/town=New%20York/é {n}.jsonl" for name in ("train", "test") for n in (0, 1)])
+    with serving(tmp_path) as address:
+        for ending in ("", "split=*/*/*.jsonl"):
+            disk, web = (shards(f"{root}/{ending}", "y") for root in (tmp_path, address))
+            assert {name: len(rows) for name, rows in web.items()} == {"train": 5, "test": 9}
+            assert web.encoding == disk.encoding and web["test"].content_hash() == disk["test"].content_hash()
+
+
+@pytest.mark.parametrize("ending", ["", "*/*.parquet", "**"])
+def test_a_folder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch, ending):
+    class Stalling(SimpleHTTPRequestHandler):
+        def list_directory(self, path):
+            if "slow" not in path:
+                return super().list_directory(path)
+            released.wait(60)
+
+    monkeypatch.setattr(urls, "PAUSES", (0,))
+    write_named(tmp_path, ["quick/0.parquet", "slow/0.parquet"])
+    released = threading.Event()
+    with serving(tmp_path, handler=Stalling) as address:
+        with pytest.raises(InputError, match=r"cannot be listed.*trainer\.timeout"):
+            Place("data.path", f"{address}/{ending}", timeout=0.5).names()
+        released.set()
+
+
+def by_label(folder, labels, files):
+    """x shows the label."""
+    folder.mkdir()
+    for number, part in enumerate(np.array_split(np.arange(len(labels)), files)):
+        pq.write_table(
+            pa.table({"x": labels[part] + part / len(labels) / 2, "y": labels[part]}), folder / f"{number}.pq"
+        )
+    return str(folder)
+
+
+@pytest.mark.parametrize(("classes", "files"), [(2, 2), (2, 1), (5, 9), (200, 8), (None, 4)])
+def test_sorted_shards_are_mixed_or_refused(tmp_path, monkeypatch, classes, files):
+    labels = np.arange(4000) * classes // 4000 if classes else np.arange(4000) / 7
+    settings = {"target": "y", "block_rows": 500, "chosen_task": "classification" if classes else None}
+    recipe = Recipe(64, min(files, 8), 1, 1)
+    mixed = shards(by_label(tmp_path / "mixed", np.random.RandomState(0).permutation(labels), files), **settings)
+    assert Auto().plan(mixed["train"], recipe, 0, True).name.startswith("file")
+
+    rows = shards(by_label(tmp_path / "sorted", labels, files), **settings)["train"]
+    batch = np.concatenate(RowPlan(4000, recipe, 0, True).slices(3))
+    expected = [part.tolist() for part in rows.fetch_rows(batch)]
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"(?s)sorted.*Shuffle the rows"):
+        patch.setattr("runner.plugins.data.shards.rows.MAX_HELD_BYTES", 1000)
+        Auto().plan(rows, recipe, 0, True)
+    found = rows.fetch_rows(np.concatenate(Auto().plan(rows, recipe, 0, True).slices(3)))
+    assert [part.tolist() for part in found] == expected
+
+
+def test_uneven_files_give_full_batches_on_any_layout(train, tmp_path):
+    data = ["data=shards", f"data.path={write(tmp_path / 'data', [4000, *[40] * 7])}", "data.target=y"]
+    runs = [train(*data, "data.block_rows=300", "trainer.max_epochs=1", *layout) for layout in ([], ddp(2))]
+    assert (runs[0].summary["samples"], runs[0].summary["steps"]) == (4280, -(-4280 // 64))
+    assert runs[0].fingerprint == runs[1].fingerprint

@@ -68,7 +68,6 @@ def test_distinct_whole_numbers_under_such_a_name_are_identifiers(name):
 @pytest.mark.parametrize(
     ("name", "values", "kind"),
     [
-        ("parcel", NINE_DIGITS, "identifier"),
         ("parcel", [f"0{number}" for number in NINE_DIGITS], "identifier"),
         ("revenue", NINE_DIGITS, "number"),
         ("seen", [1_700_000_000 + 97 * row for row in ROWS], "number"),
@@ -119,3 +118,34 @@ def test_the_cells_that_turn_numbers_into_codes_are_named():
     cells = Cells(pa.table({name: list(map(str, counts)) for name in "xy"}), Spelling())
     fit(cells, "y")
     assert all(f"{name}: cells such as '10-20'" in "".join(cells.notes) for name in "xy")
+
+
+def test_long_numbers_that_may_be_either_are_refused_until_listed():
+    with pytest.raises(InputError, match=r"(?s)'views'.*data\.numeric.*data\.ignore"):
+        fitted(NINE_DIGITS, "views")
+    assert fitted(NINE_DIGITS, "views", numeric=["views"])[0]["mean"] == pytest.approx(np.mean(NINE_DIGITS))
+
+
+def test_short_titles_are_text_and_numbered_names_are_not():
+    words = [a + b + "x" for a in "abcdefghij" for b in "klmnopqrst"]
+    assert fitted([f"{mood} {word}" for word in words for mood in ("Happy", "Sad")])[0]["kind"] == "text"
+    assert fitted([f"Order {row}" for row in ROWS])[0]["kind"] == "identifier"
+
+
+def test_a_target_that_numbers_many_classes_needs_a_task():
+    table = pa.table({"x": ROWS, "y": [row % 77 for row in ROWS], "age": [18 + row % 60 for row in ROWS]})
+    with pytest.raises(InputError, match=r"(?s)data\.target=y .* 0 to 76.*task=classification"):
+        fit(table, "y")
+    assert len(fit(table, "y", Options(chosen_task="classification"))["target"]["classes"]) == 77
+    assert fit(table, "y", Options(chosen_task="regression"))["task"] == fit(table, "age")["task"] == "regression"
+
+
+def test_a_target_of_several_labels_is_no_decimal_number():
+    labels = [f"{row % 9},{row % 7 + 1}" if row % 3 else str(row % 9) for row in ROWS]
+    table = pa.table({"x": ROWS, "y": labels})
+    for task in (None, "classification"):
+        with pytest.raises(InputError, match=r"(?s)'1,2'.*several labels.*data\.decimal=comma"):
+            fit(table, "y", Options(chosen_task=task))
+    mean = pytest.approx(np.mean([float(label.replace(",", ".")) for label in labels]))
+    assert fit(table, "y", spelling=Spelling(decimal="comma"))["target"]["mean"] == mean
+    assert fit(table.append_column("z", pa.array(["0,25", "1,5"] * 100)), "y")["target"]["mean"] == mean

@@ -1,4 +1,4 @@
-"""Lockstep 0.1 stored the fixtures, from the files that are written here. Today's rules would read them otherwise."""
+"""Earlier releases stored the fixtures, from the files that are written here. Today's rules read them otherwise."""
 
 import json
 import shutil
@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from PIL import Image
 
 import runner
 from runner.plugins.data.table.migration import stored_charsets
 from runner.plugins.models import Linear
+from tests.support.chats import json_lines
 from tests.support.runs import REPOSITORY
 
 TOWNS = ["Нижний Новгород", "Великие Луки", "Старая Русса"]
@@ -115,3 +117,33 @@ def test_a_stored_run_keeps_the_rules_by_which_it_read_its_files(command, name):
         assert evaluated(command, "--split", "train") == stored["data"]
         assert command("resume=run", "trainer.max_steps=3", folder=Path("run")).summary["data"] == stored["data"]
         assert command(*stored["overrides"], "hydra.run.dir=new", folder=Path("new")).summary["data"] != stored["data"]
+
+
+def write_files_of_release_2():
+    """Copies, an identifier, long numbers and 30 classes; sorted, uneven files; chats; a guess; white shapes."""
+    rows = "".join(f"{n % 50},{10**7 + 997 * n},{n % 70}.5,{n % 30}\n" for n in range(140))
+    Path("visits.csv").write_text("patient_id,views,x,y\n" + rows)
+    json_lines(Path("chats.jsonl"), [{"prompt": f"{n % 20}?", "completion": "yes"} for n in range(40)])
+    Path("towns.txt").write_bytes(ROWS.encode("cp1251"))
+    for label, count in (("a", 90), ("b", 10)):
+        Path("sorted").mkdir(exist_ok=True)
+        json_lines(Path(f"sorted/{label}.jsonl"), [{"x": n + 0.5, "y": label} for n in range(count)])
+        Path("shapes", label).mkdir(parents=True)
+        for number in range(10):
+            image = Image.new("LA", (20, 20), (0, 0))
+            image.paste((255, 255), (0, 0, number // 2 + 1, count // 10))
+            image.putpixel((9, count // 10), (0, 255))
+            image.save(f"shapes/{label}/{number}.png")
+
+
+@pytest.mark.parametrize("name", ["visits", "sorted", "chats", "towns", "shapes"])
+def test_a_run_of_release_2_keeps_its_rows_and_their_order(command, name):
+    write_files_of_release_2()
+    shutil.copytree(REPOSITORY / "tests/fixtures/released-reading" / name, "run")
+    stored = json.loads(Path("run/summary.json").read_text())
+    again = command("rerun", "run", "hydra.run.dir=again", folder=Path("again"))
+    assert [again.summary[key] for key in ("data", "plan", "experiment_hash")] == [
+        stored[key] for key in ("data", "plan", "experiment_hash")
+    ]
+    assert again.config["data"].get("shift", 0.05) == 0.05
+    assert command("resume=again", "trainer.max_steps=3", folder=Path("again")).summary["data"] == stored["data"]

@@ -3,7 +3,9 @@
 import gzip
 import io
 import json
+import re
 from datetime import date
+from zipfile import ZipFile
 
 import numpy as np
 import openpyxl
@@ -12,6 +14,7 @@ import pyarrow.parquet
 import pytest
 
 from runner.errors import InputError
+from runner.plugins.data.shards.dataset import shards
 from runner.plugins.data.table import Dialect, Spelling, read_table
 from runner.plugins.data.table.preparing import Files
 from tests.support.stand_ins.web import serving
@@ -228,5 +231,76 @@ def test_a_table_is_read_from_a_web_address(tmp_path):
         for name in ("rows.csv", "a%20b.csv.gz"):
             found = Files(-1).for_training(f"{address}/{name}?key=a%2Fb", {}, {}, 0)
             assert np.array_equal(found.splits["train"].inputs, clean.inputs)
-        with pytest.raises(InputError, match=r"rows\.csv: It cannot be fetched.*403"):
+        with pytest.raises(InputError, match=r"rows\.csv: It cannot be read.*403"):
             Files(-1).for_training(f"{address}/rows.csv", {}, {}, 0)
+
+
+def edited_workbook(edit):
+    book, file = openpyxl.load_workbook(io.BytesIO(workbook(towns=TYPED))), io.BytesIO()
+    edit(book["towns"])
+    book.save(file)
+    return file.getvalue()
+
+
+def test_each_merged_cell_has_the_value_but_a_title_stays_one(tmp_path):
+    def merge(sheet):
+        sheet.insert_rows(1)
+        sheet["A1"] = "Survey of towns"
+        for cells in ("A1:D1", "B3:B5", "B7:C7"):
+            sheet.merge_cells(cells)
+
+    (tmp_path / "a.xlsx").write_bytes(edited_workbook(merge))
+    table = read_table(str(tmp_path / "a.xlsx"))[0].to_pydict()
+    assert list(table) == NAMES
+    assert table["town"][:5] == ["Köln"] * 4 + ["Oslo"] and table["day"][4] == "Oslo"
+
+
+def test_a_formula_gives_its_saved_value_or_a_refusal(tmp_path):
+    content = edited_workbook(lambda sheet: sheet.cell(2, 1, "=1000+0.25"))
+
+    def saved_with(value):
+        with ZipFile(io.BytesIO(content)) as old, ZipFile(file := io.BytesIO(), "w") as new:
+            for name in old.namelist():
+                new.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>%s</v>" % value, old.read(name)))
+        return file.getvalue()
+
+    for uncalculated in (content, saved_with(b"0")):  # As openpyxl and XlsxWriter leave it.
+        with pytest.raises(InputError, match=r"(?s)A2 .*recalculate"):
+            read(tmp_path, uncalculated)
+    assert read(tmp_path, saved_with(b"1000.25")).encoding == read(tmp_path, text()).encoding
+
+
+def test_a_far_cell_counts_only_if_it_has_a_value(tmp_path):
+    def colour(sheet):
+        sheet["XFD3"].fill = sheet["XFD1048576"].fill = openpyxl.styles.PatternFill("solid", "FFFF00")
+
+    assert read(tmp_path, edited_workbook(colour)).encoding == read(tmp_path, text()).encoding
+    with pytest.raises(InputError, match=r"XFD1048576.*10,000 columns"):
+        read(tmp_path, edited_workbook(lambda sheet: sheet.cell(1048576, 16384, "x")))
+
+
+def test_a_parquet_class_label_gives_classes_with_their_names(tmp_path):
+    names = [f"intent {76 - number}" for number in range(77)]
+    features = {"x": {"dtype": "float64", "_type": "Value"}, "y": {"names": names, "_type": "ClassLabel"}}
+    table = pa.table({"x": np.arange(231.0), "y": np.arange(231) % 77})
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    found = Files("y").for_training(str(tmp_path / "a.parquet"), {}, {}, 0)
+    assert found.splits["train"].targets.tolist() == table["y"].to_pylist()
+    assert found.encoding["target"]["class_names"] == shards(str(tmp_path), "y", block_rows=50).class_names == names
+
+
+def test_an_error_after_a_guess_names_the_charset(tmp_path):
+    with pytest.raises(InputError, match=r"(?s)lacks.*data\.charset"):
+        read(tmp_path, text().encode() + b"1,\xff,2024-01-01,a\n", target="größe", dialect=Dialect(header=True))
+
+
+def test_a_file_that_is_spelt_otherwise_than_the_training_file_is_refused(tmp_path):
+    clean = ("town,y\n" + "Köln,a\nZürich,b\nOslo,a\n" * 20).encode()
+    (tmp_path / "clean.csv").write_bytes(clean)
+    (tmp_path / "upper.csv").write_bytes(clean.replace(b"K", b"k").replace(b"Oslo", b"OSL"))
+    stray, sound = (read(tmp_path, content, "y").encoding for content in (clean + b"caf\xe9,a\n", clean))
+    for name, encoding in (("clean.csv", stray), ("upper.csv", sound)):
+        with pytest.raises(InputError, match=r"(?s)40 of its 60 .*data\.charset.*data\.allow_new_categories"):
+            Files("y").for_prediction(str(tmp_path / name), encoding)
+    assert Files("y", allow_new_categories=True).for_prediction(str(tmp_path / "upper.csv"), sound)

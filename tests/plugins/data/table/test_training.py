@@ -90,7 +90,7 @@ def test_place_and_spelling_make_no_other_experiment(train, tmp_path):
     clean = "x,y\n" + "".join(f"{n}.5,{'ab'[n % 2]}\n" for n in range(40))
     (tmp_path / "a.csv").write_text(clean)
     (tmp_path / "b.csv").write_text(clean.replace(",", ";").replace(".", ","), encoding="utf-16")
-    common = ["data=table", "data.target=y", "trainer.max_steps=2"]
+    common = ["data=table", "data.target=y", "trainer.max_steps=2", "data.allow_leakage=true"]
     one = train(*common, "data.path=a.csv", "data.test_path=a.csv")
     other = train(*common, "data.path=b.csv", "data.test_path=b.csv", "data.separator=semicolon", "data.decimal=comma")
     assert [one.summary["data"][name]["rows"] for name in ("train", "val", "test")] == [36, 4, 40]
