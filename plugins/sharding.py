@@ -62,10 +62,10 @@ class File:
             rows = plan.rows_per_epoch / plan.steps_per_epoch
             warn(
                 f"The files fill the {recipe.slices} slices unevenly, so a batch has {rows:.0f} rows on average, and "
-                f"not {recipe.size}. Set sharding=auto, lower batch.slices, or save files of one size."
+                f"not {recipe.size}. A new run with sharding=auto would fill them."
             )
         if shuffle and isinstance(data, Surveyed) and data.is_sorted:
-            warn(f"{SORTED}, and sharding=file does not mix them.")
+            warn(f"{SORTED}, and are not mixed. A new run with sharding=auto would mix them, or refuse.")
         return plan
 
 

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from runner import progress
 from runner.errors import InputError, first_line
-from runner.files import replacing
+from runner.files import make_folder, replacing
 
 from .urls import fetch, shown
 
@@ -21,7 +21,7 @@ def download(path: Path, mirrors: Sequence[str], md5: str) -> None:
     if path.exists():
         return
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         lock = _acquire(FileLock(f"{path}.lock"))
     except OSError as error:
         raise InputError(f"{path} cannot be downloaded: {error}\nSet LOCKSTEP_CACHE to another folder.") from error

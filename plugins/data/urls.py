@@ -84,22 +84,23 @@ def retried(action: Callable[[], T], path: str, headway: Callable[[], int] = int
 def fetch(url: str, file: IO[bytes]) -> None:
     """Copy the URL's bytes into an empty file. A broken transfer goes on where it stopped, if the server can."""
     system, inner = file_system(url)
-    version = None
+    resuming: dict[str, str] | None = None
 
     def attempt() -> None:
-        nonlocal version
+        nonlocal resuming
         if is_web(url):
             headers = {"Accept-Encoding": "identity"}
-            if version:
-                headers |= {"Range": f"bytes={file.tell()}-", "If-Range": version}
+            if resuming is not None:
+                headers |= {"Range": f"bytes={file.tell()}-", **resuming}
             # Without blocks it is one plain request, which any server answers. Any size spares a request for it.
             source = system.open(inner + without_query(url)[1], block_size=0, size=1, headers=headers)
             reply, size = source.r.headers, source.r.content_length
             if source.r.status != 206:
                 file.seek(0)
                 file.truncate()
+            version = reply.get("ETag") or reply.get("Last-Modified")
             # A range would count the encoded bytes, and the file holds decoded ones.
-            version = None if "Content-Encoding" in reply else reply.get("ETag") or reply.get("Last-Modified")
+            resuming = None if "Content-Encoding" in reply else {"If-Range": version} if version else {}
         else:
             source = system.open(inner)
             size = getattr(source, "size", None)

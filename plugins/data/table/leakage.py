@@ -12,6 +12,7 @@ from ..copies import ALLOW, first_rows, keys_of, originals
 from .columns import Cells, Column
 from .encoding import Options, chosen_kinds
 from .kinds import MIN_IDENTIFIERS, kind_of, name_words
+from .numbers import share_matching
 
 OWNER = r"(.* )?(patient|subject|participant|customer|client|user|person|speaker|student|account|household|session)"
 OWNER_ID = re.compile(rf"{OWNER} ?(id|no|nr|num|number|key|code)")
@@ -20,6 +21,7 @@ ANY_ID = re.compile(
     rf"{OWNER}|(?!.*(type|class|category|status|genre|brand|city|region|state|country) )(.* )?(uu|gu)?id"
 )
 MIN_OWNERS = 5
+READ_KINDS = ("number", "date", "category", "text")
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -50,7 +52,7 @@ def row_keys(cells: Cells, kinds: Mapping[str, str]) -> np.ndarray:
     """Equal for rows that differ only in their targets, or in columns that the model does not read."""
     keys = np.zeros(cells.table.num_rows, np.uint64)
     for name, kind in kinds.items():
-        if kind in ("number", "date", "category", "text") and name in cells.names:
+        if kind in READ_KINDS and name in cells.names:
             column = cells[name]
             if kind == "number":
                 values = column.parsed(kind, column.styles(kind)[0]).view(np.uint64)
@@ -76,6 +78,9 @@ def groups_of(cells: Cells, identifiers: Sequence[str], copies: Sequence[np.ndar
 
 def copies_of(cells: Cells, kinds: Mapping[str, str], keys: np.ndarray) -> list[np.ndarray]:
     """Rows repeat as a whole, or in a column that is nearly all distinct."""
+    read = [name for name, kind in kinds.items() if kind in READ_KINDS]
+    if len(read) == 1 and kinds[read[0]] == "category" and share_matching(cells[read[0]].texts, " ") < 0.5:
+        keys = np.arange(len(keys))  # From one category alone, a model can learn only values that it has seen.
     others = [_own_if_missing(cells[name]) for name, kind in kinds.items() if kind == "identifier"]
     return [originals(one) for one in (keys, *others)]
 

@@ -68,10 +68,11 @@ def test_copies_under_other_identifiers_stay_together_and_tangled_identifiers_ar
     assert Files("y", options=Options(group="user_id")).for_training(path, {}, SIZES, 0).encoding["width"] == 5
 
 
-def test_a_table_of_few_cases_has_each_in_every_split(tmp_path):
-    path = json_lines(tmp_path / "a.jsonl", [{"x": "pqr"[row % 3], "y": "abb"[row % 3]} for row in range(300)])
-    for split in Files("y").for_training(str(path), {}, SIZES, 0).splits.values():
-        assert split.inputs.any(0).all()
+@pytest.mark.parametrize("cases", [[0.5, 1.5, 2.5], [f"town{n}" for n in range(100)]], ids=["few", "one category"])
+def test_a_table_of_recurring_cases_is_trained_on_each(tmp_path, cases):
+    path = json_lines(tmp_path / "a.jsonl", [{"x": x, "y": "ab"[n % 2]} for n, x in enumerate(cases)] * 30)
+    trained = Files("y").for_training(str(path), {}, SIZES, 0).splits["train"]
+    assert len(np.unique(trained.inputs, axis=0)) == len(cases)
 
 
 def test_a_test_file_loses_its_copies_in_training_or_is_refused(tmp_path):
