@@ -10,7 +10,7 @@ from unittest import mock
 
 from runner.contracts import Config, RunInfo
 from runner.launch.local.zygote import import_path
-from runner.records.folder import METRICS, RECORDS, SUMMARY
+from runner.records.folder import CONFIG, METRICS, SUMMARY, WEIGHTS
 from runner.testing.base import DEADLINE, TorchFreeContract
 
 
@@ -54,7 +54,9 @@ class LoggerContract(TorchFreeContract):
     def test_takes_a_run_that_fails_restarts_and_finishes_and_leaves_its_files_alone(self, tmp_path: Path) -> None:
         summary = self.plain(tmp_path, "trainer.log_every_n_steps=1")
         run = RunInfo(summary["id"], Path(summary["folder"]), self.config(), "contract", "single")
-        files = {path: path.read_bytes() for name in RECORDS for path in run.folder.glob(name)}
+        files = {
+            path: path.read_bytes() for name in (CONFIG, SUMMARY, METRICS, WEIGHTS) for path in run.folder.glob(name)
+        }
         records = list(map(json.loads, files[run.folder / METRICS].splitlines()))
         failed: Config = summary | {"status": "failed", "error": "No data.", "fingerprint": None, "metrics": {}}
         # Each command has a logger of its own. After a restart, steps come again.

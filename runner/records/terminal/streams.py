@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO
+from typing import Any
 
 from runner.errors import is_full_disk
 
@@ -23,7 +23,7 @@ def visible(text: str) -> str:
 class Tolerant:
     """A text stream whose output goes nowhere once it cannot be written."""
 
-    def __init__(self, stream: TextIO | None) -> None:
+    def __init__(self, stream: Any) -> None:
         # Python sets a standard stream to None if it was closed at the start.
         self._stream = stream or open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
 

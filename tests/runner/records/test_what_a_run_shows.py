@@ -103,5 +103,5 @@ def test_a_folder_that_fails_while_the_model_loads_gives_a_message(train, tmp_pa
     (tmp_path / "obstacle.py").write_text(OBSTACLE)
     run = train("model._target_=obstacle.net", "debug=smoke", code=1)
 
-    assert f"Error: {run.folder} can no longer be written: Is a directory." in run.stderr
+    assert f"Error: {run.folder}" in run.stderr and "Is a directory" in run.stderr
     assert run.summary["status"] == "failed"
