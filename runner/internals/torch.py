@@ -17,6 +17,7 @@ norm_each = torch._foreach_norm
 # Where a module keeps the parts that its own attributes stand for.
 BUFFERS = "_buffers"
 MODULE_PARTS = ("_modules", "_parameters", BUFFERS)
+MODULE_HOOKS = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -5,7 +5,7 @@ behind a weight of zero. The probe leaves the model, the arguments and the gener
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -80,7 +80,8 @@ def probe(call: Call, slices: Sequence[range], watched: Any = None) -> Verdict:
 
 class Probe:
     def __init__(self, call: Call, watched: Any) -> None:
-        self._call, self._watched = call, watched
+        self._call, self._state = call, Snapshot({"self": call.network, "watched": watched}, _mark, _skipped)
+        self._storages = _storages(self._state, call.rows)
         self._modes: Swaps = []
         self._draws = self._is_chained = False
         for layer in call.layers:
@@ -137,22 +138,18 @@ class Probe:
         inputs = [spy.spoil(one) if has_rows else one for one, has_rows in zip(inputs, call.has_rows, strict=True)]
         arguments, generators = call.arguments_with(inputs), digest(generator_states())
         needs_graph = torch.is_grad_enabled() and len(rows) < call.rows
-        with swapped([*call.weight_swaps(aliases), *copies, *self._modes]), torch.set_grad_enabled(needs_graph):
-            roots = {"self": call.network, "arguments": arguments, "watched": self._watched}
-            state = Snapshot(roots, _mark, _skipped)
-            for path, entry in state.entries.items():
-                if isinstance(entry.value, Iterator):
-                    raise Unsliceable(f"holds the iterator {path}")
-                if path.startswith("arguments") and path.count("[") > 1 and _length(entry.value) == call.rows:
-                    raise Unsliceable("is given rows that are not in a tensor")
-            spy.protected = {storage_of(one.value) for one in state.entries.values() if isinstance(one.value, Tensor)}
-            try:
+        given, swaps = Snapshot({"arguments": arguments}, _mark, _skipped), call.weight_swaps(aliases)
+        stand_ins = (*self._nonzero.values(), *(copy for *_, copy in copies))
+        spy.protected = {*self._storages, *_storages(given, call.rows), *map(storage_of, stand_ins)}
+        try:
+            with swapped(swaps := [*swaps, *copies, *self._modes]), torch.set_grad_enabled(needs_graph):
                 with Capture([]).active(), spy:  # As under a CUDA graph, reading the Trainer is an error.
                     result, outputs = call.run(arguments)
-                changed = state.changes()
-                changed += [key for held, key, copy in copies if held[key] is not copy]
-            finally:
-                state.restore()
+                changed = [key for held, key, value in swaps if held.get(key) is not value]
+            changed += [*self._state.changes(), *given.changes()]
+        finally:
+            self._state.restore()
+            given.restore()
         changed += [key for held, key, copy in copies if not torch.equal(copy, held[key])]
         if changed:
             raise Unsliceable(f"changes {changed[0]}")
@@ -243,6 +240,16 @@ class Spy(WriteSpy):
     def _refuse_write(self, tensor: Tensor) -> None:
         if tensor.numel() and storage_of(tensor) in self.protected:
             raise Unsliceable("writes to its own tensors or to its input")
+
+
+def _storages(state: Snapshot, rows: int) -> set[int | None]:
+    """Those of its tensors. It raises for what a slice could not be given."""
+    for path, entry in state.entries.items():
+        if hasattr(type(entry.value), "__next__"):
+            raise Unsliceable(f"holds the iterator {path}")
+        if path.startswith("arguments") and path.count("[") > 1 and _length(entry.value) == rows:
+            raise Unsliceable("is given rows that are not in a tensor")
+    return {storage_of(entry.value) for entry in state.entries.values() if isinstance(entry.value, Tensor)}
 
 
 def _is_called_by_a_library() -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+KINDS = (torch.Generator, np.random.RandomState, np.random.Generator)
+
 
 def is_generator(value: Any) -> bool:
-    return isinstance(value, torch.Generator | np.random.RandomState | np.random.Generator) or (
-        type(value) is random.Random
-    )
+    # By its class, since isinstance is slow for torch's.
+    return issubclass(type(value), KINDS) or type(value) is random.Random
 
 
 def state_of(generator: Any) -> Any:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from runner.engine.device.digests import digest
 from runner.engine.state import generators
 from runner.engine.state.code import is_users, names_used
-from runner.internals.torch import MODULE_PARTS, own_buffers
+from runner.internals.torch import MODULE_HOOKS, MODULE_PARTS, own_buffers
 
 # A longer container is known by its length and a sample, and a larger tensor or container cannot be put back.
 MOST_VISITED_ITEMS = 256
@@ -30,6 +30,8 @@ DEPTH = 8
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, torch.dtype, torch.device)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 ABSENT: Any = object()
+_used_hooks: dict[int, Any] = {}
+"""The modules' tables of hooks that have held one. These keep their entries, so that a removal shows."""
 
 
 class Slot(NamedTuple):
@@ -180,13 +182,18 @@ class Snapshot:
             )
         else:
             self._watch(lambda: list(map(id, attributes.values())), None if has_handle else undo)
+        is_module = isinstance(value, nn.Module)
         for name, item in kept.items():
-            if name in MODULE_PARTS and isinstance(value, nn.Module):
+            if is_module and name in MODULE_HOOKS and not item and id(item) not in _used_hooks:
+                self._empty.append(item)  # They would be most of a model's entries.
+            elif is_module and name in MODULE_PARTS:
                 are_buffers = item is own_buffers(value)
                 self._watch_items(item, partial(_put_caches_back, item, dict(item)) if are_buffers else None)
                 for key, part in item.items():
                     self._visit(f"{path}.{key}", part, path, None, depth)
             else:
+                if is_module and name in MODULE_HOOKS:
+                    _used_hooks[id(item)] = item
                 self._visit(f"{path}.{name}", item, path, Slot(attributes, name), depth - 1)
         if id(type(value)) not in self._seen:
             self._seen.add(id(type(value)))

@@ -141,7 +141,7 @@ class Fit:
 
     def _probe_model(self, work: Work) -> None:
         experiment = self.experiment
-        if not experiment.is_sharded:
+        if not experiment.is_sharded and len(work.slices) > 1:
             found = slicing.later_obstacle(experiment.contributor, experiment.batches, work)
             self._obstacle = next(filter(None, self.strategy.gather(found)), None)
 
