@@ -22,7 +22,7 @@ from runner.engine.checkpoint.source_files import SourceFiles
 from runner.engine.device.randomness import seed_unseeded_generators
 from runner.engine.lightning.logging.logger import pass_for_lightnings_logger
 from runner.engine.lightning.logging.wandb_globals import serve_wandb
-from runner.errors import InputError, Restart, RunError, first_line
+from runner.errors import InputError, Restart, RunError, first_line, is_full_disk, unwritable
 from runner.runtime.assignment import Assignment
 from runner.runtime.heartbeat import LOADING, Heartbeat
 from runner.runtime.process import Process
@@ -40,6 +40,8 @@ def main(channel_descriptor: int, heartbeat_descriptor: int) -> NoReturn:
     except BaseException as error:
         if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker"):  # From torch's SIGCHLD.
             process.phase, error = "reading rows", RunError(f"{first_line(error)}\n{DEAD_WORKER}")
+        if isinstance(error, OSError) and is_full_disk(error):  # Whoever was writing, the cause is the same.
+            error, process.lost_peer = unwritable(error.filename or "A file", error), False
         explained = isinstance(error, InputError | RunError)
         process.emit(
             "failed",

@@ -17,6 +17,7 @@ from runner.engine.data.splits import Data
 from runner.engine.evaluation.evaluator import Evaluator
 from runner.engine.evaluation.monitor import Monitor
 from runner.engine.lightning import hooks
+from runner.engine.lightning.callbacks import planned_for_length
 from runner.engine.state.saved import SavedState
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
@@ -81,6 +82,7 @@ class Experiment:
             "has_hooks": self.has_hooks,
             "monitor": self.monitor._asdict(),
             "total_steps": self.total_steps,
+            "planned_for_length": planned_for_length(self.all_callbacks, self.module),
             "steps_per_epoch": self.calendar.steps_in(1),
         }
 

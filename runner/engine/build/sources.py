@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from runner.config.batching import Batching, with_defaults
 from runner.config.build import build, locate
 from runner.config.composition.loader_batch import USUAL
+from runner.config.secrets import revealed
 from runner.contracts import Config
 from runner.engine.data.splits import kind_of
 from runner.engine.data.streams import Reading, Stream
@@ -73,7 +74,7 @@ def draw_loader_seeds(source: Any, kinds: Sequence[str]) -> None:
 def source_of(config: Config, task_is_chosen: bool, **offered: Any) -> Any:
     # A model that reads text through a tokenizer of its own offers it by a class method.
     offer = getattr(locate("model", config["model"]), "offer_tokenizer", None)
-    offered["tokenizer"] = offer(config["model"]) if offer else None
+    offered["tokenizer"] = offer(revealed(config["model"], "model")) if offer else None
     offered["chosen_task"] = config["task"]["_target_"] if task_is_chosen else None
     source = build("model", config["model"]) if _is_the_model(config) else build("data", config["data"], **offered)
     if isinstance(source, Mapping) and any(isinstance(one, DataLoader) for one in source.values()):

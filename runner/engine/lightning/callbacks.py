@@ -6,6 +6,7 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, callbacks
 
 from runner.contracts import Config
+from runner.engine.lightning.hooks import names_in
 from runner.errors import InputError
 from runner.internals.torch import BatchNorm
 
@@ -54,3 +55,13 @@ def adds_an_epoch(everyone: Sequence[Any], module: LightningModule) -> bool:
     """One step long, in which BatchNorm's statistics are made anew for the averaged weights."""
     has_batch_norm = any(isinstance(layer, BatchNorm) for layer in module.modules())
     return has_batch_norm and of_kind(everyone, callbacks.StochasticWeightAveraging) is not None
+
+
+def planned_for_length(everyone: Sequence[Any], module: LightningModule) -> str | None:
+    """Why the steps of this run are not the first steps of a longer one."""
+    if of_kind(everyone, callbacks.StochasticWeightAveraging):
+        return "StochasticWeightAveraging averages the weights for the end that the run was given"
+    read = names_in([module], ["configure_optimizers"])
+    if "trainer" in read and (names := read & {"max_epochs", "max_steps", "estimated_stepping_batches"}):
+        return f"configure_optimizers has planned its learning rate by trainer.{min(names)}"
+    return None

@@ -26,6 +26,7 @@ from runner.engine.trainer.setup import make_trainer
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.engine.trainer.whole_step import WholeStep
 from runner.errors import InputError
+from runner.files import ours
 from runner.internals import lightning
 from runner.records.folder import WEIGHTS
 from runner.records.tables import write_table
@@ -267,7 +268,7 @@ class Fit:
 
     def _save_weights(self, state: Mapping[str, Any]) -> str:
         self.process.at("saving the weights")
-        save(state, self.checkpoints.folder / WEIGHTS)
+        save(state, ours(self.checkpoints.folder / WEIGHTS))
         return fingerprint(state)
 
     def _save_predictions(self) -> None:

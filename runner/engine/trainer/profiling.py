@@ -7,6 +7,7 @@ from pathlib import Path
 from torch.profiler import profile
 
 from runner.engine.build.experiment import Experiment
+from runner.files import ours, write_text
 
 
 @contextmanager
@@ -19,6 +20,6 @@ def profiled(experiment: Experiment) -> Iterator[None]:
         yield
     experiment.process.at("writing the profile")
     order = "self_cuda_time_total" if experiment.device.type == "cuda" else "self_cpu_time_total"
-    Path(folder, "profile.txt").write_text(profiler.key_averages().table(sort_by=order, row_limit=40))
-    profiler.export_chrome_trace(str(Path(folder, "profile.json")))
+    write_text(ours(Path(folder, "profile.txt")), profiler.key_averages().table(sort_by=order, row_limit=40))
+    profiler.export_chrome_trace(str(ours(Path(folder, "profile.json"))))
     print("The run folder's profile.txt lists the slowest operations, and profile.json is a Chrome trace.")

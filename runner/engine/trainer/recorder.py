@@ -1,7 +1,6 @@
 """Gathering each step's numbers into metrics.jsonl, and into what callbacks monitor."""
 
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -22,10 +21,8 @@ from runner.engine.lightning.logging.logger import RunLogger
 from runner.engine.lightning.optimizers import rate_of
 from runner.engine.step import logger_calls, reports
 from runner.engine.step.reports import Report
-from runner.errors import RunError
-from runner.files import replacing, to_json
 from runner.records.folder import METRICS
-from runner.records.metrics import damage, lines
+from runner.records.metrics import add_line, cut_back
 
 BAR_SECONDS = 0.1
 
@@ -154,44 +151,15 @@ class Recorder(RunLogger):
             if process.assignment.logs_replicas:
                 record["replicas"] = len(members)
             if not process.regroups:
-                self._write(record)
+                add_line(Path(self.save_dir) / METRICS, record)
         self._process.emit("record" if logged else "step", record=record)
 
     def forget_after(self, step: int) -> None:
-        """Cut metrics.jsonl back to `step`, so that each step stands in it once. Time goes on from its last line."""
-        path, kept, lost, seconds = Path(self.save_dir) / METRICS, [], [], 0.0
-        for line in lines(path):
-            if line.record is None:
-                lost.append(line.number)
-            elif line.record["step"] <= step:
-                kept.append(line.text)
-                seconds = line.record.get("seconds", seconds)
-        try:
-            if lost:
-                self._process.note(damage(path, lost))
-                with replacing(path) as file:
-                    file.writelines(kept)
-            elif path.exists():
-                os.truncate(path, sum(map(len, kept)))
-        except OSError as error:
-            raise _unwritable(path, error) from error
-        self._start_clock(seconds)
-
-    def _write(self, record: dict[str, Any]) -> None:
-        path = Path(self.save_dir) / METRICS
-        try:
-            with path.open("a") as file:
-                file.write(to_json(record))
-        except OSError as error:
-            raise _unwritable(path, error) from error
+        self._start_clock(cut_back(Path(self.save_dir) / METRICS, step, self._process.note))
 
 
 def mean_loss(batch_reports: Sequence[Report]) -> Tensor:
     return torch.tensor(reports.mean_loss(batch_reports) or 0.0, dtype=torch.float64)
-
-
-def _unwritable(path: Path, error: OSError) -> RunError:
-    return RunError(f"{path} could not be written: {error.strerror}. Make room, or mend its rights.")
 
 
 def _scalars(values: Mapping[str, Any]) -> dict[str, Any]:
