@@ -13,6 +13,6 @@ metrics:
     _target_: torchmetrics.classification.MulticlassF1Score
     average: macro
   auroc:
-    _target_: runner.plugins.tasks.AUROC  # MulticlassAUROC, less the classes that a split lacks.
+    _target_: runner.plugins.tasks.AUROC  # MulticlassAUROC, less the classes that a split lacks. Left out beyond 5,000.
   confusion_matrix:
-    _target_: torchmetrics.classification.MulticlassConfusionMatrix
+    _target_: runner.plugins.tasks.ConfusionMatrix  # MulticlassConfusionMatrix, left out beyond 200 classes.

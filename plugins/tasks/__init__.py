@@ -1,5 +1,5 @@
 from .classification import Classification
-from .metrics import AUROC
+from .metrics import AUROC, ConfusionMatrix
 from .regression import Regression
 
-__all__ = ["AUROC", "Classification", "Regression"]
+__all__ = ["AUROC", "Classification", "ConfusionMatrix", "Regression"]

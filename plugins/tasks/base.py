@@ -38,7 +38,9 @@ class ConfiguredTask(nn.Module):
 
     def metrics(self, width: int) -> dict[str, Metric]:
         if width not in self._metrics:
-            self._metrics[width] = {name: self._build_metric(name, width) for name in self._nodes}
+            targets = {name: self._locate_metric(name) for name in self._nodes}
+            fitting = [name for name, target in targets.items() if width <= getattr(target, "max_classes", width)]
+            self._metrics[width] = {name: self._build_metric(name, width) for name in fitting}
         return self._metrics[width]
 
     def metric_arguments(self, width: int) -> Config:
@@ -104,12 +106,15 @@ class ConfiguredTask(nn.Module):
             )
         return Measure(result if self.summed else result.mean() * count, count, logged)
 
-    def _build_metric(self, name: str, width: int) -> Metric:
+    def _locate_metric(self, name: str) -> Any:
         key, node = f"task.metrics.{name}", self._nodes[name]
         if "_target_" not in node:
             raise InputError(f"{key} has no _target_. Set {key}._target_ to a torchmetrics class.")
-        offered = self.metric_arguments(width)
-        target = locate(key, node)
+        return locate(key, node)
+
+    def _build_metric(self, name: str, width: int) -> Metric:
+        key, node = f"task.metrics.{name}", self._nodes[name]
+        offered, target = self.metric_arguments(width), self._locate_metric(name)
         try:
             if isinstance(target, type) and target.__new__ is not object.__new__:
                 # torchmetrics.Accuracy and its like take their arguments in __new__, and return another class.

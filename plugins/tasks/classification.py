@@ -18,6 +18,9 @@ WEIGHTED_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
 MOST_PROBABILITY_COLUMNS = 100
 FEW_TARGETS = 256
+# More rows than these are read one by one only if the model asks for the number of classes.
+FEW_ROWS = 4096
+SAMPLED_ROWS = 256
 
 
 class Classification(ConfiguredTask):
@@ -43,24 +46,40 @@ class Classification(ConfiguredTask):
                 "task=classification needs class numbers, and the data's targets are floats.\n"
                 "Make the targets integers, or set task=regression."
             )
-        if self._binary and data.num_classes > 2:
-            raise InputError(
-                f"task.loss._target_={loss['_target_']} takes two classes, and the data has {data.num_classes}.\n"
-                "Set task.loss._target_=torch.nn.CrossEntropyLoss."
-            )
-        self.num_outputs = 1 if self._binary else data.num_classes
+        is_small = all(split.is_read_in_bulk or split.rows <= FEW_ROWS for split in data.splits.values())
+        is_declared = data.class_names or any(hasattr(data.train.dataset, name) for name in ("num_classes", "classes"))
+        known = data.num_classes if is_small or is_declared else len(class_weights or ())
+        self._count_classes = partial(int, known) if known else lambda: data.num_classes
+        self.first_width = max(2, known or _sampled_classes(data))
+        """The classes that the data is known to have. The model's output gives the metrics their width."""
+        self._refuse_further_classes(self.first_width)
         self._class_names = data.class_names
         self._cross_entropy: Callable[..., Tensor] = F.cross_entropy
         self._class_weights: Tensor | None
         self.register_buffer("_class_weights", None, persistent=False)
         if class_weights is not None:
             self._weigh(class_weights)
-        for name, metric in self.metrics(max(2, self.num_outputs)).items():  # Wrong ones are reported before training.
-            if _is_binary(metric) and self.num_outputs > 2:
-                raise InputError(
-                    f"task.metrics.{name} is a {type(metric).__name__}, and the data has {self.num_outputs} classes.\n"
-                    "Name its Multiclass form."
-                )
+        self.metrics(self.first_width)  # A wrong metric is reported before training.
+
+    @property
+    def num_outputs(self) -> int:
+        return 1 if self._binary else self._count_classes()
+
+    def _refuse_further_classes(self, classes: int) -> None:
+        if self._binary and classes > 2:
+            raise InputError(
+                f"task.loss is a {type(self.loss).__name__}, which takes two classes, and the data has {classes}.\n"
+                "Set task.loss._target_=torch.nn.CrossEntropyLoss."
+            )
+
+    def _build_metric(self, name: str, width: int) -> Any:
+        metric = super()._build_metric(name, width)
+        if _is_binary(metric) and width > 2:
+            raise InputError(
+                f"task.metrics.{name} is a {type(metric).__name__}, and the data has {width} classes.\n"
+                "Name its Multiclass form."
+            )
+        return metric
 
     def compile_loss(self) -> None:
         """Over a large vocabulary, the plain loss writes all logits twice more, in float32."""
@@ -147,7 +166,7 @@ class Classification(ConfiguredTask):
         return math.prod(data.target_shape or ())
 
     def made_up_target(self) -> tuple[int, Tensor, Tensor]:
-        width = max(2, self.num_outputs)
+        width = self.first_width
         return width, torch.full((1, width), 1 / width, dtype=torch.float64), torch.zeros(1, dtype=torch.int64)
 
     def _counted_positions(self, output: Any, target: Tensor) -> Sequence[Tensor]:
@@ -179,6 +198,8 @@ class Classification(ConfiguredTask):
     def _measure_counted(self, output: Any, target: Tensor) -> Measure:
         """Another loss may not know -100, so it is shown the counted targets alone."""
         count = ask_host(target, lambda values: int((values != IGNORED_TARGET).sum()))
+        if self._binary:
+            self._refuse_further_classes(ask_host(target, lambda values: max(2, int(values.max()) + 1)))
         if count == 0:
             return Measure(torch.zeros((), device=target.device), 0)
         if count < target.numel() and isinstance(output, Tensor):
@@ -193,12 +214,19 @@ class Classification(ConfiguredTask):
                 "task.class_weights works with CrossEntropyLoss and NLLLoss. Weigh the classes inside your own "
                 "task.loss, and return the pair (sum, weight) from it."
             )
-        if len(class_weights) < self.num_outputs:
+        if len(class_weights) < self.first_width:
             raise InputError(
-                f"task.class_weights has {len(class_weights)} entries, and the data has {self.num_outputs} classes.\n"
-                f"Give one for each, as in task.class_weights=[{','.join('1' * self.num_outputs)}]."
+                f"task.class_weights has {len(class_weights)} entries, and the data has {self.first_width} classes.\n"
+                f"Give one for each, as in task.class_weights=[{','.join('1' * self.first_width)}]."
             )
         self._class_weights = torch.tensor(class_weights, dtype=torch.float64)
+
+
+def _sampled_classes(data: Data) -> int:
+    if not isinstance(data.example[1], Tensor):
+        return data.num_classes  # Which refuses such targets.
+    numbers = range(0, data.train.rows, -(-data.train.rows // SAMPLED_ROWS))
+    return 1 + max(int(data.train.row(number)[1].max()) for number in numbers)
 
 
 def _by_position(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Metrics whose torchmetrics form misleads on some splits."""
+"""Metrics whose torchmetrics form misleads on some splits, or is too large for a default."""
 
 import math
 from typing import Any
@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchmetrics.classification import MulticlassAUROC
+from torchmetrics.classification import MulticlassAUROC, MulticlassConfusionMatrix
+
+
+class ConfusionMatrix(MulticlassConfusionMatrix):
+    max_classes = 200
+    """With more, a task leaves it out."""
 
 
 class AUROC(MulticlassAUROC):
@@ -16,6 +21,8 @@ class AUROC(MulticlassAUROC):
     """
 
     average: Any
+    max_classes = 5000
+    """It keeps each row's score for each class."""
 
     def compute(self) -> Tensor:  # type: ignore[override]
         areas, rows = self._exact_areas() if self.thresholds is None else self._binned_areas()

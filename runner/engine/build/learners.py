@@ -16,7 +16,7 @@ from runner.engine.build.sources import datamodule_of, draw_loader_seeds, own_mo
 from runner.engine.data.loader import Batches
 from runner.engine.data.splits import Data
 from runner.engine.device.randomness import own_randomness, seed_all
-from runner.engine.evaluation.monitor import Monitor
+from runner.engine.evaluation.monitor import Monitor, choose_monitor
 from runner.engine.lightning import callbacks, hooks
 from runner.engine.lightning.learner import LightningLearner, is_lightning
 from runner.engine.lightning.optimizers import adopt, rate_of
@@ -49,7 +49,9 @@ def build_learner(
         return built
 
     offers: Config = {"input_shape": lambda: data.input_shape, "num_outputs": lambda: task().num_outputs, TASK: task}
-    arguments = {name: find() for name, find in offers.items() if name in parameters(locate("model", config["model"]))}
+    # Those that the config sets are not worked out, since counting the classes may read every row.
+    unset = [name for name in parameters(locate("model", config["model"])) if config["model"].get(name) is None]
+    arguments = {name: find() for name, find in offers.items() if name in unset}
     given = {name: arguments.get(name) for name in ("input_shape", "num_outputs")}
     facts: Config = {"choices": choices, "model_arguments": given}
     seed_all(config["seed"], precision.device)  # So that a model starts as it does after torch.manual_seed(seed).
@@ -63,12 +65,9 @@ def build_learner(
         proxy.describe(trainer, getattr(source, "given", {}), process.assignment.folder)
         proxy.datamodule = datamodule_of(source)
         learner = LightningLearner(model, proxy, process, data.splits, model is own_module(config, source))
-        monitor = learner.monitor(config["task"])
-        facts["monitor_guessed"] = bool(monitor.name) and not config["task"].get("monitor_mode")
         facts["unused_settings"] = [] if TASK in arguments else ["task.loss", "task.metrics", "task.class_weights"]
     else:
         learner = TaskLearner(model, task(), partial(optimizers.configure, config, Batching.of(config).recipe))
-        monitor = Monitor.of(config["task"], task())
     built_dtype = next((weight.dtype for weight in learner.module.parameters()), torch.float32)
     convert(learner.module, precision, trainer["channels_last"])
     if lazy_layers(learner.module):
@@ -76,6 +75,9 @@ def build_learner(
             batch = precision.prepare(batches.whole(work := batches.work(0)))
         draw_loader_seeds(source, ["train"])
         materialize(learner, batch, work.rows, precision)
+    monitor = choose_monitor(config, process.assignment, learner, data, precision, datamodule_of(source))
+    if isinstance(learner, LightningLearner):
+        facts["monitor_guessed"] = bool(monitor.name) and not config["task"].get("monitor_mode")
     return learner, monitor, built_dtype, facts
 
 

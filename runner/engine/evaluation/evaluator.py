@@ -1,4 +1,4 @@
-"""Evaluation in slices. Metric states, never their values, are merged in float64 along the tree."""
+"""Evaluation in slices. Their reports are gathered in order, with the calls of metrics that each slice made."""
 
 from __future__ import annotations
 
@@ -16,10 +16,7 @@ from runner.contracts import Measure
 from runner.engine.data.splits import SPLITS, Data, kind_of, number_of
 from runner.engine.device.determinism import strictly
 from runner.engine.device.randomness import seed_all
-from runner.engine.device.transfer import to_host
-from runner.engine.evaluation import metric_states
 from runner.engine.evaluation.memory import MetricMemory
-from runner.engine.evaluation.metric_states import States
 from runner.engine.step import reports
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
@@ -39,8 +36,6 @@ class Scores:
     """The merged results of the slices under one node of the tree."""
 
     reports: list[Report] = field(default_factory=list)
-    metrics: dict[str, str] = field(default_factory=dict)
-    states: dict[str, States] = field(default_factory=dict)
     predictions: dict[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
@@ -93,18 +88,15 @@ class Evaluator:
         with self.rewrites.guarding() if count else self.watching(), self.alone():
             parts = strictly(compute)
             read_reports = reports.start_reading(measures, self.process.member.rank)
-        states, found = to_host([scores.states for scores in parts.values()]), read_reports()
-        for ((start, stop), scores), its_states in zip(parts.items(), states, strict=True):
-            scores.reports, scores.states = found[start - held.start : stop - held.start], its_states
+        found = read_reports()
+        for (start, stop), scores in parts.items():
+            scores.reports = found[start - held.start : stop - held.start]
         return parts
 
     def add(self, scores: Scores, later: Scores) -> Scores:
         scores.reports += later.reports
-        scores.metrics |= later.metrics
         for column, values in later.predictions.items():
             scores.predictions[column] += values
-        for key, states in later.states.items():
-            scores.states[key] = metric_states.merge(self.learner.metric(key), scores.states.get(key), states)
         return scores
 
     def results(self, split: str, parts: Mapping[tree.Span, Scores], count: int | None = None) -> dict[str, Any]:
@@ -115,14 +107,6 @@ class Evaluator:
         has_none = loss is None and self.learner.model is self.learner.module  # Its steps need not give a loss.
         results: dict[str, Any] = {} if has_none else {f"{split}/loss": math.nan if loss is None else loss}
         results |= self.learner.merge_reports(split, scores.reports)[1]
-        for name, key in scores.metrics.items():
-            metric = self.learner.metric(key).cpu()
-            metric_states.restore(metric, scores.states[key])
-            try:
-                results |= metric_states.results(name, metric)
-            except ValueError as error:  # Such as R² of a single row.
-                self.process.note(f"{name} cannot be computed: {error}")
-                results[name] = math.nan
         results[f"{split}/samples"] = sum(report.rows for report in scores.reports)
         return results
 
@@ -140,7 +124,7 @@ class Evaluator:
         rows, batch = self.plans[split].rows(index), self.fetch(split, index) if batch is None else batch
         try:
             with self.precision.computing(), SliceCalls(counts=True) as calls:
-                measure, metrics = self.learner.evaluate(batch, index, len(rows), split)
+                measure = self.learner.evaluate(batch, index, len(rows), split)
                 predictions = self.learner.predict(batch) if split == self.predicted_split else {}
         finally:  # Some modules, such as quantisation's observers, change buffers here too.
             taken = {} if self.keeps_changes else self.rewrites.buffers.take()
@@ -153,11 +137,6 @@ class Evaluator:
                     "batch.slicing=networks."
                 )
         measures.append((index, len(rows), calls.added_to(measure)))
-        states = {key: metric_states.capture(self.learner.metric(key), device=None) for key in metrics.values()}
         if index == 0:
-            self.memory.observe_module(measure.extra.get("states", {}), split, len(rows))
-            for name, key in metrics.items():
-                self.memory.observe_task(
-                    name.partition("/")[2], self.learner.metric(key), states[key], split, len(rows)
-                )
-        return Scores([], dict(metrics), states, {name: list(values) for name, values in predictions.items()})
+            self.memory.observe(measure.extra.get("calls", ()), split, len(rows))
+        return Scores([], {name: list(values) for name, values in predictions.items()})

@@ -1,104 +1,123 @@
-"""torchmetrics' states as plain tensors, which are merged in float64 by each metric's own reduction."""
+"""The states of torchmetrics' metrics: setting them aside, adding to them, and storing them."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
+from runner.engine.device.transfer import map_tensors
+from runner.engine.state.plain import NotPlain, freeze, thaw
 from runner.internals import torchmetrics as internals
 
-# These can be merged early. Any other state is kept slice by slice until all are there.
 PAIRWISE: dict[Any, Any] = {dim_zero_sum: torch.add, dim_zero_max: torch.maximum, dim_zero_min: torch.minimum}
-# torchmetrics would divide these counts in float32.
-COUNTS = ("tp", "fp", "tn", "fn")
 
-States = dict[str, list[Any]]
-
-
-def capture(metric: nn.Module, deep: bool = True, device: str | None = "cpu") -> States:
-    """`deep` takes in the metrics inside a wrapper or a collection. With no `device`, each copy stays where it is."""
-
-    def kept(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        dtype = torch.float64 if value.is_floating_point() else value.dtype
-        return value.detach().to(device or value.device, dtype, copy=True)
-
-    values = {path: getattr(part, name) for path, part, name in _states(metric, deep)}
-    return {path: list(map(kept, value if isinstance(value, list) else [value])) for path, value in values.items()}
+States = list[dict[str, Any]]
+"""By name, for a metric and each that it wraps."""
 
 
-def merge(metric: nn.Module, ours: States | None, later: States, deep: bool = True) -> States:
-    """`ours` is changed in place, and `later` is not."""
-    if ours is None:
-        return {path: list(values) for path, values in later.items()}
-    for path, part, name in _states(metric, deep):
-        if pairwise := _pairwise(part, name):
-            ours[path][0] = pairwise(ours[path][0], later[path][0])
-        else:
-            ours[path] += later[path]
-    return ours
+def find(root: nn.Module, prefix: str = "") -> dict[str, Metric]:
+    """The metrics in a module, or the metric itself, by path."""
+    found = {}
+    for name, part in root.named_modules():
+        if isinstance(part, MetricCollection):  # Its groups would share states, and skip calls.
+            internals.separate_states(part)
+        elif isinstance(part, Metric):
+            found[f"{prefix}.{name}" if name else prefix] = part
+    return found
 
 
-def unmerged(metric: nn.Module, states: States) -> States:
-    """Those of `states` that grow with each slice."""
-    return {path: states[path] for path, part, name in _states(metric, True) if not _pairwise(part, name)}
+def parts(metric: nn.Module) -> list[Metric]:
+    return [part for part in metric.modules() if isinstance(part, Metric)]
 
 
-def listed(metric: nn.Module, states: States) -> States:
-    """Those of `states` that grow with each row."""
-    return {path: states[path] for path, part, name in _states(metric, True) if _is_list(part, name)}
+def states_of(metric: Metric) -> States:
+    return [{name: vars(one)[name] for name in (*internals.defaults(one), internals.COUNT)} for one in parts(metric)]
 
 
-def restore(metric: nn.Module, states: States, deep: bool = True) -> None:
-    """Reduce the slices' states as torchmetrics reduces those of several processes."""
-    for path, part, name in _states(metric, deep):
-        values, reduction = states[path], internals.reduction(part, name)
-        if _is_list(part, name):
-            merged: Any = list(values)
-        elif len(values) == 1:
-            merged = values[0].double() if name in COUNTS else values[0]
-        elif reduction is dim_zero_cat:
-            merged = reduction(values)
-        else:
-            merged = reduction(torch.stack(values)) if reduction else torch.stack(values)
-        setattr(part, name, merged)
-    for inner in metric.modules() if deep else [metric]:
-        if isinstance(inner, Metric):
-            internals.mark_updated(inner)
-            internals.never_sync(inner)  # Every replica already holds the whole state.
+def back_up(metrics: list[Metric], empty: bool = False) -> Callable[[], None]:
+    """Give these copies of all that an update may change, or `empty` states. The returned function undoes it."""
+    kept = [(vars(metric), dict(vars(metric))) for metric in metrics]
+    for metric in metrics:
+        own, defaults = vars(metric), internals.defaults(metric)
+        values = {**internals.attributes(metric), internals.BUFFERS: own[internals.BUFFERS]}
+        own.update({name: _copied(value) for name, value in values.items()})
+        own.update({name: dict(own[name]) for name in internals.TABLES})
+        for name, default in defaults.items():
+            state = default if empty else own[name]
+            own[name] = state.to(metric.device, copy=True) if isinstance(state, Tensor) else list(state)
+        own.update(internals.BOOKKEEPING if empty else {})
+
+    def undo() -> None:
+        for own, before in kept:
+            own.clear()
+            own.update(before)
+
+    return undo
 
 
-def computes_on_host(metric: nn.Module) -> bool:
-    """Whether it is known to need no tensor but its states for its value."""
-    packages = ("torchmetrics.classification", "torchmetrics.regression", "torchmetrics.aggregation")
-    return type(metric).__module__.startswith(packages) and not [*metric.buffers(), *metric.children()]
+@contextmanager
+def emptied(metrics: list[Metric]) -> Iterator[None]:
+    """The block leaves no trace in these metrics."""
+    undo = back_up(metrics, empty=True)
+    try:
+        yield
+    finally:
+        undo()
 
 
-def results(name: str, metric: Any) -> dict[str, Any]:
-    """The metric's value as plain numbers or lists, with one entry for each part of a mapping."""
-    return flattened(name, metric.compute())
+def can_add(metric: Metric) -> bool:
+    """Whether each state is declared a sum, a maximum, a minimum or a list of items."""
+    return all(
+        internals.reduction(part, name) in ((dim_zero_cat, None) if isinstance(default, list) else PAIRWISE)
+        for part in parts(metric)
+        for name, default in internals.defaults(part).items()
+    )
 
 
-def _states(metric: nn.Module, deep: bool) -> Iterator[tuple[str, Metric, str]]:
-    for prefix, part in metric.named_modules() if deep else [("", metric)]:
-        if isinstance(part, Metric):
-            for name in internals.defaults(part):
-                yield f"{prefix}.{name}", part, name
+def add(metric: Metric, states: States) -> None:
+    """Add the states that a call left in an empty metric. Any other attribute among them is set."""
+    for part, theirs in zip(parts(metric), states, strict=True):
+        own, defaults = vars(part), internals.defaults(part)
+        own.update(internals.BOOKKEEPING | {internals.COUNT: own[internals.COUNT] + theirs[internals.COUNT]})
+        for name, value in theirs.items():
+            if isinstance(defaults.get(name), list):
+                own[name].extend(value)
+            elif name in defaults:
+                own[name] = PAIRWISE[internals.reduction(part, name)](own[name], value.to(own[name].device))
+            elif name != internals.COUNT:
+                own[name] = value
 
 
-def _is_list(metric: Metric, state: str) -> bool:
-    return isinstance(internals.defaults(metric)[state], list)
+def save(metric: Metric) -> dict[str, Any]:
+    """What a checkpoint holds of one part: its plain attributes, and the states that it has gathered."""
+    own, saved, defaults = vars(metric), {}, internals.defaults(metric)
+    gathered = [name for name, default in defaults.items() if metric.update_count or _differs(own[name], default)]
+    for name in (*internals.attributes(metric), *gathered, internals.COUNT):
+        with suppress(NotPlain):  # Such as a function, which is a setting.
+            saved[name] = freeze(own[name])
+    # Some metrics learn the shapes of their states from their first batch.
+    shapes = {name: list(default.shape) for name, default in defaults.items() if isinstance(default, Tensor)}
+    return {"values": saved, "shapes": shapes}
 
 
-def _pairwise(metric: Metric, state: str) -> Any:
-    return None if _is_list(metric, state) else PAIRWISE.get(internals.reduction(metric, state))
+def load(metric: Metric, saved: Mapping[str, Any]) -> None:
+    own = vars(metric)
+    for name, shape in saved["shapes"].items():
+        if list((default := own[internals.DEFAULTS][name]).shape) != shape:
+            own[name] = default.new_zeros(shape)
+            own[internals.DEFAULTS][name] = default.new_zeros(shape)
+    own.update(internals.BOOKKEEPING)
+    own.update({name: thaw(value, metric.device, own.get(name)) for name, value in saved["values"].items()})
 
 
 def flattened(name: str, value: Any) -> dict[str, Any]:
+    """A metric's value as plain numbers or lists, with one entry for each part of a mapping."""
     if isinstance(value, Mapping):
         return {key: item for part in value for key, item in flattened(f"{name}/{part}", value[part]).items()}
     return {name: _plain(value)}
@@ -108,3 +127,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.item() if value.numel() == 1 else value.tolist()
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _differs(state: Any, default: Any) -> bool:
+    return not (torch.equal(state, default) if isinstance(default, Tensor) else len(state) == 0)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor) or type(value) in (list, dict):
+        return map_tensors(torch.clone, value)
+    return copy.copy(value) if isinstance(value, dict | set | deque) else value

@@ -1,46 +1,112 @@
-"""The metric that picks the best weights."""
+"""The metric that picks the best weights. Its direction is the user's or its Metric's, and is never guessed."""
 
 import re
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from runner.contracts import Config, Task
+import numpy as np
+import torch
+
+from runner.contracts import Config
+from runner.engine.data.splits import Data, kind_of
+from runner.engine.device.randomness import own_randomness
+from runner.engine.evaluation.metric_calls import Call
+from runner.engine.state.saved import SavedState
+from runner.engine.state.tracked import TrackedState
+from runner.engine.step.learner import Learner
+from runner.engine.step.logger_calls import SliceCalls
+from runner.engine.step.precision import Precision
 from runner.errors import InputError, suggest
+from runner.internals.torch import default_group
+from runner.runtime.assignment import Assignment
 
-HIGHER = re.compile(
-    r"(.*acc(uracy)?|.*f1|.*auc|auroc|auprc|m?ap|m?ar|precision|recall|r2|.*iou|jaccard|dice|bleu|rouge.*|.*score"
-    r"|.*corr.*|pearson|spearman|psnr|.*ssim|.*sdr|.*snr|ndcg|mrr|mcc|kappa|reward|return|elbo|hits?|sensitivity|specificity)\d*"
-)
-LOWER = re.compile(r"(.*loss|err(or)?|r?mse|mae|s?mape|nll|ppl|perplexity|fid|wer|cer|brier)\d*")
+TRIAL_ROWS = 8
+# The names under which the engine looks for a LightningModule's validation loss.
+LOSS = re.compile(r"val[/_]loss(_epoch)?(/dataloader_idx_\d+)?")
 
 
 class Monitor(NamedTuple):
     name: str | None
     higher_is_better: bool = False
+    plateau: str | None = None
+    """What ReduceLROnPlateau is fed in its place: "loss", or in a run from before release 0.3 "loss at each epoch"."""
 
-    @classmethod
-    def of(cls, node: Config, task: Task) -> "Monitor":
-        name = node.get("monitor")
-        if name is None:
-            return cls(None)
-        name = name if "/" in name else f"val/{name}"
-        classifies = "class_weights" in node  # A single logit then stands for two classes.
-        metrics = task.metrics(max(2, task.num_outputs) if classifies else task.num_outputs)
-        split, key, *_ = name.split("/")
-        if node.get("metrics", {}).get(key, "") is None:  # The user has left that metric out.
-            return cls("val/loss").in_mode(node)
-        # A user's own loss may log values whose names we cannot know yet.
-        unknown = key not in (*metrics, "loss") and node.get("loss", {}).get("_target_", "").startswith("torch.")
-        if split != "val" or unknown:
-            remedy = suggest(key, [*metrics, "loss"], "val/")
-            raise InputError(f"task.monitor={node['monitor']} is no validation metric of the task. {remedy}")
-        return cls(name, bool(getattr(metrics.get(key), "higher_is_better", False))).in_mode(node)
+    def facts(self) -> Config:
+        return {key: value for key, value in self._asdict().items() if key != "plateau" or value}
 
-    @classmethod
-    def by_name(cls, name: str | None) -> "Monitor":
-        """For a value that a LightningModule logs. A word for an error wins, as in dice_loss or mse_score."""
-        words = re.split(r"[\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name or "").lower())
-        return cls(name, any(map(HIGHER.fullmatch, words)) and not any(map(LOWER.fullmatch, words)))
 
-    def in_mode(self, node: Config) -> "Monitor":
-        mode = node.get("monitor_mode")
-        return self._replace(higher_is_better=mode == "max") if mode else self
+def choose_monitor(
+    config: Config, assignment: Assignment, learner: Learner, data: Data, precision: Precision, datamodule: Any
+) -> Monitor:
+    given, node, is_module = assignment.monitor or {}, config["task"], learner.model is learner.module
+    name, mode, metric = node.get("monitor"), node.get("monitor_mode"), None
+    if name and not is_module:
+        name, metric = _of_task(node, learner.task)  # type: ignore[attr-defined]
+    elif given:
+        name = given["name"]
+    elif name == "val/accuracy" and mode != "max":  # The default of a task whose metrics the module lacks.
+        name = "val/loss"
+    splits = [split for split in data.splits if kind_of(split) == "val" and learner.can_score(split)]
+    if mode or not name or LOSS.fullmatch(name):
+        direction = mode == "max"
+    elif given.get("name") == name and "higher_is_better" in given:  # A stored run's.
+        direction = given["higher_is_better"]
+    else:
+        if is_module and splits:
+            metric = _logged_under(name, learner, data, splits, precision, datamodule)
+        direction = getattr(metric, "higher_is_better", None)
+    if direction is None and splits and not assignment.mode.evaluates:
+        raise InputError(
+            f"task.monitor={name} picks the best weights, and no Metric says whether higher or lower is better.\n"
+            "Set task.monitor_mode=max or task.monitor_mode=min."
+        )
+    return Monitor(name, bool(direction), _plateau(config["scheduler"], given))
+
+
+def _plateau(scheduler: Config, given: Config) -> str | None:
+    if given.get("plateau_reads_loss"):
+        return "loss at each epoch"
+    # With neither a monitor nor mode=max set, it minimises, as torch's default is.
+    is_default = "Plateau" in scheduler["_target_"] and not given and scheduler.get("mode") != "max"
+    return "loss" if is_default else given.get("plateau")
+
+
+def _of_task(node: Config, task: Any) -> tuple[str, Any]:
+    name = node["monitor"] if "/" in node["monitor"] else f"val/{node['monitor']}"
+    metrics = task.metrics(getattr(task, "first_width", None) or task.num_outputs)
+    split, key, *_ = name.split("/")
+    if node.get("metrics", {}).get(key, "") is None:  # The user has left that metric out.
+        return "val/loss", None
+    # A user's own loss may log values whose names we cannot know yet.
+    unknown = key not in (*metrics, "loss") and node.get("loss", {}).get("_target_", "").startswith("torch.")
+    if split != "val" or unknown:
+        remedy = suggest(key, [*metrics, "loss"], "val/")
+        raise InputError(f"task.monitor={node['monitor']} is no validation metric of the task. {remedy}")
+    return name, metrics.get(key)
+
+
+def _logged_under(
+    name: str, learner: Learner, data: Data, splits: list[str], precision: Precision, datamodule: Any
+) -> Any:
+    """The Metric whose value a trial of validation_step logs under `name`. A hook's is the attribute of that name."""
+    module, name = learner.module, re.sub(r"_epoch(?=/|$)", "", name)
+    parts, path = dict(module.named_modules()), name.replace("/", "_")
+    if all(getattr(part, "higher_is_better", None) is None for part in parts.values()):
+        return None
+    state = TrackedState({**learner.roots(), "datamodule": datamodule}, learner.untracked, module, precision.device)
+    saved = SavedState(module, state.snapshot(), [*module.parameters(), *module.buffers()])
+    module.eval()
+    for split in splits:
+        # The step may need what a hook has yet to set up. A real fault is raised again when it validates.
+        with suppress(Exception), torch.no_grad(), own_randomness(), SliceCalls(counts=False), default_group(None):
+            rows = np.arange(min(TRIAL_ROWS, data.splits[split].rows))
+            batch = precision.prepare(data.splits[split].fetch(rows, seed=0))
+            with precision.computing():
+                extra = learner.evaluate(batch, 0, len(rows), split).extra
+            if origin := extra["origins"].get(name):
+                path = "" if origin[1] else Call(*extra["calls"][origin[0]]).path[1:]
+            elif name in extra["how"] and (logged := extra["how"][name].reduction).startswith("."):
+                path = logged[1:]
+    saved.restore()
+    data.rewind()
+    return parts.get(path) if path else None

@@ -70,9 +70,13 @@ def names_in_hooks(
 
 
 def follow_evaluation(module: LightningModule, callbacks: Sequence[Any], is_whole: bool) -> bool:
-    """Whether every replica must evaluate every slice: hooks are given each, or its step sets what is read later."""
+    """Whether every replica must evaluate every slice: hooks are given each, or its step depends on their order.
+
+    It does if it sets what is read later, or reads a metric's value so far.
+    """
     for hook in EVALUATION_BATCH_HOOKS:
         if overrides(module, hook) or any(hook in vars(one) or overrides(one, hook, Callback) for one in callbacks):
             return True
     read = names_in_hooks(module, callbacks) | names_in([module], ["training_step"] * is_whole)
-    return bool(names_in([module], ("validation_step", "test_step"), names_written) & read)
+    steps = ("validation_step", "test_step")
+    return bool(names_in([module], steps, names_written) & read) or "compute" in names_in([module], steps)

@@ -1,25 +1,25 @@
 """A user's LightningModule as what the engine trains. Its training step is called once, or once for each slice."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
+from torchmetrics import MetricTracker
 
 from runner.comm.wire import as_received
-from runner.contracts import Config, Measure
+from runner.contracts import Measure
 from runner.engine.data.splits import kind_of, number_of
-from runner.engine.evaluation.monitor import Monitor
 from runner.engine.lightning import hooks
 from runner.engine.lightning.effects.attributes import engine_attributes
 from runner.engine.lightning.effects.side_effects import SideEffects, SliceEffects
 from runner.engine.lightning.preparing import prepare_once
 from runner.engine.lightning.replacements import replace
 from runner.engine.lightning.trainer_proxy import TrainerProxy
-from runner.engine.step.learner import Evaluated
 from runner.engine.step.reports import Report
 from runner.errors import InputError
 from runner.internals.lightning import trainer_of
@@ -34,7 +34,7 @@ def is_lightning(model: nn.Module) -> bool:
 
 
 class LightningLearner:
-    summed = keeps_outputs = gave_loss_weight = False
+    summed = keeps_outputs = evaluates_in_order = gave_loss_weight = False
     output: Any = None
 
     def __init__(
@@ -67,6 +67,8 @@ class LightningLearner:
         """The last batch that was evaluated or given to a hook, as the module's transfer hooks left it."""
         self._strays: set[str] = set()
         self.effects = SideEffects(module, self._report_stray)
+        for name in ("on_train_epoch_end", "on_validation_end", "on_test_end"):
+            replace(module, name, partial(self._then_reset_metrics, getattr(module, name), "train" in name))
 
     @contextmanager
     def behind_proxy(self, split: str = "train", is_in_slice: bool = False) -> Iterator[None]:
@@ -83,15 +85,6 @@ class LightningLearner:
 
     def can_score(self, split: str) -> bool:
         return hooks.overrides(self.module, STEPS[kind_of(split)])
-
-    def monitor(self, task: Config) -> Monitor:
-        """val/accuracy is the default of the task, whose metrics this module lacks, and so counts as unset."""
-        name = "val/loss" if task.get("monitor") == "val/accuracy" else task.get("monitor")
-        # Until a step has logged a Metric under the name, one that is called alike is the best guess.
-        path = self.effects.metric_paths.get(name or "", f".{name}".replace("/", "_"))
-        metric = dict(self.module.named_modules()).get(path.removeprefix("."))
-        direction = getattr(metric, "higher_is_better", None)
-        return (Monitor.by_name(name) if direction is None else Monitor(name, direction)).in_mode(task)
 
     def measure(self, batch: Any, index: int, rows: int) -> Measure:
         return self._run("training_step", "train", batch, index, rows)
@@ -110,8 +103,8 @@ class LightningLearner:
         with self.behind_proxy(is_in_slice=True):
             self.module.backward(loss * gradient)
 
-    def evaluate(self, batch: Any, index: int, rows: int, split: str) -> Evaluated:
-        return Evaluated(self._run(STEPS[kind_of(split)], split, batch, index, rows), {})
+    def evaluate(self, batch: Any, index: int, rows: int, split: str) -> Measure:
+        return self._run(STEPS[kind_of(split)], split, batch, index, rows)
 
     def transferred(self, batch: Any, split: str) -> Any:
         with self.behind_proxy(kind_of(split)):
@@ -135,13 +128,12 @@ class LightningLearner:
             self.module.trainer.should_stop = True
         return self.effects.merge_reports(reports, split is None, ends_epoch)
 
-    def metric(self, key: str) -> nn.Module:
-        return self.module.get_submodule(key)
-
     def roots(self) -> Mapping[str, Any]:
         return {"self": self.module}
 
     def untracked(self, owner: Any) -> Collection[str]:
+        if isinstance(owner, MetricTracker):  # `effects` carries the metrics that it adds.
+            return vars(owner).keys()
         return {*engine_attributes(owner), *self.effects.lists} if owner is self.module else engine_attributes(owner)
 
     def state(self) -> dict[str, Any] | None:
@@ -150,12 +142,17 @@ class LightningLearner:
     def restore(self, state: dict[str, Any]) -> None:
         self.effects.restore(state)
 
+    def _then_reset_metrics(self, hook: Callable[[], None], training: bool) -> None:
+        hook()
+        self.effects.reset_metrics(training)
+
     def _run(self, step: str, split: str, batch: Any, index: int, rows: int) -> Measure:
         training, loader = step == "training_step", number_of(split)
         kind = "train" if training else "test" if kind_of(split) == "test" else "val"
         is_one_of_several = f"{kind_of(split)}_1" in self._splits
         suffix = f"/dataloader_idx_{loader}" if is_one_of_several else ""
-        with self.behind_proxy(kind, training), self.effects.of_slice(training, rows, suffix) as effects:
+        in_order = self.evaluates_in_order and not training
+        with self.behind_proxy(kind, training), self.effects.of_slice(training, rows, suffix, in_order) as effects:
             if training or batch is not self._transferred:
                 batch = self._transfer(batch, loader)
             self._transferred = None if training else batch

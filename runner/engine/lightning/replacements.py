@@ -8,7 +8,8 @@ from runner.internals.lightning import FIRST_TO_SEE_A_BATCH
 
 REPLACED = (
     *("log", "prepare_data", "setup", "teardown", "configure_model", "configure_optimizers", "configure_callbacks"),
-    *("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end", "test_step", FIRST_TO_SEE_A_BATCH),
+    *("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end", "on_validation_end", "on_test_end"),
+    *("test_step", FIRST_TO_SEE_A_BATCH),
 )
 
 

@@ -23,6 +23,10 @@ def freeze(value: Any) -> Any:
     """A number, text, a flag or None as it is, and anything else as a list that starts with its kind."""
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, bytes):  # Such as a mask in COCO's encoding.
+        return ["bytes", value.decode("latin-1")]
+    if isinstance(value, torch.dtype):
+        return ["dtype", str(value).removeprefix("torch.")]
     if is_sharded(value) or (type(value) is Tensor and value.layout == torch.strided):
         return ["tensor", value.detach(), value.is_cpu, *["trained"] * (value.requires_grad and value.is_leaf)]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
@@ -43,6 +47,8 @@ def thaw(frozen: Any, device: torch.device, old: Any = ABSENT) -> Any:
     if not isinstance(frozen, list):
         return frozen
     kind, content, *more = frozen
+    if kind in ("bytes", "dtype"):
+        return content.encode("latin-1") if kind == "bytes" else getattr(torch, content)
     if kind == "tensor":
         if "trained" in more and type(old) is Tensor and old.requires_grad and old.shape == content.shape:
             old.detach().copy_(content)  # An optimizer may hold it.

@@ -1,20 +1,12 @@
 """What the engine trains: a model with a task, or a user's LightningModule."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from runner.contracts import Measure
 from runner.engine.step.reports import Report
-
-
-class Evaluated(NamedTuple):
-    """What evaluating one slice gave."""
-
-    measure: Measure
-    metrics: Mapping[str, str]
-    """For each metric that the slice updated, its name and the key by which `Learner.metric` finds it."""
 
 
 class Learner(Protocol):
@@ -27,6 +19,8 @@ class Learner(Protocol):
     """Whether the module has code of its own that runs between steps."""
     keeps_outputs: bool
     """Whether reports carry what a training step returned, for a hook that reads it."""
+    evaluates_in_order: bool
+    """Whether this process evaluates every slice itself."""
 
     @property
     def output(self) -> Any:
@@ -56,13 +50,11 @@ class Learner(Protocol):
 
     def restore(self, state: dict[str, Any]) -> None: ...
 
-    def evaluate(self, batch: Any, index: int, rows: int, split: str) -> Evaluated:
-        """Evaluate one slice, leaving in each metric the state of that slice alone."""
+    def evaluate(self, batch: Any, index: int, rows: int, split: str) -> Measure:
+        """Evaluate one slice. Its calls of metrics are in `extra["calls"]`, for `merge_reports` to replay."""
 
     def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]:
         """Columns with an entry for each row of `batch`, which `evaluate` has just been given."""
-
-    def metric(self, key: str) -> nn.Module: ...
 
     def roots(self) -> Mapping[str, Any]:
         """The objects from which a step can reach any state, by the names that messages give them."""

@@ -34,6 +34,7 @@ class Evaluation:
         self.validated = [split for split in experiment.scored_splits if kind_of(split) == "val"]
         self.tested = [split for split in experiment.scored_splits if split not in self.validated]
         self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks, experiment.is_whole)
+        experiment.learner.evaluates_in_order = self._by_slice
         self._parts: dict[tree.Span, Scores] = {}
         self._generator = Generator(experiment.config["trainer"]["generation"], self._evaluator)
 

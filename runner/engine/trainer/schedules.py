@@ -1,13 +1,54 @@
 """What steers the rate and the end of a run: its schedulers, wherever they are kept, and early stopping."""
 
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from pytorch_lightning.callbacks import EarlyStopping
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from runner.engine.build.experiment import Experiment
+from runner.engine.data.splits import kind_of
+from runner.engine.evaluation.monitor import Monitor
+from runner.engine.lightning.hooks import overrides
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.rates import Rates
+from runner.errors import InputError, suggest
+
+
+def take_over_plateau(experiment: Experiment, trainer: Any) -> Callable[[], None]:
+    """Returns what feeds the config's ReduceLROnPlateau after a validation. Lightning would feed it at each epoch."""
+    module, monitor, node = experiment.module, experiment.monitor, experiment.config["scheduler"]
+    entry = next((one for one in trainer.lr_scheduler_configs if isinstance(one.scheduler, ReduceLROnPlateau)), None)
+    is_modules_own = experiment.learner.model is module and overrides(module, "configure_optimizers")
+    if entry is None or is_modules_own or monitor.plateau == "loss at each epoch":
+        return lambda: None
+    if not any(kind_of(split) == "val" for split in experiment.scored_splits):
+        raise InputError(
+            f"{node['_target_']} follows a validation score, and this run has none. Choose another scheduler."
+        )
+    if monitor.plateau or not monitor.name:
+        monitor = Monitor("val/loss")
+    mode = "max" if monitor.higher_is_better else "min"
+    if node.get("mode", mode) != mode:
+        raise InputError(
+            f"scheduler.mode={node['mode']} would take the worst task.monitor={monitor.name} for the best.\n"
+            f"Set scheduler.mode={mode}, or name another metric in task.monitor, such as val/loss."
+        )
+    if entry.scheduler.mode != mode:
+        entry.scheduler.load_state_dict({"mode": mode, "best": -math.inf})
+    entry.frequency = sys.maxsize  # The Trainer still stores it.
+
+    def feed() -> None:
+        if (value := trainer.callback_metrics.get(monitor.name)) is None:
+            remedy = suggest(str(monitor.name), trainer.callback_metrics)
+            raise InputError(
+                f"The scheduler follows task.monitor={monitor.name}, which validation does not give. {remedy}"
+            )
+        module.lr_scheduler_step(entry.scheduler, value)
+
+    return feed
 
 
 def kept_schedulers(state: TrackedState, trainer: Any) -> dict[str, LRScheduler]:
@@ -21,23 +62,16 @@ def all_schedulers(state: TrackedState, trainer: Any) -> list[Any]:
     return [*(config.scheduler for config in trainer.lr_scheduler_configs), *kept_schedulers(state, trainer).values()]
 
 
-def undoing(state: TrackedState, trainer: Any, is_whole: bool) -> Callable[[], None]:
-    """A function that puts back these, the rates, and the gradients and attributes that a whole step may read."""
-    attributes = state.snapshot() if is_whole else None
+def undoing(state: TrackedState, trainer: Any, *_: bool) -> Callable[[], None]:
+    """A function that puts back these and the learning rates."""
     owners = [*all_schedulers(state, trainer), *(one for one in trainer.callbacks if isinstance(one, EarlyStopping))]
     states = [dict(one.state_dict()) for one in owners]
     rates, stops = Rates(trainer.optimizers), trainer.should_stop
-    module = trainer.lightning_module
-    gradients = {} if module.automatic_optimization else {weight: weight.grad for weight in module.parameters()}
 
     def undo() -> None:
-        if attributes:
-            attributes.restore()
         for owner, its_state in zip(owners, states, strict=True):
             owner.load_state_dict(its_state)
         rates.restore()
         trainer.should_stop = stops
-        for weight, gradient in gradients.items():
-            weight.grad = gradient
 
     return undo

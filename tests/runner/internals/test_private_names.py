@@ -54,8 +54,9 @@ def fsdp_owners():
 
 def torchmetrics_owners():
     from torchmetrics import MeanMetric, MetricCollection
+    from torchmetrics.classification import stat_scores
 
-    return [MeanMetric(), MetricCollection([MeanMetric()])]
+    return [MeanMetric(), MetricCollection([MeanMetric()]), stat_scores]
 
 
 def lightning_owners():
@@ -122,6 +123,7 @@ OURS = {
         "_with_late_header",
     },
     "submitit": {"_asking"},
+    "torchmetrics": {"_common_attributes", "_count"},
 }
 
 

@@ -145,7 +145,7 @@ class Module(pl.LightningModule):
     def step(self, batch, batch_idx):
         logits = self.net(batch[0])
         loss = F.cross_entropy(logits, batch[1])
-        self.accuracy.update(logits, batch[1])
+        self.accuracy(logits, batch[1])
         self.log_dict({"loss": loss, "accuracy": self.accuracy})
         self.losses.append(loss.detach())
         weights = {

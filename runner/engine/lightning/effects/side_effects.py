@@ -1,4 +1,4 @@
-"""What a user's step leaves behind: logged values, metric states and items added to lists.
+"""What a user's step leaves behind: logged values, calls of metrics and items added to lists.
 
 Each slice starts clean, and these travel with its report. Every process that runs a Trainer then merges those of all
 slices, in order, so that hooks find what they would after a step on the whole batch.
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pytorch_lightning import LightningModule
 
+from runner.engine.evaluation.metric_calls import Journal, results
 from runner.engine.evaluation.metric_states import flattened
 from runner.engine.lightning.effects.attributes import Attributes
 from runner.engine.lightning.effects.logged import How, SliceLog, Weighted, combine
@@ -27,11 +28,9 @@ class SliceEffects(NamedTuple):
 class SideEffects:
     def __init__(self, module: LightningModule, on_stray_change: Callable[[str], None]) -> None:
         self._logging_parts = [part for part in module.modules() if isinstance(part, LightningModule)]
-        self._metrics, self._attributes = Metrics(module), Attributes(module, on_stray_change)
+        self.metrics, self._attributes = Metrics(module), Attributes(module, on_stray_change)
         self._epoch: dict[str, list[Any]] = {}
         """For each value logged on_epoch in training: its reduction, its value so far and its weight."""
-        self.metric_paths: dict[str, str] = {}
-        """For each name under which a step has logged a Metric."""
 
     @property
     def lists(self) -> Collection[str]:
@@ -39,17 +38,23 @@ class SideEffects:
         return self._attributes.appended_to
 
     @contextmanager
-    def of_slice(self, training: bool, rows: int, suffix: str = "") -> Iterator[SliceEffects]:
-        """The effects are whole once the block has ended."""
-        log = SliceLog(self._metrics.paths, training, rows, suffix)
-        with self._attributes.of_slice() as items, self._metrics.of_slice() as states, self._logging_to(log):
-            yield SliceEffects(log.values, {"how": log.how, "states": states, "items": items})
+    def of_slice(self, training: bool, rows: int, suffix: str, in_order: bool) -> Iterator[SliceEffects]:
+        """The effects are whole once the block has ended. If this process computes all `in_order`, metrics are live."""
+        log, origins = SliceLog(self.metrics.find(), training, rows, suffix), {}
+        journal = Journal(self.metrics.by_path, training)
+        metrics = self.metrics.live() if in_order else journal.recording()
+        with self._attributes.of_slice() as items, metrics, self._logging_to(log):
+            yield SliceEffects(log.values, {"how": log.how, "calls": journal.calls, "origins": origins, "items": items})
+        for name, how in log.how.items():
+            is_added_up = training and how.reduction == "sum"
+            if not is_added_up and (origin := journal.origin(log.values.get(name, how.reduction))):
+                origins[name] = origin
 
     @contextmanager
     def of_whole_step(self, rows: int) -> Iterator[SliceEffects]:
         """Only what it logs is taken. Its metrics and lists are the module's own."""
-        log = SliceLog(self._metrics.paths, True, rows)
-        with self._metrics.live(), self._logging_to(log):
+        log = SliceLog(self.metrics.find(), True, rows)
+        with self._logging_to(log):
             yield SliceEffects(log.values, {"how": log.how, "last_calls": log.last_calls})
 
     def merge_reports(
@@ -57,21 +62,17 @@ class SideEffects:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the values of this step alone, and those that close an epoch or an evaluation."""
         hows = {name: How(*how) for report in reports for name, how in report.extra.get("how", {}).items()}
-        self.metric_paths |= {name: how.reduction for name, how in hows.items() if how.reduction in self._metrics}
-        merged = self._metrics.merge(report.extra.get("states", {}) for report in reports)
+        last_calls = self.metrics.replay(reports, training) | reports[0].extra.get("last_calls", {})
         stepwise: dict[str, Any] = {}
         epoch = self._epoch if training else {}
         for name, (reduction, _, on_step, on_epoch) in hows.items():
             step_name, epoch_name = (f"{name}_step", f"{name}_epoch") if on_step and on_epoch else (name, name)
-            if reduction in self._metrics:
-                if on_step and (value := reports[0].extra.get("last_calls", {}).get(name)) is not None:
-                    stepwise |= flattened(step_name, value)
-                elif on_step:
-                    stepwise |= self._metrics.of_step(step_name, reduction, merged)
+            if reduction.startswith("."):
+                self.metrics.logged[training].add(reduction)
+                if on_step and last_calls.get(name) is not None:
+                    stepwise |= flattened(step_name, last_calls[name])
                 if on_epoch:
                     epoch[epoch_name] = [reduction, None, 0]
-                elif ends_epoch and "last_calls" in reports[0].extra:
-                    self._metrics.spend(reduction)
                 continue
             of_step = combine(reduction, _logged_by_slices(name, reports))
             if on_step:
@@ -79,7 +80,6 @@ class SideEffects:
             if on_epoch:
                 earlier = [Weighted(*epoch[epoch_name][1:])] if epoch_name in epoch else []
                 epoch[epoch_name] = [reduction, *combine(reduction, [*earlier, of_step])]
-        self._metrics.gather(merged)
         for report in reports:
             self._attributes.gather(report.extra.get("items", {}))
         if not ends_epoch:
@@ -89,13 +89,18 @@ class SideEffects:
             closing |= {name: closing[f"{name}_epoch"] for name in hows if f"{name}_epoch" in closing}
         return stepwise, closing
 
+    def reset_metrics(self, training: bool) -> None:
+        """Those that steps have logged, as Lightning does once the hooks for the end of the epoch have run."""
+        while self.metrics.logged[training]:
+            self.metrics.by_path[self.metrics.logged[training].pop()].reset()
+
     def state(self) -> dict[str, Any]:
-        return {**self._metrics.state(), "epoch": self._epoch, "lists": self._attributes.state()}
+        return {**self.metrics.state(), "epoch": self._epoch, "lists": self._attributes.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._epoch = state["epoch"]
         self._attributes.restore(state["lists"])
-        self._metrics.restore(state)
+        self.metrics.restore(state)
 
     @contextmanager
     def _logging_to(self, log: SliceLog) -> Iterator[None]:
@@ -111,7 +116,7 @@ class SideEffects:
     def _end_epoch(self, epoch: dict[str, list[Any]]) -> dict[str, Any]:
         closing: dict[str, Any] = {}
         for name, (reduction, value, _) in epoch.items():
-            closing |= self._metrics.end_epoch(name, reduction) if reduction in self._metrics else {name: value}
+            closing |= results(name, self.metrics.by_path[reduction]) if reduction.startswith(".") else {name: value}
         epoch.clear()
         return closing
 

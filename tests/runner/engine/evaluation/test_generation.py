@@ -69,7 +69,7 @@ def test_a_pretrained_model_reads_each_token_once(tmp_path):
 def test_samples_continue_the_validation_text_and_reach_the_console_and_tensorboard(train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = train(*TEXT, *SMALL, "trainer.generation.temperature=0", "logger=tensorboard")
+    run = train(*TEXT, *SMALL, "trainer.generation.temperature=0", "logger=tensorboard", "logger.log_samples=true")
     samples, model = samples_of(run), GPT((16,), len(VOCABULARY), layers=1, heads=4, width=16, dropout=0.1).eval()
     model.load_state_dict(run.weights)
 
@@ -88,7 +88,9 @@ def test_samples_continue_the_validation_text_and_reach_the_console_and_tensorbo
 
 @pytest.mark.slow
 def test_samples_are_those_of_any_layout_and_stand_once_after_a_resume(train):
-    whole = train(*TEXT, *SMALL, *parameter_server(1, servers=2), "logger=wandb", "logger.mode=offline")
+    whole = train(
+        *TEXT, *SMALL, *parameter_server(1, servers=2), "logger=wandb", "logger.mode=offline", "logger.log_samples=true"
+    )
     first = train(*TEXT, *SMALL, "trainer.max_steps=2")
     with (first.folder / "samples.jsonl").open("a") as file:  # As a crash after the checkpoint leaves it.
         file.write('{"step": 4, "prompt": "a", "generated": "b", "expected": "c"}\n{"step": 4, "pro')

@@ -27,7 +27,7 @@ def lower_the_bar():
     """In the training process, so that a few rows count as large."""
     from runner.engine.evaluation import memory
 
-    memory.LARGE_BYTES = 300
+    memory.LARGE_BYTES = 200
 
 
 class Scored(pl.LightningModule):

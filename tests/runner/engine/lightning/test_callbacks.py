@@ -9,7 +9,6 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning import callbacks
 
-from runner.engine.evaluation.monitor import Monitor
 from runner.engine.lightning.callbacks import refuse_unservable
 from runner.errors import InputError
 from tests.support.runs import ddp
@@ -100,11 +99,19 @@ def test_those_that_only_watch_change_no_bit_and_the_module_can_be_copied(train)
 
 @pytest.mark.slow
 def test_ema_averages_a_plain_model(train):
-    first, second = (train(f"trainer.max_steps={steps}").weights for steps in (1, 2))
-    averaged = train("trainer.max_steps=2", "callbacks=ema", "callbacks.ema.decay=0.75", *ddp(2)).weights
+    first, second, third = (train(f"trainer.max_steps={steps}").weights for steps in (1, 2, 3))
+    averaged = train("trainer.max_steps=3", "callbacks=ema", "callbacks.ema.decay=0.2", *ddp(2)).weights
 
-    # To float32's rounding.
-    torch.testing.assert_close(averaged, {name: 0.75 * first[name] + 0.25 * second[name] for name in first})
+    # The warm-up's decays are 2/11 and then 3/12, which is more than was set. To float32's rounding.
+    expected = {name: 0.2 * (2 * first[name] + 9 * second[name]) / 11 + 0.8 * third[name] for name in first}
+    torch.testing.assert_close(averaged, expected)
+
+
+@pytest.mark.slow
+def test_ema_does_not_spoil_the_default_job(train):
+    plain, averaged = (train(*more).metrics["test/accuracy"] for more in ([], ["callbacks=ema"]))
+
+    assert averaged >= plain > 0.9
 
 
 @pytest.mark.slow
@@ -136,15 +143,3 @@ def test_bf16_true_keeps_the_weights_in_bfloat16_with_one_fingerprint(train):
     assert {value.dtype for value in one.weights.values()} == {torch.bfloat16}
     assert one.fingerprint == three.fingerprint
     assert one.metrics["test/accuracy"] > 0.5
-
-
-@pytest.mark.parametrize(
-    ("name", "higher"),
-    [
-        *((name, True) for name in ("val_mAP", "psnr", "val/ssim", "valAcc", "top5_accuracy", "val_r2", "macro_F1")),
-        *((name, False) for name in ("layer2_mse", "val_loss", "dice_loss", "accumulated_error", "val_mape", "fid")),
-    ],
-)
-def test_a_name_gives_the_direction_unless_the_mode_does(name, higher):
-    assert Monitor.by_name(name).higher_is_better == higher
-    assert Monitor.by_name(name).in_mode({"monitor_mode": "min" if higher else "max"}).higher_is_better != higher

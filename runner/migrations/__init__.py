@@ -1,0 +1,1 @@
+"""Code that serves only runs which an earlier release stored."""
