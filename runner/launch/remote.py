@@ -12,6 +12,7 @@ from pathlib import Path
 from runner.comm import LOOPBACK, Channel, Message, handshake
 from runner.comm.pipes import Pipes
 from runner.config.job import Job
+from runner.config.secrets import names_in
 from runner.contracts import Config, Placement
 from runner.errors import InputError, RunError
 from runner.launch.cluster.rendezvous import PROTOCOL
@@ -108,6 +109,7 @@ def main() -> int:
         parts = {"placement": Placement(**plain["placement"]), "mode": Mode(**plain["mode"])}
         places = {"working_folder": os.getcwd(), "folder": os.path.abspath(plain["folder"])}
         job = Job(**{**plain, **parts, **places})
+        os.environ.update({name: job.environment[name] for name in names_in(job.config) & job.environment.keys()})
         sys.path.insert(0, job.working_folder)
         console, first = RemoteConsole(channel, job, interruption), plain["placement"]["index"] == 0
         try:

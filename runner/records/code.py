@@ -1,12 +1,14 @@
 """The git commit and the uncommitted changes of the folder where a command ran."""
 
 import hashlib
+import os
 import subprocess
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from runner.config.secrets import concealed
 from runner.contracts import Config
 from runner.files import ours, rename, replacing
 
@@ -42,7 +44,7 @@ class Code:
                 rename(path, run_folder / f"code-{earlier['diff_hash']}.diff")
             if self._diff:
                 with replacing(path, sync=False) as file:
-                    file.write(self._diff)
+                    file.write(os.fsencode(concealed(os.fsdecode(self._diff))))
         except OSError as error:
             self._warn(f"{DIFF} could not be written: {error.strerror}.")
         return True

@@ -11,6 +11,7 @@ from runner.comm import Message
 from runner.config.batching import Batching
 from runner.config.comparable import experiment_hash
 from runner.config.composition.chosen import void_settings
+from runner.config.horizon import refusal_to_lengthen
 from runner.config.identity import fixed_settings
 from runner.config.job import Job
 from runner.contracts import Config
@@ -85,6 +86,7 @@ class Run:
         """Why the loaded experiment is not the one that this folder holds."""
         return (
             void_settings(self.job, facts)
+            or refusal_to_lengthen(self.job, facts)
             or changed_inputs(self.summary, facts, self.job.config)
             or self.sources.objection(facts["sources"], self.started)
             or missing_checkpoints(self.summary, self.folder.path)

@@ -46,6 +46,7 @@ def first_summary(job: Job, batching: Batching) -> Config:
         "unset": job.unset,
         "code": None,
         "checkpoints_name_run": job.earlier is None,
+        **(job.recorded if job.earlier is None else {}),
     }
     if job.earlier is not None:
         summary |= {key: value for key, value in job.earlier.items() if key not in OF_ONE_START}

@@ -10,6 +10,7 @@ from lightning_fabric.utilities.data import AttributeDict
 from lightning_utilities import apply_to_collection
 from omegaconf import DictConfig, ListConfig
 
+from runner.config.secrets import concealed, is_in
 from runner.engine.checkpoint.archives import OURS, Checkpoint
 from runner.engine.checkpoint.files import save
 from runner.engine.checkpoint.pickles import packed
@@ -29,7 +30,9 @@ def as_stored(checkpoint: Checkpoint) -> Checkpoint:
     changed: Checkpoint = apply_to_collection(states, np.generic, lambda number: number.item())
     for owner in OWNERS:
         if (key := f"{owner}hyper_parameters") in checkpoint:
-            changed[key] = {name: _plain_config(value) for name, value in checkpoint[key].items()}
+            plain = {name: _plain_config(value) for name, value in checkpoint[key].items()}
+            # An object that holds a secret is for the caller of load_from_checkpoint to give.
+            changed[key] = {name: value for name, value in plain.items() if _is_plain(value) or not is_in(value)}
             if checkpoint.get(f"{owner}hparams_name") != "kwargs" or f"{owner}hparams_type" in checkpoint:
                 # They are one argument, a config. Lightning takes any text here to mean this class.
                 changed[f"{owner}hparams_type"] = AttributeDict.__name__
@@ -69,7 +72,7 @@ def _plain_config(value: Any) -> Any:
     if type(value) in (list, ListConfig):
         return [_plain_config(item) for item in value]
     if not isinstance(value, AttributeDict | DictConfig):
-        return value
+        return concealed(value)
     # The only mapping whose attributes torch restores under weights_only=True.
     config = OrderedDict((name, _plain_config(item)) for name, item in value.items())
     vars(config).update(

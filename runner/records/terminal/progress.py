@@ -12,8 +12,6 @@ from runner.text import counted, number, shown_path
 
 MOST_REPLICAS_SHOWN = 8
 SHOWN_OF_A_PROMPT = 80
-# What our schedules and torch's call their length.
-HORIZONS = ("total_steps", "T_max")
 
 
 class Progress:
@@ -99,17 +97,14 @@ class Progress:
 def _outlasted_schedule(job: Job, batching: Batching, facts: Config) -> str | None:
     """A run that was made longer keeps its schedule, since another would have changed the steps that are done."""
     node, total = job.config["scheduler"], facts["total_steps"]
-    key = next((key for key in HORIZONS if isinstance(node.get(key), int)), None)
     is_longer = total > (job.earlier or {}).get("total_steps", total)
-    if not (key and is_longer and total > node[key]) or "scheduler" in facts.get("unused_settings", ()):
+    if not (is_longer and node.get("floor") and total > node.get("total_steps", total)):
         return None
-    effect = "the schedule was not planned for the steps after that"
-    if "floor" in node:
-        effect = f"after that the rate stays at its floor, {node['floor'] * batching.recipe.lr:g}"
     return (
-        f"The run now has {total:,} steps, and its schedule still ends at scheduler.{key}={node[key]}: {effect}.\n"
+        f"The run now has {total:,} steps, and its schedule still ends at scheduler.total_steps={node['total_steps']}: "
+        f"after that the rate stays at its floor, {node['floor'] * batching.recipe.lr:g}.\n"
         f"For a new schedule, start a new experiment from the run's weights with init_from={shown_path(job.folder)}, "
-        f"or train again from the start with scheduler.{key}={total}."
+        f"or train again from the start with scheduler.total_steps={total}."
     )
 
 
