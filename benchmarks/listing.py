@@ -1,4 +1,4 @@
-"""How long `runs` takes to list 1,000 runs, from the command's start to its exit.
+"""How long `runs` and `compare` take on 1,000 runs, from the command's start to its exit.
 
 Run it from the repository's root: python -m benchmarks.listing
 """
@@ -12,32 +12,41 @@ import sys
 import time
 from pathlib import Path
 
+import yaml
+
 from benchmarks.common import REPOSITORY, runs, show_heading, show_row, summary, verdict
 
-MOST_SECONDS = 2
+# Each command's arguments, and its target in seconds.
 FORMS = {
-    "The table": [],
-    "Filtered and sorted, with JSON and CSV": ["--where=seed>=0", "--sort=test/loss", "--json={}.json", "--csv={}.csv"],
-    "Filtered by a layout setting, which needs each config.yaml": ["--where", "trainer.nodes=1"],
+    "runs": 2,
+    "runs --where=seed>=0 --sort=test/loss --json={}.json --csv={}.csv": 2,
+    "runs --where trainer.nodes=1": 2,
+    "compare --force --table={}.md --json={}.json --csv={}.csv": 3,
+    "compare --force --html={}.html": 5,
 }
 
 
 def copy(run: Path, folder: Path, count: int) -> None:
-    """One trained run, laid out as the jobs of several sweeps."""
-    stored = summary(run)
+    """One trained run, laid out as the jobs of several sweeps: learning rates × 2 layouts × 5 seeds."""
+    stored, config = summary(run), yaml.safe_load((run / "config.yaml").read_text())
     for number in range(count):
         job = folder / f"sweep-{number // 50}" / str(number % 50)
         shutil.copytree(run, job, ignore=shutil.ignore_patterns("*.ckpt", "*.pt"))
-        own = {"overrides": [*stored["overrides"], f"seed={number}"], "settings": stored["settings"] | {"seed": number}}
+        lr, workers, seed = (number // 10 + 1) / 100, number // 5 % 2, number % 5
+        overrides = [*stored["overrides"], f"optimizer.lr={lr}", f"trainer.loader_workers={workers}", f"seed={seed}"]
+        own = {"overrides": overrides, "settings": stored["settings"] | {"seed": seed}, "lr": lr}
+        own["fingerprint"] = f"{number:012x}"  # So that every run's history has to be read.
+        config["seed"], config["optimizer"]["lr"], config["trainer"]["loader_workers"] = seed, lr, workers
+        (job / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         (job / "summary.json").write_text(json.dumps(stored | own, indent=2))
 
 
-def seconds(folder: Path, options: list[str], count: int) -> float:
-    command = [sys.executable, "-m", "runner", "runs", str(folder), *(option.format(folder) for option in options)]
+def seconds(folder: Path, form: str, count: int) -> float:
+    command = [sys.executable, "-m", "runner", *(word.format(folder) for word in form.split()), str(folder)]
     start = time.perf_counter()
     printed = subprocess.run(command, cwd=REPOSITORY, check=True, capture_output=True, text=True, timeout=120).stdout
     taken = time.perf_counter() - start
-    if printed.count(" finished ") != count:
+    if f"{count} runs" not in printed.replace(",", ""):
         raise SystemExit(f"Not all {count} runs were listed:\n{printed}")
     return taken
 
@@ -47,16 +56,16 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    medians = []
+    medians = {}
     with runs() as train:
-        run = train("trainer.max_epochs=1")
+        run = train()
         folder = run.parent / "listed"
         copy(run, folder, options.runs)
         show_heading(f"{options.runs:,} runs", f"Seconds, median of {options.repeats}")
-        for name, form in FORMS.items():
-            medians.append(statistics.median(seconds(folder, form, options.runs) for _ in range(options.repeats)))
-            show_row([name, f"{medians[-1]:.2f}"])
-    return verdict(max(medians) < MOST_SECONDS, f"under {MOST_SECONDS} s")
+        for form, target in FORMS.items():
+            medians[form] = statistics.median(seconds(folder, form, options.runs) for _ in range(options.repeats))
+            show_row([f"`{form.replace('{}', 'out')}`", f"{medians[form]:.2f} (target {target})"])
+    return verdict(all(medians[form] < target for form, target in FORMS.items()), "each under its own")
 
 
 if __name__ == "__main__":

@@ -65,11 +65,12 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
 
 def _compose(composer: Composer, overrides: Sequence[str]) -> DictConfig:
     """The sweep's own config has no swept group's choice, and so may lack a key. Each job's check decides on that."""
-    forced = [f"++{item}" if re.match(r"(?!hydra\.)\w+\.[\w.]+=", item) else item for item in overrides]
-    typed = dict(zip(forced, overrides, strict=True))
+    keys = {match[0] for item in overrides if (match := re.match(r"(?!hydra\.)\w+\.[\w.]+=", item))}
+    forced = [f"++{item}" if item.startswith(tuple(keys)) else item for item in overrides]
     with explained(composer.loader):
         config = composer.hydra.compose_config(composer.config_name, [*forced, "hydra.mode=MULTIRUN"], RunMode.MULTIRUN)
-    config.hydra.overrides.task = [typed.get(item, item) for item in overrides_of(config.hydra)]
+    added = tuple(f"++{key}" for key in keys)
+    config.hydra.overrides.task = [item[2:] if item.startswith(added) else item for item in overrides_of(config.hydra)]
     return config
 
 
