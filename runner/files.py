@@ -29,7 +29,7 @@ RUN_FILES = (
     *("logs/replica-*.log", "logs/worker-*.log", "logs/server-*.log", "wandb/mode", "wandb/run.json", "mlflow.json"),
     *("checkpoints/best.ckpt", f"checkpoints/step-{STEP}.ckpt", f"checkpoints/step-{STEP}.damaged"),
     *("checkpoints/with_objects/*.ckpt", f"checkpoints/{SHARD_FOLDERS}", f"checkpoints/{SHARD_FOLDERS}/*"),
-    *(".secret-*", STAGING),
+    *(".secret-*", "wandb/users-summary.json", STAGING),
 )
 SWEEP_FILES = ("multirun.yaml", "sweep.csv", "means.csv", "optimization_results.yaml")
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.support.chats import json_lines
+from tests.support.stand_ins.clusters import LOCAL_SSH
 from tests.support.stand_ins.wandb_server import KEY, Server
 
 TOKEN, PASSWORD, SIGNATURE, MARK = "tok-4f9a1c77e2", "pw-91b3d0aa", "sig-77c0ffee12", "Qx7marked"
@@ -68,12 +69,10 @@ class Guarded(SimpleHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def own_variables(zygote):
-    before = dict(os.environ)
-    with zygote.following():
-        yield
-    zygote._path = None
+    """The shared zygote keeps the environment of its start, so the processes see only what a run hands them."""
+    zygote.warm_up({})
+    yield
     forget_credentials()
-    assert all(name in os.environ for name in before)
 
 
 def forget_credentials():
@@ -246,3 +245,23 @@ def test_a_disabled_logger_stays_disabled(train, command, wandb_server, monkeypa
     assert wandb_server.requests == []
     command("rerun", run.folder, "logger.mode=online", "hydra.run.dir=shared")
     assert len(wandb_server.runs) == 1
+
+
+@pytest.mark.slow
+def test_ssh_takes_the_variables_to_the_hosts(train, gated, tmp_path):
+    hosts = ["cluster=ssh", "cluster.hosts=[a]", f"cluster.command=[env,-uPLANTED,sh,{LOCAL_SSH}]"]
+    run = train(*gated, *hosts)
+    assert "Logging in with ${oc.env:PLANTED}" in run.stdout and places([TOKEN, PASSWORD], tmp_path, run.output) == []
+
+
+def test_a_run_that_stored_its_credentials_resumes_with_them(train, command, gated, url):
+    run = train(*gated)
+    stored = run.config["data"]["path"]
+    for file in (run.folder / "config.yaml", run.folder / "summary.json"):  # As release 0.2 wrote them.
+        file.write_text(file.read_text().replace(stored, url))
+
+    for steps in (3, 4):
+        forget_credentials()
+        command(f"resume={run.folder}", f"trainer.max_steps={steps}")
+
+    assert run.config["data"]["path"] == url

@@ -16,7 +16,7 @@ from typing import Any
 
 from runner.contracts import Config, RunInfo
 from runner.errors import InputError
-from runner.files import to_json, write_text
+from runner.files import ours, to_json, write_text
 from runner.text import shown
 
 from .samples import NAME, as_html
@@ -66,9 +66,8 @@ class Mlflow:
             )
         self._id, uri = found.info.run_id, self._client.tracking_uri
         # A server's address may hold a password. A local store's is kept since it follows the working folder.
-        write_text(
-            run.folder / STORED, to_json({"run_id": self._id, "tracking_uri": uri if uri.startswith(LOCAL) else None})
-        )
+        address = {"run_id": self._id, "tracking_uri": uri if uri.startswith(LOCAL) else None}
+        write_text(ours(run.folder / STORED), to_json(address))
         self._client.update_run(self._id, "RUNNING", self.name)
         self._describe(run, found.data)
 

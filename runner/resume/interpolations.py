@@ -12,9 +12,9 @@ from runner.config.composition.environment import DERIVED
 from runner.config.identity import is_layout, key_of
 from runner.config.secrets import map_text, names_in, without_credentials
 from runner.contracts import Config
-from runner.records.folder import StoredRun
-from runner.resume.edits import COMPOSED
+from runner.records.folder import CONFIG, StoredRun
 
+COMPOSED = f".hydra/{CONFIG}"
 READ = re.compile(r"\$\{\s*(?:oc\.[\w.]+(?<!oc\.env):\s*)?(\.*)([\w.\[\]]+)\s*[,}]")
 # An experiment that followed its first layout, as a scaled batch does, stays the same on another.
 PLACEMENT = ("trainer.nodes", "trainer.devices", "trainer.accelerator", "strategy", "cluster")

@@ -12,7 +12,7 @@ from torch.utils.tensorboard.summary import scalar
 
 from runner.contracts import LoggerLink
 
-from .logger import FOLDER, USERS
+from .logger import FOLDER, USERS, text_tensors
 
 
 class TensorBoardClient:
@@ -92,4 +92,8 @@ class Events:
         self._link, self._curve = link, curve
 
     def add_event(self, event: Any) -> None:
-        self._link.send([self._curve, b64encode(event.SerializeToString()).decode()])
+        """Its texts travel as such, so that a secret in them is concealed as in any message."""
+        texts = [[text.decode(errors="replace") for text in tensor.string_val] for tensor in text_tensors(event)]
+        for tensor in text_tensors(event):
+            del tensor.string_val[:]
+        self._link.send([self._curve, b64encode(event.SerializeToString()).decode(), texts])

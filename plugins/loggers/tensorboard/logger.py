@@ -21,6 +21,10 @@ FOLDER = "tensorboard"
 USERS = "custom"
 
 
+def text_tensors(event: Any) -> list[Any]:
+    return [value.tensor for value in event.summary.value if value.metadata.plugin_data.plugin_name == "text"]
+
+
 class TensorBoard:
     def __init__(self) -> None:
         if find_spec("tensorboard") is None:
@@ -64,11 +68,14 @@ class TensorBoard:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        curve, event = message
+        curve, encoded, texts = message
+        event = Event.FromString(b64decode(encoded))
+        for tensor, its_texts in zip(text_tensors(event), texts, strict=True):
+            tensor.string_val.extend(map(str.encode, its_texts))
         name = f"{USERS}/{curve.replace('/', '_')}" if curve else USERS
         if name not in self._writers:
             self._writers[name] = EventFileWriter(str(self._folder / name), flush_secs=FLUSH_SECONDS)
-        self._writers[name].add_event(Event.FromString(b64decode(event)))
+        self._writers[name].add_event(event)
 
     def close(self, summary: Config) -> str | None:
         try:

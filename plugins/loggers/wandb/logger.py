@@ -3,6 +3,7 @@
 This module loads while the config is checked, so the slow import of wandb waits for the logger's own thread.
 """
 
+import fnmatch
 import json
 import re
 import shlex
@@ -13,14 +14,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from runner.contracts import ClientInfo, Config, RunInfo
 from runner.errors import first_line
-from runner.files import write_text
+from runner.files import ours, write_text
 from runner.text import shown_path
 
 from ..samples import NAME, as_html
@@ -58,8 +58,8 @@ class Wandb:
         self._why_private = ""
         self._steps = range(0)
         """From the first to the last step that this start has logged."""
-        self._aggregated: set[str] = set()
-        """The names, or globs, for which the user has defined a summary."""
+        self._aggregated: dict[str, Config] = {}
+        """The arguments of each `define_metric` that has a summary, by its name or glob."""
         self._users_summary: set[str] = set()
         """The entries of wandb's summary that follow from the user's calls, and that the final metrics leave alone."""
         self._received: IO[str] | None = None
@@ -85,9 +85,16 @@ class Wandb:
 
     def log(self, record: Config) -> None:
         if self.mode != "disabled":
-            self._surviving(lambda: self._run.log(record))
-            self._users_summary.update(name for glob in self._aggregated for name in record if fnmatchcase(name, glob))
+            self._surviving(lambda: self._log(record))
             self._steps = range(min(self._steps.start or record["step"], record["step"]), record["step"] + 1)
+
+    def _log(self, record: Config) -> None:
+        for glob, named in self._aggregated.items():
+            # wandb applies only one of the globs that match a name, and ours matches all.
+            for name in fnmatch.filter(record.keys() - self._users_summary, glob):
+                self._run.define_metric(**{"step_metric": "step", **named, "name": name})
+                self._users_summary.add(name)
+        self._run.log(record)
 
     def log_samples(self, step: int, samples: Sequence[Config]) -> None:
         """As HTML. A table would be an artifact, for which wandb waits for the server."""
@@ -112,7 +119,7 @@ class Wandb:
                 arguments[0]["step"] = step
             CALLS[method](self._run)(*arguments, **named)
         if method == "define_metric" and named.get("summary"):
-            self._aggregated.add(named.get("name") or arguments[0])
+            self._aggregated[named.get("name") or arguments[0]] = named
         elif method == "summary.update":
             self._users_summary.update(arguments[0])
 
@@ -247,6 +254,7 @@ class Wandb:
         self._info = replace(self._info, resumed=True)
         self._connect()
         self._prepare()
+        self._users_summary.clear()
         if not was_online:
             shutil.rmtree(cut_short)  # The new folder repeats all of it.
         if self._received:
@@ -257,7 +265,7 @@ class Wandb:
         for record in _records(self._info.folder):
             # The server's step may be that of an earlier start, which went further than its checkpoint.
             if record["step"] in self._steps and not (uploaded in self._steps and record["step"] <= uploaded):
-                self._run.log(record)
+                self._log(record)
         return call()
 
     def _close(self, summary: Config) -> str | None:
@@ -268,7 +276,7 @@ class Wandb:
             self._summarise(summary)
             if self._info.sweep and not self._is_online and self._users_summary:  # For the folder of the sweep's table.
                 found = {name: self._run.summary.get(name) for name in self._users_summary}
-                write_text(self._info.folder / USERS_SUMMARY, json.dumps(found, default=dict))
+                write_text(ours(self._info.folder / USERS_SUMMARY), json.dumps(found, default=dict))
             # Online, a chart or an artifact cannot be queued: wandb waits for the server.
             if self._is_online and not session.answers(self._run.settings.base_url):
                 why_left_out = "the server did not answer"

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.contracts import Config, RunInfo
 from runner.errors import InputError
-from runner.files import to_json, write_text
+from runner.files import ours, to_json, write_text
 
 PROJECT = "lockstep"
 MAX_PROJECT_LENGTH, MAX_TAG_LENGTH = 128, 64
@@ -48,9 +48,9 @@ def names(run: RunInfo, configured: Config, users: Any) -> Config:
     elif users.resume_from and not users.run_id:
         given["run_id"] = users.resume_from.run
     kept = {key: stored.get(key) for key in ADDRESS}
-    ours = {"run_id": run.id, "project": PROJECT, "run_name": run.name, "run_group": run.sweep}
+    usual = {"run_id": run.id, "project": PROJECT, "run_name": run.name, "run_group": run.sweep}
     # Later layers win. The job type is not stored, since a resume may have another strategy.
-    layers = (ours, stored, {"run_job_type": run.strategy}, given, kept, configured)
+    layers = (usual, stored, {"run_job_type": run.strategy}, given, kept, configured)
     return {key: value for layer in layers for key, value in layer.items() if value}
 
 
@@ -65,4 +65,4 @@ def foreseen(run: RunInfo, configured: Config) -> Config:
 def store(run: RunInfo, settings: Any) -> None:
     """`settings` are those of the started run, in which the server has filled in the entity."""
     with suppress(OSError):  # A full disk is reported by the checkpoint that it fails.
-        write_text(run.folder / STORED, to_json({key: getattr(settings, key) for key in (*ADDRESS, *LABELS)}))
+        write_text(ours(run.folder / STORED), to_json({key: getattr(settings, key) for key in (*ADDRESS, *LABELS)}))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runner.files import write_text
+from runner.files import ours, remove, write_text
 
 from . import session
 
@@ -52,10 +52,9 @@ def store(run_folder: Path, mode: str) -> None:
     file = run_folder / STORED
     with suppress(OSError):  # A full disk is reported by the checkpoint that it fails.
         if mode in MODES:
-            file.parent.mkdir(exist_ok=True)
-            write_text(file, f"{mode}\n")
+            write_text(ours(file), f"{mode}\n")
         else:
-            file.unlink(missing_ok=True)
+            remove([file])
 
 
 def _working_folder(run_folder: Path) -> str | None:

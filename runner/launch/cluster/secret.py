@@ -19,6 +19,7 @@ from runner.comm.handshake import VARIABLE, given_secret
 from runner.config.job import Job
 from runner.contracts import Placement
 from runner.errors import InputError
+from runner.files import remove
 from runner.records.folder import SECRET, RunFolder
 
 REMEDY = f"Set {VARIABLE} to the same long random text for every task"
@@ -32,7 +33,7 @@ class Gate:
     """
 
     def __init__(self, job: Job) -> None:
-        self._job, self._working_folder = job, job.working_folder
+        self._job = job
         self._secret = given_secret()
         self._required = self._given = bool(self._secret)
         self._file: Path | None = None
@@ -47,8 +48,7 @@ class Gate:
         self._warn = warn
         if not self._given:
             with suppress(OSError):  # Then no task finds a secret.
-                for left in folder.path.glob(f"{SECRET}*"):  # By a killed run.
-                    left.unlink()
+                remove(folder.path.glob(f"{SECRET}*"))  # Those of a killed run.
                 # A new name each time, so that neither an old copy nor NFS's cache of names can mislead a task.
                 secret = secrets.token_hex()
                 self._file = folder.write_private(SECRET + secrets.token_hex(8), secret)
@@ -58,15 +58,15 @@ class Gate:
     def close(self) -> None:
         if self._file:
             with suppress(OSError):
-                self._file.unlink()
+                remove([self._file])
 
     def terms(self) -> Message:
         """For the greeting. Hosts may mount a shared working folder at different paths."""
         if not self.ready.wait(handshake.HANDSHAKE_SECONDS):
             raise TimeoutError
         file = self._file
-        if file and file.is_relative_to(self._working_folder):
-            file = file.relative_to(self._working_folder)
+        if file and file.is_relative_to(self._job.working_folder):
+            file = file.relative_to(self._job.working_folder)
         return {"secret_is_given": self._given, "secret_file": file and str(file)}
 
     def challenge(self, connection: socket.socket) -> bool:
