@@ -37,7 +37,7 @@ class RemoteConsole(Console):
     def __init__(self, channel: Channel, job: Job, interruption: Interruption) -> None:
         super().__init__()
         self.channel, self.job, self.interruption = channel, job, interruption
-        self.timeout = channel.connection.timeout = job.config["trainer"]["timeout"]
+        channel.connection.timeout = job.config["trainer"]["timeout"]
         self._answers: queue.Queue[Message] = queue.Queue(maxsize=16)  # A slow disk slows a copy's sender.
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -64,7 +64,7 @@ class RemoteConsole(Console):
         if not self.job.scratch and (folder / SUMMARY).exists():
             self.channel.emit("offer", name=folder.name, summary=(folder / SUMMARY).read_text(encoding="utf-8"))
             if self._answer()["copy"]:
-                copies.send(folder, self.channel, self.timeout, names)
+                copies.send(folder, self.channel, names)
 
     def catch_up(self, earlier: Config) -> None:
         """Resume from whichever of the two copies has got further."""
@@ -75,7 +75,7 @@ class RemoteConsole(Console):
             held = copies.newest_checkpoint(folder)
         self.channel.emit("catch_up", checkpoint=held)
         if self._answer()["copy"]:
-            copies.receive(folder, self._answer, self.timeout, earlier["created"])
+            copies.receive(folder, self._answer, earlier["created"])
         self.job.earlier = StoredRun(folder, str(folder)).summary
 
     def _answer(self) -> Message:

@@ -1,61 +1,65 @@
-"""Copying a run folder with tar, over the channel between the launcher and the first host."""
+"""Copying a run folder as a tar stream, over the channel between the launcher and the first host."""
 
 import os
+import shutil
 import socket
-import subprocess
-import threading
+import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from runner.comm import Channel, Message
 from runner.comm.channel import LONGEST_CHUNK
 from runner.errors import RunError
-from runner.files import STAGING, make_folder, may_copy_over, remove
-from runner.launch.watchdog import LOG_LINES, quoted
+from runner.files import STAGING, make_folder, may_copy_over, remove, replacing
 from runner.records.folder import LEASE, LOCK, SUMMARY, step_checkpoints
 
 
-def send(folder: Path, channel: Channel, timeout: float, names: Sequence[str] = (".",)) -> None:
+def send(folder: Path, channel: Channel, names: Sequence[str] = (".",)) -> None:
     """The chunks of an archive and then, if it is whole, `copied`."""
-    excluded = [f"--exclude={name}" for name in (LOCK, LEASE, STAGING)]
+    stream: Any = SimpleNamespace(write=lambda data: channel.send({"kind": "chunk", "crc": zlib.crc32(data)}, [data]))
+
+    def shared(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        vars(tar)["inodes"].clear()  # Or a second name of a file travels as a link, which not every file system has.
+        return None if Path(member.name).name in (LOCK, LEASE, STAGING) else member
+
     try:
-        with _tar(folder, timeout, "-cf", "-", *excluded, *names) as tar:
-            while chunk := tar.recv(LONGEST_CHUNK):
-                channel.send({"kind": "chunk", "crc": zlib.crc32(chunk)}, [chunk])
+        with tarfile.open(fileobj=stream, mode="w|", bufsize=LONGEST_CHUNK, copybufsize=LONGEST_CHUNK) as tar:
+            for name in names:
+                tar.add(folder / name, name, filter=shared)
         channel.send({"kind": "copied"})
     except ConnectionError:
         pass  # The receiver has ended, and whoever reads the channel learns why.
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except OSError as error:
         raise RunError(
             f"{folder} could not be copied from {socket.gethostname()}: {error}\nFix that, then resume the run."
         ) from error
 
 
-def receive(folder: Path, next_message: Callable[[], Message], timeout: float, created: str) -> None:
+def receive(folder: Path, next_message: Callable[[], Message], created: str) -> None:
     """Only plain files are taken, and only once all have arrived. `created` is that of the run's summary."""
+    chunks = _chunks(next_message)
+    stream: Any = SimpleNamespace(read=lambda _: next(chunks, b""))
     remove([staging := folder / STAGING])
     try:
         make_folder(staging)
-        with _tar(staging, timeout, "-xmof", "-") as tar:  # With our own time and owner.
-            while (chunk := next_message())["kind"] != "copied":
-                if zlib.crc32(chunk["data"]) != chunk["crc"]:
-                    raise RunError("Another program, such as a login script, printed into the copy. Silence it.")
-                with suppress(ConnectionError):  # tar has ended, and its status tells why.
-                    tar.sendall(chunk["data"])
-        files = [path for path in staging.rglob("*") if not path.is_symlink() and path.is_file()]
+        with tarfile.open(fileobj=stream, mode="r|") as tar:
+            for member in filter(tarfile.TarInfo.isfile, tar):
+                content: Any = tar.extractfile(member)
+                with replacing(_inside(staging, member.name), sync=False) as file:
+                    os.fchmod(file.fileno(), member.mode & os.fstat(file.fileno()).st_mode)  # A private file stays so.
+                    shutil.copyfileobj(content, file, LONGEST_CHUNK)
+        list(chunks)  # The archive's padding, and `copied`.
         # The summary goes last, so a copy that was cut short does not claim to be whole.
-        for path in sorted(files, key=lambda path: path.name == SUMMARY):
-            target = folder / path.relative_to(staging)
-            if not target.resolve().is_relative_to(folder.resolve()):
-                raise OSError(f"{target} leads outside the run folder")
+        for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == SUMMARY):
+            target = _inside(folder, path.relative_to(staging))
             if may_copy_over(target, datetime.fromisoformat(created).timestamp()):
                 make_folder(target.parent)
                 path.replace(target)
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except (OSError, tarfile.TarError) as error:
         raise RunError(
             f"{folder} could not be written on {socket.gethostname()}: {error}\nThe other host's copy of the run "
             "folder is whole. Free disk space here or fix the permissions, then resume the run."
@@ -68,27 +72,14 @@ def newest_checkpoint(folder: Path) -> str:
     return max((path.name for path in step_checkpoints(folder)), default="")
 
 
-@contextmanager
-def _tar(folder: Path, timeout: float, *arguments: str) -> Iterator[socket.socket]:
-    """Its input and output are a socket, since that can have a timeout."""
-    ours, theirs = socket.socketpair()
-    ours.settimeout(timeout)
-    # No TAR_OPTIONS, no translated messages, and no ._ files from macOS.
-    env = {"PATH": os.environ.get("PATH", os.defpath), "COPYFILE_DISABLE": "1"}
-    with theirs:  # A group of its own, so that Ctrl-C leaves it be.
-        ends: dict[str, Any] = {"stdin": theirs, "stdout": theirs, "stderr": subprocess.PIPE}
-        tar = subprocess.Popen(["tar", *arguments], cwd=folder, env=env, process_group=0, **ends)
-    errors: list[bytes] = []
-    reader = threading.Thread(target=errors.extend, args=(tar.stderr,), daemon=True)
-    reader.start()
-    try:
-        with ours:
-            yield ours
-        tar.wait(timeout)
-    finally:
-        tar.kill()
-        reader.join(timeout)
-    # A logger may still be adding to a log of its own.
-    faults = [line.decode(errors="replace").rstrip() for line in errors if b"changed as we read it" not in line]
-    if tar.returncode and (faults or tar.returncode != 1):
-        raise OSError(f"tar ended with status {tar.returncode}{quoted(faults[:LOG_LINES])}")
+def _inside(folder: Path, name: str | Path) -> Path:
+    if not (folder / name).resolve().is_relative_to(folder.resolve()):
+        raise OSError(f"{name} leads outside the run folder")
+    return folder / name
+
+
+def _chunks(next_message: Callable[[], Message]) -> Iterator[bytes]:
+    while (chunk := next_message())["kind"] != "copied":
+        if zlib.crc32(chunk["data"]) != chunk["crc"]:
+            raise RunError("Another program, such as a login script, printed into the copy. Silence it.")
+        yield bytes(chunk["data"])

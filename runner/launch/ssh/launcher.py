@@ -147,13 +147,13 @@ class Launcher:
                 wanted, self._copied = self._copied or self._wants_copy(summary), False
                 channel.emit("answer", copy=wanted)
                 if wanted:
-                    copies.receive(self.folder, self._next_request, self.timeout, json.loads(summary)["created"])
+                    copies.receive(self.folder, self._next_request, json.loads(summary)["created"])
                     self._copied = True
             case {"kind": "catch_up", "checkpoint": theirs}:
                 behind = theirs is None or theirs < copies.newest_checkpoint(self.folder)
                 channel.emit("answer", copy=behind)
                 if behind:
-                    copies.send(self.folder, channel, self.timeout)
+                    copies.send(self.folder, channel)
             case {"kind": "ended"}:
                 ended.summary, ended.findings = request["summary"], request["findings"]
 

@@ -9,7 +9,6 @@ import pytest
 from runner.errors import RunError
 from runner.launch.ssh import copies
 
-TIMEOUT = 60
 BEGAN = 1_000_000
 
 
@@ -22,12 +21,12 @@ class Recording(list):
 
 def sent(folder, *names):
     messages = Recording()
-    copies.send(folder, messages, TIMEOUT, *names)
+    copies.send(folder, messages, *names)
     return messages
 
 
-def receive(folder, messages, timeout=TIMEOUT):
-    copies.receive(folder, iter(messages).__next__, timeout, datetime.fromtimestamp(BEGAN, UTC).isoformat())
+def receive(folder, messages):
+    copies.receive(folder, iter(messages).__next__, datetime.fromtimestamp(BEGAN, UTC).isoformat())
 
 
 def contents(folder):
@@ -52,11 +51,13 @@ def target(tmp_path):
 
 
 def test_the_files_arrive_whole_without_the_lock_and_links(source, target):
+    (source / "again.json").hardlink_to(source / "summary.json")
+    (source / "summary.json").chmod(0o600)
     expected = contents(source)
     (source / ".lock").touch()
     (source / "latest").symlink_to("summary.json")
     receive(target, sent(source))
-    assert contents(target) == expected
+    assert contents(target) == expected and (target / "summary.json").stat().st_mode & 0o077 == 0
 
 
 def test_a_file_from_before_the_run_is_not_copied_over(source, target):
@@ -74,7 +75,7 @@ def test_named_files_arrive_alone(source, target):
 
 
 def test_a_copy_that_is_cut_short_leaves_the_folder_as_it_was(source, target):
-    with pytest.raises(StopIteration):
+    with pytest.raises(RuntimeError, match="StopIteration"):
         receive(target, sent(source)[:-1])
     assert contents(target) == {"summary.json": b"earlier"}
 
@@ -96,9 +97,9 @@ def test_the_summary_stays_back_when_another_file_cannot_be_written(source, targ
 
 def test_a_file_that_cannot_be_read_is_named_and_the_copy_is_not_called_whole(source):
     messages = Recording()
-    with pytest.raises(RunError, match=r"(?s)could not be copied from .*absent.*No such file"):
-        copies.send(source, messages, TIMEOUT, ["summary.json", "absent"])
-    assert {message["kind"] for message in messages} == {"chunk"}
+    with pytest.raises(RunError, match=r"(?s)could not be copied from .*No such file.*absent"):
+        copies.send(source, messages, ["summary.json", "absent"])
+    assert {message["kind"] for message in messages} <= {"chunk"}
 
 
 @pytest.mark.parametrize("name", ["../outside/file", "{outside}/file", "link/file", "held/file"])
@@ -115,28 +116,9 @@ def test_nothing_is_written_outside_the_folder(tmp_path, target, name):
         {"kind": "chunk", "data": archive.getvalue(), "crc": zlib.crc32(archive.getvalue())},
         {"kind": "copied"},
     ]
-    if name.startswith("{"):  # tar takes an absolute name for a relative one.
+    if name == "link/file":  # The link is left out, so this is a folder.
         receive(target, messages)
     else:
         with pytest.raises(RunError, match="could not be written"):
             receive(target, messages)
     assert not list(outside.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("script", "named"),
-    [
-        (None, "No such file or directory: 'tar'"),
-        ("echo No space left >&2; exit 2", "No space left"),
-        ("kill -STOP $$", "timed out"),
-    ],
-)
-def test_a_tar_that_is_missing_fails_or_hangs_is_named(source, target, tmp_path, monkeypatch, script, named):
-    messages = sent(source)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    if script:
-        (tmp_path / "tar").write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "tar").chmod(0o700)
-    with pytest.raises(RunError, match=named):
-        receive(target, messages, timeout=1 if "STOP" in str(script) else TIMEOUT)
-    assert contents(target) == {"summary.json": b"earlier"}
