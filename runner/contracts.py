@@ -46,6 +46,8 @@ class Recipe:
 
 
 class Scaling(Protocol):
+    """It may also have `for_length(steps)`, which returns those of its settings that follow the run's length."""
+
     def apply(self, base: Recipe) -> Recipe: ...
 
 

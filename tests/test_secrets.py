@@ -97,8 +97,8 @@ def gated(tmp_path, monkeypatch, url):
     (tmp_path / "conf/model").mkdir(parents=True)
     (tmp_path / "conf/model/gated.yaml").write_text(RECIPE)
     monkeypatch.setenv("PLANTED", TOKEN)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    return ["model=gated", "data=table", f"data.path='{url}'", "data.target=y", "hydra.job.env_copy=[PLANTED]", *SHORT]
+    variables = ["hydra.job.env_copy=[PLANTED]", "+hydra.job.env_set.no_proxy=127.0.0.1"]
+    return ["model=gated", "data=table", f"data.path='{url}'", "data.target=y", *variables, *SHORT]
 
 
 @pytest.fixture

@@ -117,7 +117,7 @@ def _known() -> frozenset[tuple[str, str]]:
 @lru_cache(maxsize=1)
 def _spellings(known: frozenset[tuple[str, str]]) -> tuple[re.Pattern[str], dict[str, str]]:
     """A library may show a URL's parts apart, or escaped. Only long text is looked for within a word."""
-    owners = {}
+    owners: dict[str, str] = {}
     for name, text in sorted(known):
         credentials = [text] * name.startswith(MOVED_FROM_URL)
         credentials += [part for url in URL.finditer(text) for part in url.group("login", "query") if part]

@@ -103,8 +103,8 @@ def _offered(composer: Composer, stored: StoredRun, overrides: Sequence[str], kn
         config["trainer"] |= dict.fromkeys(limits)
     for group in GROUPS:
         node, built_in = config.pop(group), defaults_of(f"{group}/{stored.summary['choices'].get(group)}")
-        known = built_in.get("_target_") == node.get("_target_") and str(node.get("_target_")).startswith("runner.")
-        store.store(STORED, {**as_released(f"{group}.", built_in), **node} if known else node, group=group)
+        is_ours = built_in.get("_target_") == node.get("_target_") and str(node.get("_target_")).startswith("runner.")
+        store.store(STORED, {**as_released(f"{group}.", built_in), **node} if is_ours else node, group=group)
     entries = [
         "_self_",
         *({group: STORED} for group in GROUPS),

@@ -33,7 +33,7 @@ class SecretsLoader(Loader):
         config = super().load_configuration(config_name, list(map(secrets.stored_override, overrides)), *more, **named)
         for (*parents, key), text in list(_urls(OmegaConf.to_container(config), ())):
             if parents[:2] != ["hydra", "overrides"] and (stored := secrets.without_credentials(text)) != text:
-                reduce(getitem, parents, config)[key] = stored  # type: ignore[arg-type]
+                reduce(getitem, parents, config)[key] = stored
         job: Any = OmegaConf.to_container(config.hydra.job)
         config.hydra.job.override_dirname = job["override_dirname"].replace("${", "{")  # It is to stay as typed.
         for name in job["env_copy"]:
@@ -75,7 +75,7 @@ def _referring(parent: Any, name: Any, key: str, outer: Collection[str]) -> Any:
     _read.clear()
     value, read = parent[name], set(_read)
     if isinstance(value, DictConfig | dict):
-        return {one: _referring(value, one, f"{key}.{one}", {*outer, *read}) for one in value}
+        return {one: _referring(value, one, f"{key}.{one!s}", {*outer, *read}) for one in value}
     if isinstance(value, ListConfig | list | tuple):
         return [_referring(value, one, f"{key}.{one}", {*outer, *read}) for one in range(len(value))]
     # The cluster and ${replicas:} have read the counts already.

@@ -87,10 +87,10 @@ def connect(job: Job, placement: Placement) -> Channel:
                 channel.connection.settimeout(HELLO_SECONDS)
                 has_secret = prove(channel.connection, greeting, job, placement.tasks[0])
                 name, is_remote = placement.tasks[placement.index], network.is_remote(channel.connection)
-                if not has_secret and (fault := unprotected(job, name, is_remote)):
-                    say_hello(channel, job, placement, fault)  # So that the first task does not wait for this one.
+                if not has_secret and (refusal := unprotected(job, name, is_remote)):
+                    say_hello(channel, job, placement, refusal)  # So that the first task does not wait for this one.
                     next(iter(channel), None)
-                    raise InputError(fault)
+                    raise InputError(refusal)
                 on_failure.pop_all()
             return channel
         fault = OSError("another job or program answers there" if greeting else "what listens there sent no greeting")
