@@ -1,13 +1,13 @@
 """The settings that several choices of data share."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from runner.config.schema import DataSchema, Natural, Schema, number_as_text
 from runner.contracts import Config
 
-RELEASE = "0.3"
+RELEASE: Final = "0.3"
 
 
 class FromFiles(DataSchema):

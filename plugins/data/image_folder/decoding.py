@@ -119,7 +119,7 @@ def _deep_colours(file: Path, high: Image.Image, low_bytes: str, channels: int) 
         ]
         ImageOps.exif_transpose(low, in_place=True)
         values = np.asarray(high, np.float32) * 256 + np.asarray(low, np.float32)
-    colours = values[..., :3]
+    colours: np.ndarray = values[..., :3]
     if high.mode == "RGBA":
         alpha = values[..., 3:] / WHITE
         colours = colours * alpha + (1 - alpha) * (_ground(high) * (WHITE // 255))

@@ -32,7 +32,8 @@ def sheet_text(content: bytes, dialect: Dialect, notes: list[str]) -> str:
             warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and charts that it could not save again.
             check_expansion(sum(member.file_size for member in archive.infolist()), len(content))
             book = load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-            is_stale = bool(re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml")))
+            parts = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
+            is_stale = any(re.search(rb'fullCalcOnLoad="(1|true)"', part) for part in parts)
             names = [one.title for one in book.worksheets]
             if sheet is not None and sheet not in names:
                 raise InputError(f"It has no data.sheet={sheet}. {suggest(sheet, names)}")
