@@ -115,8 +115,9 @@ def _data_files(job: Job) -> list[Path]:
 
 def _describe_new_rows(path: str, summary: Config, console: Console) -> None:
     console.say(f"All {summary['data']['test']['rows']:,} rows of {path} are the test rows.")
+    name = Path(path.partition("?")[0] if "://" in path else path).name
     for line in summary["data_notes"]:
-        if line.startswith(f"{Path(path).name}: "):  # How the new file was read.
+        if line.startswith(f"{name}: "):  # How the new file was read.
             console.warn(line)
 
 

@@ -27,7 +27,7 @@ def send(folder: Path, channel: Channel, names: Sequence[str] = (".",)) -> None:
         return None if Path(member.name).name in (LOCK, LEASE, STAGING) else member
 
     try:
-        with tarfile.open(fileobj=stream, mode="w|", bufsize=LONGEST_CHUNK, copybufsize=LONGEST_CHUNK) as tar:
+        with tarfile.open(fileobj=stream, mode="w|", bufsize=LONGEST_CHUNK, copybufsize=LONGEST_CHUNK) as tar:  # type: ignore[call-overload]
             for name in names:
                 tar.add(folder / name, name, filter=shared)
         channel.send({"kind": "copied"})
