@@ -1,2 +1,0 @@
-_target_: tests.support.user_code.parts.points
-rows: 16

@@ -1,1 +1,0 @@
-_target_: tests.support.resume_parts.Stoppable
