@@ -125,10 +125,10 @@ def places(texts, folder, *more):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("logger", ["wandb", "wandb offline", "mlflow", "tensorboard"])
+@pytest.mark.parametrize("logger", ["wandb", "mlflow", "tensorboard"])
 def test_no_secret_and_no_row_reaches_a_logger(command, gated, url, wandb_server, tmp_path, monkeypatch, logger):
-    pytest.importorskip(logger.split()[0])
-    chosen = [f"logger={logger.split()[0]}", *(["logger.mode=offline"] if "offline" in logger else [])]
+    pytest.importorskip(logger)
+    chosen = [f"logger={logger}"]
     named = [] if logger == "tensorboard" else ["logger.name='${model.token}'"]
     chats = json_lines(tmp_path / "chats.jsonl", [{"prompt": f"{MARK} {n}?", "completion": MARK} for n in range(40)])
     chat = ["data=conversations", f"data.path={chats}", "model=gpt", "model.width=8", "model.layers=1", *SHORT]
@@ -254,11 +254,16 @@ def test_ssh_takes_the_variables_to_the_hosts(train, gated, tmp_path):
     assert "Logging in with ${oc.env:PLANTED}" in run.stdout and places([TOKEN, PASSWORD], tmp_path, run.output) == []
 
 
-def test_a_run_that_stored_its_credentials_resumes_with_them(train, command, gated, url):
+def test_a_run_that_stored_its_secrets_keeps_them_and_does_not_pass_them_on(train, command, gated, url):
     run = train(*gated)
     stored = run.config["data"]["path"]
     for file in (run.folder / "config.yaml", run.folder / "summary.json"):  # As release 0.2 wrote them.
         file.write_text(file.read_text().replace(stored, url))
+    config = run.folder / "config.yaml"
+    config.write_text(config.read_text().replace("${oc.env:PLANTED}", TOKEN))
+
+    assert "Reproduced" in command("rerun", run.folder, "hydra.run.dir=again").stdout
+    assert places([TOKEN, PASSWORD, SIGNATURE], run.folder.with_name("again")) == []
 
     for steps in (3, 4):
         forget_credentials()

@@ -10,7 +10,7 @@ import yaml
 from runner.config.composition.chosen import interpolations, is_read
 from runner.config.composition.environment import DERIVED
 from runner.config.identity import is_layout, key_of
-from runner.config.secrets import map_text, names_in, without_credentials
+from runner.config.secrets import is_plain, map_text, names_in, revealed, without_credentials
 from runner.contracts import Config
 from runner.records.folder import CONFIG, StoredRun
 
@@ -36,6 +36,9 @@ def restore(config: Config, known: Config, overrides: Sequence[str]) -> None:
     unstored = {key: names_in(node[name]) for key, (node, name) in places.items()}
     typed = set(map(key_of, overrides))
     again = {key for key in places if any(name.startswith(DERIVED) for name in unstored[key])}
+    # Release 0.2 stored a variable's text. While the variable still has it, a rerun need not pass it on.
+    stored = {key: node[name] for key, (node, name) in places.items() if isinstance(node[name], str)}
+    again |= {key for key, text in stored.items() if known[key] != text == revealed(known[key]) and not is_plain(text)}
     again |= {key for key in places if is_layout(key, config) and _reads(key, known, typed)}
     typed = {key for key in typed if not is_read(key, PLACEMENT)}
     while True:

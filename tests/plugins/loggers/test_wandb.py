@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from runner.contracts import RunInfo
+from runner.plugins.loggers.wandb.values import encode
 from runner.records.tracker import Tracker
 from tests.support.runs import ddp
 from tests.support.wandb_files import entries, of_type, offline_runs, overview, table
@@ -57,12 +58,14 @@ def test_jobs_log_at_once_and_a_table_joins_one_of_them(tmp_path):
 
     def job(info, status):
         summary = {"status": status, "fingerprint": info.id, "class_names": ["cat", "dog"]}
-        summary["metrics"] = {"test/confusion_matrix": [[3, 1], [0, 2]]}
+        summary["metrics"] = {"test/confusion_matrix": [[3, 1], [0, 2]], "score": 2}
         info.folder.mkdir()
         (info.folder / "summary.json").write_text(json.dumps(summary))
         tracker = Tracker(node, warnings.append)
         tracker.open(info)
-        tracker.log({"step": 1, "train/loss": info.config["seed"]})
+        tracker.receive(json.dumps(["define_metric", encode(["score"]), encode({"summary": "max"})]), 0)
+        tracker.log({"step": 1, "train/loss": info.config["seed"], "score": 3})
+        tracker.log({"step": 2, "score": 2})
         tracker.close(summary, lambda: False)
 
     with ThreadPoolExecutor() as pool:
@@ -74,6 +77,7 @@ def test_jobs_log_at_once_and_a_table_joins_one_of_them(tmp_path):
     facts = [overview(folder) for folder in (finished, failed, added)]
     assert [(one["summary"]["fingerprint"], one["exit_code"]) for one in facts] == [("id0", 0), ("id1", 1), ("id1", 1)]
     assert [one["summary"]["train/loss"] for one in facts[:2]] == [0, 1]
+    assert [one["summary"]["score"] for one in facts] == [{"max": 3}] * 3
     assert of_type(entries(added), "run")[0]["run_id"] == "id1"
     assert table(added, "sweep")["data"] == [["=1+1", 0.5, "1"], ["b", None, "auto"]]
     assert table(finished, "test/confusion_matrix_table")["data"][:2] == [["cat", "cat", 3], ["cat", "dog", 1]]

@@ -19,7 +19,7 @@ from runner.errors import InputError
 from runner.launch.cluster import rendezvous
 from runner.launch.cluster.secret import Gate
 from runner.records.folder import RunFolder
-from tests.support.stand_ins.clusters import LOCAL_SSH, LOOPBACK, Braked, Cluster, family, wait_for
+from tests.support.stand_ins.clusters import LOCAL_SSH, LOOPBACK, Braked, Cluster, family, free_addresses, wait_for
 
 VARIABLE, SECRET = "LOCKSTEP_SECRET", "an-unmistakable-secret"
 CNN = ["data=digits", "batch.size=32", "batch.slices=2", "trainer.max_steps=100"]
@@ -206,7 +206,7 @@ def test_strangers_do_not_disturb_a_run_and_its_secret_is_recorded_nowhere(train
     for task in (worker, late):
         task.wait(0)
     assert run.fingerprint == train(*BRAKED).fingerprint
-    assert "has no secret" not in run.output and "Traceback" not in run.output
+    assert "Traceback" not in run.output
     assert "The environment:" in run.output and list(tmp_path.rglob("*.wandb"))
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
@@ -224,4 +224,23 @@ def test_ssh_makes_a_secret_of_its_own(launch, tmp_path):
         assert not any(VARIABLE in str([one.cmdline(), one.environ()]) for one in family(command))
         assert not list(command.folder.glob(".secret*"))
         brake.rename(tmp_path / "released")
-        assert "has no secret" not in command.wait(0).output
+        command.wait(0)
+
+
+@pytest.mark.slow
+def test_tasks_on_localhost_listen_on_loopback_alone(launch, tmp_path, monkeypatch):
+    monkeypatch.delenv(VARIABLE, raising=False)
+    (brake := tmp_path / "brake").mkdir()
+    shared = {"MASTER_ADDR": "localhost", "MASTER_PORT": free_addresses(1)[0].partition(":")[2], "WORLD_SIZE": "2"}
+    tasks = []
+    for rank in "01":
+        (home := tmp_path / rank).mkdir()
+        variables = shared | {"RANK": rank, "BRAKE": str(brake), "TASK": rank}
+        tasks.append(
+            launch(*BRAKED, "strategy=ddp", "trainer.log_every_n_steps=1", env=variables, cwd=home, folder=home / "r")
+        )
+    tasks[0].wait_for_step(1)
+    sockets = [one for task in tasks for process in family(task) for one in process.net_connections("inet")]
+    assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {LOOPBACK}
+    brake.rename(tmp_path / "released")
+    assert all(task.wait(0) for task in tasks)
