@@ -1,6 +1,7 @@
 """A made-up secret and a marked row are planted, and then looked for in all that the commands write or send."""
 
 import base64
+import json
 import os
 import stat
 import sys
@@ -255,12 +256,13 @@ def test_ssh_takes_the_variables_to_the_hosts(train, gated, tmp_path):
 
 
 def test_a_run_that_stored_its_secrets_keeps_them_and_does_not_pass_them_on(train, command, gated, url):
-    run = train(*gated)
-    stored = run.config["data"]["path"]
+    run = train(*gated, f"model.token={TOKEN}")
+    stored, summary = run.config["data"]["path"], run.summary
+    summary["overrides"].remove(f"model.token={TOKEN}")
+    summary["interpolations"]["model.token"] = "${oc.env:PLANTED}"
+    (run.folder / "summary.json").write_text(json.dumps(summary))
     for file in (run.folder / "config.yaml", run.folder / "summary.json"):  # As release 0.2 wrote them.
         file.write_text(file.read_text().replace(stored, url))
-    config = run.folder / "config.yaml"
-    config.write_text(config.read_text().replace("${oc.env:PLANTED}", TOKEN))
 
     assert "Reproduced" in command("rerun", run.folder, "hydra.run.dir=again").stdout
     assert places([TOKEN, PASSWORD, SIGNATURE], run.folder.with_name("again")) == []
