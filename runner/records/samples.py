@@ -17,17 +17,16 @@ OWNER_ONLY = 0o600
 def add_samples(folder: Path, step: int, samples: Sequence[Config]) -> None:
     """A full disk is reported by the checkpoint that it fails."""
     with suppress(OSError):
-        lines = "".join(to_json({"step": step, **sample}) for sample in samples)
-        append(ours(folder / SAMPLES), lines, mode=OWNER_ONLY)
+        if not (folder / SAMPLES).exists():
+            forget_samples_after(folder, step)
+        append(ours(folder / SAMPLES), "".join(to_json({"step": step, **sample}) for sample in samples))
 
 
 def forget_samples_after(folder: Path, step: int) -> None:
-    """A line that a crash has cut short goes too."""
-    with suppress(OSError):
-        lines = (folder / SAMPLES).read_bytes().splitlines()
-        with replacing(ours(folder / SAMPLES), sync=False) as file:
-            os.fchmod(file.fileno(), OWNER_ONLY)
-            for line in lines:
-                with suppress(ValueError, LookupError, TypeError):
-                    if json.loads(line)["step"] <= step:
-                        file.write(line + b"\n")
+    """Write the file anew, for its owner alone. A line that a crash has cut short goes too."""
+    with suppress(OSError), replacing(path := ours(folder / SAMPLES), sync=False) as file:
+        os.fchmod(file.fileno(), OWNER_ONLY)
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValueError, LookupError, TypeError):
+                if json.loads(line)["step"] <= step:
+                    file.write(line + b"\n")
