@@ -129,12 +129,13 @@ class Journal:
                 f"The metric {call.path.lstrip('.')} is given a {error}, which cannot be sent between processes.\n"
                 "Give it tensors, numbers or text, in lists and dicts."
             ) from error
+        runs_a_network = next(metric.parameters(), None) is not None  # Which no replica should run on all rows.
         if self._training:
-            may_add = size > SMALL_BYTES_IN_TRAINING and is_known and _is_by_row(metric)
+            may_add = is_known and (runs_a_network or (size > SMALL_BYTES_IN_TRAINING and _is_by_row(metric)))
         else:
-            may_add = is_known or size > SMALL_BYTES
+            may_add = is_known or runs_a_network or size > SMALL_BYTES
         states = may_add and self._added(call, run, before, is_known)
-        if states and size_of(states) <= max(size, SMALL_BYTES):
+        if states and (runs_a_network or size_of(states) <= max(size, SMALL_BYTES)):
             return call._replace(states=states)
         return call._replace(arguments=freeze(_cloned(given) if is_known else given))
 
@@ -174,10 +175,16 @@ def replay(metric: Metric, call: Call, arguments: Any = None) -> Any:
 
 
 def results(name: str, metric: Any) -> dict[str, Any]:
-    """The metric's value. One that draws random numbers, as KID does, draws the same ones on every layout."""
+    with same_randomness():
+        return metric_states.flattened(name, metric.compute())
+
+
+@contextmanager
+def same_randomness() -> Iterator[None]:
+    """A metric may draw, as KID does, and the generators hold the state of this replica's last slice."""
     with own_randomness():
         seed_all(0)
-        return metric_states.flattened(name, metric.compute())
+        yield
 
 
 def numbers(value: Any, name: str = "") -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from runner.contracts import Measure, Task
 from runner.engine.device.determinism import kernels
 from runner.engine.device.randomness import own_randomness
 from runner.engine.evaluation.joining import in_order
-from runner.engine.evaluation.metric_calls import Call, Journal, replay, results
+from runner.engine.evaluation.metric_calls import Call, Journal, replay, results, same_randomness
 from runner.engine.evaluation.metric_states import find
 from runner.engine.lightning.effects.attributes import engine_attributes
 from runner.engine.step.reports import Report, logged_means
@@ -123,7 +123,8 @@ class TaskLearner:
             for metric in self.task.metrics(width).values():
                 metric.cpu().reset()
             by_path = self._metrics(width)
-            with kernels(deterministic=False), default_group(None):  # Every replica has all slices' calls.
+            # Every replica has all slices' calls, so no metric is to sync.
+            with kernels(deterministic=False), default_group(None), same_randomness():
                 for piece in in_order(reports):
                     replay(by_path[piece.call.path], piece.call)
                 for name, metric in self.task.metrics(width).items():

@@ -197,3 +197,20 @@ def test_a_users_loss_trains_as_in_plain_pytorch(train, loss):
     assert run.weights["weight"].numpy() == close(weight.detach().numpy())
     guesses, targets = outputs(run, lines())
     assert run.metrics["test/loss"] == close(float(power_loss(guesses[:, 0], targets, 1.5)))
+
+
+@pytest.mark.slow
+def test_wrappers_see_the_evaluations_batches_in_order(train):
+    error = "base_metric:{_target_:torchmetrics.MeanSquaredError}"
+    wrappers = [
+        f"task.metrics.last={{_target_:torchmetrics.wrappers.Running,window:2,{error}}}",
+        f"task.metrics.drawn={{_target_:torchmetrics.wrappers.BootStrapper,num_bootstraps:50,{error}}}",
+    ]
+    settings = [*SHORT, *pointing("data", "lines"), "task=regression", *wrappers]
+    run = train(*settings, *ddp(3))
+    guesses, targets = outputs(run, lines())
+    last = torch.cat(((guesses[:, 0] - targets) ** 2).split(8)[-2:])
+
+    assert run.metrics["test/last"] == pytest.approx(float(last.mean()), rel=1e-6)  # The inner metric is in float32.
+    assert 0 < abs(run.metrics["test/drawn/mean"] - run.metrics["test/mse"]) < run.metrics["test/drawn/std"]
+    assert train(*settings).metrics == run.metrics

@@ -8,7 +8,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection, MetricTracker
 
 from runner.engine.evaluation import joining, metric_states
-from runner.engine.evaluation.metric_calls import numbers, replay
+from runner.engine.evaluation.metric_calls import numbers, replay, same_randomness
 from runner.engine.step.reports import Report
 from runner.internals import torchmetrics as internals
 from runner.migrations.metric_states import restore_merged
@@ -56,10 +56,11 @@ class Metrics:
             return {}
         self.find()
         values: dict[tuple[int, int], Any] = {}
-        for pieces in joining.matched(reports) if training else zip(joining.in_order(reports)):
-            metric = self.by_path[pieces[0].call.path]
-            value = joining.replay_whole(metric, pieces) if training else replay(metric, pieces[0].call)
-            values |= {(piece.report.slice, piece.place): value for piece in pieces}
+        with same_randomness():
+            for pieces in joining.matched(reports) if training else zip(joining.in_order(reports)):
+                metric = self.by_path[pieces[0].call.path]
+                value = joining.replay_whole(metric, pieces) if training else replay(metric, pieces[0].call)
+                values |= {(piece.report.slice, piece.place): value for piece in pieces}
         last_calls = {}
         for report in reports:
             for name, (place, key) in report.extra["origins"].items():
