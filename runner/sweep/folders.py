@@ -9,6 +9,7 @@ from runner.compare.runs import ComparedRun, Typed, load, meaning
 from runner.config.identity import LENGTH, declared, is_layout, key_of
 from runner.config.job import Job
 from runner.errors import InputError
+from runner.migrations.sweep_jobs import keep_earlier_defaults
 from runner.records.folder import SUMMARY, StoredRun
 from runner.records.terminal.console import Console
 from runner.resume.changes import carry_on
@@ -95,6 +96,7 @@ def take_up(job: Job) -> None:
         return
     try:
         stored = StoredRun(job.folder, job.folder)
+        keep_earlier_defaults(job, stored.config, stored.summary)
         _keep_factor(job, stored)
         carry_on(job, stored)
     except InputError as error:

@@ -12,7 +12,7 @@ import yaml
 
 from runner.launch.supervisor import supervise
 from runner.sweep.jobs import Sweep
-from tests.support.resume_parts import contents
+from tests.support.resume_parts import contents, released_run
 from tests.support.runs import ddp, records
 from tests.support.user_code.faults import faulty
 
@@ -75,6 +75,16 @@ def test_a_stored_job_keeps_the_factor_and_the_warm_up_of_its_release(sweep, tra
 
     scaling = yaml.safe_load(Path("sweep/0/config.yaml").read_text())["scaling"]
     assert (list(stored()), stored()[0]["steps"], scaling["factor"], scaling["warmup_steps"]) == ([0], 3, 1, 100)
+
+
+def test_a_job_of_an_earlier_release_keeps_the_defaults_that_it_had(sweep):
+    old = released_run("sweep/0")
+    task, overrides = old.config["task"], [item for item in old.summary["overrides"] if "hydra." not in item]
+    for steps in (6, 7):  # The second finds a summary that this release has written.
+        sweep(*overrides, f"trainer.max_steps={steps}")
+
+    config = yaml.safe_load(Path("sweep/0/config.yaml").read_text())
+    assert (list(stored()), stored()[0]["steps"], config["task"]["metrics"]) == ([0], 7, task["metrics"])
 
 
 def test_a_setting_with_a_diverged_seed_does_not_win(sweep):
