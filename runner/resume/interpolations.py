@@ -25,9 +25,10 @@ def in_force(stored: StoredRun, overrides: Sequence[str]) -> Config:
     found = stored.summary.get("interpolations")
     if found is None:  # Until release 0.3, only Hydra's copy of the config had them.
         with suppress(OSError, yaml.YAMLError):
-            found = map_text(without_credentials, interpolations(yaml.safe_load((stored.path / COMPOSED).read_bytes())))
+            found = interpolations(yaml.safe_load((stored.path / COMPOSED).read_bytes()))
     later = [key_of(item) for command in (*stored.summary.get("resumes", ()), overrides) for item in command]
-    return {key: text for key, text in (found or {}).items() if not is_read(key, later)}
+    found = map_text(without_credentials, found or {})
+    return {key: text for key, text in found.items() if not is_read(key, later)}
 
 
 def restore(config: Config, known: Config, overrides: Sequence[str]) -> None:

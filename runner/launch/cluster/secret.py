@@ -110,7 +110,7 @@ def unprotected(job: Job, task: str, is_remote: bool) -> str | None:
 
 
 def _is_trusted(job: Job) -> bool:
-    return bool(job.config["cluster"].get("trusted_network"))
+    return bool(job.config.get("cluster", {}).get("trusted_network"))
 
 
 def prove(connection: socket.socket, greeting: Message, job: Job, first: str) -> bool:
