@@ -133,6 +133,13 @@ def test_a_submitted_sweep_asks_for_each_jobs_nodes(slurm, fingerprint, tmp_path
     assert stored(tmp_path / "sweep/2").summary["replicas"] == 2
 
 
+def test_more_jobs_than_an_array_holds_go_in_several(slurm, tmp_path):
+    slurm.call(*runner(*SUBMIT, "seed=0,1,2,3", "scaling=linear", "trainer.nodes=2"))  # MaxArraySize is 3.
+    runs = [stored(tmp_path / "sweep" / str(number)) for number in range(4)]
+    # strategy=single is given one node, and keeps the factor of two.
+    assert [(run.config["seed"], run.summary["global_batch"]) for run in runs] == [(seed, 64) for seed in range(4)]
+
+
 def test_a_submitted_job_resumes_after_a_requeue_and_after_its_time_limit(slurm, fingerprint, launch, tmp_path):
     (tmp_path / "brake").mkdir()
     arguments = [*SUBMIT, "strategy=ddp", "trainer.nodes=2", "hydra.launcher.max_num_timeout=1"]

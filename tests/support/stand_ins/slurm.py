@@ -36,6 +36,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ReturnToService=2
 KillWait=30
+MaxArraySize=3
 NodeName=n[1-3] NodeHostname={host} NodeAddr=127.0.0.1 Port=[17001-17003] CPUs=2
 PartitionName=p Nodes=ALL Default=YES State=UP
 """
