@@ -1,10 +1,11 @@
 """torchmetrics' private names."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection, MetricTracker, SumMetric
 from torchmetrics.classification import stat_scores
 from torchmetrics.functional.classification.stat_scores import _multiclass_stat_scores_update
@@ -16,6 +17,20 @@ BOOKKEEPING = {COUNT: 0, "_computed": None, LAST_VALUE: None}
 # A metric may add states to these as it is updated.
 TABLES = (DEFAULTS, "_reductions", "_persistent")
 merge_correlations = _final_aggregation
+
+
+def walk(module: nn.Module, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, with a dot before each name. That would hash each metric, and so each item of its lists."""
+    seen = set() if seen is None else seen
+    seen.add(id(module))
+    yield path, module
+    for name, child in module._modules.items():
+        if child is not None and id(child) not in seen:
+            yield from walk(child, f"{path}.{name}", seen)
+
+
+def has_network(metric: Metric) -> bool:
+    return any(part._parameters for _, part in walk(metric))
 
 
 def defaults(metric: Metric) -> dict[str, Any]:

@@ -79,6 +79,8 @@ class Journal:
     def _intercept(self, path: str, method: str, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if self._is_in_call:  # Replaying the outer call makes this one again.
             return function(*arguments, **named)
+        if method == "reset":
+            return self.calls.append(Call(path, method, freeze([(), {}]), dtypes=freeze(_dtypes(self._metrics[path]))))
         self._is_in_call = True
         try:
             value = self._record(path, method, partial(function, *arguments, **named), (arguments, named))
@@ -120,27 +122,27 @@ class Journal:
     def _with_content(self, call: Call, given: Any, run: Any, before: States, is_known: bool) -> Call:
         """Called while the metric holds what the call has left."""
         metric, size = self._metrics[call.path], size_of(given)
-        try:
-            freeze(map_tensors(lambda _: None, given))
-        except NotPlain as error:
-            if states := self._added(call, run, before, is_known):
-                return call._replace(states=states)
-            raise InputError(
-                f"The metric {call.path.lstrip('.')} is given a {error}, which cannot be sent between processes.\n"
-                "Give it tensors, numbers or text, in lists and dicts."
-            ) from error
-        runs_a_network = next(metric.parameters(), None) is not None  # Which no replica should run on all rows.
+        runs_a_network = internals.has_network(metric)  # Which no replica should run on all rows.
         if self._training:
             may_add = is_known and (runs_a_network or (size > SMALL_BYTES_IN_TRAINING and _is_by_row(metric)))
         else:
             may_add = is_known or runs_a_network or size > SMALL_BYTES
-        states = may_add and self._added(call, run, before, is_known)
-        if states and (runs_a_network or size_of(states) <= max(size, SMALL_BYTES)):
-            return call._replace(states=states)
-        return call._replace(arguments=freeze(_cloned(given) if is_known else given))
+        states = self._added(call, run, before, is_known) if may_add else None
+        with suppress(NotPlain):
+            if states and (runs_a_network or size_of(states) <= max(size, SMALL_BYTES)):
+                return call._replace(states=freeze(states))
+        with suppress(NotPlain):
+            return call._replace(arguments=freeze(_cloned(given) if is_known else given))
+        with suppress(NotPlain):
+            if states := states if may_add else self._added(call, run, before, is_known):
+                return call._replace(states=freeze(states))
+        raise InputError(
+            f"The metric {call.path.lstrip('.')} is given an object that cannot be sent between processes.\n"
+            "Give it tensors, numbers or text, in lists and dicts."
+        )
 
-    def _added(self, call: Call, run: Any, before: States, is_known: bool) -> Any:
-        """The states that the call has left, frozen, if adding them does all that it does."""
+    def _added(self, call: Call, run: Any, before: States, is_known: bool) -> States | None:
+        """The states that the call has left, if adding them does all that it does."""
         metric = self._metrics[call.path]
         if call.method not in ("update", "forward") or call.generator is not None or not metric_states.can_add(metric):
             return None
@@ -153,8 +155,7 @@ class Journal:
                 theirs |= changed
         elif not _adds_again(metric, states := _cloned(states), run):
             return None
-        with suppress(NotPlain):
-            return freeze(states)
+        return states
 
 
 def replay(metric: Metric, call: Call, arguments: Any = None) -> Any:

@@ -24,16 +24,16 @@ States = list[dict[str, Any]]
 def find(root: nn.Module, prefix: str = "") -> dict[str, Metric]:
     """The metrics in a module, or the metric itself, by path."""
     found = {}
-    for name, part in root.named_modules():
+    for path, part in internals.walk(root, prefix):
         if isinstance(part, MetricCollection):  # Its groups would share states, and skip calls.
             internals.separate_states(part)
         elif isinstance(part, Metric):
-            found[f"{prefix}.{name}" if name else prefix] = part
+            found[path] = part
     return found
 
 
 def parts(metric: nn.Module) -> list[Metric]:
-    return [part for part in metric.modules() if isinstance(part, Metric)]
+    return [part for _, part in internals.walk(metric) if isinstance(part, Metric)]
 
 
 def states_of(metric: Metric) -> States:
