@@ -24,5 +24,9 @@ def restore_merged(metrics: Mapping[str, Metric], stored: Mapping[str, Any]) -> 
                 own[name] = reduction(torch.stack(values)) if reduction else torch.stack(values)
         if isinstance(metric, PearsonCorrCoef) and len(states[".mean_x"]) > 1:  # It could not be updated as a stack.
             own.update(
-                zip(metric.metric_state, internals.merge_correlations(*metric.metric_state.values()), strict=True)
+                zip(
+                    metric.metric_state,
+                    internals.merge_correlations(*map(own.__getitem__, metric.metric_state)),
+                    strict=True,
+                )
             )

@@ -40,7 +40,7 @@ class SideEffects:
     @contextmanager
     def of_slice(self, training: bool, rows: int, suffix: str, in_order: bool) -> Iterator[SliceEffects]:
         """The effects are whole once the block has ended. If this process computes all `in_order`, metrics are live."""
-        log, origins = SliceLog(self.metrics.find(), training, rows, suffix), {}
+        log, origins = SliceLog(self.metrics.find(), training, rows, suffix), dict[str, Any]()
         journal = Journal(self.metrics.by_path, training)
         metrics = self.metrics.live() if in_order else journal.recording()
         with self._attributes.of_slice() as items, metrics, self._logging_to(log):
