@@ -152,7 +152,8 @@ def test_halving_over_27_jobs_survives_an_interruption_and_trains_the_winner_as_
     "more",
     [
         ["scheduler._target_=torch.optim.lr_scheduler.ReduceLROnPlateau", "+scheduler.patience=0", "batch.size=256"],
-        pytest.param(["scaling=linear", "callbacks=ema", *ddp(2)], marks=pytest.mark.slow),
+        ["model._target_=tests.support.user_code.sweep_parts.Sensitive", "+model.lr=${optimizer.lr}"],
+        pytest.param(["scaling=linear", "callbacks=ema", "strategy=fsdp", "trainer.nodes=2"], marks=pytest.mark.slow),
         pytest.param(["strategy=parameter_server", "strategy.servers=2", "trainer.nodes=2"], marks=pytest.mark.slow),
     ],
 )
