@@ -73,7 +73,7 @@ def _found(folders: Sequence[str], console: Console) -> list[ListedRun]:
     for path in paths.values():
         try:
             runs.append(ListedRun(path))
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             console.warn(f"Warning: {path / SUMMARY} cannot be read, and its run is left out: {error}.")
     return runs
 

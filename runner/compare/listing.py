@@ -1,6 +1,5 @@
 """Many runs as one table, which is filtered and sorted. It is made from their summaries, which are quick to read."""
 
-import json
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ import yaml
 from runner.config.identity import flattened
 from runner.contracts import Config
 from runner.errors import InputError, suggest
-from runner.records.folder import FORMAT, SUMMARY, read_config
+from runner.records.folder import FORMAT, read_config, read_summary
 from runner.records.summary import overrides_in_force
 from runner.text import number, shown, shown_path
 
@@ -32,10 +31,10 @@ MISSING: Any = object()
 
 
 class ListedRun:
-    """Raises OSError or ValueError if the summary cannot be read."""
+    """Raises OSError, TypeError or ValueError if the summary cannot be read."""
 
     def __init__(self, path: Path) -> None:
-        self.path, summary = path, json.loads((path / SUMMARY).read_bytes())
+        self.path, summary = path, read_summary(path)
         try:
             if summary["format"] > FORMAT:
                 raise ValueError(f"its format {summary['format']} needs a newer Lockstep")

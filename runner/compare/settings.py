@@ -10,6 +10,7 @@ from runner.compare.runs import ComparedRun, meaning
 from runner.config.comparable import ARITHMETIC_KEYS
 from runner.config.identity import LENGTH
 from runner.contracts import Config
+from runner.records.checks.facts import differing_sources
 from runner.text import shown
 
 REPEATS = {"seeds": "seed", "folds": "data.fold"}
@@ -65,15 +66,21 @@ def settings_of(runs: Sequence[ComparedRun]) -> list[Setting]:
 
 
 def _split(alike: Group) -> list[tuple[Group, Config]]:
-    """Runs that were typed alike may still differ, by their files or their cluster. Each part comes with its values."""
+    """Runs that were typed alike may still differ, by their data, code or cluster. Each part comes with its values."""
     loaded = [run for run in alike if "data" in run.summary] or alike[:1]
     repeated = _repeated_keys(loaded)
     is_split_anew = any(key.startswith("data.") for key in repeated)
 
+    sources = differing_sources([run.summary for run in loaded])
+    code = {  # One that failed before it imported a file is no reason to split.
+        run: {f"{file} (hash)": hashes[at] or next(filter(None, hashes)) for file, hashes in sources.items()}
+        for at, run in enumerate(loaded)
+    }
+
     def values(run: ComparedRun, same_rows: bool) -> Config:
         found = run.settings if same_rows else _whatever_the_rows(run)
         found = found | layout(run) | {key: run.written.get(key) for key in (*ARITHMETIC_KEYS, "trainer.accelerator")}
-        return {key: value for key, value in found.items() if key not in repeated}
+        return {key: value for key, value in found.items() if key not in repeated} | code[run]
 
     # The user's own data is built under the seed, and so may be drawn or split by it.
     same_rows = not is_split_anew and all(str(run.written.get("data._target_")).startswith("runner.") for run in loaded)

@@ -157,6 +157,15 @@ def test_runs_that_were_typed_alike_and_differ_are_told_apart(made):
     assert [row.labels["optimizer.momentum"] for row in Results([one, other]).settings].count("0.125") == 1
 
 
+def test_seeds_that_ran_other_code_are_not_averaged(made):
+    runs = load([made["single"].folder, made["seed"].folder])
+    assert len(Results(runs).settings) == 1
+    for run, code in zip(runs, "ab", strict=True):
+        run.summary["sources"] = {"net": {"file": "net.py", "hash": code}}
+
+    assert {row.name for row in Results(runs).settings} == {"net.py (hash)=a", "net.py (hash)=b"}
+
+
 def test_a_numeric_key_gets_the_metric_against_its_values(invent):
     invent([([f"+lr={lr}", "seed=0"], score) for lr, score in (("0.1", 0.7), ("1e-3", 0.5), ("0.01", 0.9))])
     (line,) = charts.against_key(Results(load(["sweep"])), "lr").lines
