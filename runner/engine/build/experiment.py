@@ -80,7 +80,7 @@ class Experiment:
             **self.origin.facts,
             "config": self.config,
             "has_hooks": self.has_hooks,
-            "monitor": self.monitor._asdict(),
+            "monitor": self.monitor.facts(),
             "total_steps": self.total_steps,
             "planned_for_length": planned_for_length(self.all_callbacks, self.module),
             "steps_per_epoch": self.calendar.steps_in(1),

@@ -28,6 +28,8 @@ SPLITS = ("train", "val", "test")
 # Further loaders of validation or test rows are val_1, val_2 and so on.
 SPLIT_NAME = re.compile(r"train|(val|test)(_[1-9]\d*)?")
 MOST_HASHED_ROWS = 2048
+SAMPLED_ROWS = 16
+MAX_TAGS = 2000
 MAX_HASHING_SECONDS = 3
 # For each row. A wider array may be a cache that is still empty, or too large to read.
 MAX_COLUMN_BYTES = 256
@@ -274,7 +276,19 @@ class Data:
         if self._task:
             return self._task
         target = self.example[1]
-        return "regression" if isinstance(target, Tensor) and target.is_floating_point() else "classification"
+        if isinstance(target, Tensor) and target.is_floating_point():
+            return "regression"
+        return "language_model" if self._has_tokens() else "classification"
+
+    def _has_tokens(self) -> bool:
+        """Whether each target is the next input, or one of more classes than tagging a sequence would have."""
+        is_numbers = all(isinstance(part, Tensor) and not part.is_floating_point() for part in self.example)
+        if not is_numbers or len(shape := self.target_shape or ()) != 1 or shape != _row_shape(self.example[0]):
+            return False
+        rows = [[part[0].long() for part in self.train.row(one)] for one in range(min(self.train.rows, SAMPLED_ROWS))]
+        is_next = torch.cat([(targets[:-1] == inputs[1:])[targets[:-1] >= 0] for inputs, targets in rows])
+        classes = getattr(self.train.dataset, "num_classes", None) or max(int(targets.max()) for _, targets in rows)
+        return classes > MAX_TAGS or (len(is_next) >= SAMPLED_ROWS and bool(is_next.all()))
 
     @cached_property
     def num_classes(self) -> int:

@@ -21,7 +21,7 @@ from runner.engine.trainer.checkpoints import Checkpoints
 from runner.engine.trainer.consistency import EVERY_N_STEPS, compare_replicas
 from runner.engine.trainer.hooks import Calling, Recording
 from runner.engine.trainer.profiling import profiled
-from runner.engine.trainer.schedules import undoing
+from runner.engine.trainer.schedules import take_over_plateau, undoing
 from runner.engine.trainer.setup import make_trainer
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.engine.trainer.whole_step import WholeStep
@@ -111,6 +111,7 @@ class Fit:
         trainer = self.trainer
         self.checkpoints.restore(trainer)
         trainer.should_stop = self.checkpoints.stopped_early
+        self._feed_plateau = take_over_plateau(self.experiment, trainer)
         compare_replicas(self.strategy, self.first_step)
         # An installed package may add callbacks.
         needs_hooks = self.experiment.has_hooks or trainer.callbacks or not self._clips_all_by_norm()  # type: ignore[attr-defined]
@@ -153,13 +154,15 @@ class Fit:
         experiment = self.experiment
         if is_last and not is_due and (experiment.has_hooks or experiment.is_whole) and not self.trainer.should_stop:
             # A longer run does not validate here, and this one may yet be made longer.
-            self._undo = [undoing(experiment.state, self.trainer, experiment.is_whole)]
+            self._undo = [undoing(experiment.state, self.trainer)]
             self._undo += [experiment.saved_state().restore] if experiment.is_whole else []
         return is_last or is_due
 
     def after_validation(self) -> None:
         while self._undo:
             self._undo.pop()()
+        if self.evaluation.validated and self._is_validation_due():
+            self._feed_plateau()
         if self.recorder.results and self.experiment.has_hooks:
             self._validated_weights = self._weights_digest()
 

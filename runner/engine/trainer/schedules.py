@@ -62,7 +62,7 @@ def all_schedulers(state: TrackedState, trainer: Any) -> list[Any]:
     return [*(config.scheduler for config in trainer.lr_scheduler_configs), *kept_schedulers(state, trainer).values()]
 
 
-def undoing(state: TrackedState, trainer: Any, *_: bool) -> Callable[[], None]:
+def undoing(state: TrackedState, trainer: Any) -> Callable[[], None]:
     """A function that puts back these and the learning rates."""
     owners = [*all_schedulers(state, trainer), *(one for one in trainer.callbacks if isinstance(one, EarlyStopping))]
     states = [dict(one.state_dict()) for one in owners]
