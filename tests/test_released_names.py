@@ -60,7 +60,8 @@ OUR_CHECKPOINT_KEYS = (
 
 
 def missing(owner, names):
-    return [name for name in names.split() if not hasattr(owner, name)]
+    fields = getattr(owner, "__dataclass_fields__", ())  # Those without a default are attributes of instances alone.
+    return [name for name in names.split() if not hasattr(owner, name) and name not in fields]
 
 
 @pytest.mark.parametrize("module", NAMES)

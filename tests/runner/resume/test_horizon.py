@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.resume_parts import contents, small
+from tests.support.resume_parts import contents
 from tests.support.stock import Project
 
 SWA = {"_target_": "StochasticWeightAveraging", "swa_lrs": 0.05, "swa_epoch_start": 2, "annealing_epochs": 3}
@@ -27,7 +27,7 @@ class Annealed(pl.LightningModule):
 @pytest.mark.parametrize(
     ("experiment", "named"),
     [
-        (small("scheduler=cosine", "trainer.max_epochs=2"), "scheduler.total_steps="),
+        (["scheduler=cosine", "trainer.max_epochs=2", "batch.size=512"], "scheduler.total_steps="),
         (Project("Normalised", callback=SWA, trainer={"max_epochs": 3}).overrides, "StochasticWeightAveraging"),
         (["model._target_=annealed.Annealed", "trainer.max_epochs=1", "batch.size=512"], "trainer.max_epochs"),
     ],

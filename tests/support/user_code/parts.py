@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 def choice(group, content):
     """Add a choice to the working folder's conf/, and return the override that picks it."""
+    assert not Path("pyproject.toml").exists(), "Call this in a test that has the command fixture, not on import."
     folder = Path("conf", group)
     folder.mkdir(parents=True, exist_ok=True)
     name = f"own_{len(list(folder.iterdir()))}"
