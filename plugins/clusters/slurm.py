@@ -49,12 +49,13 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
     if tasks == len(nodes):  # Each task starts its node's replicas itself.
         gpus = environment.get("SLURM_GPUS_ON_NODE", "")
         replicas = counts["trainer.devices"] = wanted.get("trainer.devices", int(gpus) if gpus.isdecimal() else 1) or 1
+    index, homes = _place(environment, nodes, tasks)
     host = _address(nodes[0]) if len(nodes) > 1 else LOOPBACK
     return replace(
         alone,
         name=f"Slurm job {job}",
-        tasks=[f"task {task}" + (f" on {nodes[task]}" if tasks == len(nodes) else "") for task in range(tasks)],
-        index=number(environment, "SLURM_PROCID", below=tasks),
+        tasks=[f"task {task}" + (f" on {homes[task]}" if homes else "") for task in range(tasks)],
+        index=index,
         replicas=[replicas] * tasks,
         counts=counts,
         host=host,
@@ -97,11 +98,26 @@ def expand(nodes: str) -> list[str]:
     return names
 
 
+def _place(environment: Mapping[str, str], nodes: list[str], tasks: int) -> tuple[int, list[str]]:
+    """This task's index, and each task's node if that is known.
+
+    Tasks are counted in the order of the nodes, since nothing tells the others where Slurm has put its own task 0.
+    """
+    shares = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(count) for count, repeats in shares for _ in range(int(repeats or 1))]
+    homes = [node for node, count in zip(nodes, counts, strict=False) for _ in range(count)]
+    if len(homes) == tasks and (node := environment.get("SLURMD_NODENAME", "")) in homes:
+        return homes.index(node) + number(environment, "SLURM_LOCALID", below=homes.count(node)), homes
+    return number(environment, "SLURM_PROCID", below=tasks), nodes if tasks == len(nodes) else []
+
+
 def _own_id(environment: Mapping[str, str]) -> str:
-    """One job of an array has the array's id, which to scontrol means all of them."""
-    if environment.keys() >= {"SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"}:
-        return f"{environment['SLURM_ARRAY_JOB_ID']}_{environment['SLURM_ARRAY_TASK_ID']}"
-    return environment["SLURM_JOB_ID"]
+    """One job of an array has the array's id, which to scontrol means all of them.
+
+    Any other job goes by its own id: one that was submitted from an array's job inherits that job's variables.
+    """
+    job, task = environment["SLURM_JOB_ID"], environment.get("SLURM_ARRAY_TASK_ID")
+    return f"{job}_{task}" if task and environment.get("SLURM_ARRAY_JOB_ID") == job else job
 
 
 def _is_step(environment: Mapping[str, str]) -> bool:
@@ -112,6 +128,9 @@ def _is_step(environment: Mapping[str, str]) -> bool:
 def _is_shell(environment: Mapping[str, str]) -> bool:
     """That of `srun --pty`. Tasks started from that shell inherit its variables, but not its terminal."""
     if "SLURM_PTY_PORT" not in environment:
+        return False
+    # A shell gives each command a process group of its own. Without one, this is the first of srun's own tasks.
+    if environment.get("SLURM_TASK_PID") == str(os.getpgrp()) and environment.get("SLURM_STEP_NUM_TASKS") != "1":
         return False
     try:
         os.close(os.open(os.ctermid(), os.O_RDONLY))

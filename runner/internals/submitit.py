@@ -10,6 +10,8 @@ from typing import Any
 from submitit.core.utils import FailedJobError, UncompletedJobError
 from submitit.slurm import slurm
 
+from runner.internals.hydra import returned_value
+
 POLL_SECONDS = 30
 SQUEUE = ("squeue", "--me", "--all", "--array", "--noheader", "--states=all", "--format=%i %T")
 ENDS = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT")
@@ -42,11 +44,19 @@ class QueuedJob(slurm.SlurmJob[Any]):
     watcher = QueueWatcher(delay_s=POLL_SECONDS)
 
     def results(self) -> list[Any]:
-        """Hydra's launcher would give up a whole array at the first job that raises."""
+        """Hydra's launcher would give up a whole array at the first job that raises.
+
+        It takes the first task's result, and the task that has recorded the run need not be Slurm's first.
+        """
         try:
-            return super().results()
+            return sorted(super().results(), key=_lacks_summary)
         except (FailedJobError, UncompletedJobError) as error:
             return [error]
+
+
+def _lacks_summary(returned: Any) -> bool:
+    result = returned_value(returned)
+    return isinstance(result, dict) and "id" not in result["summary"]
 
 
 def watch_the_queue() -> None:

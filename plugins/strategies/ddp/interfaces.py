@@ -1,8 +1,11 @@
 """The variables that tell Gloo and NCCL which way to the other replicas."""
 
+import re
 import socket
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -11,6 +14,7 @@ from runner.engine import Process
 from runner.errors import InputError
 
 GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+SITE_FILE = "/etc/nccl.conf"
 HIDDEN_GPUS = (
     "Slurm shows each task only its own GPU, so NCCL's copies between a node's GPUs go through main memory.\n"
     "For direct copies, ask for --gpus-per-node in place of --gpus-per-task, and set no --gpu-bind."
@@ -21,6 +25,8 @@ def socket_variables(environment: Mapping[str, str], process: Process, on_gpu: b
     """The user's choice stands, since a site may keep a faster network for tensors. Otherwise both take the run's."""
     interface = process.network.interface
     variables = {GLOO: interface, NCCL: f"={interface}"}  # Without the "=", NCCL takes the name for a prefix.
+    if on_gpu and not environment.get(NCCL) and not is_loopback(process.network.address):
+        environment = {**environment, NCCL: _from_nccl_conf(environment)}
     usable = [
         name
         for name, entries in psutil.net_if_addrs().items()
@@ -53,6 +59,15 @@ def peer_variables(
         return {}
     note(HIDDEN_GPUS)
     return {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": environment.get("NCCL_NVLS_ENABLE", "0")}
+
+
+def _from_nccl_conf(environment: Mapping[str, str]) -> str:
+    """NCCL takes the first value in these files, but only if the variable is unset, and we would set it."""
+    for path in (environment.get("NCCL_CONF_FILE") or f"{environment.get('HOME', '')}/.nccl.conf", SITE_FILE):
+        with suppress(OSError):
+            if found := re.search(rf"^{NCCL}=(.*)", Path(path).read_text(errors="replace"), re.MULTILINE):
+                return found[1]
+    return ""
 
 
 def _gloo_accepts(chosen: str, usable: Sequence[str]) -> bool:

@@ -126,3 +126,13 @@ def test_a_submitted_job_asks_for_the_cpus_of_its_replicas(command, tmp_path, mo
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     command(*SUBMIT, "logger=none", "strategy=ddp", "trainer.nodes=2", *overrides, code=1)
     assert re.findall(r"#SBATCH (--cpus\S+)", (tmp_path / "script").read_text()) == [cpus]
+
+
+def test_tasks_are_counted_from_the_first_node_wherever_slurm_begins():
+    def placed(rank, node, local):
+        own = step(5, 3, PROCID=rank, LOCALID=local, STEP_TASKS_PER_NODE="2(x2),1")
+        return read(own | {"SLURMD_NODENAME": f"127.0.0.{node}"}, {})
+
+    by_topology = [placed(rank, *place) for rank, place in enumerate([(3, 0), (1, 0), (1, 1), (2, 0), (2, 1)])]
+    assert [one.index for one in by_topology] == [4, 0, 1, 2, 3]
+    assert {(one.host, one.tasks[4]) for one in by_topology} == {("127.0.0.1", "task 4 on 127.0.0.3")}

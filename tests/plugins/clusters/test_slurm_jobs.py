@@ -1,6 +1,7 @@
 """Runs and sweeps on a real Slurm. Each must give the fingerprint of one local process."""
 
 import re
+import sys
 
 import pytest
 
@@ -73,11 +74,16 @@ def assert_resumed(run, fingerprint, times):
     ("options", "overrides", "layout"),
     [
         ("-N2 -n4", "strategy=ddp", (2, 2)),
-        ("-N2", "strategy=parameter_server", (2, 1)),
+        ("-w n2 : -w n1", "strategy=parameter_server", (2, 1)),
         ("-N1 -n2", "strategy=parameter_server", (1, 2)),
         ("-n1", "strategy=ddp trainer.devices=2", (1, 2)),
     ],
-    ids=["ddp, task per device", "server, task per node", "server, task per device", "one task, two devices"],
+    ids=[
+        "ddp, task per device",
+        "server, task 0 on the last node",
+        "server, task per device",
+        "one task, two devices",
+    ],
 )
 def test_srun_gives_the_fingerprint_of_one_device(slurm, fingerprint, tmp_path, options, overrides, layout):
     slurm.call("srun", *options.split(), *runner(*EXPERIMENT, *overrides.split()))
@@ -85,6 +91,14 @@ def test_srun_gives_the_fingerprint_of_one_device(slurm, fingerprint, tmp_path, 
     assert run.fingerprint == fingerprint
     assert (run.config["trainer"]["nodes"], run.config["trainer"]["devices"]) == layout
     assert run.summary["replicas"] == layout[0] * layout[1]
+
+
+def test_the_task_that_has_the_terminal_is_one_of_the_step(slurm, tmp_path):
+    code = "import os; from runner.plugins.clusters.slurm import read; found = read(os.environ, {}); "
+    code += "open(f'{found and found.index} of {found and len(found.tasks)}', 'w')"
+    on_a_terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    slurm.call(*on_a_terminal, "srun", "--pty", "-n2", sys.executable, "-c", code)
+    assert {path.name for path in tmp_path.glob("* of *")} == {"0 of 2", "1 of 2"}
 
 
 def test_a_conflict_shows_both_numbers(slurm, tmp_path):

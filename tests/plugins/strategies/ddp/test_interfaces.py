@@ -73,3 +73,15 @@ def test_peer_copies_are_avoided_where_slurm_hides_the_peers(environment, views,
     notes = []
     assert peer_variables(environment, views, notes.append).get("NCCL_P2P_DISABLE") == ("1" if is_avoided else None)
     assert ["--gpus-per-node" in note for note in notes] == [True] * is_avoided
+
+
+def test_nccl_conf_is_read_in_nccls_order_and_only_across_hosts(replica, tmp_path, monkeypatch):
+    for name, text in {"site": f"#{NCCL}=lo\n{NCCL}=ib\n", ".nccl.conf": f"{NCCL}==ib0\r\n", "named": ""}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("runner.plugins.strategies.ddp.interfaces.SITE_FILE", tmp_path / "site")
+
+    def chosen(interface, **variables):
+        return socket_variables({"HOME": str(tmp_path), **variables}, replica(interface), on_gpu=True)[NCCL]
+
+    assert (chosen("eth0"), chosen("eth0", NCCL_CONF_FILE=str(tmp_path / "named"))) == ("=ib0", "ib")
+    assert (chosen("eth0", **{NCCL: "eth"}), chosen("lo")) == ("eth", "=lo")

@@ -43,6 +43,8 @@ def test_a_failed_requeue_names_its_cause(capsys, command, cause):
 def test_a_job_of_an_array_requeues_only_itself():
     environment = {"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}
     assert slurm.read(environment, {}).requeue == ["scontrol", "requeue", "7_2"]
+    submitted_from_it = environment | {"SLURM_JOB_ID": "9"}
+    assert slurm.read(submitted_from_it, {}).requeue == ["scontrol", "requeue", "9"]
 
 
 def test_anothers_handler_keeps_the_signal():
