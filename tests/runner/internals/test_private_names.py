@@ -74,6 +74,7 @@ def lightning_owners():
         trainer.strategy,
         module,
         *loops,
+        trainer.validate_loop,
         averaging,
         pl.callbacks.ModelPruning("l1_unstructured"),
         pl.utilities.CombinedLoader([]),
@@ -122,7 +123,7 @@ OURS = {
         "_latest_defaults",
         "_with_late_header",
     },
-    "submitit": {"_asking"},
+    "submitit": {"_asking", "_lacks_summary"},
     "torchmetrics": {"_common_attributes", "_count"},
 }
 
