@@ -26,6 +26,7 @@ batch:
   size: null  # Global, before scaling. Unset: that of a Lightning train_dataloader, or else 64.
   slices: null  # min(8, size), or with BatchNorm as many as leave 32 rows; under parity=fast, one per replica.
   slicing: auto  # What each slice runs: the whole step, or only the calls of its networks. auto, step or networks.
+  collate: auto  # Under slicing=step, what a collate_fn of yours gets: auto, whole or slices.
   shuffle: null  # As a Lightning train_dataloader does, or else true.
   eval_rows: null  # Per evaluation slice: a loader's own batches, or 8 training slices (1 for conversations), 256 at most.
 
@@ -71,5 +72,6 @@ debug:
   eval_slices: null
   overfit: false
   profile: false
+  pdb: false
 
 callbacks: null

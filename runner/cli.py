@@ -25,6 +25,8 @@ def main(arguments: Sequence[str]) -> int:
             command, *arguments = arguments
         elif arguments and arguments[0].isalpha():
             raise InputError(f"{arguments[0]} is neither a command nor key=value. {suggest(arguments[0], COMMANDS)}")
+        if "--" in arguments:
+            arguments = import_module("runner.config.script").script_overrides(arguments)
         with Spawner.kept():  # So that batch.size=loader and the run after it import torch once.
             return import_module(f"runner.commands.{command}").main(arguments)
     except (InputError, RunError) as error:

@@ -46,5 +46,5 @@ def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
     return f"Choose from: {', '.join(prefix + name for name in valid)}." if valid else ""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0] or type(error).__name__

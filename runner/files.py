@@ -27,7 +27,12 @@ RUN_FILES = (
     *("config.yaml", "summary.json", "metrics.jsonl", "processes.json", "encoding.json", "samples.jsonl"),
     *("weights.pt", f"weights-{STEP}.pt", "code.diff", f"code-{'[0-9a-f]' * 12}.diff", "profile.txt", "profile.json"),
     *("logs/replica-*.log", "logs/worker-*.log", "logs/server-*.log", "wandb/mode", "wandb/run.json", "mlflow.json"),
-    *("checkpoints/best.ckpt", f"checkpoints/step-{STEP}.ckpt", f"checkpoints/step-{STEP}.damaged"),
+    *(
+        "checkpoints/end.ckpt",
+        "checkpoints/best.ckpt",
+        f"checkpoints/step-{STEP}.ckpt",
+        f"checkpoints/step-{STEP}.damaged",
+    ),
     *("checkpoints/with_objects/*.ckpt", f"checkpoints/{SHARD_FOLDERS}", f"checkpoints/{SHARD_FOLDERS}/*"),
     *(".secret-*", "wandb/users-summary.json", STAGING),
 )

@@ -27,7 +27,7 @@ from runner.sweep.jobs import job_return
 
 def main(arguments: Sequence[str]) -> int:
     parser = get_args_parser()
-    parser.prog, parser.usage = "python -m runner", "python -m runner [command] [-m] [key=value ...]"
+    parser.prog, parser.usage = "python -m runner", "python -m runner [command] [-m] [key=value ...] [-- SCRIPT ...]"
     options, unknown = parser.parse_known_intermixed_args(arguments)
     if flag := next((item for item in unknown if re.match(r"--[\w./]+=", item)), None):
         raise InputError(

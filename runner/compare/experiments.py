@@ -34,6 +34,7 @@ RESOLVED = (
         lambda run: "total_steps" in run.summary,
     ),
     Resolved("batch.slicing", ("model.", "data."), lambda run: run.written.get("batch.slicing") != "auto"),
+    Resolved("batch.collate", ("model.", "data."), lambda run: run.written.get("batch.collate") != "auto"),
     Resolved(BASE_HASH, ("model.name",), lambda run: "base_model" in run.summary),
     Resolved("init_from", ("init_from",), lambda run: "data" in run.summary),
 )

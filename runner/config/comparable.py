@@ -33,8 +33,9 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
     warmup_steps = 0 if lr == config["optimizer"]["lr"] else config["scaling"].get("warmup_steps", 0)
     settings |= {"batch.size": size, "batch.slices": slices, "optimizer.lr": float(lr)}
     settings["scaling.warmup_steps"] = warmup_steps
-    if settings.get("batch.slicing") == "auto":  # The run ended before it chose.
-        del settings["batch.slicing"]
+    for key in ("batch.slicing", "batch.collate"):
+        if settings.get(key) == "auto":  # The run ended before it chose.
+            del settings[key]
     settings["sharding"] = summary.get("plan")
     settings["trainer.max_steps"] = summary.get("total_steps")
     if summary.get("virtual_ranks"):  # Such a stored run keeps its hash.

@@ -34,6 +34,7 @@ LAYOUT_KEYS = (
     "resume",
     "resume_changed_code",
     "debug.profile",
+    "debug.pdb",
 )
 TEMPLATE_PLACES = re.compile(r"paths\..+|data\.data_dir|callbacks\.[^.]+\.dirpath")
 LENGTH = ("trainer.max_steps", "trainer.max_epochs")
@@ -46,6 +47,7 @@ ADDED: Config = {
     "trainer.channels_last": False,
     "trainer.sync_batchnorm": False,
     "batch.slicing": "step",
+    "batch.collate": "slices",
     "trainer.min_epochs": None,
     "trainer.max_time": None,
     "trainer.accumulate_grad_batches": 1,

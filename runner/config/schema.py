@@ -74,6 +74,7 @@ class Batch(Schema):
     size: Annotated[Count, _should_be("a valid integer from 1, or loader")]
     slices: Count | None
     slicing: Literal["auto", "step", "networks"]
+    collate: Literal["auto", "whole", "slices"]
     shuffle: bool
     eval_rows: Annotated[Count | Literal["loader"] | None, _should_be("a whole number from 1, loader or null")]
 
@@ -129,6 +130,7 @@ class Debug(Schema):
     eval_slices: Count | None
     overfit: bool
     profile: bool
+    pdb: bool
 
 
 class LoggerSwitches(Schema):

@@ -6,22 +6,28 @@ import socket
 import sys
 import threading
 import traceback
+from bdb import BdbQuit
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytorch_lightning
 import torch
 
 from runner.comm.channel import Channel
 from runner.config.lightning_alias import alias_always
+from runner.config.script import is_script
 from runner.contracts import Config
+from runner.engine import debugger
 from runner.engine.build.assembly import build_experiment
 from runner.engine.build.experiment import Experiment
+from runner.engine.build.live import Live
 from runner.engine.build.sources import loader_batch
 from runner.engine.checkpoint.source_files import SourceFiles
 from runner.engine.device.randomness import seed_unseeded_generators
 from runner.engine.lightning.logging.logger import pass_for_lightnings_logger
 from runner.engine.lightning.logging.wandb_globals import serve_wandb
+from runner.engine.script.running import Script
 from runner.errors import InputError, Restart, RunError, first_line, is_full_disk, unwritable
 from runner.runtime.assignment import Assignment
 from runner.runtime.heartbeat import LOADING, Heartbeat
@@ -36,26 +42,43 @@ def main(channel_descriptor: int, heartbeat_descriptor: int) -> NoReturn:
     process = Process(channel, Heartbeat(heartbeat_descriptor), Assignment(**channel.receive()["assignment"]))
     try:
         _work(process)
-        process.emit("done")
     except BaseException as error:
-        if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker"):  # From torch's SIGCHLD.
-            process.phase, error = "reading rows", RunError(f"{first_line(error)}\n{DEAD_WORKER}")
-        if isinstance(error, OSError) and is_full_disk(error):  # Whoever was writing, the cause is the same.
-            error, process.lost_peer = unwritable(error.filename or "A file", error), False
-        explained = isinstance(error, InputError | RunError)
-        process.emit(
-            "failed",
-            text=str(error) if explained else _from_the_users_code(error),
-            traceback=not explained,
-            code=2 if isinstance(error, InputError) else 1,
-            lost_peer=process.lost_peer,
-            settings=error.settings if isinstance(error, Restart) else None,
-            place={"step": process.step, "phase": process.phase},
-        )
+        _stop(process, error)
+    _stop(process, None)
+
+
+def _stop(process: Process, error: BaseException | None) -> NoReturn:
+    if error is None:
+        process.emit("done")
+    else:
+        _report(process, error)
     # Exiting would break the peers' connections, and bury this outcome under theirs. The supervisor ends us.
     with process.waiting("waiting for the others to finish"):
         threading.Event().wait()
     raise AssertionError
+
+
+def _report(process: Process, error: BaseException) -> None:
+    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker"):  # From torch's SIGCHLD.
+        process.phase, error = "reading rows", RunError(f"{first_line(error)}\n{DEAD_WORKER}")
+    if isinstance(error, OSError) and is_full_disk(error):  # Whoever was writing, the cause is the same.
+        error, process.lost_peer = unwritable(error.filename or "A file", error), False
+    if isinstance(error, BdbQuit):
+        error = RunError("You have quit the debugger.")
+    explained = isinstance(error, InputError | RunError)
+    text, config = str(error) if explained else _from_the_users_code(error), process.assignment.config
+    if config["debug"]["pdb"] and error.__traceback__ and not (process.lost_peer or isinstance(error, Restart)):
+        debugger.post_mortem(process, error, text, _is_users)
+        text, explained = first_line(error), True
+    process.emit(
+        "failed",
+        text=text,
+        traceback=not explained,
+        code=2 if isinstance(error, InputError) else 1,
+        lost_peer=process.lost_peer,
+        settings=error.settings if isinstance(error, Restart) else None,
+        place={"step": process.step, "phase": process.phase},
+    )
 
 
 def _work(process: Process) -> None:
@@ -71,19 +94,27 @@ def _work(process: Process) -> None:
     torch.autograd.set_multithreading_enabled(False)
     seed_unseeded_generators()
     alias_always()
+    debugger.serve_breakpoints(process)
+    if is_script(assignment.config):
+        return Script(process, partial(_run, process, SourceFiles(process)), partial(_stop, process)).run()
     serve_wandb()
     pass_for_lightnings_logger()
     if assignment.mode.reads_loader:
         return process.await_start({"batch": loader_batch(assignment.config, not assignment.tasks)})
-    source_files = SourceFiles(process)
-    experiment = build_experiment(process)
-    facts = {**experiment.facts(), "sources": source_files.so_far()}
-    process.regroups = assignment.is_elastic and experiment.batching.strategy.regroups(experiment)
+    _run(process, SourceFiles(process))
+
+
+def _run(process: Process, source_files: SourceFiles, live: Live | None = None, **more_facts: Any) -> None:
+    assignment = process.assignment
+    experiment = build_experiment(process, live)
+    facts = {**experiment.facts(), **more_facts, "sources": source_files.so_far()}
+    # Only the leader can go on in a script, so there a change of replicas is a restart.
+    process.regroups = assignment.is_elastic and not live and experiment.batching.strategy.regroups(experiment)
     process.await_start({**facts, "regroups": process.regroups})
     if experiment.is_sharded and len(assignment.members) == 1:  # An elastic run's last replica keeps the whole model.
         del experiment
         process.at(LOADING)
-        experiment = build_experiment(process)
+        experiment = build_experiment(process, live)
     if assignment.mode.checks_links:
         _examine(experiment, facts)
     else:
@@ -123,9 +154,13 @@ def _examine(experiment: Experiment, facts: Config) -> None:
 
 def _from_the_users_code(error: BaseException) -> str:
     """The traceback without the dozens of frames that lead through the engine and Lightning to the user's code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    first = next((number for number, frame in enumerate(frames) if _is_users(frame.filename)), 0)
+    return "".join(traceback.format_exception(error, limit=first - len(frames))).rstrip()  # It keeps the last frames.
+
+
+def _is_users(file: str) -> bool:
     packages = (Path(__file__).parents[1], *(Path(str(part.__file__)).parent for part in (pytorch_lightning, torch)))
     strategies = Path(__file__).parents[2] / "plugins" / "strategies"  # In a checkout, it lies outside runner.
-    frames = traceback.extract_tb(error.__traceback__)
-    is_ours = [any(map(Path(frame.filename).is_relative_to, (*packages, strategies))) for frame in frames]
-    kept = len(frames) - (0 if all(is_ours) else is_ours.index(False))
-    return "".join(traceback.format_exception(error, limit=-kept)).rstrip()  # A negative limit keeps the last frames.
+    is_pythons = file.startswith("<frozen") or Path(file).parent == Path(traceback.__file__).parent
+    return not (is_pythons or any(map(Path(file).is_relative_to, (*packages, strategies))))

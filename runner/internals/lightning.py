@@ -68,7 +68,7 @@ class EpochEnded(StopIteration):
 
 def install(trainer: pl.Trainer, driver: Driver) -> None:
     loop = EpochLoop(trainer, min_epochs=trainer.min_epochs, max_epochs=trainer.max_epochs)
-    loop.epoch_loop = StepLoop(trainer, max_steps=trainer.max_steps)
+    loop.epoch_loop = StepLoop(trainer, min_steps=trainer.min_steps, max_steps=trainer.max_steps)
     loop.driver = loop.epoch_loop.driver = driver
     trainer.fit_loop = loop
     for evaluation in (loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
@@ -193,6 +193,14 @@ def end_epoch_early(trainer: pl.Trainer) -> NoReturn:
 def dump(trainer: pl.Trainer) -> dict[str, Any]:
     """Lightning's checkpoint of this moment."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def batches_behind(checkpoint: dict[str, Any], batches_per_epoch: int) -> int:
+    """Where one of Lightning's own checkpoints stands, in epochs of this length."""
+    loop = checkpoint["loops"]["fit_loop"]
+    epochs, batches = loop["epoch_progress"]["current"]["started"], loop["epoch_loop.batch_progress"]
+    left = 0 if batches["is_last_batch"] else max(0, batches_per_epoch - batches["current"]["processed"])
+    return int(max(0, epochs * batches_per_epoch - left))
 
 
 def move_to(trainer: pl.Trainer, batches: int, batches_per_epoch: int, updates: int) -> None:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from runner.comm import Message
+from runner.config.script import is_script
 from runner.contracts import Config, Member
 from runner.errors import RunError, unwritable
 from runner.launch.cluster.hosts import Hosts
+from runner.launch.fits import read_earlier_fit
 from runner.launch.interruption import Interruption
 from runner.launch.monitor import POLL_SECONDS, Monitor
 from runner.launch.quorum import Quorum
@@ -70,6 +72,8 @@ class Attempt:
         self.complete = False
         """Whether the leader's result is that of the whole run, rather than of one that was stopped."""
         self._checked = time.monotonic()
+        self._raised: ProcessState | None = None
+        """Under debug=pdb, the first process to raise. It alone gets the terminal."""
 
     def is_expendable(self, member: Member) -> bool:
         return not self.run.job.mode.needs_every_process and self.run.batching.strategy.is_expendable(member)
@@ -85,7 +89,8 @@ class Attempt:
             return self.outcome
         finally:
             self._end("failed", 1)  # After an exception here, so that the last events start nothing.
-            self.monitor.kill_all()
+            if not self.hosts.kept:
+                self.monitor.kill_all()
 
     def _start_task(self, task: int) -> None:
         for member in self.hosts.task_members[task]:
@@ -199,6 +204,7 @@ class Attempt:
 
     def _begin(self, leader: ProcessState) -> None:
         self.training = True
+        self._list_processes()
         self.run.start(leader.facts)
         if self.run.has_been_resized and not self.hosts.is_elastic:
             self.run.train_on(self.run.batching.replicas, leader.facts["first_step"])
@@ -238,6 +244,17 @@ class Attempt:
                 self.run.log(process.member, message["text"])
                 if process.member == self.leader and message["stream"] == "stdout":
                     self.run.console.say(REDRAWN.sub("", message["text"]))
+                elif process.member == self.leader and is_script(self.run.job.config):
+                    self.run.console.warn(REDRAWN.sub("", message["text"]))
+            case "prompt" if self._raised in (None, process) and not self.outcome:
+                self._raised = process if message["has_raised"] else None
+                line = self.run.console.prompt(message["text"], lambda: bool(self.interruption.number))
+                self.hosts.send(process.member, "answer", line=line)
+            case "read":
+                data = read_earlier_fit(self.run.job, message["fit"], message["name"], message["start"])
+                self.hosts.send(process.member, "answer", data=data)
+            case "next_fit":
+                self._end_at_next_fit()
             case "ready":
                 self._admit()
             case "imported":
@@ -262,6 +279,14 @@ class Attempt:
                 self._lose(process, process.lost_host_message(message["cause"]))
             case _:
                 self.run.take(message)
+
+    def _end_at_next_fit(self) -> None:
+        """Where the replicas keep the script's objects whole, they go on. New ones would run its beginning again."""
+        if self.outcome is None:
+            self.run.summary["has_next_fit"] = True
+            if self.run.batching.strategy.lets_slices_meet and not self.hosts.is_elastic:
+                self.hosts.kept = {one.member: (one.pid, one.host) for one in self.monitor.living}
+        self._end("finished")
 
     def _write(self, action: Callable[[], None]) -> None:
         """New processes would find the folder no more writable."""

@@ -37,8 +37,11 @@ class Monitor:
     def start(self, assignment: Assignment) -> ProcessState:
         member = assignment.member
         self.processes[member] = ProcessState(member, self.hosts.name(self.hosts.task_of[member]))
-        self.hosts.send(member, "start", assignment=asdict(assignment))
-        return self.processes[member]
+        process, kept = self.processes[member], self.hosts.kept.pop(member, None)
+        self.hosts.send(member, "next" if kept else "start", assignment=asdict(assignment))
+        if kept:
+            process.pid, process.host = kept
+        return process
 
     def poll(self) -> None:
         """Handle the next event, if one comes soon."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from runner.config.batching import Batching
 from runner.config.job import Job
 from runner.contracts import Member
+from runner.errors import InputError
 from runner.launch.attempt import Attempt, Outcome, Restarts
 from runner.launch.cluster.agent import Agent
 from runner.launch.cluster.hosts import Hosts
@@ -16,6 +17,7 @@ from runner.launch.cluster.rank_assignment import task_members
 from runner.launch.cluster.rendezvous import agreed_settings
 from runner.launch.cluster.requeue import requeue_if_warned
 from runner.launch.elastic.attempt import Absences, ElasticAttempt
+from runner.launch.fits import Fits
 from runner.launch.interruption import Interruption
 from runner.launch.local.capacity import check_capacity
 from runner.launch.local.spawner import Spawner
@@ -45,37 +47,49 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
         return Ended(job, Agent(job, assigned[job.placement.index], spawner, console, interruption).serve())
     is_elastic = bool(batching.strategy.min_replicas) and job.mode.only_trains
     with closing(Hosts(job, assigned, spawner, is_elastic, composed)) as hosts:
-        if job.earlier and is_complete(job):
-            console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
-            hosts.dismiss_all(0, "The run is finished.")
-            _answer_latecomers(hosts, console, interruption)
-            return Ended(job, 0, job.earlier)
+        fits = Fits(job)
+        job, code, message = fits.first(), 2, ""
         try:
-            run = Run(job, batching, console)
+            while True:
+                ended, message = _supervise_run(job, fits, hosts, console, interruption)
+                fits.note(ended)
+                if (code := ended.code) or not ended.summary.get("has_next_fit"):
+                    break
+                job = fits.after(job)
         except Exception as error:
-            hosts.dismiss_all(2, str(error))
+            code, message = 2 if isinstance(error, InputError) else 1, str(error)
             raise
-
-        console.opened(run.folder.path)
-        if len(assigned) > 1:
-            hosts.gate.prepare(run.folder, run.note)
-
-        outcome = Outcome("failed", 1)
-        try:
-            outcome = _attempt_until_over(run, hosts, interruption)
         finally:
-            ended = run.end(outcome.status, outcome.code, outcome.message, lambda: interruption.urgent)
-            requeue_if_warned(job, ended.code, console)  # Once another task has exited, srun may kill this one.
-            where = f"{shown_path(run.folder.path)} on {hosts.name(0)}"
-            hosts.dismiss_all(
-                ended.code, outcome.message or f"The run is {outcome.status}, and is recorded in {where}."
-            )
-        if ended.code == 0:
+            hosts.dismiss_all(code, message)
+            for member in hosts.kept:
+                hosts.send(member, "kill")
+        if code == 0:
             _answer_latecomers(hosts, console, interruption)
+    console.opened(Path((ended := fits.result(ended)).job.folder))
     return ended
 
 
-def _attempt_until_over(run: Run, hosts: Hosts, interruption: Interruption) -> Outcome:
+def _supervise_run(job: Job, fits: Fits, hosts: Hosts, console: Console, stop: Interruption) -> tuple[Ended, str]:
+    """With the last words for the other tasks."""
+    if job.earlier and is_complete(job):
+        console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
+        return Ended(job, 0, job.earlier), "The run is finished."
+    run = Run(job, Batching.of(job.config), console)
+    console.opened(run.folder.path)
+    job.folder = str(run.folder.path)
+    if len(hosts.task_members) > 1 and not hosts.gate.ready.is_set():
+        hosts.gate.prepare(run.folder, run.note)
+    outcome = Outcome("failed", 1)
+    try:
+        outcome = _attempt_until_over(run, fits.first_id(run), hosts, stop)
+    finally:
+        ended = run.end(outcome.status, outcome.code, outcome.message, lambda: stop.urgent)
+        requeue_if_warned(job, ended.code, console)  # Once another task has exited, srun may kill this one.
+    where = f"{shown_path(run.folder.path)} on {hosts.name(0)}"
+    return ended, outcome.message or f"The run is {outcome.status}, and is recorded in {where}."
+
+
+def _attempt_until_over(run: Run, first_id: str | None, hosts: Hosts, interruption: Interruption) -> Outcome:
     job, restarts, absences = run.job, Restarts(run), Absences()
 
     def assign(member: Member, members: list[Member]) -> Assignment:
@@ -84,6 +98,8 @@ def _attempt_until_over(run: Run, hosts: Hosts, interruption: Interruption) -> O
             member, members, job.config, job.tasks, folder, job.mode, run.sources.files, run.logger_client, job.unset
         )
         assignment.monitor = job.monitor
+        if first_id:
+            assignment.script = {"id": first_id, "is_settled": "task_candidates" not in run.summary}
         assignment.logs_replicas = hosts.is_elastic or run.has_been_resized
         if hosts.is_elastic:
             assignment.run_folder, assignment.is_remote = str(run.folder.path), hosts.task_of[member] > 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from runner.comm import Message
 from runner.contracts import Config, Member
-from runner.runtime.heartbeat import LOADING, STARTING
+from runner.runtime.heartbeat import LOADING, SCRIPT, STARTING
 
 # A user's loader may download for a long time without telling us, and importing torch takes what it takes.
 LOADING_TIMEOUTS = 12
@@ -96,7 +96,7 @@ class ProcessState:
     def patience(self, timeout: float) -> float:
         if self.place["phase"] == STARTING:
             return max(timeout, STARTING_SECONDS)
-        return timeout * LOADING_TIMEOUTS if self.place["phase"] == LOADING else timeout
+        return timeout * LOADING_TIMEOUTS if self.place["phase"] in (LOADING, SCRIPT) else timeout
 
     def is_frozen(self, now: float, timeout: float) -> bool:
         # Loading may hold the interpreter's lock, which stops the heartbeat as well.

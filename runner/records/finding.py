@@ -18,7 +18,8 @@ def runs_below(top: Path, unreadable: Callable[[OSError], None]) -> Iterator[Pat
         if is_new and is_run:
             yield Path(folder)
         # A virtual environment has many folders and no runs.
-        entered = children if is_new and not is_run and "pyvenv.cfg" not in files else []
+        entered = children if is_new and "pyvenv.cfg" not in files else []
+        entered = [name for name in entered if name.startswith("fit-")] if is_run else entered  # A script's later fits.
         children[:] = sorted((name for name in entered if not name.startswith(".")), key=_in_order)
 
 

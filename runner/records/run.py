@@ -178,6 +178,8 @@ class Run:
                 self._findings.append(message)
             case "result":
                 self.summary |= message["summary"]
+            case "tested":
+                self.summary["metrics"] |= message["metrics"]
 
     def note(self, text: str) -> None:
         self._progress.warn_once(text)
@@ -194,7 +196,8 @@ class Run:
         if message:
             self.summary["error"] = message
             self.console.warn(f"Error: {message}")
-        refused, resumed = code == 2 and not self._recorded, self.job.earlier is not None
+        # A script may only evaluate, which makes no run.
+        refused, resumed = code in (0, 2) and not self._recorded, self.job.earlier is not None
         try:
             if refused and (resumed or not self.job.sweep):
                 self.folder.undo()  # Nothing ran, and the corrected command should find the folder as it was.
@@ -225,6 +228,8 @@ class Run:
         self.summary["experiment_hash"] = experiment_hash(self.job.config, self.summary)
         self.summary["settings"] = fixed_settings(self.job.config)
         self._encoding = facts["encoding"]
+        if facts.get("has_wandb_run") and self.job.choices.get("logger") == "wandb":  # The script's is the job's one.
+            self._tracker = Tracker({}, self._warn_of_logger)
 
     def _keep_restored_rate(self, facts: Config) -> None:
         """The checkpoint's optimizer brings its own, whatever a LightningModule asks for now."""

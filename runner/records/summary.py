@@ -92,8 +92,9 @@ def changed_inputs(summary: Config, facts: Config, config: Config) -> str | None
     """A message, if the first weights, the base model or the data in `facts` are not those that the run began with."""
     first, now = summary.get("init_fingerprint"), facts["init_fingerprint"]
     if first and now and first != now:
+        source = f"of init_from={config['init_from']}" if config["init_from"] else "that the script starts from"
         return (
-            f"The weights of init_from={config['init_from']} have changed since this run began: "
+            f"The weights {source} have changed since this run began: "
             f"their fingerprint was {first}, and is {now}.\nPut them back, or start a new run."
         )
     if difference := base_difference(summary, facts):

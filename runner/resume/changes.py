@@ -5,6 +5,7 @@ from typing import Any
 from runner.config.composition.compose import completed
 from runner.config.identity import LENGTH, differences, experiment_settings
 from runner.config.job import Job
+from runner.config.script import left_to_the_script
 from runner.config.secrets import spelt_as
 from runner.config.validate import schema_of
 from runner.contracts import Config
@@ -38,6 +39,9 @@ def carry_on(job: Job, stored: StoredRun) -> None:
     for group, key in (("scheduler", "total_steps"), ("scaling", "warmup_steps")):  # Unset, they follow the length.
         if key in config[group] and config[group][key] is None:
             config[group][key] = earlier[group].get(key)
+    for group, _, name in (key.rpartition(".") for key in left_to_the_script(config)):
+        ours, theirs = (one[group] if group else one for one in (config, earlier))
+        ours.update({name: theirs[name]} if name in theirs else {})
     if job.tasks and isinstance(node := job.tasks.get(stored.summary["choices"].get("task")), dict):
         config["task"], job.choices["task"], job.tasks = node, stored.summary["choices"]["task"], {}
     if "task_candidates" not in stored.summary:  # Its data has been built, and has settled what was unset.

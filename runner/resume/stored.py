@@ -14,6 +14,7 @@ from runner.config.composition.compose import Composer, completed
 from runner.config.composition.explain import explained
 from runner.config.identity import LENGTH, as_released, declared, is_layout, key_of, stored_monitor
 from runner.config.job import Job
+from runner.config.script import decided_settings, is_script, note_overridden
 from runner.config.secrets import stored_override
 from runner.config.validate import GROUPS
 from runner.contracts import Config
@@ -65,6 +66,8 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
         composed = composer.compose(overrides, config_name=STORED)
     job = composer.job(composed, adaptable=True)
     job.recorded["interpolations"] |= known
+    if is_script(job.config):
+        note_overridden(job.config, decided_settings(stored.config), decided_settings(job.config), ())
     job.choices = {
         **job.choices,
         **stored.summary["choices"],

@@ -54,6 +54,8 @@ class Assignment:
     """The keys under `batch` that the data's loaders decide, if it has any."""
     monitor: Config | None = None
     """As in `Job`."""
+    script: Config = field(default_factory=dict)
+    """In a script's training run: the `id` of its first fit, and whether this fit `is_settled` by an earlier start."""
     logs_replicas: bool = False
     """Whether their number may change, so that the history gives it."""
     run_folder: str | None = None

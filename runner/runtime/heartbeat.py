@@ -11,6 +11,7 @@ SIZE = _BEATS.size + _PLACE.size
 
 STARTING = "starting"
 LOADING = "loading the data and the model"
+SCRIPT = "running the script"
 
 
 class Heartbeat:

@@ -115,11 +115,16 @@ class Process:
             return value
         return self.shared(key, phase)
 
-    def ask(self, kind: str, phase: str, **content: Any) -> None:
-        """Wait until the supervisor has acted on this message, and so on all before it."""
+    def ask(self, kind: str, phase: str, **content: Any) -> Message:
+        """Wait until the supervisor has answered this message, and so has acted on all before it."""
         self.emit(kind, **content)
         with self.waiting(phase):
-            self._answers.get()
+            return self._answers.get()
+
+    def begin_again(self, assignment: Assignment) -> None:
+        """For a script's next fit, which is another run."""
+        self.assignment, self.step, self._notes = assignment, 0, set()
+        self._shared.clear()
 
     def train_with(self, members: list[Member]) -> None:
         """In an elastic run: these are the replicas now, and the first leads."""

@@ -1,6 +1,10 @@
 """A user's Lightning project, as overrides and under the stock Trainer."""
 
 import json
+import multiprocessing
+import os
+import runpy
+import sys
 from dataclasses import dataclass, field
 
 import pytest
@@ -104,3 +108,20 @@ def assert_as_stock(run, project):
         # Lightning keeps what it logs in float32.
         assert {name: run.metrics[name] for name in expected} == pytest.approx(expected, abs=1e-6)
     return history
+
+
+def run_script(folder, *arguments):
+    """As `python` would, in a fork of a process that has imported Lightning."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lightning.pytorch", __name__])
+    process = context.Process(target=_run_script, args=(folder, list(map(str, arguments))))
+    process.start()
+    process.join(180)
+    assert process.exitcode == 0
+
+
+def _run_script(folder, arguments):
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    sys.argv, sys.path[0] = arguments, os.path.dirname(arguments[0])
+    runpy.run_path(arguments[0], run_name="__main__")

@@ -28,7 +28,7 @@ def check_collectives(process: Process, group: Any, device: torch.device) -> Non
         if fault := probes.fault_in(received, expected):
             faults.setdefault(source, f"in {call}, {fault}")
 
-    direct, gathered = torch.zeros(2, size, count, device=device)
+    direct, gathered = torch.zeros(2, size, count, dtype=torch.float32, device=device)
     spread, summed = known(0, 0) * (rank == 0), known(rank, 0)
     with collective(process, "checking the links between replicas", device):
         dist.all_to_all_single(direct, torch.stack([known(rank, target) for target in range(size)]), group=group)
@@ -73,7 +73,7 @@ def time_links(process: Process, group: Any, device: torch.device) -> None:
 def _round_trips(other: int, group: Any, device: torch.device, values: int, times: int) -> tuple[float, str | None]:
     """The seconds of the quickest, and what was wrong with the last values to arrive."""
     rank, quickest = dist.get_rank(), float("inf")
-    ours, theirs = probes.known_values(rank, other, device, values), torch.zeros(values, device=device)
+    ours, theirs = probes.known_values(rank, other, device, values), torch.zeros(values, device=device).float()
     for _ in range(times):
         began = time.perf_counter()
         if rank < other:

@@ -40,6 +40,7 @@ from runner.config.identity import add_slicing, as_released, key_of, steps_overr
 from runner.config.job import Job
 from runner.config.places import local_path
 from runner.config.schema import Batch, Root
+from runner.config.script import decided_settings, is_script, note_overridden
 from runner.config.trainer_keys import equivalent
 from runner.config.validate import schema_of, schemas, validated
 from runner.contracts import Config
@@ -138,6 +139,7 @@ class Composer:
             def filled(loaders: Config) -> Config:
                 return length | {f"batch.{name}": loaders.get(name, USUAL[name]) for name in USUAL if name in unset}
 
+            as_composed = decided_settings(composed) if is_script(composed) else {}
             _write(composed, filled({}))
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
             folder = os.path.abspath(folder or local_path(str(composed.hydra.run.dir), "hydra.run.dir"))
@@ -154,8 +156,12 @@ class Composer:
         job = self._resolved_job(bare, composed, filled({}))
         job.chosen = chosen_settings(job, composed, self.loader, self.config_name, self._built_in)
         is_users = job.config["data"]["_target_"] not in schemas()
+        if as_composed:
+            is_stored = job.config["model"]["overridden"] is not None
+            usual = as_composed if is_stored else decided_settings(_defaults())
+            note_overridden(job.config, usual, as_composed, list(map(key_of, overrides)))
         # Usually the run's own processes take the loaders' settings, which saves building the data twice.
-        if batch["size"] == "loader" or (is_users and self._needs_loader(composed, job.config, unset)):
+        elif batch["size"] == "loader" or (is_users and self._needs_loader(composed, job.config, unset)):
             loaders = self._loader_batches.of(
                 lambda tried: self._resolved_job(job, deepcopy(composed), filled(tried)), batch["size"] == "loader"
             )
@@ -239,12 +245,16 @@ class Composer:
 
 def completed(config: Config) -> Config:
     """With each of the engine's settings that `config` lacks, being from an earlier release."""
-    defaults = as_released("", yaml.safe_load((_built_in() / f"{PRIMARY}.yaml").read_bytes()))
+    defaults = as_released("", _defaults())
     added = {key: value for key, value in defaults.items() if key in Root.model_fields and key not in config}
     for key in ("batch", "trainer", "debug"):
         if isinstance(config.get(key), dict):
             added[key] = defaults[key] | config[key]
     return config | added
+
+
+def _defaults() -> Config:
+    return dict(yaml.safe_load((_built_in() / f"{PRIMARY}.yaml").read_bytes()))
 
 
 def _setting(composed: DictConfig, key: str) -> Any:

@@ -10,6 +10,7 @@ from runner.engine.build import learners, optimizers, slicing
 from runner.engine.build.compiling import compile_model
 from runner.engine.build.experiment import Experiment
 from runner.engine.build.length import evaluation_plans, final_length, training_batches
+from runner.engine.build.live import Live
 from runner.engine.build.models import batch_norm_warnings, described_base, max_norm_weights
 from runner.engine.build.recomputation import NO_BLOCKS, checkpoint_blocks
 from runner.engine.build.sources import datamodule_of, datasets
@@ -40,25 +41,28 @@ from runner.runtime.process import Process
 MAX_RESIDENT_BYTES = 2**29
 
 
-def build_experiment(process: Process) -> Experiment:
+def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     assignment, config = process.assignment, dict(process.assignment.config)
     trainer, seed, mode = config["trainer"], config["seed"], assignment.mode
     device = machine.choose_device(trainer["accelerator"], process)
     machine.set_kernels(config, process)
     strategy = Batching.of(config).strategy
     is_sharded = strategy.shards_model and len(assignment.members) > 1
-    precision = Precision(trainer["precision"], device)
+    precision = Precision(trainer["precision"], device, bool(live))
     # A model that is to be sharded may not fit the device, so it is built and tried on the host.
-    as_built = Precision(trainer["precision"], torch.device("cpu")) if is_sharded else precision
+    as_built = Precision(trainer["precision"], torch.device("cpu"), bool(live)) if is_sharded else precision
 
-    seed_all(seed, device)
-    source = datasets(config, not assignment.tasks, assignment.unset, **mode.data_arguments)
+    if not live:  # A script draws on from where it is.
+        seed_all(seed, device)
+    source = datasets(config, not assignment.tasks, assignment.unset, live, **mode.data_arguments)
     if "size" in assignment.unset:  # A loader may have set it.
         check(config, allow_idle=not mode.only_trains)
     data = Data(source)
     batches = training_batches(config, source, data)
 
-    learner, monitor, built_dtype, facts = learners.build_learner(config, process, source, data, batches, as_built)
+    learner, monitor, built_dtype, facts = learners.build_learner(
+        config, process, source, data, batches, as_built, live
+    )
     if slices := slicing.slices_for_batch_norm(learner.module, config, assignment.unset, batches):
         config["batch"], facts["slices_follow_batch_norm"] = config["batch"] | {"slices": slices}, True
         check(config, allow_idle=True)
@@ -77,11 +81,13 @@ def build_experiment(process: Process) -> Experiment:
 
     seed_all(seed, device)
     own = getattr(learner, "callbacks", [])
-    callbacks = learners.configured_callbacks(config, own)
-    everyone, has_hooks = [*callbacks, *own], bool(callbacks) or learner.has_hooks
+    callbacks = learners.configured_callbacks(config, own, live.callbacks if live else [])
+    everyone, has_hooks = [*callbacks, *own], bool(callbacks or live) or learner.has_hooks
     learner.keeps_outputs = hooks.takes(learner.module, everyone, "on_train_batch_end", 0)
     calendar, steps, epochs = final_length(config, source, learner, batches, everyone)
     config["scheduler"] = optimizers.with_horizon(config["scheduler"], steps)
+    if live and assignment.folder and not start.checkpoint and not mode.evaluates:
+        live.begin(start, calendar, trainer["max_steps"])
     if mode.traced_steps:  # The schedule keeps the full run's horizon.
         steps, contributor.tracer = min(steps, mode.traced_steps), Tracer(process, learner, data)
 
@@ -93,6 +99,7 @@ def build_experiment(process: Process) -> Experiment:
     is_whole = evaluator.keeps_changes = choice.slicing == "networks" and strategy.lets_slices_meet
     batches.collates_whole = is_whole and not data.train.is_read_in_bulk
     warnings = [*(source.warnings if isinstance(source, Loaded) else ()), *[NO_BLOCKS] * (bool(setting) > recomputes)]
+    warnings += slicing.choose_collation(config, batches, source, state)
     warnings += evaluator.memory.foresee(getattr(learner, "task", None), data, scored_splits)
     if steps and not trainer["sync_batchnorm"]:
         warnings += batch_norm_warnings(contributor, batches, batching.recipe, is_whole)
@@ -133,6 +140,7 @@ def build_experiment(process: Process) -> Experiment:
         is_whole=is_whole,
         probes_model=choice.probes_model,
         findings=facts,
+        live=live,
     )
     if device.type != "cpu":
         _use_the_gpu(experiment, recomputes)

@@ -9,6 +9,7 @@ from pytorch_lightning import LightningDataModule
 from runner.config.batching import Batching
 from runner.contracts import Config
 from runner.engine.audit.auditor import Auditor, has_custom_layers
+from runner.engine.build.live import Live
 from runner.engine.build.sources import datamodule_of, draw_loader_seeds
 from runner.engine.checkpoint.origin import Origin
 from runner.engine.data.calendar import Calendar
@@ -59,6 +60,7 @@ class Experiment:
     """Whether batch.slicing=auto chose `step` after a probe of the model, which training must then repeat."""
     findings: Config
     """The `facts` that building it brought to light."""
+    live: Live | None = None
 
     def __post_init__(self) -> None:
         self.learner, self.device = self.contributor.learner, self.precision.device

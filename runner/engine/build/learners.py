@@ -11,6 +11,7 @@ from runner.config.build import build, locate, parameters
 from runner.contracts import Config, Task
 from runner.engine.build import optimizers
 from runner.engine.build.length import Length
+from runner.engine.build.live import Live
 from runner.engine.build.models import build_model, convert, lazy_layers, materialize
 from runner.engine.build.sources import datamodule_of, draw_loader_seeds, own_module
 from runner.engine.data.loader import Batches
@@ -32,7 +33,7 @@ TASK = "configured_task"
 
 
 def build_learner(
-    config: Config, process: Process, source: Any, data: Data, batches: Batches, precision: Precision
+    config: Config, process: Process, source: Any, data: Data, batches: Batches, precision: Precision, live: Live | None
 ) -> tuple[Learner, Monitor, torch.dtype, Config]:
     """The learner in `precision`, its monitor, the dtype in which its model was built, and facts for the summary."""
     trainer, choices = config["trainer"], dict[str, str]()
@@ -54,17 +55,20 @@ def build_learner(
     arguments = {name: find() for name, find in offers.items() if name in unset}
     given = {name: arguments.get(name) for name in ("input_shape", "num_outputs")}
     facts: Config = {"choices": choices, "model_arguments": given}
-    seed_all(config["seed"], precision.device)  # So that a model starts as it does after torch.manual_seed(seed).
-    model: Any = own_module(config, source)
+    if not live:  # So that a model starts as it does after torch.manual_seed(seed).
+        seed_all(config["seed"], precision.device)
+    model: Any = live.module if live else own_module(config, source)
     if model is None:
         model = build_model(config["model"], data, config["batch"]["slicing"], **arguments)
     learner: Learner
     if is_lightning(model):
-        proxy, length = TrainerProxy(model), Length.of(trainer, batches.plan, {0: trainer["accumulate_grad_batches"]})
+        proxy = TrainerProxy(model, live and live.trainer)
+        proxy.show_devices(live.devices if live else 1)
+        length = Length.of(trainer, batches.plan, {0: trainer["accumulate_grad_batches"]})
         proxy.set_length(length.steps, length.calendar)
         proxy.describe(trainer, getattr(source, "given", {}), process.assignment.folder)
         proxy.datamodule = datamodule_of(source)
-        learner = LightningLearner(model, proxy, process, data.splits, model is own_module(config, source))
+        learner = LightningLearner(model, proxy, process, data.splits, model is getattr(source, "source", None))
         facts["unused_settings"] = [] if TASK in arguments else ["task.loss", "task.metrics", "task.class_weights"]
     else:
         learner = TaskLearner(model, task(), partial(optimizers.configure, config, Batching.of(config).recipe))
@@ -75,8 +79,10 @@ def build_learner(
             batch = precision.prepare(batches.whole(work := batches.work(0)))
         draw_loader_seeds(source, ["train"])
         materialize(learner, batch, work.rows, precision)
+    if scripts_own := live and not process.assignment.monitor and live.monitor():
+        process.assignment.monitor = scripts_own
     monitor = choose_monitor(config, process.assignment, learner, data, precision, datamodule_of(source))
-    if isinstance(learner, LightningLearner):
+    if isinstance(learner, LightningLearner) and not live:
         facts["monitor_guessed"] = bool(monitor.name) and not config["task"].get("monitor_mode")
     return learner, monitor, built_dtype, facts
 
@@ -86,6 +92,7 @@ def choose_optimizer(learner: Learner, config: Config, facts: Config) -> None:
     module, batching = learner.module, Batching.of(config)
     if isinstance(learner, LightningLearner) and hooks.overrides(module, "configure_optimizers"):
         own = adopt(learner, batching)
+        learner.proxy.show_devices(1)
         facts |= {
             "lr": rate_of(own, "initial_lr"),
             "unused_settings": [*facts["unused_settings"], "optimizer", "scheduler"],
@@ -96,10 +103,11 @@ def choose_optimizer(learner: Learner, config: Config, facts: Config) -> None:
     optimizers.choose_sparsity(module, [locate("optimizer", config["optimizer"])])
 
 
-def configured_callbacks(config: Config, modules_own: list[Any]) -> list[Any]:
+def configured_callbacks(config: Config, modules_own: list[Any], scripts: list[Any]) -> list[Any]:
     named = {
         f"callbacks.{name}": build(f"callbacks.{name}", callbacks.with_numbered_epochs(node))
         for name, node in config["callbacks"].items()
     }
+    callbacks.refuse_unservable({f"The script's {type(one).__name__}": one for one in scripts})
     callbacks.refuse_unservable(named | {f"The module's {type(one).__name__}": one for one in modules_own})
-    return [*named.values(), *([Timer(limit)] if (limit := config["trainer"]["max_time"]) else [])]
+    return [*scripts, *named.values(), *([Timer(limit)] if (limit := config["trainer"]["max_time"]) else [])]

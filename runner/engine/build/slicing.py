@@ -8,10 +8,11 @@ import torch
 from pytorch_lightning.callbacks import ModelPruning
 from pytorch_lightning.core.hooks import DataHooks
 from torch import nn
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert
 
 from runner.config.batching import DEFAULT_SLICES, Batching
 from runner.contracts import Config, Recipe, Strategy
+from runner.engine.data.cutting import NotRows, find_cut
 from runner.engine.data.loader import Batches, Work
 from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.datamodule import Loaded
@@ -63,6 +64,24 @@ def choose(
     if refuses:
         refuse_unserved(choice.slicing, requirement, choice.cause, Batching.of(config).strategy)
     return choice
+
+
+def choose_collation(config: Config, batches: Batches, source: Any, state: TrackedState) -> list[str]:
+    """Settles batch.collate, which matters only to the user's own collate function under `step`. Returns warnings."""
+    batch, warnings = config["batch"], []
+    if batch["collate"] != "slices" and batch["slicing"] == "step" and _has_own_collate(batches.split.dataset, source):
+        before = state.snapshot()
+        try:
+            batches.cut = find_cut(batches.split)
+        except Exception as error:  # The first step raises it again if it is a fault in the user's code.
+            cause = "cannot be cut into rows" if isinstance(error, NotRows) else f"failed ({first_line(error)})"
+            text = f"A trial batch of your collate function {cause}, so it can only be given one slice at a time."
+            if batch["collate"] == "whole":
+                raise InputError(f"{text}\nSet batch.collate=slices or batch.slicing=networks.") from error
+            warnings = [f"{text}\nIf it mixes rows, set batch.slicing=networks. Otherwise set batch.collate=slices."]
+        before.restore()
+    config["batch"] = batch | {"collate": "whole" if batches.cut else "slices"}
+    return warnings
 
 
 def slices_for_batch_norm(module: nn.Module, config: Config, unset: Collection[str], batches: Batches) -> int | None:
@@ -167,6 +186,6 @@ def refuse_unserved(slicing: str, requirement: str | None, cause: str | None, st
 def _has_own_collate(dataset: Any, source: Any) -> bool:
     if isinstance(source, Loaded):
         transfers = any(overrides(source.source, name, DataHooks) for name in TRANSFER_HOOKS)
-        return transfers or source.loaders["train"].collate_fn is not default_collate
+        return transfers or source.loaders["train"].collate_fn not in (default_collate, default_convert)
     is_built_in = comes_from(type(dataset), "runner")
     return not is_built_in and getattr(dataset, "collate_fn", default_collate) is not default_collate

@@ -14,17 +14,24 @@ from runner.config.build import build, locate
 from runner.config.composition.loader_batch import USUAL
 from runner.config.secrets import revealed
 from runner.contracts import Config
+from runner.engine.build.live import Live
 from runner.engine.data.splits import kind_of
 from runner.engine.data.streams import Reading, Stream
 from runner.engine.device.digests import digest
 from runner.engine.device.randomness import seed_all
-from runner.engine.lightning.datamodule import GivenLoaders, Loaded
+from runner.engine.lightning.datamodule import GivenLoaders, Loaded, Streaming
 from runner.engine.lightning.effects.attributes import engine_attributes
+from runner.engine.lightning.hooks import names_in, overrides
 from runner.engine.lightning.loaders import flattened
+from runner.engine.lightning.replacements import replace
+from runner.engine.lightning.trainer_proxy import TrainerProxy
 from runner.engine.state.snapshot import Snapshot
+from runner.errors import InputError
 
 
-def datasets(config: Config, task_is_chosen: bool, unset: Collection[str] = (), **offered: Any) -> Any:
+def datasets(
+    config: Config, task_is_chosen: bool, unset: Collection[str] = (), live: Live | None = None, **offered: Any
+) -> Any:
     """What the target returns, with a LightningDataModule opened into its data sets, and streams given numbers.
 
     Its loaders' own settings take the place of the `unset` keys of `config["batch"]`.
@@ -36,6 +43,8 @@ def datasets(config: Config, task_is_chosen: bool, unset: Collection[str] = (), 
     def follow(loaders: Config) -> None:
         settle({name: value for name, value in {"slices": None, **loaders}.items() if name in unset})
 
+    if live:
+        return _scripts_data(live, follow, partial(_stream, config))
     source = source_of(config, task_is_chosen, **offered)
     if has_loaders(source):
         loaded = Loaded(source, follow, partial(_stream, config))
@@ -51,6 +60,34 @@ def datasets(config: Config, task_is_chosen: bool, unset: Collection[str] = (), 
             if isinstance(dataset, IterableDataset):
                 source[split] = _stream(config, split, dataset, getattr(dataset, "collate_fn", default_collate), 0)
     return source
+
+
+def _scripts_data(live: Live, follow: Callable[[Config], None], streaming: Streaming) -> Loaded:
+    source = live.module if live.datamodule is None else live.datamodule
+    proxy, set_up, key = TrainerProxy(script=live.trainer), source.setup, type(source).__qualname__
+    # Code that deals the rows to the ranks by itself gives all of them to a world of one.
+    read = names_in([source], ["setup", "train_dataloader", "val_dataloader"])
+    if not ("DistributedSampler" in read or ("world_size" in read and read & {"global_rank", "local_rank"})):
+        proxy.show_devices(live.devices)
+
+    def follow_all_devices(settings: Config) -> None:
+        if "size" not in settings and live.devices > 1:
+            raise InputError(
+                f"The script's Trainer asks for {live.devices} devices, and its loader makes its own batches, which "
+                "cannot be joined.\nAsk for one device, and make those batches as large as all devices' together."
+            )
+        follow(settings | {name: settings[name] * live.devices for name in settings.keys() & {"size"}})
+
+    def set_up_and_restore(stage: str) -> None:
+        set_up(stage)
+        if key in (checkpoint := live.read_checkpoint()):  # type: ignore[misc]
+            source.load_state_dict(checkpoint[key])
+
+    if live.ckpt_path and source is live.datamodule and overrides(source, "load_state_dict", LightningDataModule):
+        replace(source, "setup", set_up_and_restore)
+    loaded = Loaded(source, follow_all_devices, streaming, proxy, live.loaders)
+    proxy.show_devices(1)
+    return loaded
 
 
 def loader_batch(config: Config, task_is_chosen: bool) -> Config:

@@ -6,16 +6,19 @@ from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from runner.engine.data.cutting import Cut, NotRows
 from runner.engine.data.splits import Split
 from runner.engine.data.streams import Stream
 from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import move_all
+from runner.errors import RunError
 from runner.internals.lightning import failing_on_stop
 from runner.plan import Plan, Rows
 from runner.progress import doing
@@ -76,6 +79,9 @@ class Batches(Dataset[dict[int, Any]]):
         """Entered while a batch's rows are read."""
         self.collates_whole = False
         """Whether a slice's rows are fetched as a list, for `whole` to make one batch of."""
+        self.cut: Cut | None = None
+        """If set, a slice is cut from the whole collated batch."""
+        self._parts: dict[tuple[int, int, int], Any] = {}
         self.data_changes = 0
         self.is_sequential = isinstance(split.dataset, Stream)
         """Whether a batch may be read only when its turn has come."""
@@ -163,9 +169,24 @@ class Batches(Dataset[dict[int, Any]]):
 
     @failing_on_stop
     def _fetch(self, rows: Rows, number: int, index: int) -> Any:
+        if self.cut:
+            if (key := (self.data_changes, number, index)) not in self._parts:
+                self._parts = {(*key[:2], at): part for at, part in enumerate(self._cut_whole(self.cut, number))}
+            return self.encoded(self._parts.pop(key))
         seed = derive(self.seed, Purpose.FETCH, number, index)
         with self.reading(number):
             return self.split.items(rows, seed) if self.collates_whole else self.encoded(self.split.fetch(rows, seed))
+
+    def _cut_whole(self, cut: Cut, number: int) -> list[Any]:
+        batch = self.whole(work := self.work(number))
+        ends = accumulate(map(len, work.slices), initial=0)
+        try:
+            return [cut(batch, range(*pair), work.rows) for pair in pairwise(ends)]
+        except NotRows:
+            raise RunError(
+                f"Batch {number + 1}, as your collate function made it, cannot be cut into its {work.rows} rows.\n"
+                "Set batch.slicing=networks, or batch.collate=slices to collate each slice by itself."
+            ) from None
 
 
 class Epochs:

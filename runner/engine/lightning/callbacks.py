@@ -65,3 +65,10 @@ def planned_for_length(everyone: Sequence[Any], module: LightningModule) -> str 
     if "trainer" in read and (names := read & {"max_epochs", "max_steps", "estimated_stepping_batches"}):
         return f"configure_optimizers has planned its learning rate by trainer.{min(names)}"
     return None
+
+
+def keep_checkpoint_folders(trainer: Any, checkpoint: Mapping[str, Any]) -> None:
+    """A restarted script has a new version or date in its folders, where ModelCheckpoint would forget its best."""
+    for one in trainer.checkpoint_callbacks:
+        if isinstance(one, callbacks.ModelCheckpoint) and (state := checkpoint["callbacks"].get(one.state_key)):
+            one.dirpath = state["dirpath"]

@@ -53,8 +53,18 @@ class GivenLoaders(DataHooks):
 class Loaded(Splits):
     """The splits of `source`, a LightningDataModule or a LightningModule that has loaders of its own."""
 
-    def __init__(self, source: Any, follow: Callable[[Config], None], streaming: Streaming) -> None:
-        """`follow` is given the loaders' own values for the keys under `batch`, before any stream is read."""
+    def __init__(
+        self,
+        source: Any,
+        follow: Callable[[Config], None],
+        streaming: Streaming,
+        proxy: TrainerProxy | None = None,
+        passed: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`follow` is given the loaders' own values for the keys under `batch`, before any stream is read.
+
+        Loaders that a script has `passed` to `fit` come before the source's own, and nothing is set up for a test.
+        """
         self.source, self._follow, self._streaming = source, follow, streaming
         self.was_split_again = self.has_other_layers = self.makes_own_batches = False
         self.sampled: Sampled | None = None
@@ -64,16 +74,20 @@ class Loaded(Splits):
         """What each of the source's methods returned."""
         self.loaders: dict[str, Loader] = {}
         """By split. Of combined loaders, the first."""
-        source.trainer = self.proxy = TrainerProxy()
+        source.trainer = self.proxy = proxy or TrainerProxy()
         prepare_once(source)
         self.warnings: list[str] = []
         datasets: dict[str, Any] = {}
         first_state = host_state()
-        for stage, kinds in STAGES.items():
-            if wanted := [kind for kind in kinds if overrides(source, f"{kind}_dataloader", DataHooks)]:
+        for stage, kinds in STAGES.items() if passed is None else [("fit", STAGES["fit"])]:
+            own = [kind for kind in kinds if overrides(source, f"{kind}_dataloader", DataHooks)]
+            if own or passed is not None:
                 source.setup(stage) if stage == "fit" else self._set_up_for_testing(first_state)
-            for kind in wanted:
-                if (given := getattr(source, f"{kind}_dataloader")()) is not None:
+            for kind in kinds:
+                given = (passed or {}).get(kind)
+                if given is None and kind in own:
+                    given = getattr(source, f"{kind}_dataloader")()
+                if given is not None:
                     self.given[kind] = given
                     datasets |= self._open(kind, given)
         replace(source, "teardown")  # Its data sets serve until the process ends.

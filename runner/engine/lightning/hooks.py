@@ -8,6 +8,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule
 
+from runner.engine.lightning.replacements import Replacement
 from runner.engine.state.code import comes_from, loads_argument, names_read, names_written
 from runner.errors import InputError
 
@@ -24,6 +25,9 @@ LIBRARIES = ("pytorch_lightning", "lightning_fabric", "lightning_utilities", "to
 
 
 def overrides(instance: Any, name: str, base: type = LightningModule) -> bool:
+    own = getattr(instance, "__dict__", {}).get(name)
+    if (own.displaced if isinstance(own, Replacement) else own) is not None:
+        return True
     method = getattr(type(instance), name, None)
     # In a program that calls runner.load, the package lightning keeps its own copies of the base classes.
     return method is not getattr(base, name, None) and not comes_from(method, "lightning.pytorch.core")
@@ -75,7 +79,7 @@ def follow_evaluation(module: LightningModule, callbacks: Sequence[Any], is_whol
     It does if it sets what is read later, or reads a metric's value so far.
     """
     for hook in EVALUATION_BATCH_HOOKS:
-        if overrides(module, hook) or any(hook in vars(one) or overrides(one, hook, Callback) for one in callbacks):
+        if overrides(module, hook) or any(overrides(one, hook, Callback) for one in callbacks):
             return True
     read = names_in_hooks(module, callbacks) | names_in([module], ["training_step"] * is_whole)
     steps = ("validation_step", "test_step")

@@ -36,6 +36,8 @@ def is_lightning(model: nn.Module) -> bool:
 class LightningLearner:
     summed = keeps_outputs = evaluates_in_order = gave_loss_weight = False
     output: Any = None
+    on_logged: Callable[..., None] | None = None
+    """Is told whether the steps were training, and what `merge_reports` returns."""
 
     def __init__(
         self, module: LightningModule, proxy: TrainerProxy, process: Process, splits: Collection[str], is_set_up: bool
@@ -126,7 +128,10 @@ class LightningLearner:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         if any("stops" in report.extra for report in reports):
             self.module.trainer.should_stop = True
-        return self.effects.merge_reports(reports, split is None, ends_epoch)
+        logged = self.effects.merge_reports(reports, split is None, ends_epoch)
+        if self.on_logged:
+            self.on_logged(split is None, *logged)
+        return logged
 
     def roots(self) -> Mapping[str, Any]:
         return {"self": self.module}

@@ -16,6 +16,9 @@ REPLACED = (
 class Replacement:
     def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         self._owner, self._name = owner, name
+        earlier = vars(owner).get(name)
+        self.displaced: Any = earlier.displaced if isinstance(earlier, Replacement) else earlier
+        """A method that the user has put on this one object, as LightningCLI does with configure_optimizers."""
         self.__wrapped__ = function  # Lightning looks there to see whether a hook is overridden.
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -28,3 +31,10 @@ class Replacement:
 def replace(owner: Any, name: str, function: Callable[..., Any] = lambda *_, **__: None) -> None:
     assert name in REPLACED
     vars(owner)[name] = Replacement(owner, name, function)
+
+
+def put_back(owner: Any) -> None:
+    attributes = vars(owner)
+    for name in [name for name in REPLACED if isinstance(attributes.get(name), Replacement)]:
+        if (displaced := attributes.pop(name).displaced) is not None:
+            attributes[name] = displaced

@@ -35,7 +35,12 @@ class TrainerProxy:
     datamodule: Any = None
     loggers: tuple[Any, ...] = (logger,)
 
-    def __init__(self, module: LightningModule | None = None) -> None:
+    def __init__(self, module: LightningModule | None = None, script: Any = None) -> None:
+        """`script` is a script's own Trainer, which answers until the engine has one."""
+        self._script, self._limits = script, dict[str, Any]()
+        if script is not None:
+            self._limits = {name: getattr(script, name) for name in ("max_epochs", "max_steps")}
+            self.logger, self.loggers, self.fast_dev_run = script.logger, script.loggers, script.fast_dev_run
         self.set_length(0, Calendar(1, {}))
         self.split = "train"
         self.place: tuple[int, int] | None = None
@@ -55,12 +60,21 @@ class TrainerProxy:
         for kind, name in {"train": "train_dataloader", "val": "val_dataloaders", "test": "test_dataloaders"}.items():
             known[name] = loaders.get(kind)
         precision = f"{settings['precision']}-true" if isinstance(settings["precision"], int) else settings["precision"]
-        vars(self).update(known, precision=precision, default_root_dir=folder or ".", log_dir=folder or ".")
+        limits = {name: settings[name] for name in ("max_epochs", "max_steps") if settings[name] is not None}
+        self._limits |= limits
+        vars(self).update(known | limits, precision=precision)
+        for name in ("default_root_dir", "log_dir"):
+            vars(self)[name] = getattr(self._script, name) if self._script else folder or "."
+
+    def show_devices(self, count: int) -> None:
+        """Outside its steps, a script's code may work out its batch or schedule for the devices that it asks for."""
+        self.world_size = self.num_devices = count
 
     def set_length(self, total_steps: int, calendar: Calendar) -> None:
         self.max_steps = self.estimated_stepping_batches = total_steps
         self.calendar, self.num_training_batches = calendar, calendar.batches_per_epoch
         self.max_epochs = math.ceil(calendar.batches_in(total_steps) / calendar.batches_per_epoch)
+        vars(self).update(self._limits)
 
     @property
     def global_step(self) -> int:
@@ -103,6 +117,8 @@ class TrainerProxy:
         self.wants_to_stop |= bool(value)
 
     def of_the_trainer(self, name: str) -> Any:
+        if self.real is None and self._script is not None:
+            return getattr(self._script, name)
         if self.real is None:
             raise Unavailable(
                 f"trainer.{name} is not there while the model is built, nor on a parameter server's workers.\n"

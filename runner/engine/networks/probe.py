@@ -23,6 +23,7 @@ from runner.engine.lightning.effects.attributes import engine_attributes
 from runner.engine.networks.network import Call, Swaps, swapped
 from runner.engine.state.calls import outline, replace_tensors
 from runner.engine.state.snapshot import PLAIN, Snapshot
+from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.rewrites import WriteSpy, storage_of
 from runner.errors import first_line
 from runner.internals.torch import Dropout, NormBase, custom_function, has_global_hooks, has_hooks, own_buffers, version
@@ -70,7 +71,7 @@ def probe(call: Call, slices: Sequence[range], watched: Any = None) -> Verdict:
     if any(has_hooks(layer) for layer in call.layers[1:]) or (call.layers[1:] and has_global_hooks()):
         return Verdict(HOOKS)
     try:
-        with own_randomness(), torch.compiler.set_stance("force_eager"):
+        with own_randomness(), SliceCalls(counts=False), torch.compiler.set_stance("force_eager"):
             return Probe(call, watched).verdict(slices)
     except torch.OutOfMemoryError:  # That depends on the device, and a verdict must not.
         raise

@@ -19,7 +19,9 @@ TRUE_TYPES: dict[int | str, torch.dtype] = {64: torch.float64, "bf16-true": torc
 
 
 class Precision:
-    def __init__(self, precision: int | str, device: torch.device) -> None:
+    def __init__(self, precision: int | str, device: torch.device, keeps_types: bool = False) -> None:
+        """With `keeps_types`, as in Lightning, no float becomes a float32: a script may have chosen its own types."""
+        self._keeps_types = keeps_types and precision not in TRUE_TYPES
         self.name = f"{precision}-true" if isinstance(precision, int) else precision
         self.device = device
         self.dtype = TRUE_TYPES.get(precision, torch.float32)
@@ -35,7 +37,7 @@ class Precision:
         return apply_to_collection(batch, Tensor, self._prepare)
 
     def _prepare(self, tensor: Tensor) -> Tensor:
-        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        dtype = self.dtype if tensor.is_floating_point() and not self._keeps_types else tensor.dtype
         is_ready = tensor.device == self.device and dtype == tensor.dtype
         return tensor if is_ready else to_device(tensor, self.device, dtype)
 

@@ -75,7 +75,8 @@ class Checkpoints:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.filename == Path(BEST).stem:
                 vars(callback)["file_exists"] = partial(_is_taken, callback, self.folder.resolve())
-        self.between_steps = BetweenSteps(self.experiment, trainer)
+        learner = self.experiment.learner
+        self.between_steps = BetweenSteps(trainer, learner.module, learner.model, learner.untracked)
         if self._restored is not None:
             self._restore_our_part(trainer, self._restored, self._step)
         if self.process.is_leader:
@@ -98,14 +99,8 @@ class Checkpoints:
         self.recorder.totals.update(state["totals"])
         self.experiment.probes_model = state.get("probes_model", False)
         trainer.callback_metrics.update(state["callback_metrics"])
-        buffers = self.experiment.contributor.buffers.current()
-        for name, value in state["unstored_buffers"].items():
-            if name in buffers and buffers[name].shape == value.shape:
-                buffers[name].copy_(value)
-            elif self._slicer:  # A whole step may have made or resized it. In a slice it is a cache, which fills again.
-                owner, _, key = name.rpartition(".")
-                layer = self.experiment.module.get_submodule(owner)
-                layer.register_buffer(key, value.to(self.experiment.device, copy=True), persistent=False)
+        # A whole step may have made or resized one. In a slice it is a cache, which fills again.
+        restore_unstored_buffers(self.experiment.module, state["unstored_buffers"], may_add=bool(self._slicer))
 
     def restore_what_hooks_left(self) -> None:
         """After on_train_start, in which a module often sets such things to their first values."""
@@ -165,11 +160,15 @@ class Checkpoints:
         if paths[-1].name != BEST:
             self._saved = time.monotonic()
 
+    def present(self, trainer: pl.Trainer) -> dict[str, Any]:
+        checkpoint = lightning.dump(trainer)
+        if self.process.is_leader or self.experiment.is_sharded or self.process.regroups:
+            checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
+        return hparams.split_objects(checkpoint)[0]
+
     def for_a_newcomer(self, trainer: pl.Trainer) -> dict[str, Any]:
         """This moment, in the form that `share_origin` takes up."""
-        checkpoint = lightning.dump(trainer)
-        checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
-        return {"checkpoint": hparams.split_objects(checkpoint)[0], "weights": None, "best": self.best}
+        return {"checkpoint": self.present(trainer), "weights": None, "best": self.best}
 
     def _write(self, paths: list[Path], checkpoint: dict[str, Any]) -> None:
         """On the leader, perhaps in another thread."""
@@ -198,7 +197,7 @@ class Checkpoints:
             "callback_metrics": dict(trainer.callback_metrics),
             "unstored_buffers": {name: value for name, value in buffers.items() if name not in stored},
             "layer_settings": self._attributes(),
-            "between_steps": self.between_steps.capture(),
+            "between_steps": self.between_steps.capture(self.experiment),
             "networks": self._slicer and self._slicer.state(),
             "pruned": pruning.capture(experiment.module) if self._slicer else {},
             "probes_model": experiment.probes_model,
@@ -266,6 +265,16 @@ class Checkpoints:
             if path > step_checkpoint(self.folder, step):
                 rename(path, path.with_suffix(".damaged"))
         shard_files.remove_unused(self.folder / CHECKPOINTS)
+
+
+def restore_unstored_buffers(module: pl.LightningModule, saved: dict[str, Any], may_add: bool) -> None:
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    for name, value in saved.items():
+        if name in buffers and buffers[name].shape == value.shape:
+            buffers[name].copy_(value)
+        elif may_add:
+            owner, _, key = name.rpartition(".")
+            module.get_submodule(owner).register_buffer(key, value.to(module.device, copy=True), persistent=False)
 
 
 def _is_taken(callback: ModelCheckpoint, folder: Path, name: str, trainer: pl.Trainer) -> bool:

@@ -15,7 +15,7 @@ from runner.engine.data.splits import kind_of
 from runner.engine.device.randomness import generator_states, own_randomness, set_generator_states
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Generator
-from runner.engine.lightning.hooks import follow_evaluation
+from runner.engine.lightning.hooks import follow_evaluation, names_in
 from runner.engine.step.logger_calls import carried_by
 from runner.engine.trainer.recorder import Recorder
 
@@ -34,6 +34,8 @@ class Evaluation:
         self.validated = [split for split in experiment.scored_splits if kind_of(split) == "val"]
         self.tested = [split for split in experiment.scored_splits if split not in self.validated]
         self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks, experiment.is_whole)
+        if experiment.live:  # Only the first replica has the script's loggers.
+            self._by_slice |= bool(names_in([experiment.module], ["validation_step"]) & {"logger", "loggers", "wandb"})
         experiment.learner.evaluates_in_order = self._by_slice
         self._parts: dict[tree.Span, Scores] = {}
         self._generator = Generator(experiment.config["trainer"]["generation"], self._evaluator)

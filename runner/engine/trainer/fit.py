@@ -6,17 +6,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning.callbacks import StochasticWeightAveraging, Timer
 
 from runner.engine.build import slicing
+from runner.engine.build.live import Live
 from runner.engine.checkpoint.files import save
 from runner.engine.data.calendar import Place
 from runner.engine.data.loader import Epochs, Work
 from runner.engine.device.digests import digest_on_device, fingerprint
+from runner.engine.device.randomness import generator_states, seed_all, set_generator_states
 from runner.engine.lightning.callbacks import of_kind
 from runner.engine.networks.graphs import NetworkExecutor
 from runner.engine.networks.slicer import Slicer
 from runner.engine.state import pruning
+from runner.engine.state.plain import freeze, thaw
 from runner.engine.trainer.checkpoints import Checkpoints
 from runner.engine.trainer.consistency import EVERY_N_STEPS, compare_replicas
 from runner.engine.trainer.hooks import Calling, Recording
@@ -31,6 +35,7 @@ from runner.internals import lightning
 from runner.records.folder import WEIGHTS
 from runner.records.tables import write_table
 from runner.schedule import is_audited
+from runner.seeds import Purpose, derive
 
 
 class Interrupted(Exception):
@@ -75,11 +80,11 @@ class Fit:
         """That of the next batch."""
         self._works = Epochs(strategy.stream(self.checkpoints.remaining_batches()), experiment.plan.steps_per_epoch)
         validation = evaluation.loaders(evaluation.validated)
+        # ModelCheckpoint never deletes the file that a fit was resumed from.
+        path = ((experiment.live and experiment.live.ckpt_path) or "resumed") if strategy.checkpoint else None
         try:
             with profiled(experiment):
-                trainer.fit(
-                    experiment.module, self._works, validation, ckpt_path="resumed" if self.first_step else None
-                )
+                trainer.fit(experiment.module, self._works, validation, ckpt_path=path)
         except Interrupted:
             strategy.finish_storing()
             return strategy.recording(lambda: self._report(complete=False))
@@ -88,6 +93,8 @@ class Fit:
         pruning.detach(experiment.module)
         if experiment.has_hooks and any(strategy.gather(self._validated_weights != self._weights_digest())):
             self.recorder.results = {}  # A hook has changed the weights at the end of training.
+        if experiment.live and not self.process.assignment.mode.evaluates:
+            return self._end_scripts_fit(experiment.live)
         trained = experiment.saved_state() if experiment.is_whole else None
         if validation and not self.recorder.validation:
             trainer.validate(experiment.module, validation, verbose=False)
@@ -99,13 +106,27 @@ class Fit:
         compare_replicas(strategy, self.process.step)
         strategy.recording(self._save_results)
 
-    def _save_results(self) -> None:
+    def _end_scripts_fit(self, live: Live) -> None:
+        """Nothing more is evaluated. Every replica goes on in the script with the same generators."""
+        experiment, strategy = self.experiment, self.strategy
+        strategy.fetch_weights()
+        compare_replicas(strategy, self.process.step)
+        if not experiment.is_whole:
+            seed_all(derive(experiment.config["seed"], Purpose.UPDATE, self.process.step + 1), experiment.device)
+        set_generator_states(thaw(strategy.broadcast(freeze(generator_states())), torch.device("cpu")))
+        ended = strategy.whole({**self.checkpoints.present(self.trainer), "state_dict": {}})
+        live.end(ended if self.process.is_leader else None, *self._save_results())
+
+    def _save_results(self) -> tuple[Mapping[str, Any] | None, str | None]:
+        """The leader returns the weights and their fingerprint."""
         self.process.at("saving the weights")
         weights = self.strategy.final_weights()
-        if self.process.is_leader and weights is not None:
-            self._save_predictions()
-            metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
-            self._report(complete=True, fingerprint=self._save_weights(weights), metrics=metrics)
+        if not self.process.is_leader or weights is None:
+            return None, None
+        self._save_predictions()
+        metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
+        self._report(complete=True, fingerprint=(saved := self._save_weights(weights)), metrics=metrics)
+        return weights, saved
 
     def after_restore(self) -> None:
         trainer = self.trainer
@@ -150,8 +171,12 @@ class Fit:
     def validates(self) -> bool:
         if not self.evaluation.validated:
             return False
-        is_last, is_due = self._is_last_step() or self._pauses(), self._is_validation_due()
         experiment = self.experiment
+        is_last, is_due = self._is_last_step() or self._pauses(), self._is_validation_due()
+        if experiment.live and not self._pauses():  # Lightning validates out of turn only where it was asked to stop.
+            is_last &= self.trainer.should_stop
+        if is_due and experiment.is_whole:
+            experiment.draw_loader_seeds("val")
         if is_last and not is_due and (experiment.has_hooks or experiment.is_whole) and not self.trainer.should_stop:
             # A longer run does not validate here, and this one may yet be made longer.
             self._undo = [undoing(experiment.state, self.trainer)]

@@ -41,8 +41,9 @@ def make_trainer(strategy: SlicedStrategy, is_resumed: bool) -> pl.Trainer:
     rank_zero_only.rank = strategy.global_rank  # type: ignore[attr-defined]
     _replace_methods(strategy)
     # Under manual optimization, Lightning counts each optimizer's steps.
-    counts_steps = experiment.module.automatic_optimization or not experiment.total_steps
-    return Trainer(
+    counts_steps = (experiment.module.automatic_optimization and not experiment.live) or not experiment.total_steps
+    counts_steps |= bool(experiment.process.assignment.mode.traced_steps and experiment.live)
+    trainer = Trainer(
         strategy=strategy,
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
@@ -66,6 +67,14 @@ def make_trainer(strategy: SlicedStrategy, is_resumed: bool) -> pl.Trainer:
         use_distributed_sampler=False,
         inference_mode=False,
     )
+    # By these two, ModelCheckpoint and EarlyStopping choose between the ends of epochs and those of validations.
+    interval = settings["validate_every_n_steps"] or settings["val_check_interval"] or 1.0
+    crosses_epochs = settings["validate_every_n_steps"] or interval > experiment.calendar.batches_per_epoch
+    trainer.val_check_interval = interval
+    trainer.check_val_every_n_epoch = None if crosses_epochs else settings["check_val_every_n_epoch"]
+    if experiment.live:
+        experiment.live.attach(trainer, experiment.learner, strategy.recorder)
+    return trainer
 
 
 def _replace_methods(strategy: SlicedStrategy) -> None:

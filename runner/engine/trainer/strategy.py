@@ -21,6 +21,7 @@ from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.device.transfer import move_all
 from runner.engine.evaluation.evaluator import Scores
+from runner.engine.lightning.callbacks import keep_checkpoint_folders
 from runner.engine.step.contribution import Contribution, Tensors, add_tensors
 from runner.engine.step.gradients import Gradients, give_sparse_gradients
 from runner.engine.trainer.evaluation import Evaluation
@@ -181,7 +182,7 @@ class SlicedStrategy(Strategy):
     def between_steps(self, present_state: Callable[[], dict[str, Any]]) -> None:
         """`present_state` gives what `share_origin` is to return in a replica that begins here."""
 
-    def recording(self, write: Callable[[], None]) -> None:
+    def recording(self, write: Callable[[], Any]) -> None:
         """Call `write`, in which the leader saves or reports. It may be repeated under another leader."""
         write()
 
@@ -246,6 +247,8 @@ class SlicedStrategy(Strategy):
         """Without the loops' own state: their place follows from the step."""
         self._average_as_built()
         checkpoint, self.checkpoint = self.checkpoint, {}
+        if self.experiment.live and "run" in checkpoint[OURS]:
+            keep_checkpoint_folders(self.experiment.module.trainer, checkpoint)
         return {key: value for key, value in checkpoint.items() if key != "loops"}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -47,7 +47,7 @@ class WholeStep:
         experiment, strategy = self._experiment, self._strategy
         self._work, strategy.recorder.batch_rows = work, work.rows
         if place.batch_idx == 0 and place.epoch:
-            experiment.draw_loader_seeds("val", "train")
+            experiment.draw_loader_seeds("train")
         with own_randomness(), strategy.contributor.auditing(work, strategy.held(len(work.slices))):
             batch = experiment.precision.prepare(self._fetch(work))
         if experiment.has_hooks and strategy.world_size > 1:
@@ -86,7 +86,8 @@ class WholeStep:
     def _training_step(self, batch: Any, index: int) -> Any:
         experiment, work = self._experiment, self._work
         probes_again = is_audited(work.number + 1) or (experiment.has_hooks and index == 0)
-        rank_zero_only.rank = 0  # type: ignore[attr-defined]
+        if not experiment.live:  # A script's own loggers write wherever that is 0.
+            rank_zero_only.rank = 0  # type: ignore[attr-defined]
         try:
             with self._slicer.slicing(work, probes_again), experiment.precision.computing(), SliceCalls(True) as calls:
                 output, measure = experiment.learner.run_whole(batch, index, work.rows)

@@ -42,6 +42,8 @@ class Hosts:
         self.task_of = {member: task for task, members in enumerate(task_members) for member in members}
         self.awaited = set(range(1, len(task_members)))
         """The tasks that have never arrived."""
+        self.kept: dict[Member, tuple[int | None, str]] = {}
+        """The pid and host of each process that waits, inside a script, for the run of its next fit."""
         self.gate = Gate(job)
         self._local = Host(job, task_members[0], spawner, self._report)
         self._agents: dict[int, Channel] = {}

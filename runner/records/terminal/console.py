@@ -1,7 +1,9 @@
 """The terminal: one progress bar, or plain lines where the output is no terminal."""
 
 import sys
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -35,6 +37,18 @@ class Console:
 
     def warn(self, text: str) -> None:
         self._write(text, self._stderr)
+
+    def prompt(self, text: str, gives_up: Callable[[], bool]) -> str:
+        """Returns the line that the user types, which is empty at the end of their input."""
+        self.end_progress()
+        self._stdout.write(text)
+        self._stdout.flush()
+        lines: list[str] = []
+        reader = threading.Thread(target=lambda: lines.append(sys.stdin.readline()), daemon=True)
+        reader.start()
+        while reader.is_alive() and not gives_up():
+            reader.join(0.1)
+        return "".join(lines)
 
     def progress(self, label: str, done: int, total: int | None, unit: str, detail: str = "") -> None:
         if self.quiet:

@@ -81,6 +81,19 @@ def lightning_owners():
     ]
 
 
+def scripts_owners():
+    import pytorch_lightning as pl
+    import torch
+
+    trainer = pl.Trainer(logger=False, enable_checkpointing=False)
+    connectors = [trainer._logger_connector, trainer._checkpoint_connector]
+    return [trainer, *connectors, pl.loggers.CSVLogger(""), pl.loggers.WandbLogger(), torch.nn.Module()]
+
+
+def python_owners():
+    return [import_module("atexit")]
+
+
 def hydra_owners():
     from hydra._internal import defaults_list
     from hydra._internal.instantiate import _instantiate2
@@ -123,13 +136,15 @@ OURS = {
         "_latest_defaults",
         "_with_late_header",
     },
+    "scripts": {"_forget_restart", "_is_fsdp", "_fsdp"},
     "submitit": {"_asking", "_lacks_summary"},
     "torchmetrics": {"_common_attributes", "_count"},
 }
 
 
 @pytest.mark.parametrize(
-    "library", ["torch", "fsdp", "torchmetrics", "lightning", "hydra", "submitit", "wandb", "warnings"]
+    "library",
+    ["torch", "fsdp", "torchmetrics", "lightning", "hydra", "submitit", "wandb", "warnings", "scripts", "python"],
 )
 def test_every_private_name_is_still_there(library):
     owners = globals()[f"{library}_owners"]()

@@ -569,6 +569,11 @@ class Declared(Step):
         return {"loss": self.loss(*batch), "loss_weight": len(batch[1])}
 
 
+class DeclaredLastState(LastState):
+    def training_step(self, batch, batch_idx):
+        return {"loss": self.loss(*batch), "loss_weight": len(batch[1])}
+
+
 class CountedEncoder(nn.Module):
     """Notes in a file for each process how many rows each call has had."""
 

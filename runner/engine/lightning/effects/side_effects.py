@@ -104,7 +104,7 @@ class SideEffects:
 
     @contextmanager
     def _logging_to(self, log: SliceLog) -> Iterator[None]:
-        originals = [part.log for part in self._logging_parts]
+        originals = [vars(part).get("log") for part in self._logging_parts]
         for part in self._logging_parts:
             vars(part)["log"] = log
         try:
@@ -112,6 +112,8 @@ class SideEffects:
         finally:
             for part, original in zip(self._logging_parts, originals, strict=True):
                 vars(part)["log"] = original
+                if original is None:
+                    del vars(part)["log"]
 
     def _end_epoch(self, epoch: dict[str, list[Any]]) -> dict[str, Any]:
         closing: dict[str, Any] = {}

@@ -146,6 +146,17 @@ def test_a_plain_model_with_its_own_loss(train, command):
     assert_one_fingerprint(train, command, run, overrides)
 
 
+@pytest.mark.slow
+def test_under_step_a_collate_function_pads_the_whole_batch(train, command):
+    padded = project("DeclaredLastState", "Padded", trainer={"max_epochs": 1})
+    run = train(*padded.overrides)
+
+    assert (run.summary["slicing"], run.config["batch"]["collate"]) == ("step", "whole")
+    assert_as_stock(run, padded)
+    assert_one_fingerprint(train, command, run, padded.overrides)
+    assert train(*padded.overrides, "batch.collate=slices").fingerprint != run.fingerprint
+
+
 def test_with_in_batch_negatives_each_of_two_replicas_computes_half_of_the_rows(train, tmp_path):
     def rows(steps):
         (folder := tmp_path / f"after-{steps}").mkdir()

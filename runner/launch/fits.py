@@ -1,0 +1,83 @@
+"""The jobs of a script that calls `Trainer.fit` several times."""
+
+import base64
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+
+from runner.comm.channel import LONGEST_LINE
+from runner.config.batching import with_defaults
+from runner.config.job import Job
+from runner.config.script import OF_ONE_FIT, fit_folder, is_script, left_to_the_script
+from runner.errors import InputError
+from runner.records.folder import END_OF_FIT, SUMMARY, WEIGHTS, StoredRun, read_summary
+from runner.records.run import Ended, Run
+from runner.resume.changes import carry_on, is_complete
+
+
+class Fits:
+    """`given` is the job that the user has started, resumed or rerun. It may be that of any fit."""
+
+    def __init__(self, given: Job) -> None:
+        self._given, self._config = given, deepcopy(given.config)
+        self._is_script = is_script(given.config) and given.mode.only_trains and not given.scratch
+        self._number: int = given.config["model"]["fit"] if self._is_script else 1
+        self._result: Ended | None = None
+
+    def first(self) -> Job:
+        """The fit at which the script is to go on. It passes through any earlier ones without training."""
+        job = given = self._given
+        if not given.earlier and self._number > 1:
+            job = self._job(1, Path(given.folder), given)
+        while job.earlier and job.earlier.get("has_next_fit"):
+            if not is_complete(job):
+                raise InputError(f"{job.folder} cannot be made longer, since a later fit began from its end.")
+            self.note(Ended(job, 0, job.earlier))
+            job = self.after(job)
+        return job
+
+    def first_id(self, run: Run) -> str | None:
+        """That of the script's first fit, where a script is trained."""
+        if not self._is_script:
+            return None
+        first = first_folder(run.job)
+        return str((run.summary if first == run.folder.path else read_summary(first))["id"])
+
+    def note(self, ended: Ended) -> None:
+        if not self._is_script or ended.job.config["model"]["fit"] == self._number:
+            self._result = ended
+
+    def result(self, last: Ended) -> Ended:
+        """How the given job has ended, with the exit status of the whole script."""
+        return replace(self._result or last, code=last.code)
+
+    def after(self, job: Job) -> Job:
+        return self._job(job.config["model"]["fit"] + 1, first_folder(job), job)
+
+    def _job(self, fit: int, first: Path, before: Job) -> Job:
+        config, folder, unset = deepcopy(self._config), fit_folder(first, fit), []
+        config["model"]["fit"], config["seed"] = fit, before.config["seed"]
+        for key in sorted(OF_ONE_FIT.keys() & left_to_the_script(config)) if fit != self._number else ():
+            group, _, name = key.partition(".")
+            config[group] |= {name: OF_ONE_FIT[key]} if name in config[group] else {}
+            unset += [name] * (group == "batch")
+        job = replace(self._given, config=with_defaults(config), folder=str(folder), unset=unset, earlier=None)
+        job.folder_is_default &= fit == 1
+        if fit > 1 and (folder / SUMMARY).exists():
+            carry_on(job, StoredRun(folder, str(folder)))
+        return job
+
+
+def first_folder(job: Job) -> Path:
+    return Path(job.folder) if job.config["model"]["fit"] == 1 else Path(job.folder).parent
+
+
+def read_earlier_fit(job: Job, fit: int, name: str, start: int) -> str:
+    """A part of one of its files, for a replica whose host may lack the folder."""
+    path = fit_folder(first_folder(job), fit) / {one: one for one in (END_OF_FIT, WEIGHTS)}[name]
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            return base64.b64encode(file.read(LONGEST_LINE // 2)).decode()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Put it back, or run the script anew.") from error
