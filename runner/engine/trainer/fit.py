@@ -66,7 +66,7 @@ class Fit:
             self._slicer.make_call = executor.make_call
         self.checkpoints = Checkpoints(strategy, self._slicer)
         strategy.local_flags = self._local_flags
-        self._undo: list[Callable[[], None]] = []
+        self._undo: Callable[[], None] | None = None
         self._validated_weights: str | None = None
         self._obstacle: str | None = None
 
@@ -179,13 +179,14 @@ class Fit:
             experiment.draw_loader_seeds("val")
         if is_last and not is_due and (experiment.has_hooks or experiment.is_whole) and not self.trainer.should_stop:
             # A longer run does not validate here, and this one may yet be made longer.
-            self._undo = [undoing(experiment.state, self.trainer)]
-            self._undo += [experiment.saved_state().restore] if experiment.is_whole else []
+            self.strategy.fetch_weights()
+            self._undo = undoing(experiment, self.trainer)
         return is_last or is_due
 
     def after_validation(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        undo, self._undo = self._undo, None
+        if undo:
+            undo()
         if self.evaluation.validated and self._is_validation_due():
             self._feed_plateau()
         if self.recorder.results and self.experiment.has_hooks:

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from runner.engine.build.experiment import Experiment
 from runner.engine.data.splits import kind_of
+from runner.engine.device.randomness import generator_states, set_generator_states
 from runner.engine.evaluation.monitor import Monitor
 from runner.engine.lightning.hooks import overrides
 from runner.engine.state.tracked import TrackedState
@@ -62,16 +63,22 @@ def all_schedulers(state: TrackedState, trainer: Any) -> list[Any]:
     return [*(config.scheduler for config in trainer.lr_scheduler_configs), *kept_schedulers(state, trainer).values()]
 
 
-def undoing(state: TrackedState, trainer: Any) -> Callable[[], None]:
-    """A function that puts back these and the learning rates."""
-    owners = [*all_schedulers(state, trainer), *(one for one in trainer.callbacks if isinstance(one, EarlyStopping))]
-    states = [dict(one.state_dict()) for one in owners]
-    rates, stops = Rates(trainer.optimizers), trainer.should_stop
+def undoing(experiment: Experiment, trainer: Any) -> Callable[[], None]:
+    """A function that undoes what a validation does to the module, the callbacks, the schedulers and the generators."""
+    # A checkpoint callback must remember the files that it has written.
+    callbacks = {str(at): one for at, one in enumerate(trainer.callbacks) if not isinstance(one, Checkpoint)}
+    attributes = TrackedState(callbacks, experiment.learner.untracked, experiment.module, experiment.device).initial
+    saved = experiment.saved_state(), attributes, Rates(trainer.optimizers)
+    stoppers = [one for one in trainer.callbacks if isinstance(one, EarlyStopping)]
+    states = [(one, dict(one.state_dict())) for one in (*all_schedulers(experiment.state, trainer), *stoppers)]
+    stops, generators = trainer.should_stop, generator_states()
 
     def undo() -> None:
-        for owner, its_state in zip(owners, states, strict=True):
-            owner.load_state_dict(its_state)
-        rates.restore()
+        for owner, state in states:
+            owner.load_state_dict(state)
+        for one in saved:
+            one.restore()
         trainer.should_stop = stops
+        set_generator_states(generators)
 
     return undo
