@@ -24,13 +24,13 @@ def answer(results: Results) -> list[str]:
     score += ", at each run's best validation" if results.weights == "best" else ""
     if len(ties) == 1 and len(rows) == len(results.settings):
         subject = "All settings gave the same weights, with" if len(rows) > 1 else "The runs have"
-        return [f"{subject} {score}.", *_left_out(results)]
+        return [f"{subject} {score}.", *_speed(results), *_left_out(results)]
     is_level = len(ties) > 1 and _is_level(results, leader, ties[1][0])
     sentences, rivals = [f"{name} {'shares the lead' if is_level else 'is best'}, with {score}."], []
     for key in results.keys:
         if key in inert:
             values = first_few(list(dict.fromkeys(row.labels[key] for row in rows if row.labels[key])))
-            sentences.append(f"{key} made no difference: {values} gave the same weights, bit for bit.")
+            sentences.append(f"{key} made no difference to the result: {values} gave the same weights, bit for bit.")
         for ahead, behind in _telling_pairs(results, key, rows):
             rivals.append({ahead.outcome, behind.outcome})
             context = name_of(ahead.labels | dict.fromkeys([key, *inert], ""))
@@ -38,12 +38,15 @@ def answer(results: Results) -> list[str]:
             sentences.append(f"With {context}, {lead}" if context else lead)
     if len(ties) > 1 and {leader.outcome, ties[1][0].outcome} not in rivals:
         sentences.insert(1, f"It {_lead(results, leader, ties[1][0], tie_name(ties[1], inert))}.")
-    return [*sentences, *_left_out(results)]
+    if len(ties) > 1 and min(len(tie[0].counted) for tie in ties) < 2:
+        sentences.append("It takes several seeds of each setting to tell a margin from chance.")
+    return [*sentences, *_speed(results), *_left_out(results)]
 
 
 def tie_name(rows: list[Row], inert: Sequence[str]) -> str:
-    """Of settings with one outcome: the values that they share, and that matter."""
-    return name_of(shared_labels([row.labels for row in rows]) | dict.fromkeys(inert, "")) or rows[0].name
+    """Of settings with one outcome: the values that they share, and that matter. If there are none, their names."""
+    shared = shared_labels([row.labels for row in rows]) | dict.fromkeys(inert, "")
+    return name_of(shared) or first_few([row.name for row in rows], 2)
 
 
 def inert_keys(results: Results) -> list[str]:
@@ -82,10 +85,11 @@ def _pairs(key: str, rows: list[Row]) -> Iterator[tuple[Row, Row]]:
 
 
 def _telling_pairs(results: Results, key: str, rows: list[Row]) -> list[tuple[Row, Row]]:
-    """The best pair. If noise could explain its margin, also one with the same two values where it could not."""
+    """The best pair. If noise could explain its margin, also one with the same two values, or leader, where not."""
     pairs = list(_pairs(key, rows))
     alike = [pair for pair in pairs if {row.labels[key] for row in pair} == {row.labels[key] for row in pairs[0]}]
-    clear = [pair for pair in alike if _is_significant(results, *pair)]
+    led = [pair for pair in pairs if pair[0] is pairs[0][0]]
+    clear = [pair for pair in (*alike, *led) if _is_significant(results, *pair)]
     return list(dict.fromkeys([*alike[:1], *clear[:1]]))
 
 
@@ -102,7 +106,7 @@ def _lead(results: Results, ahead: Row, behind: Row, name: str) -> str:
     verdicts = {
         True: ", which is significant at the 5% level",
         False: f", which is within the {ahead.over}' noise",
-        None: ". It takes several seeds to tell whether that is chance",
+        None: "",
     }
     margin = abs(results.score(ahead)["mean"] - results.score(behind)["mean"])
     return f"leads {name} by {margin:.2g}{verdicts[_is_significant(results, ahead, behind)]}"
@@ -120,6 +124,17 @@ def _is_significant(results: Results, ahead: Row, behind: Row) -> bool | None:
 def critical_t(freedom: int) -> float:
     """Student's two-sided 5% point, by its Cornish-Fisher series. Importing scipy would take longer than comparing."""
     return 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3 + 1.59 / freedom**4
+
+
+def _speed(results: Results) -> Iterator[str]:
+    """The fastest of the best setting's other layouts, against its smallest."""
+    for base, *others in results.layouts[:1]:
+        fastest = max(others, key=lambda row: row.times["rows_per_second"])
+        shared = dict.fromkeys(shared_labels([base.labels, fastest.labels]), "")
+        ours, theirs = (name_of(row.labels | shared) for row in (fastest, base))
+        if speedup := fastest.times["speedup"]:
+            aside = ", the fastest other layout," if len(others) > 1 else ""
+            yield f"{ours}{aside} ran at {speedup:.2f}× the speed of {theirs}."
 
 
 def _left_out(results: Results) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from runner.compare.answer import inert_keys, tie_name
 from runner.compare.experiments import grouped
@@ -128,7 +129,8 @@ def _mark_values(axes: Any, values: list[float]) -> None:
     if values[0] > 0 and values[-1] / values[0] >= 8:
         axes.set_xscale("log")
         axes.minorticks_off()
-    if len(values) <= 10:
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if values[-1] / values[0] < 100 else (1,)))
+    if len(values) <= 10 and all(float(f"{value:.4g}") == value for value in values):  # Drawn ones would overlap.
         axes.set_xticks(values)
     axes.xaxis.set_major_formatter("{x:g}")
 

@@ -8,7 +8,7 @@ from runner.compare.experiments import Group, differing, frozen, grouped, layout
 from runner.compare.explain import difference, unfinished
 from runner.compare.results import TO_TARGET, Results
 from runner.compare.runs import ComparedRun
-from runner.compare.settings import families
+from runner.compare.settings import families, metric_names
 from runner.contracts import Config
 from runner.records.checks.facts import differing_sources
 from runner.text import counted, first_few, shown
@@ -95,7 +95,7 @@ def run_table(comparison: Config, with_settings: bool = False) -> tuple[list[str
     """A header and one row for each run. A value that a run lacks is None."""
     runs = comparison["runs"]
     before = ["name", "experiment", "status", "strategy", "replicas", "batch", "rate", "updates", "rows_seen"]
-    metrics = list(dict.fromkeys(key for run in runs for key in run["metrics"] if not key.endswith("/samples")))
+    metrics = metric_names(run["metrics"] for run in runs)
     after = ["seconds", "rows_per_second", "fingerprint", "setting"]
     after += [key for key in TO_TARGET if key in runs[0]]
     settings = comparison["settings"] if with_settings else {}

@@ -5,7 +5,6 @@ from importlib.resources import files
 from jinja2 import Environment
 
 from runner.compare import charts, text
-from runner.compare.comparison import run_table
 from runner.compare.results import Results
 from runner.contracts import Config
 
@@ -21,7 +20,6 @@ def as_page(comparison: Config, results: Results) -> str:
     views |= dict.fromkeys((key, axis) for key in others[:MAX_OTHER_CURVES])
     against = filter(None, (charts.against_key(results, key) for key in results.keys))
     widest = max(results.runs, key=lambda run: run.summary.get("replicas", 1))
-    header, rows = run_table(comparison)
     assets = files("runner.compare")
     template = Environment(autoescape=True, trim_blocks=True).from_string((assets / "page.html").read_text("utf-8"))
     return template.render(
@@ -34,7 +32,7 @@ def as_page(comparison: Config, results: Results) -> str:
         verdicts=text.verdicts(comparison, results),
         findings=text.findings(comparison),
         side_tables=text.side_tables(comparison, results),
-        run_table=[list(map(text.heading, header)), *(list(map(text.cell, row)) for row in rows)],
+        run_table=text.each_run(comparison),
     )
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from runner.compare.experiments import fill_gaps, grouped
 from runner.compare.runs import ComparedRun
-from runner.compare.settings import REPEATS, Setting, metric_names, settings_of, spread
-from runner.config.comparable import ARITHMETIC_KEYS
+from runner.compare.settings import Setting, metric_names, settings_of, spread
+from runner.config.comparable import ARITHMETIC_KEYS, REPEATS
 from runner.config.identity import is_layout
 from runner.contracts import Config
 from runner.errors import InputError, suggest
@@ -84,10 +84,10 @@ class Results:
         self.settings = sorted(rows, key=self._rank)
         self.scored = [row for row in self.settings if self.score(row)["mean"] is not None]
         self.keys = list(rows[0].labels)
-        names = metric_names(run for row in rows for run in row.counted)
+        names = metric_names(run.metrics for row in rows for run in row.counted)
         self.metrics = sorted(names, key=lambda name: (name != self.criterion.metric, name not in self.criterion.shown))
         self.target = self._parse_target(target) if target else None
-        self._add_speeds()
+        self.layouts = self._add_speeds()
         if self.target:
             for row in rows:
                 reached = [found for found in map(self.to_target, row.counted) if found[TO_TARGET[0]] is not None]
@@ -123,11 +123,12 @@ class Results:
 
     def _row(self, setting: Setting) -> Row:
         finished = [run for run in setting.runs if run.finished]
-        scored = [run for run in finished if run.metrics.get(self.criterion.metric, 0) is not None]
+        scored = [run for run in finished if self.criterion.cost(run.metrics.get(self.criterion.metric, 0)) < math.inf]
         failed = len(finished) - len(scored) + sum(run.summary.get("status") == "failed" for run in setting.runs)
         distinct = grouped(scored, lambda run: (run.summary["fingerprint"], run.settings.get(REPEATS["folds"])))
         counted = [same[0] for same in distinct]
-        metrics = {name: spread([run.metrics.get(name) for run in counted]) for name in metric_names(counted)}
+        scores = [run.metrics for run in counted]
+        metrics = {name: spread([one.get(name) for one in scores]) for name in metric_names(scores)}
         return Row(setting.labels, setting.runs, counted, failed, metrics)
 
     def _rank(self, row: Row) -> tuple[float, ...]:
@@ -136,16 +137,16 @@ class Results:
         done = max(run.summary.get("steps", 0) / (run.summary.get("total_steps") or 1) for run in row.runs)
         return cost == math.inf, row.failed_share, cost, 0 if row.counted else -done
 
-    def _add_speeds(self) -> None:
-        """Among the settings that differ only in their layout, against the one with the fewest replicas."""
+    def _add_speeds(self) -> list[list[Row]]:
+        """Returns the sets of settings that differ only in layout. Each begins with its smallest, the baseline."""
         trained = [key for key in self.keys if not is_placement(key)]
         timed = {row: [run for run in row.runs if run.finished and run.summary.get("seconds")] for row in self.settings}
-        for rows in grouped(filter(timed.get, timed), lambda row: tuple(row.labels[key] for key in trained)):
-            if len(rows) == 1:
-                continue
+        alike = grouped(filter(timed.get, timed), lambda row: tuple(row.labels[key] for key in trained))
+        for rows in (layouts := [rows for rows in alike if len(rows) > 1]):
             speeds = {row: fmean(run.summary["samples"] / run.summary["seconds"] for run in timed[row]) for row in rows}
             replicas = {row: timed[row][0].summary["replicas"] for row in rows}
-            base = min(rows, key=lambda row: (replicas[row], row.runs[0].typed["strategy"] != "single", row.name))
+            rows.sort(key=lambda row: (replicas[row], row.runs[0].typed["strategy"] != "single", row.name))
+            base = rows[0]
             for row in rows:
                 speedup = speeds[row] / speeds[base] if speeds[base] else None
                 row.times = {
@@ -155,6 +156,7 @@ class Results:
                     "efficiency": speedup and speedup * replicas[base] / replicas[row],
                     "waiting_share": spread(list(map(_waiting_share, timed[row])))["mean"],
                 }
+        return layouts
 
     def _parse_target(self, typed: str) -> tuple[Criterion, float]:
         if not (match := TARGET.fullmatch(typed)):

@@ -47,6 +47,10 @@ class Typed:
             node = node[name]
         return shown(node or None) if isinstance(node, dict) else shown(node)
 
+    def differs_from(self, other: "Typed") -> list[str]:
+        """In these of the keys that were typed for either."""
+        return [key for key in self.values | other.values if meaning(self[key]) != meaning(other[key])]
+
 
 def meaning(text: str) -> int | float | str:
     """Equal for two spellings of one value, such as 1e-3 and 0.001."""

@@ -3,19 +3,16 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, stdev
 
 from runner.compare.experiments import Group, differing, frozen, grouped, layout
 from runner.compare.runs import ComparedRun, meaning
-from runner.config.comparable import ARITHMETIC_KEYS
+from runner.config.comparable import ARITHMETIC_KEYS, REPEATS, names_a_setting
 from runner.config.identity import LENGTH
 from runner.contracts import Config
 from runner.records.checks.facts import differing_sources
 from runner.text import shown
 
-REPEATS = {"seeds": "seed", "folds": "data.fold"}
-# These say where a run is recorded, and not what it does.
-UNLABELLED = (*REPEATS.values(), "logger", "resume")
 FOLLOW_THE_ROWS = ("scheduler.total_steps", "scaling.warmup_steps")
 
 
@@ -42,13 +39,7 @@ def settings_of(runs: Sequence[ComparedRun]) -> list[Setting]:
     """Where what was typed does not tell two settings apart, the keys that do are added to all labels."""
     fullest_first = sorted(runs, key=lambda run: -len(run.typed.values))
     typed = {key: None for run in fullest_first for key in run.typed.values}
-    keys = [
-        key
-        for key in typed
-        if key not in UNLABELLED
-        and not key.startswith(("logger.", "resume_"))
-        and len({meaning(run.typed[key]) for run in runs} - {""}) > 1
-    ]
+    keys = [key for key in filter(names_a_setting, typed) if len({meaning(run.typed[key]) for run in runs} - {""}) > 1]
     found: list[tuple[Group, Config]] = []
     more: Config = {}
     for alike in grouped(runs, lambda run: tuple(meaning(run.typed[key]) for key in keys)):
@@ -119,16 +110,14 @@ def _has_changed_rows(runs: Group) -> bool:
 
 def spread(values: Sequence[float | None]) -> Config:
     """The mean and the sample standard deviation. Leaving out a value that is not finite would flatter the rest."""
-    numbers = [value for value in values if value is not None]
+    numbers = [value for value in values if value is not None and math.isfinite(value)]
     if not numbers or len(numbers) < len(values):
         return {"mean": None, "std": None}
-    mean = fmean(numbers)
-    deviation = math.hypot(*(value - mean for value in numbers))
-    return {"mean": mean, "std": deviation / math.sqrt(len(numbers) - 1) if len(numbers) > 1 else None}
+    return {"mean": fmean(numbers), "std": stdev(numbers) if len(numbers) > 1 else None}
 
 
-def metric_names(runs: Iterable[ComparedRun]) -> list[str]:
-    return [name for name in {name: None for run in runs for name in run.metrics} if not name.endswith("/samples")]
+def metric_names(scores: Iterable[Config]) -> list[str]:
+    return [name for name in {name: None for metrics in scores for name in metrics} if not name.endswith("/samples")]
 
 
 def families(runs: Sequence[ComparedRun], over: str) -> list[Config]:
@@ -144,7 +133,7 @@ def families(runs: Sequence[ComparedRun], over: str) -> list[Config]:
     for family in grouped((run for run in runs if run.finished and run.settings.get(key) is not None), family_of):
         repeats = grouped(family, lambda run: run.settings[key])
         if len(repeats) > 1 and not _has_changed_rows(family):
-            names = [name for name in metric_names(family) if all(name in run.metrics for run in family)]
+            names = [name for name in metric_names([family[0].metrics]) if all(name in run.metrics for run in family)]
             metrics = {
                 name: spread([spread([run.metrics[name] for run in group])["mean"] for group in repeats])
                 for name in names

@@ -9,7 +9,8 @@ from runner.compare.answer import answer, mean_and_spread
 from runner.compare.comparison import run_table
 from runner.compare.experiments import grouped
 from runner.compare.results import Results
-from runner.compare.settings import REPEATS, name_of, shared_labels
+from runner.compare.settings import name_of, shared_labels
+from runner.config.comparable import REPEATS
 from runner.contracts import Config
 from runner.records.checks.facts import listed
 from runner.records.outputs import write_output
@@ -23,6 +24,7 @@ MAX_DETAILED_RUNS = 8
 MAX_PRINTED_SETTINGS = 30
 MAX_PRINTED_METRICS = 4
 HEADINGS = {"name": "run", "rows_per_second": "rows/s", "speedup": "speed-up", "waiting_share": "waiting"}
+RATIOS = {"speedup": "{:.2f}×", "efficiency": "{:.0%}", "waiting_share": "{:.0%}"}
 SPELT = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
 LATEX = {ord(sign): f"\\text{name}{{}}" for sign, name in SPELT.items()} | {
     ord(sign): f"\\{sign}" for sign in "&%$#_{}"
@@ -35,16 +37,20 @@ def as_text(comparison: Config, results: Results) -> str:
         lines = [*verdicts(comparison, results), "For each run's details, add --html FILE or --csv FILE."]
         return "\n\n".join([*parts, "\n".join(map(printable, lines))])
     parts.append("\n".join(printable("  " * depth + line) for depth, line in findings(comparison)))
-    header, rows = run_table(comparison)
-    runs = [list(map(heading, header)), *(list(map(cell, row)) for row in rows)]
+    runs = each_run(comparison)
     # Two tables, since one would be wider than most terminals.
-    split = header.index("rows_seen") + 1
+    split = runs[0].index(heading("rows_seen")) + 1
     tables = [
         *side_tables(comparison, results),
         ("Runs", [row[:split] for row in runs]),
         ("Results", [[row[0], *row[split:]] for row in runs]),
     ]
     return "\n\n".join(filter(None, [*parts, *(_titled(*one) for one in tables)]))
+
+
+def each_run(comparison: Config) -> Table:
+    header, rows = run_table(comparison)
+    return [list(map(heading, header)), *(list(map(cell, row)) for row in rows)]
 
 
 def results_text(results: Results) -> str:
@@ -68,6 +74,8 @@ def result_tables(results: Results, max_metrics: int | None = None) -> list[tupl
     tables = [(title, [[*results.keys, "count", "failed", *metrics], *scores])]
     if results.times:
         title = "Speed, against the smallest layout" if "speedup" in results.times else "Speed"
+        if results.layouts and any("worker_shares" in run.summary for run in results.runs):
+            title += ". A parameter server waits while its workers compute"
         if results.target:
             goal, value = results.target
             title += f". The target is {goal.metric} {'≥' if goal.higher_is_better else '≤'} {value:g}"
@@ -80,7 +88,7 @@ def write_results(path: Path, results: Results) -> None:
     if path.suffix == ".csv":
         return write_table(path, *results.table())
     header, rows = results.table(results.criterion.shown)  # All metrics would fit on no page.
-    cells = [[printable(cell(value)) for value in row] for row in (header, *rows)]
+    cells = [list(map(printable, row)) for row in (header, *(map(_for_paper, header, row) for row in rows))]
     sides = ["l"] * len(results.keys) + ["r"] * (len(header) - len(results.keys))
     if path.suffix == ".md":
         lines = [[re.sub(r"[\\|*`<>\[\]&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text) for text in row] for row in cells]
@@ -89,6 +97,10 @@ def write_results(path: Path, results: Results) -> None:
     top, *body = (" & ".join(map(_latex, row)) + r" \\" for row in cells)
     parts = [rf"\begin{{tabular}}{{{''.join(sides)}}}", r"\hline", top, r"\hline", *body, r"\hline", r"\end{tabular}"]
     write_output(path, "\n".join(parts) + "\n")
+
+
+def _for_paper(key: str, value: Any) -> str:
+    return f"{value:.3f}" if key in RATIOS and value is not None else cell(value)
 
 
 def _latex(text: str) -> str:
@@ -175,8 +187,7 @@ def printable(text: str) -> str:
 
 
 def _time(key: str, value: float | None) -> str:
-    formats = {"speedup": "{:.2f}×", "efficiency": "{:.0%}", "waiting_share": "{:.0%}"}
-    return formats[key].format(value) if key in formats and value is not None else cell(value)
+    return RATIOS[key].format(value) if key in RATIOS and value is not None else cell(value)
 
 
 def _labels(results: Results) -> dict[str, dict[str, str]]:

@@ -5,6 +5,7 @@ Nothing is built from the config: a stored run may name plugins that are gone, a
 
 import hashlib
 import json
+import re
 
 from runner.config.batching import with_defaults
 from runner.config.identity import VALIDATION_TIMES, flattened, is_layout, is_template_place
@@ -13,9 +14,15 @@ from runner.contracts import Config
 # The same experiment can give other bits under these, which is how a comparison explains a difference.
 ARITHMETIC_KEYS = ("parity", "trainer.threads", "trainer.compile")
 BASE_HASH = "model (hash)"
+REPEATS = {"seeds": "seed", "folds": "data.fold"}
 RESOLVED_AWAY = ("scaling._target_", "scaling.factor", "sharding.", "trainer.max_epochs")
 # Only through a callback can these reach the weights.
 OBSERVING = ("task.metrics.", "task.monitor", "batch.eval_rows", "debug.eval_slices", *VALIDATION_TIMES)
+
+
+def names_a_setting(key: str) -> bool:
+    """Not so a key by which a setting's runs differ, or one that says where a run is recorded."""
+    return key not in REPEATS.values() and not re.match(r"(hydra|logger|resume)\b|resume_", key)
 
 
 def resolved_experiment(config: Config, summary: Config) -> Config:

@@ -28,7 +28,7 @@ class Job:
     monitor: Config | None = None
     """A stored run's monitor, or the `name` of one that the user has set. None for the task's default."""
     recorded: Config = field(default_factory=dict)
-    """For the summary: the config's `interpolations`, and the checksums of its `variables`."""
+    """For the summary: the config's `interpolations`, the checksums of its `variables`, and a sweep's `setting`."""
     placement: Placement | None = None
     earlier: Config | None = None
     """The summary of the run that this job continues."""
@@ -39,5 +39,3 @@ class Job:
     mode: Mode = field(default_factory=Mode)
     sweep: str | None = None
     name: str | None = None
-    setting: str | None = None
-    """In a sweep: its name without the seed and the fold, which its repeats share."""

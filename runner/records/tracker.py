@@ -2,7 +2,6 @@
 
 import json
 import queue
-import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.config.build import build
+from runner.config.comparable import names_a_setting
 from runner.config.identity import key_of
 from runner.config.job import Job
 from runner.config.secrets import REFERENCE, concealed, map_text
@@ -19,14 +19,13 @@ from runner.errors import InputError
 
 CLOSE_SECONDS = 120
 LABELS = ("name", "group", "tags")
-NOT_OF_A_SETTING = re.compile(r"seed|data\.fold|(hydra|logger)\b.*")
 
 
 def run_info(job: Job, summary: Config, folder: Path) -> RunInfo:
     name = job.name or " ".join(summary["overrides"]) or "default"
     sweep = _sweep_name(Path(job.sweep)) if job.sweep else None
-    shared = [item for item in summary["overrides"] if not NOT_OF_A_SETTING.fullmatch(key_of(item))]
-    extra = {"setting": job.setting or " ".join(shared) or "default", "choices": job.choices}
+    shared = [item for item in summary["overrides"] if names_a_setting(key_of(item))]
+    extra = {"setting": summary.get("setting") or " ".join(shared) or "default", "choices": job.choices}
     extra |= {"experiment_hash": summary["experiment_hash"]} if "experiment_hash" in summary else {}
     resumed = job.earlier is not None
     return RunInfo(summary["id"], folder, job.config, name, job.choices["strategy"], sweep, extra, resumed)

@@ -5,7 +5,9 @@ import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from runner.compare.runs import ComparedRun, Typed, load, meaning
+from runner.compare.runs import ComparedRun, Typed, load
+from runner.compare.settings import name_of
+from runner.config.comparable import names_a_setting
 from runner.config.identity import LENGTH, declared, is_layout, key_of
 from runner.config.job import Job
 from runner.errors import InputError
@@ -20,7 +22,7 @@ PLACES = ("strategy", "trainer.nodes", "trainer.devices", "trainer.accelerator",
 
 class Folders:
     def __init__(self) -> None:
-        self.stored: list[Path] = []
+        self.stored: list[ComparedRun] = []
         """Those that earlier commands have left in the sweep's folder."""
         self._unclaimed: dict[str, ComparedRun] = {}
         self._searched: set[tuple[str | None, int]] = set()
@@ -48,6 +50,16 @@ class Folders:
             self._unclaimed.pop(folder, None)
         return self._by_config[config]
 
+    def setting(self, job: Job, swept: Collection[str]) -> str:
+        """The name by which a logger groups the job with its repeats, and with no other run in the sweep's folder."""
+        ours, keys = Typed(job.overrides, job.choices, job.config), list(filter(names_a_setting, swept))
+        for name, run in {run.summary.get("setting"): run for run in self.stored}.items():
+            differing = list(filter(names_a_setting, ours.differs_from(run.typed)))
+            if name and not differing:
+                return name
+            keys += differing
+        return name_of({key: ours[key] for key in keys or filter(names_a_setting, ours.values)}) or "default"
+
     def _search(self, job: Job) -> None:
         """Only as deep as the job's own folder lies, since the sweep's folder may hold much else."""
         top = Path(os.path.abspath(str(job.sweep)))
@@ -56,15 +68,14 @@ class Folders:
             self._searched.add((job.sweep, depth))
             found = [file.parent for file in sorted(top.glob("*/" * depth + SUMMARY))]
             runs = load([path for path in found if str(path) not in self._owners], Console().warn)
-            self.stored += [run.path for run in runs]
+            self.stored += runs
             self._unclaimed |= {str(run.path): run for run in runs}
 
     def _earlier(self, job: Job, swept: Collection[str]) -> str | None:
         """The stored run with the job's values. It may be shorter, or log otherwise, if no other fits better."""
         ours, closest = Typed(job.overrides, job.choices, job.config), []
         for run in filter(None, (self._unclaimed.get(job.folder), *self._unclaimed.values())):
-            keys = [key for key in ours.values | run.typed.values if meaning(ours[key]) != meaning(run.typed[key])]
-            if not keys:
+            if not (keys := ours.differs_from(run.typed)):
                 return str(run.path)
             if not any(key in swept or key.startswith(PLACES) for key in keys) and all(
                 key in LENGTH or is_layout(key, job.config) for key in keys

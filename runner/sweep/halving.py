@@ -10,9 +10,12 @@ from statistics import fmean
 from runner.compare.experiments import grouped
 from runner.compare.results import Criterion
 from runner.compare.runs import load
+from runner.config.comparable import REPEATS
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.errors import RunError
+from runner.records.folder import RunFolder, read_summary
+from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.resume.edits import planned_steps
 from runner.sweep.jobs import Entry
@@ -24,7 +27,7 @@ def halve(entries: Sequence[Entry], factor: int, train: Callable[[Sequence[Entry
     It decides from the runs' records alone, so a sweep that is continued comes to the same decisions.
     """
     # A setting's seeds go on or stop together, since the mean of its lucky ones would flatter it.
-    rivals = grouped(entries, lambda entry: entry.setting)
+    rivals = grouped(entries, lambda entry: str(entry.labels | dict.fromkeys(REPEATS.values())))
     rivals = rivals if len(rivals) > 1 else [[entry] for entry in entries]
     cuts = _cuts(len(rivals), factor)
     # With several seeds more jobs reach the end, and the rungs lie earlier to make up for that.
@@ -47,8 +50,20 @@ def halve(entries: Sequence[Entry], factor: int, train: Callable[[Sequence[Entry
     train([entry for rival in rivals for entry in rival], None)
 
 
-def has_passed(job: Job, summary: Config, share: float) -> bool:
-    """Whether the job's run has got to this rung."""
+def passed_earlier(job: Job) -> Ended | None:
+    """The job's end, if an earlier command took it to its rung. A signal may have stopped it just there."""
+    if not (job.earlier and job.mode.pause_at and _has_passed(job, job.earlier, job.mode.pause_at)):
+        return None
+    if job.earlier["status"] in ("interrupted", "running"):
+        job.earlier["status"], folder = "pruned", RunFolder.reopen(job.folder)
+        try:
+            folder.write_summary(read_summary(folder.path) | {"status": "pruned"})
+        finally:
+            folder.unlock()
+    return Ended(job, 0, job.earlier)
+
+
+def _has_passed(job: Job, summary: Config, share: float) -> bool:
     return "total_steps" in summary and summary["steps"] >= _rung_step(job, summary, share)
 
 
@@ -67,7 +82,7 @@ def _cuts(count: int, factor: int) -> int:
 def _cost(entry: Entry, share: float, criterion: Criterion) -> float:
     """By its validation at the rung. A run that passed it without pausing has the nearest one."""
     summary = entry.summary
-    if not (entry.ended and (summary["status"] == "finished" or has_passed(entry.ended.job, summary, share))):
+    if not (entry.ended and (summary["status"] == "finished" or _has_passed(entry.ended.job, summary, share))):
         return math.inf
     step, (run,) = _rung_step(entry.ended.job, summary, share), load([entry.ended.job.folder])
     validated = [record for record in run.records.values() if criterion.metric in record]

@@ -10,7 +10,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from runner.compare.runs import Typed
-from runner.compare.settings import REPEATS
+from runner.compare.settings import name_of
 from runner.config.composition.compose import Composer, overrides_of, typed
 from runner.config.composition.explain import explained
 from runner.config.identity import key_of
@@ -38,6 +38,8 @@ class Entry:
     """Its value of each swept key."""
     folder: str | None = None
     """Known from its first check."""
+    setting: str = ""
+    """The name that it shares with its repeats, also known from then."""
     ended: Ended | None = None
     fault: str | None = None
     """What is wrong with its config, if that was found after the sweep began."""
@@ -50,11 +52,7 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return " ".join(map("=".join, self.labels.items())) or f"job {self.place}"
-
-    @property
-    def setting(self) -> str:
-        return " ".join("=".join(pair) for pair in self.labels.items() if pair[0] not in REPEATS.values()) or "all"
+        return name_of(self.labels) or f"job {self.place}"
 
     @property
     def summary(self) -> Config:
@@ -90,8 +88,10 @@ class Sweep:
         composed, job = self._compose(entry)
         if entry.folder is None:
             entry.folder = self.folders.claim(job, entry.labels, lambda number: _folder(composed, number))
+            entry.setting = self.folders.setting(job, entry.labels)
             if entry.folder != job.folder or composed.hydra.job.num != entry.place:
                 composed, job = self._compose(entry)  # Its config may name its folder.
+        job.recorded["setting"] = entry.setting
         take_up(job)
         return composed, job
 
@@ -102,7 +102,7 @@ class Sweep:
         job = self.composer.job(composed, entry.folder or usual, files=False)
         if job.config["resume"]:
             raise InputError("A sweep takes no resume. To continue one, run it again with the same hydra.sweep.dir.")
-        job.sweep, job.name, job.setting = str(composed.hydra.sweep.dir), entry.name, entry.setting
+        job.sweep, job.name = str(composed.hydra.sweep.dir), entry.name
         return composed, job
 
     def add(self, entries: Sequence[Entry], first: Job) -> None:

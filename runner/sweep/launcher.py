@@ -24,7 +24,7 @@ from runner.runtime.gpus import listed
 from runner.sweep.checks import Checks
 from runner.sweep.gpus import Gpus
 from runner.sweep.grid import CHECKED_FIRST, MOST_CHECKED_WHOLE
-from runner.sweep.halving import halve, has_passed
+from runner.sweep.halving import halve, passed_earlier
 from runner.sweep.jobs import Entry, Sweep, failure, job_return
 
 POLL_SECONDS = 0.1
@@ -140,13 +140,13 @@ class SweepLauncher(Launcher):
         return returns
 
     def _run(self, sweep: Sweep, entry: Entry, job: Job, stop: Interruption) -> Ended:
-        if job.earlier and job.mode.pause_at and has_passed(job, job.earlier, job.mode.pause_at):
-            return Ended(job, 0, job.earlier)
         console = Console(prefix=f"[{entry.number}] " if self.n_jobs > 1 else "")
-        if self.n_jobs == 1:
-            console.say()
-        console.say(f"Job {entry.number}: {entry.name}")
         try:
+            if ended := passed_earlier(job):
+                return ended
+            if self.n_jobs == 1:
+                console.say()
+            console.say(f"Job {entry.number}: {entry.name}")
             return supervise(job, sweep.spawner, console, stop)
         except (InputError, RunError, OSError) as error:
             console.warn(f"Error: {error}")

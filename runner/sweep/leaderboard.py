@@ -81,7 +81,7 @@ def _table(entries: Sequence[Entry], criterion: Criterion) -> tuple[list[str], l
 def _show_settings(sweep: Sweep, folder: Path, console: Console) -> None:
     """Of all runs in the sweep's folder, as `compare` shows them. A job that left none has failed."""
     recorded = {entry: entry.folder for entry in sweep.entries if entry.folder and Path(entry.folder, SUMMARY).exists()}
-    runs = load([*recorded.values(), *sweep.folders.stored], console.warn)
+    runs = load([*recorded.values(), *(run.path for run in sweep.folders.stored)], console.warn)
     runs += [
         ComparedRun(entry.name, folder, entry.summary, Typed(entry.overrides))
         for entry in sweep.entries

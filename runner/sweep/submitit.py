@@ -63,7 +63,7 @@ class SubmittedJob:
             try:
                 job = composer.job(composed, hydra.runtime.output_dir)
                 job.sweep, job.hydra_files = str(hydra.sweep.dir), {}  # Hydra has written those.
-                job.name, job.setting = self.names[hydra.job.num]
+                job.name, job.recorded["setting"] = self.names[hydra.job.num]
                 take_up(job)
                 ended = supervise(job, spawner, console, interruption)
                 result = {"code": ended.code, "summary": ended.summary}

@@ -131,6 +131,22 @@ def test_the_answer_names_the_rule_and_says_that_the_strategy_did_not_matter(com
 
     assert f"scaling={means.idxmax()} is best" in text and f"by {means.max() - means.min():.2g}" in text
     assert "strategy made no difference" in text
+    speeds = frames[0].groupby(KEYS)["speed"].mean()[means.idxmax()]
+    assert f"strategy=ddp ran at {speeds['ddp'] / speeds['single']:.2f}×" in text
+
+
+def test_a_shared_curve_names_both_layouts(made):
+    (line,) = charts.curves(Results(load([made["single"].folder, made["ddp"].folder])), "train/loss", "step").lines
+
+    assert "strategy=single" in line.label and "strategy=ddp" in line.label
+
+
+def test_a_leader_within_the_noise_is_also_set_against_one_that_it_clearly_leads(invent):
+    rows = {"best": (0.91, 0.92, 0.93), "near": (0.89, 0.92, 0.93), "far": (0.7, 0.7, 0.7)}
+    found = invent([([f"+a={a}", f"seed={seed}"], row[seed]) for a, row in rows.items() for seed in range(3)])
+
+    assert "near" in found["answer"][1] and "far by 0.22" in found["answer"][2]
+    assert found["results"][2]["val/accuracy std"] == 0
 
 
 @pytest.mark.parametrize("others", [[0.89, 0.90, 0.92], [0.86, 0.88, 0.89], [0.5, 0.6, 0.55]])
@@ -142,9 +158,10 @@ def test_noise_is_told_as_by_a_t_test(invent, others):
     assert [critical_t(n) for n in (2, 4, 30)] == pytest.approx(stats.t.ppf(0.975, [2, 4, 30]), rel=0.01)
 
 
-def test_a_copy_counts_once_and_a_diverged_seed_as_failed(invent):
+@pytest.mark.parametrize("diverged", [None, float("nan")])
+def test_a_copy_counts_once_and_a_diverged_seed_as_failed(invent, diverged):
     steady = [(["+a=steady", f"seed={seed}"], score) for seed, score in ((0, 0.6), (0, 0.6), (1, 0.8))]
-    found = invent([(["+a=risky", "seed=0"], 0.99), (["+a=risky", "seed=1"], None), *steady])["results"]
+    found = invent([(["+a=risky", "seed=0"], 0.99), (["+a=risky", "seed=1"], diverged), *steady])["results"]
 
     assert [(row["a"], row["count"], row["failed"]) for row in found] == [("steady", 2, 0), ("risky", 1, 1)]
     assert found[0]["val/accuracy mean"] == pytest.approx(0.7)

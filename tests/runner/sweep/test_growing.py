@@ -17,6 +17,7 @@ from tests.support.runs import ddp, records
 from tests.support.user_code.faults import faulty
 
 SHORT = ["trainer.max_steps=2"]
+PARTS = "tests.support.user_code.sweep_parts"
 HALVING = ["hydra.launcher.halving=3", "task.monitor=val/loss"]
 
 
@@ -47,6 +48,17 @@ def test_values_can_be_added_to_any_key_and_only_new_jobs_run(sweep, tmp_path):
     assert list(means["jobs"]) == [f"optimizer.lr={lr}" for lr in expected.index]
     assert (list(means["count"]), list(means["over"])) == ([3, 3], ["seeds", "seeds"])
     assert means[["val/accuracy mean", "val/accuracy std"]].to_numpy() == pytest.approx(expected.to_numpy())
+
+
+def test_a_logger_groups_a_grown_sweep_as_its_table_does(sweep, command):
+    for grid in ("optimizer.lr=0.1 seed=0,1", "optimizer.lr=0.2 seed=0,1", "optimizer.lr=0.1 model=mlp,linear seed=2"):
+        sweep(*SHORT, *grid.split())
+    command("resume=sweep/0")
+
+    names = [summary["setting"] for _, summary in sorted(stored().items())]
+    assert [names.index(name) for name in names] == [0, 0, 2, 2, 0, 5]
+    assert "optimizer.lr=0.2" in names[2] and "model=linear" in names[5]
+    assert sorted(pd.read_csv("sweep/means.csv")["count"]) == [1, 2, 3]
 
 
 def test_equal_jobs_run_once_and_another_layout_is_another_job(sweep):
@@ -152,7 +164,9 @@ def test_halving_over_27_jobs_survives_an_interruption_and_trains_the_winner_as_
     "more",
     [
         ["scheduler._target_=torch.optim.lr_scheduler.ReduceLROnPlateau", "+scheduler.patience=0", "batch.size=256"],
-        ["model._target_=tests.support.user_code.sweep_parts.Sensitive", "+model.lr=${optimizer.lr}"],
+        [f"model._target_={PARTS}.Sensitive", "+model.lr=${optimizer.lr}"],
+        [f"model._target_={PARTS}.Annealed", "+model.lr=${optimizer.lr}", "batch.slicing=step"],
+        [f"callbacks.own._target_={PARTS}.Jitters"],
         pytest.param(["scaling=linear", "callbacks=ema", "strategy=fsdp", "trainer.nodes=2"], marks=pytest.mark.slow),
         pytest.param(["strategy=parameter_server", "strategy.servers=2", "trainer.nodes=2"], marks=pytest.mark.slow),
     ],
@@ -165,6 +179,15 @@ def test_halving_keeps_a_settings_seeds_together(sweep, train, more):
     assert [runs[number]["status"] for number in range(4)] == ["pruned", "pruned", "finished", "finished"]
     assert runs[3]["fingerprint"] == train(*experiment, "optimizer.lr=0.5", "seed=1").fingerprint
     assert list(pd.read_csv("sweep/sweep.csv")["status"]) == ["finished", "finished", "pruned", "pruned"]
+
+
+def test_a_loser_that_was_interrupted_at_its_rung_is_pruned(sweep):
+    grid, file = [*HALVING, "trainer.max_steps=6", "optimizer.lr=0.0001,0.5"], Path("sweep/0/summary.json")
+    sweep(*grid)
+    file.write_text(json.dumps((pruned := stored()[0]) | {"status": "interrupted"}))
+    sweep(*grid)
+
+    assert stored()[0] == pruned and list(pd.read_csv("sweep/sweep.csv")["status"]) == ["finished", "pruned"]
 
 
 def test_halving_stops_where_it_cannot_rank(sweep):
