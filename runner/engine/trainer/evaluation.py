@@ -43,8 +43,10 @@ class Evaluation:
     def loaders(self, splits: list[str]) -> list[range] | None:
         return [range(self._evaluator.plans[split].count if self._by_slice else 1) for split in splits] or None
 
-    def fetch(self, index: int, dataloader_idx: int = 0) -> Any:
+    def fetch(self, index: Any, dataloader_idx: int = 0) -> Any:
         """The batch that the hooks get, for an item of one of the `loaders`."""
+        if not isinstance(index, int):  # A model summary passes the module's example input.
+            return index
         splits = self.tested if self._experiment.module.trainer.testing else self.validated
         self._split, self._index = splits[dataloader_idx], index
         if not self._by_slice:

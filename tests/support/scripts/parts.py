@@ -41,7 +41,7 @@ class Classifier(L.LightningModule):
     def __init__(self, lr: float = 0.05, dropout: float = 0.0):
         super().__init__()
         self.save_hyperparameters()
-        self.net = network(dropout=dropout)
+        self.net, self.example_input_array = network(dropout=dropout), ([torch.ones(2, 6)],)
 
     def forward(self, batch):
         return self.net(batch[0])
