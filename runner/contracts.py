@@ -121,6 +121,10 @@ class Export(NamedTuple):
     class_names: Sequence[str] | None
     encoding: Config
     """The content of the run's encoding.json."""
+    task: str | None = None
+    """The run's choice, such as regression."""
+    units: dict[str, float] | None = None
+    """The `mean` and `scale` of a standardised target. A model that has folded them into its weights clears this."""
 
 
 class Member(NamedTuple):

@@ -90,6 +90,11 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("LOCKSTEP_CACHE") or user_cache_path("lockstep")) / name
 
 
+def trim_cache(name: str, pattern: str, count: int) -> None:
+    """Keep that many of a cache's files, the newest."""
+    discard(sorted(cache_folder(name).glob(pattern), key=lambda path: path.stat().st_mtime)[:-count])
+
+
 def make_folder(folder: Path) -> list[Path]:
     """Returns the folders that this made, the outermost first."""
     new = [path for path in (*reversed(folder.parents), folder) if not path.exists()]

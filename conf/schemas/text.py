@@ -1,5 +1,6 @@
 """The choices that train on text."""
 
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Annotated, ClassVar, Self
 
@@ -16,6 +17,7 @@ from runner.config.schema import (
     Text,
     Width,
 )
+from runner.contracts import Config
 
 from .core import Task
 from .folds import Folded, FromFiles
@@ -54,7 +56,7 @@ class PlainText(FromFiles):
 class Conversations(FromFiles, Folded):
     task = "language_model"
     paths = ("path", "val_path", "test_path")
-    layout = (*paths, *FromFiles.layout)
+    layout = (*paths, "ignore_keys", *FromFiles.layout)
     # The logits of a long row take hundreds of megabytes, so an evaluation's slice is no larger than a step's.
     has_large_outputs: ClassVar[bool] = True
     path: Text
@@ -65,6 +67,7 @@ class Conversations(FromFiles, Folded):
     split_seed: Annotated[int, Field(ge=0, lt=2**32)]
     context: Annotated[int, Field(ge=2)] | None
     chat_template: Text | None
+    ignore_keys: list[Text] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def sizes_are_shares_or_counts(self) -> Self:
@@ -107,6 +110,13 @@ class HuggingFace(Schema):
     max_tokens: Count | None
     freeze: list[Text]
     lora: Lora | None = None
+    balancing_loss: bool = False
+
+    @staticmethod
+    def default_optimizer(model: Config) -> tuple[str, Config]:
+        """The learning rates of transformers' Trainer, and of Dettmers et al. (2023) for an adapter."""
+        lora = model.get("lora")
+        return "adamw", {"lr": 2e-4 if isinstance(lora, Mapping) and lora.get("r") else 5e-5}
 
     @model_validator(mode="after")
     def is_installed(self) -> Self:

@@ -18,6 +18,7 @@ from runner.progress import still_working, warn
 
 from .charsets import decode, find_charset
 from .copies import check_overlap, is_common, keys_of
+from .embedding import check_embedded
 from .file_names import first_few
 from .opening import PARQUET, read
 from .releases import EARLIER
@@ -31,7 +32,7 @@ LONGEST_PROMPT = 32
 TEMPERATURE = 0.8
 SENTENCE = re.compile(r"[^\n.。]{32,}")  # Shorter ones recur by chance.
 MAX_COPIED_SHARE = 0.2
-CHAT_KEYS = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
+CHAT_KEYS = ({"messages"}, {"conversations"}, {"contents"}, {"prompt", "completion"}, {"instruction", "output"})
 
 
 class Characters:
@@ -129,6 +130,7 @@ def text(
     else:
         vocabulary = Characters(encoding["characters"] if encoding else "".join(sorted(set().union(*documents))))
     stream = np.concatenate([np.array([vocabulary.start], dtype=np.int32), *map(vocabulary.encode, documents)])
+    check_embedded(tokenizer, stream)
     total, unit = len(stream) - 1, vocabulary.unit
 
     if new_rows:  # The engine reads the shapes from the train split.

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -19,8 +20,10 @@ from runner.errors import InputError, suggest
 from runner.internals.transformers import masks_without_waits
 from runner.text import first_few
 
-from ..tasks.language_model import LanguageModel
+from ..data.embedding import check_embedded
+from ..tasks.language_model import LanguageModel, RoutedLogits
 from .frozen_base import FrozenBase
+from .heads import add_stop_tokens, name_outputs, rescale_output
 from .inputs import Shape
 from .lora import merged, with_adapter
 
@@ -47,6 +50,7 @@ class HuggingFace(nn.Module):
         freeze: Sequence[str],
         revision: str | None = None,
         lora: Config | None = None,
+        balancing_loss: bool = False,
     ) -> None:
         super().__init__()
         rows_are_tensors = input_shape is not None
@@ -65,6 +69,12 @@ class HuggingFace(nn.Module):
             if self.tokenizer.pad_token is None:
                 self.tokenizer.pad_token = self.tokenizer.eos_token
             self.network.config.pad_token_id = self.tokenizer.pad_token_id
+
+        self._returns_routing = False
+        asks_for_balance = getattr(self.network.config.get_text_config(), "output_router_logits", False)
+        if balancing_loss and asks_for_balance and isinstance(configured_task, LanguageModel):
+            configured_task.add_balancing_loss(_balancing_loss(self.network, name))
+            self._returns_routing = True
 
         limit = min(UNLIMITED, self.tokenizer.model_max_length)
         key, asked = ("data.context", input_shape[0]) if input_shape else ("model.max_tokens", max_tokens or limit)
@@ -90,9 +100,10 @@ class HuggingFace(nn.Module):
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"model.name={node['name']} has no tokenizer. Save it there with save_pretrained.")
         # Many a tokenizer does not know how much its model reads, and the data cuts its rows by this.
-        config = _load("AutoConfig", node["name"], node.get("revision"))
+        config = _load("AutoConfig", node["name"], node.get("revision")).get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or math.inf
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
+        tokenizer.embedding_rows = getattr(config, "vocab_size", None)
         return tokenizer
 
     @property
@@ -110,11 +121,14 @@ class HuggingFace(nn.Module):
         config = self.network.config
         if template := export.encoding.get("chat_template"):
             self.tokenizer.chat_template = template
+        stops = export.encoding.get("stop_tokens", ())
+        has_new_stops = self.causal and add_stop_tokens(self.network.generation_config, self.tokenizer, stops)
         if not self.causal:
             self.tokenizer.model_max_length = self.max_tokens
-            # A pretrained head's labels would name the wrong classes.
-            config.id2label = dict(enumerate(map(str, export.class_names or range(config.num_labels))))
-            config.label2id = {label: number for number, label in config.id2label.items()}
+            name_outputs(config, export.class_names, export.task == "regression")
+            units = export.units
+            if units and rescale_output(self.network, partial(self, ["a"]), units["mean"], units["scale"]):
+                units.clear()
         self.tokenizer.save_pretrained(export.folder)
         if not self._frozen_base or export.merge:
             (merged(self.network) if self.adapted else self.network).save_pretrained(export.folder)
@@ -122,11 +136,19 @@ class HuggingFace(nn.Module):
         if changed := self._frozen_base.changed(self):
             raise InputError(f"The run changed {first_few(changed)}, which an adapter cannot hold. Add --merge.")
         self.network.save_pretrained(str(export.folder), save_embedding_layers=False)
-        if not self.causal:  # Beside the adapter, transformers would take it for that of a whole model.
+        if self.causal:
+            self.network.generation_config.save_pretrained(export.folder)
+        else:  # Beside the adapter, transformers would take it for that of a whole model.
             config.save_pretrained(export.folder / "base_config")
-        return f"a peft adapter of {self._base['name']}"
+        written = f"a peft adapter of {self._base['name']}"
+        if has_new_stops:  # peft takes the generation config from the base.
+            written += (
+                f". That base does not stop at the end of a turn, so pass eos_token_id="
+                f"{self.network.generation_config.eos_token_id} to generate, or export with --merge"
+            )
+        return written
 
-    def forward(self, inputs: Tensor | Sequence[str] | Mapping[str, Tensor], generation_cache: Any = None) -> Tensor:
+    def forward(self, inputs: Tensor | Sequence[str] | Mapping[str, Tensor], generation_cache: Any = None) -> Any:
         if generation_cache is not None:
             return self._last_logits(inputs, generation_cache)
         if self.causal:
@@ -138,7 +160,11 @@ class HuggingFace(nn.Module):
         no_cache = {"use_cache": False} if self.causal or getattr(self.network.config, "use_cache", False) else {}
         is_eager_on_gpu = self.network.device.type == "cuda" and not torch.compiler.is_compiling()
         with masks_without_waits() if is_eager_on_gpu else nullcontext():
-            return self.network(**tokens, **no_cache).logits
+            output = self.network(**tokens, **no_cache)
+        if not self._returns_routing:
+            return output.logits
+        routing = [layer.view(*output.logits.shape[:2], -1) for layer in output.router_logits]
+        return RoutedLogits(output.logits, torch.stack(routing, dim=2))
 
     def _last_logits(self, tokens: Any, cache: Any) -> Tensor:
         """`cache` comes back with each further token, so that the earlier ones are not read again."""
@@ -161,6 +187,7 @@ class HuggingFace(nn.Module):
         # Padded within the slice, so that a slice's result does not depend on the rows around it.
         settings = {"padding": True, "pad_to_multiple_of": multiple, "truncation": True, "max_length": self.max_tokens}
         tokens = self.tokenizer(list(texts), return_tensors="pt", **settings)
+        check_embedded(self.tokenizer, tokens["input_ids"].numpy())
         if any(row.overflowing for row in tokens.encodings or ()):
             progress.warn(f"Some texts are cut to their first {self.max_tokens} tokens (model.max_tokens).")
         return dict(tokens)
@@ -185,6 +212,19 @@ class HuggingFace(nn.Module):
             parts[name].requires_grad_(False)
         if not any(parameter.requires_grad for parameter in self.parameters()):
             raise InputError(f"model.freeze=[{','.join(names)}] leaves nothing to train. Freeze fewer parts.")
+
+
+def _balancing_loss(network: Any, name: str) -> Callable[[Sequence[Tensor], Tensor], Tensor]:
+    """The model's own function, of each layer's router logits and a mask."""
+    try:
+        function = sys.modules[type(network).__module__].load_balancing_loss_func
+        weight, experts, chosen = network.router_aux_loss_coef, network.num_experts, network.num_experts_per_tok
+    except AttributeError as error:
+        raise InputError(
+            f"The config of model.name={name} asks for a balancing loss, which cannot be found: {error}.\n"
+            "To train without it, set model.balancing_loss=false."
+        ) from error
+    return lambda layers, mask: weight * function(layers, experts, chosen, mask)
 
 
 def _is_folder(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Predicting each next token."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,14 @@ from .base import logits_of
 from .classification import Classification
 
 MOST_PROBABILITIES_AT_ONCE = 2**22
+
+
+class RoutedLogits(NamedTuple):
+    """What a mixture of experts returns."""
+
+    logits: Tensor
+    routing: Tensor
+    """The routers' logits, of (rows, positions, layers, experts)."""
 
 
 class Perplexity(Metric):
@@ -54,6 +62,11 @@ class LanguageModel(Classification):
             )
         super().__init__(data, loss, metrics, monitor, class_weights=None)
         self._decode = getattr(data.train.dataset, "decode", list)
+        self._balancing_loss: Callable[[Sequence[Tensor], Tensor], Tensor] | None = None
+
+    def add_balancing_loss(self, loss: Callable[[Sequence[Tensor], Tensor], Tensor]) -> None:
+        """It compares the experts' loads over the whole batch, so the loss is no sum over rows."""
+        self._balancing_loss, self.is_sum_over_rows = loss, False
 
     def measure(self, output: Any, target: Tensor) -> Measure:
         if self._weighted and (shape := logits_of(output).shape)[:-1] != target.shape:
@@ -61,7 +74,14 @@ class LanguageModel(Classification):
                 f"The model cannot read tokens: for {tuple(target.shape)} tokens it gave outputs of {tuple(shape)}.\n"
                 "To train on text, set model=gpt, or bring a model that returns (rows, positions, vocabulary)."
             )
-        return super().measure(output, target)
+        if self._balancing_loss is None:
+            return super().measure(output, target)
+        measure = super().measure(output.logits, target)
+        is_read = (target != IGNORED_TARGET).flip(1).cumsum(1).flip(1) > 0  # Padding follows the last target.
+        layers = output.routing.flatten(0, 1).unbind(1)
+        self.is_sum_over_rows = False  # A loss that returns a pair would have declared it one.
+        balance = self._balancing_loss(layers, is_read) if target.ne(IGNORED_TARGET).any() else 0
+        return measure._replace(loss=measure.loss + balance * measure.weight)
 
     def update_metrics(self, output: Any, target: Tensor) -> int | None:
         if not self._nodes:

@@ -65,6 +65,7 @@ ADDED: Config = {
     "data.group": None,
     "data.sheet": None,
     "data.numeric": [],
+    "model.balancing_loss": False,
     "model.lora.r": 0,
     "model.lora.alpha": 8,
     "model.lora.dropout": 0.0,

@@ -25,6 +25,8 @@ class Job:
     """The keys under `batch` that the data's loaders or the model may yet settle otherwise, once they are built."""
     chosen: dict[str, str] = field(default_factory=dict)
     """The settings and groups that the user has set and their config does not read, each with its value as shown."""
+    recipe: Config = field(default_factory=dict)
+    """The optimizer's settings that the model has supplied, since the user chose no optimizer."""
     monitor: Config | None = None
     """A stored run's monitor, or the `name` of one that the user has set. None for the task's default."""
     recorded: Config = field(default_factory=dict)

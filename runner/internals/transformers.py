@@ -1,7 +1,15 @@
-"""Our patch of transformers."""
+"""Our patch of transformers, and its compiler of chat templates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+
+def compiled_chat_template(source: str) -> Any:
+    """The cached Jinja template that `apply_chat_template` renders, after copying each message several times."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from runner.config.secrets import spelt_as
 from runner.config.validate import schema_of
 from runner.contracts import Config
 from runner.errors import InputError
+from runner.migrations.pretrained import keep_earlier_recipe
 from runner.records.checks.base_model import pinned
 from runner.records.checks.provenance import edited
 from runner.records.folder import StoredRun
@@ -34,6 +35,7 @@ def carry_on(job: Job, stored: StoredRun) -> None:
     """Make `job` the continuation of a stored run, unless it is another experiment or a shorter one."""
     earlier = completed(stored.config)
     config = job.config = spelt_as(earlier, job.config)
+    keep_earlier_recipe(job, earlier)
     if (changes := edits(stored)) is not None:
         raise InputError(edited(stored.shown, changes))
     for group, key in (("scheduler", "total_steps"), ("scaling", "warmup_steps")):  # Unset, they follow the length.

@@ -20,29 +20,39 @@ from runner.trained.rebuild import checked_weights, trained_model, where_it_bega
 
 TENSORS = "model.safetensors"
 OTHER_STATE = "other_state.pt"
+UNITS = ("mean", "scale")
 
 
 def export(stored: StoredRun, weights: Path, folder: Path, merge: bool, warn: Callable[[str], None]) -> str:
     """Fill the empty `folder`, and return what it holds, in words."""
     encoding = _encoding(stored)
-    if isinstance(target := encoding.get("target"), dict) and {"mean", "scale"} <= target.keys():
+    target = encoding.get("target")
+    units = {key: target[key] for key in UNITS} if isinstance(target, dict) and set(UNITS) <= target.keys() else {}
+    task = stored.summary.get("choices", {}).get("task")
+    asked = Export(folder, merge, stored.summary.get("class_names"), encoding, task, units)
+    written = _write(stored, weights, asked, warn)
+    if units:
         warn(
             "Warning: the model's output is standardised. For the target's own units, "
-            f"multiply it by {target['scale']!r} and add {target['mean']!r}."
+            f"multiply it by {units['scale']!r} and add {units['mean']!r}."
         )
+    return written
+
+
+def _write(stored: StoredRun, weights: Path, asked: Export, warn: Callable[[str], None]) -> str:
     if _exports_itself(stored, warn):
         if (changes := edits(stored)) is not None:  # An edited model.lora.alpha would fit the weights, and be wrong.
             raise InputError(edited(stored.shown, changes))
         model: Any = trained_model(stored, weights)
-        return str(model.save_for_export(Export(folder, merge, stored.summary.get("class_names"), encoding)))
-    if merge:
+        return str(model.save_for_export(asked))
+    if asked.merge:
         raise InputError(f"{stored.shown} trained no adapter, so there is nothing to merge. Leave out --merge.")
     state = checked_weights(stored, weights)
     # Copies, since safetensors refuses tied weights, and load_state_dict wants each of their names.
     tensors = {name: one.clone(memory_format=torch.contiguous_format) for name, one in state.items() if _is_dense(one)}
-    save_file(tensors, folder / TENSORS, metadata={"format": "pt"})
+    save_file(tensors, asked.folder / TENSORS, metadata={"format": "pt"})
     if others := {name: value for name, value in state.items() if name not in tensors}:
-        torch.save(others, folder / OTHER_STATE)
+        torch.save(others, asked.folder / OTHER_STATE)
         warn(f"Warning: safetensors cannot hold {first_few(list(others))}, so {OTHER_STATE} does.")
     return "safetensors"
 

@@ -1,10 +1,21 @@
 """Tiny transformers models in folders, with rows for them."""
 
+import pytest
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import TensorDataset
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "my", "card", "is", "lost", "late"]
+
+
+def fetched(name, weights=True):
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", *["model.safetensors"] * weights])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be fetched: {error}")
+    return name
 
 
 def save_tokenizer(folder):

@@ -1,6 +1,5 @@
 """data=conversations: the splits, and slices that are padded by their own longest row."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -14,19 +13,24 @@ from runner import text
 from runner.contracts import IGNORED_TARGET
 from runner.engine import Prompt, Splits, digest
 from runner.errors import InputError
-from runner.progress import report, still_working, warn
+from runner.progress import warn
 
-from ..copies import deal_together, keys_of, leaked_rows, originals
+from ..copies import deal_together, leaked_rows, originals
+from ..embedding import check_embedded
+from ..file_names import first_few
 from ..folds import Fold, chosen_fold
+from ..opening import read
 from ..releases import EARLIER
 from ..urls import file_name, shown
-from .encoding import NO_ANSWER, Encoded, Encoder, read_template
-from .reading import example_of, rows_of
+from .encoding import NO_ANSWER, Encoded, Encoder
+from .migration import ReleasedEncoder
+from .preparing import prepared
+from .templates import read_template
 from .vocabularies import Bytes, Pieces
 
-USUAL_CONTEXT = 1024
+RELEASED_CONTEXT = 1024
+UNLIMITED = 2**31
 SHORTEST_PADDING = 32
-REPORTED_ROWS = 1000
 
 
 def padded_length(length: int) -> int:
@@ -81,48 +85,55 @@ class Conversations(Dataset[tuple[Tensor, Tensor]]):
 class File:
     """One file's rows, cut to `context` tokens. A row that has no answer, or is left with none, has no tokens."""
 
-    def __init__(self, key: str, path: str, encoder: Encoder, context: int) -> None:
+    def __init__(self, key: str, path: str, encoder: Encoder, context: int, ignored: Sequence[str]) -> None:
         self.name, self._setting, self._context = file_name(path), f"{key}={shown(path)}", context
+        try:
+            self.whole = whole = prepared(self.name, read(path), encoder, ignored)
+        except InputError as error:
+            raise InputError(f"{self._setting}, {error}") from error
         self.rows: list[Encoded] = []
-        self.keys: list[np.uint64] = []
-        """Equal for the copies of a row, whatever the model."""
-        self._longest = 0
         self._cut: list[str] = []
         self._lost: list[str] = []
         self._unanswered: list[str] = []
-        try:
-            for place, row in rows_of(path):
-                still_working()
-                if len(self.rows) % REPORTED_ROWS == 0 and self.rows:
-                    report(self.name, len(self.rows), None, "row")
-                try:
-                    self._add(place, encoder.encode(example := example_of(row)))
-                    self.keys.extend(keys_of([json.dumps(example, sort_keys=True, default=str).encode()]))
-                except InputError as error:
-                    raise InputError(f"{place}: {error}") from error
-        except InputError as error:
-            raise InputError(f"{self._setting}, {error}") from error
+        places, bounds = whole.places.tolist(), pairwise([0, *np.cumsum(whole.lengths).tolist()])
+        for example, (start, stop) in zip(whole.examples.tolist(), bounds, strict=True):
+            self._add(places[example], Encoded(whole.tokens[start:stop], whole.counted[start:stop]))
         if not self.rows:
             raise InputError(f"{self._setting} has no rows. Name a file that has some.")
         if len(self._lost) + len(self._unanswered) == len(self.rows):
             raise InputError(f"{self._setting} has no answer to learn.\n" + "\n".join(self.warnings()))
 
     def _add(self, place: str, row: Encoded) -> None:
-        self._longest = max(self._longest, len(row.tokens))
         if not len(row.tokens):
             self._unanswered.append(place)
         elif len(row.tokens) > self._context:
             length = np.flatnonzero(row.counted[: self._context]).max(initial=-1) + 1
             (self._cut if length else self._lost).append(place)
-            row = Encoded(row.tokens[:length].copy(), row.counted[:length].copy())
+            row = Encoded(row.tokens[:length], row.counted[:length])
         self.rows.append(row)
 
     def note(self) -> str:
-        tokens, counted = sum(len(row.tokens) for row in self.rows), sum(int(row.counted.sum()) for row in self.rows)
+        tokens, counted = (
+            sum(len(row.tokens) for row in self.rows),
+            sum(np.count_nonzero(row.counted) for row in self.rows),
+        )
         note = f"{self.name}: {text.counted(len(self.rows), 'row')}, {tokens:,} tokens, {counted:,} of them in answers"
         note += f"; {text.counted(len(self._cut) + len(self._lost), 'row')} cut at {self._context:,} tokens"
         left_out = len(self._lost) + len(self._unanswered)
-        return f"{note}; {left_out:,} without an answer" if left_out else note
+        note += f"; {left_out:,} without an answer" if left_out else ""
+        if len(self.rows) > len(self.whole.keys):
+            note += (
+                f"; made of {text.counted(len(self.whole.keys), 'chat')}, whose earlier answers the template rewrites"
+            )
+        return note + (f"; not read: {first_few(self.whole.unread.tolist())}" if len(self.whole.unread) else "")
+
+    def rows_of(self, examples: np.ndarray) -> list[Encoded]:
+        return [self.rows[row] for row in np.flatnonzero(np.isin(self.whole.examples, examples))]
+
+    def stop_tokens(self, controls: np.ndarray) -> list[int]:
+        """The special tokens that end its answers."""
+        tokens, counted = self.whole.tokens, self.whole.counted
+        return np.intersect1d(tokens[counted & ~np.r_[counted[1:], False]], controls).tolist()
 
     def warnings(self) -> list[str]:
         found = []
@@ -131,7 +142,7 @@ class File:
             told = "".join(f"{fate} {_listed(places)}. " for fate, places in fates.items() if places)
             found.append(
                 f"{self.name}: data.context={self._context} cuts {cut:,} of {text.counted(len(self.rows), 'row')}. "
-                f"{told}To keep all, set data.context={self._longest}, if the model reads that many tokens."
+                f"{told}To keep all, set data.context={self.whole.lengths.max()}, if the model reads that many tokens."
             )
         if self._unanswered:
             found.append(
@@ -157,14 +168,19 @@ def conversations(
     fold: int | None = None,
     allow_leakage: bool = False,
     read_as_release: str | None = None,
+    ignore_keys: Sequence[str] = (),
 ) -> Splits:
     vocabulary = Bytes() if tokenizer is None else Pieces(tokenizer)
-    context = context or min(USUAL_CONTEXT, vocabulary.limit)
+    as_released = read_as_release in EARLIER
+    context = context or min(RELEASED_CONTEXT if as_released else UNLIMITED, vocabulary.limit)
     template = encoding["chat_template"] if encoding else read_template(chat_template)
-    encoder = Encoder(vocabulary, template)
+    encoder = (ReleasedEncoder if as_released else Encoder)(vocabulary, template)
     paths = {"path": path} if new_rows else {"path": path, "val_path": val_path, "test_path": test_path}
-    files = {key: File(f"data.{key}", one, encoder, context) for key, one in paths.items() if one is not None}
+    files = {
+        key: File(f"data.{key}", one, encoder, context, ignore_keys) for key, one in paths.items() if one is not None
+    }
     for file in files.values():
+        check_embedded(tokenizer, file.whole.tokens)
         for warning in file.warnings():
             warn(warning)
 
@@ -172,25 +188,29 @@ def conversations(
     notes = [file.note() for file in files.values()] + ([str(chosen)] if chosen else [])
     if new_rows:  # Each keeps its place among the predictions. The engine reads the shapes from the train split.
         splits = {"train": rows, "test": rows}
+        if len(rows) > len(files["path"].whole.keys):
+            warn(f"{files['path'].name}: the template splits some chats, and each part has a line in any predictions.")
     else:
         own = {name: files[f"{name}_path"] for name in ("val", "test") if f"{name}_path" in files}
         sizes = {name: size for name, size in (("test", test_size), ("val", val_size)) if size and name not in own}
         if chosen:
             sizes.pop("val", None)
-        keys, firsts, leaked = np.array(files["path"].keys), np.arange(len(rows)), np.zeros(len(rows), bool)
-        if not (allow_leakage or read_as_release in EARLIER):
+        keys = files["path"].whole.keys
+        firsts, leaked = np.arange(len(keys)), np.zeros(len(keys), bool)
+        if not (allow_leakage or as_released):
             firsts = originals(keys)
             for name, file in own.items():
-                leaked |= leaked_rows(keys, np.array(file.keys), name, notes)
+                leaked |= leaked_rows(keys, file.whole.keys, name, notes)
         dealt = deal_together(firsts, sizes, lambda some, sizes: _split(len(some), sizes, split_seed, chosen), notes)
-        splits = {name: [rows[row] for row in some[~leaked[some]]] for name, some in dealt.items()}
+        splits = {name: files["path"].rows_of(some[~leaked[some]]) for name, some in dealt.items()}
         splits |= {name: file.rows for name, file in own.items()}
         splits = {name: [row for row in its if len(row.tokens)] for name, its in splits.items()}
+    stops = {} if as_released else {"stop_tokens": files["path"].stop_tokens(vocabulary.controls)}
     return Splits(
         {name: Conversations(its, context, vocabulary) for name, its in splits.items()},
         task="language_model",
         notes=notes,
-        encoding={"tokenizer": vocabulary.name, "chat_template": template},
+        encoding={"tokenizer": vocabulary.name, "chat_template": template, **stops},
         input_shape=(context,),
     )
 

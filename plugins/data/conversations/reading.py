@@ -1,6 +1,7 @@
-"""From a JSON Lines or Parquet file to checked examples."""
+"""From a file of JSON, JSON Lines or Parquet to rows, and from a row in the plain form to a checked example."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,10 +9,10 @@ from runner.errors import InputError, suggest
 
 from ..file_names import first_few
 from ..nesting import check_nesting
-from ..opening import PARQUET, check_lines, parquet_table, read
+from ..opening import PARQUET, check_lines, parquet_table
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-FORMS = 'Give each row "prompt" and "completion", or "messages".'
+FORMS = 'Give each row "prompt" and "completion", "instruction" and "output", or "messages".'
 
 Message = dict[str, Any]
 
@@ -25,43 +26,49 @@ class Chat(NamedTuple):
     messages: list[Message]
     answers: list[int]
     """The numbers of the messages to learn."""
-    tools: Any
+    variables: dict[str, Any]
+    """What else the template is given, such as tools."""
 
 
-def rows_of(path: str) -> Iterator[tuple[str, Any]]:
-    """Each row as the file holds it, after its place, such as "line 3"."""
-    content = read(path)
+def rows_of(content: bytes, as_released: bool) -> Iterator[tuple[str, Any]]:
+    """Each row after its place, such as "line 3"."""
     if content.startswith(PARQUET):
-        return ((f"row {number}", row) for number, row in enumerate(parquet_table(content).to_pylist(), 1))
-    check_lines(content)
-    return _json_lines(content)
+        rows = enumerate(parquet_table(content).to_pylist(), 1)
+        return ((f"row {number}", _without_nulls(row, ())) for number, row in rows)
+    check_lines(content, may_be_array=True)
+    kept = () if as_released else ("arguments", "args", "parameters", "input_schema", "inputSchema")
+    return ((place, _without_nulls(row, kept)) for place, row in _json_rows(content))
 
 
-def _json_lines(content: bytes) -> Iterator[tuple[str, Any]]:
+def _json_rows(content: bytes) -> Iterator[tuple[str, Any]]:
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not {error.encoding.upper()} text. Save the file as UTF-8.") from error
-    if text.lstrip().startswith("["):
-        raise InputError("line 1 begins a JSON list. Save the rows as JSON Lines, with one object on each line.")
+    if re.match(r"\s*\[", text):
+        yield from ((f"item {number}", row) for number, row in enumerate(_loaded(text, 1), 1))
+        return
     # Not splitlines, which also splits at signs that a JSON string may hold.
-    for number, written in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, written in enumerate(text.split("\n"), 1):
         if written.strip():
-            check_nesting(written, f"line {number}")
-            try:
-                yield f"line {number}", json.loads(written.lstrip("\ufeff"))  # Joined files keep their marks.
-            except json.JSONDecodeError as error:
-                raise InputError(
-                    f"line {number} is no JSON: {error.msg.removesuffix(' at')} at column {error.colno}.\n"
-                    "Save the rows as JSON Lines, with one whole object on each line."
-                ) from error
+            yield f"line {number}", _loaded(written.lstrip("\ufeff"), number)  # Joined files keep their marks.
 
 
-def example_of(row: Any) -> Pair | Chat:
+def _loaded(text: str, line: int) -> Any:
+    check_nesting(text, f"line {line}")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"line {line + error.lineno - 1} is no JSON: {error.msg.removesuffix(' at')} at column {error.colno}.\n"
+            "Save the rows as one JSON array, or as JSON Lines, with one whole object on each line."
+        ) from error
+
+
+def example_of(row: Any, as_released: bool) -> Pair | Chat:
     if not isinstance(row, dict):
         raise InputError(f"It is {_kind(row)}. Put one object on each line. {FORMS}")
-    row = _without_nulls(row)
     if "messages" in row:
         asked, answered = [], _messages(row, "messages")
     elif not {"prompt", "completion"} <= row.keys():
@@ -71,7 +78,10 @@ def example_of(row: Any) -> Pair | Chat:
     else:
         return Pair(_text(row["prompt"], '"prompt"'), _text(row["completion"], '"completion"'))
     answers = [number for number, message in enumerate(answered, len(asked)) if _is_answer(message)]
-    return Chat([*asked, *answered], answers, row.get("tools") or None)
+    if as_released:
+        return Chat([*asked, *answered], answers, {"tools": row.get("tools") or None})
+    # An opening greeting has no prompt.
+    return Chat([*asked, *answered], [number for number in answers if number], row["variables"])
 
 
 def _is_answer(message: Message) -> bool:
@@ -116,8 +126,12 @@ def _kind(value: Any) -> str:
     return names.get(type(value)) or json.dumps(value, default=repr)[:40]
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any, kept: tuple[str, ...]) -> Any:
     """Parquet gives every object the keys that any other has, and a template would take them as set."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {
+            key: item if type(item) is str or key in kept else _without_nulls(item, kept)
+            for key, item in value.items()
+            if item is not None
+        }
+    return [_without_nulls(item, kept) for item in value] if isinstance(value, list) else value

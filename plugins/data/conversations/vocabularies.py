@@ -1,9 +1,11 @@
 """A pretrained model's tokenizer, and bytes for a model that has none, in the one form that encoding needs."""
 
 import re
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cache
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +13,9 @@ from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from runner.errors import InputError
+from runner.internals.transformers import compiled_chat_template
 
-from .reading import Chat
+from .reading import Message
 
 MARKS_ANSWERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 # Some templates write today's date, with which a run's rows would change overnight. This one is Llama 3's default.
@@ -26,13 +29,16 @@ FIXED_CLOCK = (
 
 class Tokens(NamedTuple):
     numbers: np.ndarray
-    starts: np.ndarray
-    """Where each begins in the text, in characters."""
-    stops: np.ndarray
+    span: Callable[[int], tuple[int, int]]
+    """Where a token begins and ends in the text, in characters."""
 
-    def touching(self, start: int, stop: int) -> np.ndarray:
-        """For each token, whether it holds any of those characters."""
-        return (self.stops > start) & (self.starts < stop)
+    def ended_by(self, place: int) -> int:
+        """How many tokens lie before that character."""
+        return bisect_right(range(len(self.numbers)), place, key=lambda token: self.span(token)[1])
+
+    def begins_before(self, token: int, place: int) -> bool:
+        """By the end of the one before it, since some tokenizers trim spaces from the starts."""
+        return 0 < token < len(self.numbers) and self.span(token - 1)[1] < place
 
 
 class Pieces:
@@ -45,6 +51,7 @@ class Pieces:
             )
         self._tokenizer, self.has_template = tokenizer, bool(tokenizer.chat_template)
         self.end: int | None = tokenizer.eos_token_id
+        self.end_text: str = tokenizer.eos_token or ""
         self.start: int = next(token for token in (tokenizer.bos_token_id, self.end, 0) if token is not None)
         probe = tokenizer("a", return_special_tokens_mask=True)
         self.opening: list[int] = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
@@ -52,53 +59,88 @@ class Pieces:
         # Some add runs of spaces, which end no turn.
         added = [number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()]
         self.controls = np.array(sorted({*added, *tokenizer.all_special_ids}))
+        self._backend = tokenizer.backend_tokenizer  # The probe has turned its padding and truncation off.
+        self._variables = {"tools": None, "documents": None, **tokenizer.special_tokens_map}
+
+    def described(self) -> list[Any]:
+        """All that decides the tokens of a chat."""
+        settings = [self._tokenizer.chat_template, self._tokenizer.special_tokens_map, self.opening]
+        return [self._backend.to_str(), self._backend.encode_special_tokens, *settings, version("transformers")]
 
     def encode(self, text: str) -> Tokens:
-        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, stops = np.array(found["offset_mapping"], dtype=np.int64).reshape(-1, 2).T
-        # Some trim spaces from the offsets, which leaves a token of spaces with none of its characters.
-        return Tokens(np.array(found["input_ids"], dtype=np.int32), np.minimum(starts, stops - 1), stops)
+        _check_text(text)
+        found = self._backend.encode(text, add_special_tokens=False)
+        return Tokens(np.array(found.ids, dtype=np.int32), found.token_to_chars)
+
+    def after_control(self, text: str) -> int:
+        """Where its first special token ends, or 0."""
+        found = self.encode(text)
+        controls = np.flatnonzero(np.isin(found.numbers, self.controls))
+        return found.span(int(controls[0]))[1] if len(controls) else 0
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
 
-    def render(self, chat: Chat, template: str | None) -> str:
-        return self._applied(chat, template, tokenize=False)
+    def source(self, template: str | None, variables: dict[str, Any]) -> str:
+        return self._tokenizer.get_chat_template(template, variables.get("tools"))
 
-    def marked(self, chat: Chat, template: str | None) -> np.ndarray | None:
+    def render(self, messages: list[Message], template: str | None, variables: dict[str, Any]) -> str:
+        compiled = compiled_chat_template(_with_fixed_clock(self.source(template, variables)))
+        return compiled.render({**self._variables, **variables, "messages": messages})
+
+    def marked(self, messages: list[Message], template: str | None, variables: dict[str, Any]) -> np.ndarray | None:
         """For each token, whether the template has it in a `generation` block. None if it has no such blocks."""
-        if not MARKS_ANSWERS.search(self._tokenizer.get_chat_template(template, chat.tools)):
+        if not MARKS_ANSWERS.search(source := _with_fixed_clock(self.source(template, variables))):
             return None
-        found = self._applied(chat, template, return_assistant_tokens_mask=True, tokenizer_kwargs={"verbose": False})
+        settings = {"return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
+        found = self._tokenizer.apply_chat_template(messages, chat_template=source, **variables, **settings)
         return np.array(found["assistant_masks"], dtype=bool)
-
-    def _applied(self, chat: Chat, template: str | None, **settings: Any) -> Any:
-        template = self._tokenizer.get_chat_template(template, chat.tools)
-        template = FIXED_CLOCK + template if "strftime_now" in template else template
-        return self._tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=template, **settings)
 
 
 class Bytes:
     """A token for each byte of UTF-8. The control character for "end of text" ends an answer."""
 
-    name, size, limit, has_template = "bytes", 256, 2**31, False
+    name, size, limit, has_template = "bytes", 256, 1024, False
     start = end = 3
+    end_text = chr(end)
     opening: Sequence[int] = ()
     controls = np.array([end])
 
+    def described(self) -> str:
+        return self.name
+
+    def after_control(self, text: str) -> int:
+        return text.find(self.end_text) + 1
+
     def encode(self, text: str) -> Tokens:
+        _check_text(text)
         numbers = np.frombuffer(text.encode(), dtype=np.uint8).astype(np.int32)
         stops = np.cumsum(numbers & 0xC0 != 0x80)  # All bytes but a character's first begin with the bits 10.
-        return Tokens(numbers, stops - 1, stops)
+        return Tokens(numbers, lambda token: (stops[token] - 1, stops[token]))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(tokens).decode(errors="replace")
 
-    def render(self, chat: Chat, template: str | None) -> str:
-        return _compiled(template).render(messages=chat.messages, tools=chat.tools, eos_token=chr(self.end))
+    def source(self, template: str | None, variables: dict[str, Any]) -> str:
+        return template or ""
 
-    def marked(self, chat: Chat, template: str | None) -> None:
+    def render(self, messages: list[Message], template: str | None, variables: dict[str, Any]) -> str:
+        return _compiled(template).render({"tools": None, **variables}, messages=messages, eos_token=self.end_text)
+
+    def marked(self, *_: Any) -> None:
         return None
+
+
+@cache
+def _with_fixed_clock(template: str) -> str:
+    return FIXED_CLOCK + template if "strftime_now" in template else template
+
+
+def _check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise InputError("It holds half of a surrogate pair, as a cut emoji does. Mend or remove it.") from error
 
 
 @cache

@@ -1,21 +1,24 @@
 """Which settings the user has set, and which their config reads through ${…}."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.default_element import GroupDefault
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from runner.config.identity import key_of
 from runner.config.job import Job
+from runner.config.validate import schemas
 from runner.contracts import Config
 from runner.internals.hydra import Loader
 from runner.text import shown
 
 # The groups whose settings a LightningModule can make void.
 REPLACEABLE = ("optimizer", "scheduler", "task")
+USUAL_OPTIMIZER = "sgd"
 REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w.]+)\s*[,}]")
 
 
@@ -54,6 +57,28 @@ def chosen_settings(job: Job, composed: DictConfig, loader: Loader, primary: str
     # A run's name or folder does nothing with a value.
     read = references(composed, ("hydra", "logger", *REPLACEABLE))
     return {key: shown(job.choices.get(key) or _value(job.config, key)) for key in keys if not is_read(key, read)}
+
+
+def apply_recipe(composed: DictConfig, overrides: Sequence[str], loader: Loader, built_in: Path) -> Config:
+    """Give the config its model's `default_optimizer`, unless the user has chosen one. Returns what that supplied."""
+    target = OmegaConf.select(composed, "model._target_", throw_on_resolution_failure=False)
+    default = getattr(schemas().get(str(target)), "default_optimizer", None)
+    if default is None or composed.hydra.runtime.choices.get("optimizer") != USUAL_OPTIMIZER:
+        return {}
+    keys = list(map(key_of, overrides))
+    for _, package, file in loader.latest_user_files():
+        keys += [str(one.group).lstrip("/") for one in file.defaults_list or () if isinstance(one, GroupDefault)]
+        keys += dict(_leaves(OmegaConf.to_container(file.config), package))
+    own = {f"{key}.".split(".")[1] for key in keys if _is_under(key, "optimizer")}
+    name, settings = default(composed.model)
+    recipe = yaml.safe_load((built_in / "optimizer" / f"{name}.yaml").read_bytes()) | settings
+    if "_target_" in own or not own <= recipe.keys() | {"groups"}:  # A momentum, for one, chooses SGD.
+        return {}
+    current: Any = OmegaConf.to_container(composed.optimizer)
+    with open_dict(composed), read_write(composed.hydra):
+        composed.optimizer = recipe | {key: value for key, value in current.items() if key in own}
+        composed.hydra.runtime.choices.optimizer = name
+    return {key: value for key, value in recipe.items() if key not in own}
 
 
 def void_settings(job: Job, facts: Config) -> str | None:

@@ -32,7 +32,7 @@ from runner.config import discovery, limits, secrets
 from runner.config.batching import check, with_defaults
 from runner.config.composition import environment, resolvers, template, user_files
 from runner.config.composition.choices import choices_of
-from runner.config.composition.chosen import chosen_settings, interpolations, is_read, references
+from runner.config.composition.chosen import apply_recipe, chosen_settings, interpolations, is_read, references
 from runner.config.composition.explain import explained
 from runner.config.composition.loader_batch import USUAL, AskLoader, LoaderBatches
 from runner.config.composition.placement import place
@@ -125,6 +125,7 @@ class Composer:
             if (choice := f"{file.parent.name}={file.stem}") in overrides:
                 self._warn(f"{choice} is the built-in choice. {file} is for Lightning's own Trainer, and is not read.")
         with explained(self.loader):
+            recipe = apply_recipe(composed, overrides, self.loader, self._built_in)
             placement = place(composed, overrides, adaptable)
             HydraConfig.instance().set_config(composed)  # hydra.run.dir may read ${hydra:…}.
             if self._summary is not None:
@@ -152,7 +153,7 @@ class Composer:
             HydraConfig.instance().set_config(composed)
             variables = dict(composed.hydra.job.env_set)  # It holds those of env_copy too.
             template.refuse_secret(variables)
-        bare = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=variables)
+        bare = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=variables, recipe=recipe)
         job = self._resolved_job(bare, composed, filled({}))
         job.chosen = chosen_settings(job, composed, self.loader, self.config_name, self._built_in)
         is_users = job.config["data"]["_target_"] not in schemas()

@@ -27,6 +27,7 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
     processes = " and ".join(counted(count, role) for role, count in roles.items())
     splits = ", ".join(f"{split['rows']:,} {name}" for name, split in facts["data"].items())
     warmup = f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else ""
+    usual = f", with optimizer={job.choices.get('optimizer')}: the default for pretrained weights" if job.recipe else ""
     rows = [
         ["Model", f"{model}, {counted(facts['parameters'], 'parameter')}, seed {config['seed']}"],
         ["Data", f"{data}: {splits} rows"],
@@ -35,7 +36,7 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
         ["Batch", _batch(batching)],
         ["Slices", f"{recipe.slices}, parity={config['parity']}{_better_slices(batching)}"],
         *([["", _whole_step(recipe.slices, facts)]] if facts["config"]["batch"]["slicing"] == "networks" else []),
-        ["Rate", f"{facts.get('lr', recipe.lr):g}{warmup}"],
+        ["Rate", f"{facts.get('lr', recipe.lr):g}{warmup}{usual}"],
         ["Steps", f"{facts['total_steps']:,}, with {facts['steps_per_epoch']:,} per epoch"],
     ]
     if (recipe.size, recipe.lr) != (base.size, base.lr):

@@ -12,7 +12,7 @@ import torch
 
 from runner.errors import InputError
 from runner.plugins.data import text
-from runner.plugins.data.conversations import dataset
+from runner.plugins.data.conversations import dataset, preparing
 from tests.support import chats
 from tests.support.chats import PAIRS, json_lines, turns
 from tests.support.runs import ddp
@@ -97,30 +97,95 @@ def test_every_answer_counts_with_the_end_of_its_turn(read, words):
     assert inputs[:length].tolist() == whole[:length]
 
 
-EACH = "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]{% else %}BODY{% endif %}{% endfor %}"
+EACH = (
+    "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]{% else %}:BODY{% endif %}{% endfor %}"
+    "{{ ':' if add_generation_prompt }}"
+)
+# Each with the rows that it gives, and the one row that release 0.2 made of them.
 TEMPLATES = {
-    "trims, with a space before the end": (" {{ m.content | trim }} </s>", "[a]« yes </s>»[b] «no </s>»"),
+    "trims, with a space before the end": (
+        " {{ m.content | trim }} </s>",
+        ["[a]:« yes </s>»[b]:« no </s>»"],
+        "[a]:« yes </s>»[b]: «no </s>»",
+    ),
     "writes the last turn otherwise": (
         "{{ '<think></think>' if loop.last }}{{ m.content }}<|end|>",
-        "[a]«yes<|end|>»[b]<think></think>«no <|end|>»",
+        ["[a]:«<think></think>yes<|end|>»", "[a]:yes<|end|>[b]:«<think></think>no <|end|>»"],
+        "[a]:«yes<|end|>»[b]:<think></think>«no <|end|>»",
     ),
     "ends the last turn otherwise": (
-        ":{{ m.content }}{{ '<|end|>' if loop.last else '<|turn|>' }}",
+        "{{ m.content }}{{ '<|end|>' if loop.last else '<|turn|>' }}",
+        ["[a]:«yes<|end|>»", "[a]:yes<|turn|>[b]:«no <|end|>»"],
         "[a]:«yes<|turn|>»[b]:«no <|end|>»",
     ),
-    "ends the text as well": (":{{ m.content }}<|end|>{{ '</s>' if loop.last }}", "[a]:«yes<|end|>»[b]:«no <|end|>»"),
-    "has no special end": (":{{ m.content | trim }}{{ '\n' }}", "[a]:«yes\n»[b]:«no\n»"),
-    "tells the date": ("{{ strftime_now('%d %b %Y') }}:{{ m.content }}", "[a]26 Jul 2024:«yes»[b]26 Jul 2024:«no »"),
-    "marks more": ("{% generation %}:{{ m.content }}<|end|>!{% endgeneration %}", "[a]«:yes<|end|>!»[b]«:no <|end|>!»"),
-    "marks less": (":{% generation %}{{ m.content }}{% endgeneration %}<|end|>", "[a]:«yes<|end|>»[b]:«no <|end|>»"),
+    "ends a turn only once another follows": (
+        "{{ m.content }}{{ '<|turn|>' if not loop.last }}",
+        ["[a]:«yes<|turn|>»[b]:«no <|turn|>»"],
+        "[a]:«yes»<|turn|>[b]:«no »",
+    ),
+    "ends the text as well": (
+        "{{ m.content }}<|end|>{{ '</s>' if loop.last }}",
+        ["[a]:«yes<|end|>»[b]:«no <|end|>»"],
+        "[a]:«yes<|end|>»[b]:«no <|end|>»",
+    ),
+    "has no special end": (
+        "{{ m.content | trim }}{{ '\n' }}",
+        ["[a]:«yes</s>»", "[a]:yes\n[b]:«no</s>»"],
+        "[a]:«yes\n»[b]:«no\n»",
+    ),
+    "tells the date": (
+        "{{ strftime_now('%d %b %Y') }}:{{ m.content }}</s>",
+        ["[a]:«26 Jul 2024:yes</s>»[b]:«26 Jul 2024:no </s>»"],
+        "[a]:26 Jul 2024:«yes</s>»[b]:26 Jul 2024:«no </s>»",
+    ),
+    "marks more": (
+        "{% generation %}{{ m.content }}<|end|>!{% endgeneration %}",
+        ["[a]:«yes<|end|>»![b]:«no <|end|>»"],
+        "[a]:«yes<|end|>!»[b]:«no <|end|>!»",
+    ),
 }
 
 
-@pytest.mark.parametrize(("body", "expected"), TEMPLATES.values(), ids=TEMPLATES)
-def test_answers_are_found_in_a_template_that(read, tmp_path, body, expected):
+@pytest.mark.parametrize(("body", "expected", "released"), TEMPLATES.values(), ids=TEMPLATES)
+def test_answers_are_found_in_a_template_that(read, tmp_path, body, expected, released):
     (template := tmp_path / "chat.jinja").write_text(EACH.replace("BODY", body))
+    rows = [turns("a", "yes", "b", "no ")]
 
-    assert spelled(read([turns("a", "yes", "b", "no ")], chat_template=str(template))) == [expected]
+    assert spelled(read(rows, chat_template=str(template))) == expected
+    assert spelled(read(rows, chat_template=str(template), read_as_release="0.2")) == [released]
+
+
+def test_the_rows_of_one_chat_stay_in_one_split(read):
+    rewriting = chats.tokenizer(EACH.replace("BODY", TEMPLATES["writes the last turn otherwise"][0]))
+    splits = read([turns(str(n), "yes", "b", "no") for n in range(8)], tokenizer=rewriting, val_size=3)
+    train, val = ([row[:3] for row in spelled(splits, name)] for name in ("train", "val"))
+
+    assert (len(train), len(val)) == (10, 6) and not set(train) & set(val)
+
+
+def test_the_context_is_the_models_own(read):
+    long, rows = chats.tokenizer(), [turns("a", "b" * 3000)]
+    long.model_max_length = 4096
+
+    assert spelled(read(rows, tokenizer=long))[0].endswith("«" + "b" * 3000 + "<|end|>»")
+    assert read(rows, tokenizer=long, read_as_release="0.2").input_shape == (1024,)
+
+
+def test_a_large_file_is_encoded_once_for_each_content_and_template(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(preparing, "MIN_CACHED_BYTES", 0)
+    monkeypatch.setattr(preparing, "MAX_CACHED_FILES", 2)
+    expected, folder = spelled(read([TALK])), tmp_path / "cache/conversations"
+    with monkeypatch.context() as patch:
+        patch.delattr(preparing, "_prepare")
+        assert spelled(read([TALK])) == expected
+    [file] = folder.glob("*.npz")
+    file.write_bytes(file.read_bytes()[:200])
+
+    assert spelled(read([TALK])) == expected
+    assert spelled(read([TALK], chat_template="plain"))[0].startswith("<s>System: Be brief.")
+    assert spelled(read([PAIRS[0]]))[0].startswith("<s>Question")
+    assert len(list(folder.glob("*.npz"))) == 2 and folder.stat().st_mode & 0o077 == 0
 
 
 def test_spaces_count_where_a_tokenizer_trims_them_from_its_offsets(read):
@@ -143,9 +208,10 @@ def test_other_forms_of_messages(read):
         {"messages": [user, {**answer, "content": " "}, user, last]},
         {"messages": [user, call, {"role": "tool", "content": "1"}, last]},
     ]
+    written = {"type": "function", "function": {"name": "f", "arguments": {}}}
     counted = [[part.partition("<|end|>»")[0] for part in row.split("«")[1:]] for row in spelled(read(rows))]
 
-    assert counted == [["bc"], ["d"], ["d"], ["d"], ['[{"name": "f"}]', "d"]]
+    assert counted == [["bc"], ["d"], ["d"], ["d"], [json.dumps([written]), "d"]]
 
 
 def test_without_a_template_one_must_be_chosen(read):
@@ -161,7 +227,7 @@ def test_without_a_template_one_must_be_chosen(read):
 def test_a_model_without_a_tokenizer_reads_bytes(read):
     rows = [turns("é", "😀", "a", "b"), {"prompt": "é", "completion": "ü"}]
 
-    assert spelled(read(rows, tokenizer=None)) == ["User: é\nAssistant: «😀\3»\nUser: a\nAssistant: «b\3»", "é«ü\3»"]
+    assert spelled(read(rows, tokenizer=None)) == ["User: é\nAssistant:« 😀\3»\nUser: a\nAssistant:« b\3»", "é«ü\3»"]
 
 
 def test_cut_and_unanswered_rows_are_counted_and_named(read, warnings):
@@ -220,12 +286,13 @@ def test_a_file_saved_another_way_gives_the_same_rows(read, tmp_path, words):
         ('{"prompt": "é"}'.encode("cp1252"), "Save the file as UTF-8"),
         (b'{"prompt": "\\ud83d", "completion": "a"}', "surrogate"),
         ([PAIRS[0]], "It is a list"),
-        ({"instruction": "a", "output": "b"}, "'instruction', 'output'. Give each row"),
+        ({"ask": "a", "reply": "b"}, "'ask', 'reply'. Give each row"),
         ({"prompt": "a", "completion": None}, "It has 'prompt'. Give"),
         ({"prompt": "a", "completion": 4}, '"completion" is 4. Make it a string'),
-        ({"messages": "a"}, "Make it a list"),
-        ({"messages": [{"from": "gpt", "value": "a"}]}, 'Message 1 .*Give it "role" and "content"'),
-        ({"messages": [{"role": "Assistant", "content": "a"}]}, "Did you mean assistant"),
+        ({"messages": "a"}, "in place of a list"),
+        ({"messages": 1}, "Make it a list"),
+        ({"messages": [{"who": "gpt", "says": "a"}]}, 'Message 1 .*Give it "role" and "content"'),
+        ({"messages": [{"role": "asistant", "content": "a"}]}, "Did you mean assistant"),
         (turns([{"type": "image_url", "image_url": {}}], "a"), "no text, but image_url"),
     ],
 )
@@ -239,7 +306,7 @@ def test_a_bad_row_is_named_with_the_remedy(read, line, message):
     ("rows", "settings", "message"),
     [
         ([], {}, "has no rows"),
-        (json.dumps(PAIRS, indent=2).encode(), {}, "JSON list. Save the rows as JSON Lines"),
+        (json.dumps(PAIRS, indent=2).encode()[:-2], {}, "line 49 is no JSON"),
         (PAIRS, {"context": 4}, "no answer to learn.\n.*set data.context="),
         (PAIRS[:2], {"val_size": 0.05, "test_size": 0.05}, "none of 2 rows is left for training"),
         (PAIRS, {"test_path": "absent"}, "data.test_path=absent.*no such file"),
@@ -282,7 +349,7 @@ def test_two_replicas_have_the_bits_of_one_and_the_losses_and_samples_of_transfo
     settings = ["model=huggingface", f"model.name={folder}", "data=conversations", "data.test_size=0"]
     settings += [f"data.path={json_lines(tmp_path / 'train.jsonl', PAIRS)}", "optimizer=adamw", "optimizer.lr=0.01"]
     settings += [f"data.val_path={json_lines(tmp_path / 'val.jsonl', held_out)}", "batch.size=6", "batch.slices=4"]
-    settings += ["batch.shuffle=false", "trainer.max_steps=4", "trainer.log_every_n_steps=1"]
+    settings += ["batch.shuffle=false", "trainer.max_steps=4", "trainer.log_every_n_steps=1", "data.allow_leakage=true"]
     one, two = train(*settings, "trainer.generation.samples=0"), train(*settings, *ddp(2))
 
     model, losses = AutoModelForCausalLM.from_pretrained(folder), []

@@ -11,6 +11,7 @@ from runner.errors import InputError
 from runner.plugins.models.huggingface import HuggingFace
 from tests.support import pretrained
 from tests.support.devices import GPU
+from tests.support.pretrained import fetched
 from tests.support.runs import ddp, shared_data
 from tests.support.user_code import graph_parts
 from tests.support.user_code.parts import own
@@ -18,16 +19,6 @@ from tests.support.user_code.parts import own
 pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="needs the extra huggingface")
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "my", "card", "is", "lost", "late"]
-
-
-def fetched(name):
-    from huggingface_hub import snapshot_download
-
-    try:
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be fetched: {error}")
-    return name
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +129,7 @@ def test_distilgpt2_fine_tunes_on_text(train, tmp_path):
     (tmp_path / "play.txt").write_text(passage)
     name = fetched("distilbert/distilgpt2")
     settings = ["model=huggingface", f"model.name={name}", "data=text", "data.path=play.txt", "data.context=16"]
-    run = train(*settings, "optimizer.lr=1e-3", "batch.size=2", "batch.slices=1", "trainer.max_steps=2")
+    run = train(*settings, "batch.size=2", "batch.slices=1", "trainer.max_steps=2")
 
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -149,7 +140,8 @@ def test_distilgpt2_fine_tunes_on_text(train, tmp_path):
     model.load_state_dict({key.removeprefix("network."): value for key, value in run.weights.items()})
     after = F.cross_entropy(model(tokens[None, :-1]).logits[0], tokens[1:]).item()
 
-    assert after != pytest.approx(before, rel=1e-4)
+    # With the default optimizer, under which SGD's rate once raised the loss into the thousands.
+    assert after != pytest.approx(before, rel=1e-4) and after < before + 0.1
     # float32, with padding on one side only.
     assert run.metrics["test/perplexity"] == pytest.approx(math.exp(after), rel=1e-4)
 
