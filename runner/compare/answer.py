@@ -29,13 +29,11 @@ def answer(results: Results) -> list[str]:
     sentences, rivals = [f"{name} {'shares the lead' if is_level else 'is best'}, with {score}."], []
     for key in results.keys:
         if key in inert:
-            values = first_few(list(dict.fromkeys(row.labels[key] for row in rows if row.labels[key])))
-            sentences.append(f"{key} made no difference to the result: {values} gave the same weights, bit for bit.")
+            sentences.append(_no_difference(key, rows, ties))
         for ahead, behind in _telling_pairs(results, key, rows):
             rivals.append({ahead.outcome, behind.outcome})
-            context = name_of(ahead.labels | dict.fromkeys([key, *inert], ""))
             lead = f"{key}={ahead.labels[key]} {_lead(results, ahead, behind, behind.labels[key])}."
-            sentences.append(f"With {context}, {lead}" if context else lead)
+            sentences.append(_within(ahead.labels | dict.fromkeys([key, *inert], ""), lead))
     if len(ties) > 1 and {leader.outcome, ties[1][0].outcome} not in rivals:
         sentences.insert(1, f"It {_lead(results, leader, ties[1][0], tie_name(ties[1], inert))}.")
     if len(ties) > 1 and min(len(tie[0].counted) for tie in ties) < 2:
@@ -63,6 +61,10 @@ def mean_and_spread(metric: Config | None) -> str:
     return f"{metric['mean']:#.4g}".rstrip(".") + ("" if metric["std"] is None else f" ± {metric['std']:.2g}")
 
 
+def _within(labels: dict[str, str], sentence: str) -> str:
+    return f"With {name_of(labels)}, {sentence}" if name_of(labels) else sentence
+
+
 def _neighbours(key: str, rows: list[Row]) -> list[list[Row]]:
     """The sets of settings that differ in `key` alone, best first."""
     having = [row for row in rows if row.labels[key]]
@@ -77,6 +79,15 @@ def _is_inert(key: str, rows: list[Row], ties: list[list[Row]]) -> bool:
     plain = [tie for tie in ties if any(blanks.get(row) == most for row in tie)]
     is_tied = len(values) > 1 and all(values <= {row.labels[key] for row in tie} for tie in plain)
     return is_tied and not any(_pairs(key, rows))
+
+
+def _no_difference(key: str, rows: list[Row], ties: list[list[Row]]) -> str:
+    values = list(dict.fromkeys(row.labels[key] for row in rows if row.labels[key]))
+    apart = [row for tie in ties if not {one.labels[key] for one in tie} >= {*values} for row in tie if row.labels[key]]
+    common = {other: "" for other in rows[0].labels if all(row.labels[other] for row in rows)}
+    names = list(dict.fromkeys(filter(None, (name_of(row.labels | common) for row in apart))))
+    but = f", except with {first_few(names)}" if names else ""
+    return f"{key} made no difference to the result: {first_few(values)} gave the same weights, bit for bit{but}."
 
 
 def _pairs(key: str, rows: list[Row]) -> Iterator[tuple[Row, Row]]:
@@ -130,11 +141,11 @@ def _speed(results: Results) -> Iterator[str]:
     """The fastest of the best setting's other layouts, against its smallest."""
     for base, *others in results.layouts[:1]:
         fastest = max(others, key=lambda row: row.times["rows_per_second"])
-        shared = dict.fromkeys(shared_labels([base.labels, fastest.labels]), "")
-        ours, theirs = (name_of(row.labels | shared) for row in (fastest, base))
+        shared = shared_labels([base.labels, fastest.labels])
+        ours, theirs = (name_of(row.labels | dict.fromkeys(shared, "")) for row in (fastest, base))
         if speedup := fastest.times["speedup"]:
             aside = ", the fastest other layout," if len(others) > 1 else ""
-            yield f"{ours}{aside} ran at {speedup:.2f}× the speed of {theirs}."
+            yield _within(shared, f"{ours}{aside} ran at {speedup:.2f}× the speed of {theirs}.")
 
 
 def _left_out(results: Results) -> Iterator[str]:

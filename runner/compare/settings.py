@@ -39,7 +39,7 @@ def settings_of(runs: Sequence[ComparedRun]) -> list[Setting]:
     """Where what was typed does not tell two settings apart, the keys that do are added to all labels."""
     fullest_first = sorted(runs, key=lambda run: -len(run.typed.values))
     typed = {key: None for run in fullest_first for key in run.typed.values}
-    keys = [key for key in filter(names_a_setting, typed) if len({meaning(run.typed[key]) for run in runs} - {""}) > 1]
+    keys = [key for key in filter(names_a_setting, typed) if _varies(key, runs)]
     found: list[tuple[Group, Config]] = []
     more: Config = {}
     for alike in grouped(runs, lambda run: tuple(meaning(run.typed[key]) for key in keys)):
@@ -54,6 +54,14 @@ def settings_of(runs: Sequence[ComparedRun]) -> list[Setting]:
         )
         for group, values in found
     ]
+
+
+def _varies(key: str, runs: Sequence[ComparedRun]) -> bool:
+    """Among the runs that have it. One that only inexact runs have may be why they differ, as strategy.mode=async."""
+    values = {meaning(run.typed[key]) for run in runs}
+    if len(values) == 2 and "" in values:
+        return {run.summary.get("exact") for run in runs if run.typed[key] and run.finished} == {False}
+    return len(values) > 1
 
 
 def _split(alike: Group) -> list[tuple[Group, Config]]:

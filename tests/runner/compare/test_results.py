@@ -15,6 +15,7 @@ from runner.compare import charts
 from runner.compare.answer import critical_t
 from runner.compare.results import Results
 from runner.compare.runs import load
+from tests.runner.compare.conftest import SHORT
 from tests.support.runs import in_this_process
 
 GRID = ["scaling=batch_only,linear", "strategy=single,ddp", "seed=0,1", "trainer.nodes=2", "trainer.max_steps=12"]
@@ -133,6 +134,17 @@ def test_the_answer_names_the_rule_and_says_that_the_strategy_did_not_matter(com
     assert "strategy made no difference" in text
     speeds = frames[0].groupby(KEYS)["speed"].mean()[means.idxmax()]
     assert f"strategy=ddp ran at {speeds['ddp'] / speeds['single']:.2f}×" in text
+
+
+def test_the_answer_tells_an_asynchronous_server_from_its_strategy(command, train, made):
+    server = [*SHORT, "strategy=parameter_server", "trainer.nodes=2"]
+    sync, stale = (train(*server, f"strategy.mode={mode}").folder for mode in ("sync", "async"))
+
+    assert (
+        "bit for bit, except with strategy.mode=async." in command("compare", made["single"].folder, sync, stale).stdout
+    )
+    runs = load([made["single"].folder, stale])
+    assert {row.labels["strategy.mode"] for row in Results(runs).settings} == {"", "async"}
 
 
 def test_a_shared_curve_names_both_layouts(made):
