@@ -41,6 +41,8 @@ def carry_on(job: Job, stored: StoredRun) -> None:
     for group, key in (("scheduler", "total_steps"), ("scaling", "warmup_steps")):  # Unset, they follow the length.
         if key in config[group] and config[group][key] is None:
             config[group][key] = earlier[group].get(key)
+    if config["batch"]["collate"] == "auto":
+        config["batch"]["collate"] = earlier["batch"]["collate"]
     for group, _, name in (key.rpartition(".") for key in left_to_the_script(config)):
         ours, theirs = (one[group] if group else one for one in (config, earlier))
         ours.update({name: theirs[name]} if name in theirs else {})
