@@ -23,6 +23,7 @@ import psutil
 from benchmarks.common import records, show_heading, show_row, summary, verdict
 from benchmarks.faults import LAYOUTS, OUTSIDERS, STEPS, TIMEOUT, Fault, Saboteur, Trial, draw, is_alive, is_zygote
 from benchmarks.host_faults import HostFault, Outcome, draw_for_hosts, inflict_on_hosts, why_no_hosts
+from benchmarks.store_faults import StoreFault, draw_for_store, inflict_on_store
 from runner import cli
 from runner.launch.local.spawner import Spawner
 
@@ -183,9 +184,20 @@ def on_hosts(faults: Sequence[HostFault], root: Path) -> Outcome:
     return inflict_on_hosts(faults, root / "hosts", partial(run_here, log=root / "hosts.log", problems=[]))
 
 
+def on_store(root: Path, reference: Reference, fault: StoreFault) -> StoreFault:
+    """A fault that came too late gets another run, in which it comes earlier."""
+    while not (inflict_on_store(fault, EXPERIMENT, reference, root).landing or fault.problems or fault.change == 1):
+        fault.change //= 2
+    here = psutil.Process()
+    fault.problems += leftovers(here.pid, [here, *filter(is_zygote, here.children())])
+    print(f"{fault}; {'FAILED: ' + '; '.join(fault.problems) if fault.problems else 'ok'}", flush=True)
+    return fault
+
+
 def soak(
-    faults: Sequence[Fault], host_faults: Sequence[HostFault], root: Path, jobs: int
+    faults: Sequence[Fault], host_faults: Sequence[HostFault], store_faults: list[StoreFault], root: Path, jobs: int
 ) -> tuple[list[Trial], Outcome]:
+    """Each of `store_faults` is replaced by one that says how it went."""
     trials = []
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), begin_job) as pool:
         reference = pool.submit(unbroken, root).result()
@@ -197,6 +209,7 @@ def soak(
                 result = "FAILED: " + "; ".join(trial.problems) if trial.problems else "ok"
                 print(f"{trial.fault}, {landing}; needed {trial.recovery}; {trial.seconds:.0f} s; {result}", flush=True)
             trials += tries
+        store_faults[:] = pool.map(partial(on_store, root, reference), store_faults)
         outcome = hosts_run.result()
     for fault in outcome.landed:
         print(f"{fault}; it left and came back")
@@ -208,11 +221,12 @@ def soak(
 def main(arguments: Sequence[str]) -> int:
     parser = ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--store-faults", type=int, default=100, help="further ones, to runs at a URL")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     options = parser.parse_args(arguments)
-    if min(options.faults, options.jobs) < 1:
-        parser.error("--faults and --jobs must be 1 or more")
+    if min(options.faults, options.store_faults) < 0 or min(options.faults + options.store_faults, options.jobs) < 1:
+        parser.error("there must be a fault and a job at least")
     root = Path(tempfile.mkdtemp(prefix="lockstep-soak-"))
     numbers = range(options.faults)
     for_hosts = numbers[HOSTS_EVERY - 1 :: HOSTS_EVERY]
@@ -220,7 +234,8 @@ def main(arguments: Sequence[str]) -> int:
         print(f"No fault goes to a whole host, because {reason}. That needs root.")
         for_hosts = range(0)
     local = [draw(options.seed, number) for number in numbers if number not in for_hosts]
-    trials, hosts_run = soak(local, draw_for_hosts(options.seed, for_hosts), root, options.jobs)
+    at_urls = [draw_for_store(options.seed, len(numbers) + number) for number in range(options.store_faults)]
+    trials, hosts_run = soak(local, draw_for_hosts(options.seed, for_hosts), at_urls, root, options.jobs)
     landed, failed = [trial for trial in trials if trial.phase], [trial for trial in trials if trial.problems]
     counts = {
         "Signal": Counter(trial.fault.signal.name for trial in landed),
@@ -229,19 +244,22 @@ def main(arguments: Sequence[str]) -> int:
         "Phase": Counter(str(trial.phase) for trial in landed),
         "Needed": Counter(trial.recovery for trial in landed),
         "On hosts": Counter(fault.kind for fault in hosts_run.landed),
+        "At a URL": Counter(f"{fault.first} {fault.kind}" for fault in at_urls if fault.landing),
     }
     print()
     show_heading("By", "Faults that landed")
     for name, counter in counts.items():
-        show_row([name, ", ".join(f"{key} {count}" for key, count in counter.most_common())])
-    total, runs = len(landed) + len(hosts_run.landed), len(trials) + bool(for_hosts)
-    failures = len(failed) + bool(hosts_run.problems)
-    print(f"\n{total} of {options.faults} faults landed, in {runs} runs, of which {failures} failed.")
+        if counter:
+            show_row([name, ", ".join(f"{key} {count}" for key, count in counter.most_common())])
+    total = len(landed) + len(hosts_run.landed) + sum(bool(fault.landing) for fault in at_urls)
+    runs, wanted = len(trials) + bool(for_hosts) + len(at_urls), options.faults + options.store_faults
+    failures = len(failed) + bool(hosts_run.problems) + sum(bool(fault.problems) for fault in at_urls)
+    print(f"\n{total} of {wanted} faults landed, in {runs} runs, of which {failures} failed.")
     if failures:
         print(f"The runs and their output are kept in {root}.")
     else:
         shutil.rmtree(root)
-    met = not failures and total == options.faults
+    met = not failures and total == wanted
     return verdict(met, "every fault lands, and every run reaches the unbroken result with no hang and no process left")
 
 

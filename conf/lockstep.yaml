@@ -19,6 +19,7 @@ defaults:
 seed: 0
 parity: exact  # exact or fast
 resume: null  # A run folder to continue.
+resume_step: null  # With resume: go on from this step's checkpoint, in a new run folder.
 resume_changed_code: false  # Go on although your source files have changed. The run is then not exact.
 init_from: null  # A run folder or a weights file to start a new experiment from.
 
@@ -65,6 +66,7 @@ trainer:
     tokens: 48  # At most, in each.
     temperature: null  # 0 takes the likeliest token. Unset: 0 for an answer, and 0.8 for plain text.
   checkpoint_every_n_steps: null  # At the ends of epochs, 10 s apart or more, and at least every 5 minutes.
+  keep_checkpoints: 2  # The newest so many, or all.
   max_restarts: 0  # From the last checkpoint, after a process dies.
   timeout: 300  # Seconds without progress before a process counts as stuck.
 

@@ -119,14 +119,32 @@ def rename(source: Path, target: Path) -> None:
     ours(source).replace(ours(target))
 
 
+def move(folder: Path, target: Path) -> None:
+    """Of a folder in our cache, to a new name there."""
+    make_folder(target.parent)
+    folder.rename(target)
+
+
 def keep_copy(source: Path, target: Path) -> None:
     """No file is changed in place, so a hard link will do where the file system has them."""
     remove([ours(target)])
+    link(source, target)
+
+
+def link(source: Path, target: Path) -> None:
+    """`target` is new, in a folder of ours."""
+    make_folder(target.parent)
     try:
-        target.hardlink_to(source)
+        target.hardlink_to(source.resolve())
     except OSError:
-        with source.open("rb") as original, replacing(target) as file:
-            shutil.copyfileobj(original, file)
+        copy(source, target)
+
+
+def copy(source: Path, target: Path) -> None:
+    with source.open("rb") as original, replacing(target) as file:
+        with suppress(OSError):  # Some file systems have no modes.
+            shutil.copymode(source, file.name)
+        shutil.copyfileobj(original, file)
 
 
 def append(path: Path, text: str) -> None:

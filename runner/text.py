@@ -1,8 +1,12 @@
 """Formatting for messages."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
+
+# As runner.config.places names it.
+WORKING_COPY = re.compile(r"(?P<root>.*/remote-[0-9a-f]{8})/(?P<protocol>[\w+.-]+)@(?P<rest>.*)", re.DOTALL)
 
 
 def counted(number: int, noun: str) -> str:
@@ -20,9 +24,16 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
     return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def shown_path(path: str | os.PathLike[str]) -> str:
+def url_of(path: str | os.PathLike[str]) -> str | None:
+    """The URL of which `path` is the working copy, if it is one."""
+    found = WORKING_COPY.fullmatch(os.fspath(path))
+    return f"{found['protocol']}://{found['rest']}" if found else None
+
+
+def shown_path(path: str | os.PathLike[str], local: bool = False) -> str:
+    """With `local`, for a program that takes no URL."""
     relative = os.path.relpath(path)
-    return os.fspath(path) if relative.startswith("..") else relative
+    return (None if local else url_of(path)) or (os.fspath(path) if relative.startswith("..") else relative)
 
 
 def number(value: float | None) -> str:

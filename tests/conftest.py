@@ -10,6 +10,7 @@ from tests.support import simulated_cuda
 from tests.support.runs import REPOSITORY, Command, in_this_process
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # So that a config's _target_ can name a part under tests/.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
 

@@ -20,20 +20,22 @@ spec:
           containers:
             - name: pytorch
               image: YOUR_IMAGE
-              command: [python, -m, runner, strategy=ddp, logger=none]
-              workingDir: /runs
+              command: [python, -m, runner, strategy=ddp, logger=none, "hydra.run.dir=s3://YOUR_BUCKET/digits"]
+              envFrom:
+                - secretRef: {name: bucket}  # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and perhaps AWS_ENDPOINT_URL.
               env:
+                - {name: LOCKSTEP_CACHE, value: /cache}
                 - name: LOCKSTEP_SECRET
                   valueFrom:
                     secretKeyRef: {name: lockstep, key: secret}
               resources:
                 limits: {nvidia.com/gpu: 1}
               volumeMounts:
-                - {name: runs, mountPath: /runs}
+                - {name: cache, mountPath: /cache}
                 - {name: shm, mountPath: /dev/shm}
           volumes:
-            - name: runs
-              persistentVolumeClaim: {claimName: YOUR_CLAIM}
+            - name: cache  # The first pod's working copy of the run.
+              emptyDir: {}
             - name: shm  # A container's own 64 MB are too few for NCCL and for loader workers.
               emptyDir: {medium: Memory, sizeLimit: 8Gi}
     Worker:

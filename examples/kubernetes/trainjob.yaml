@@ -31,8 +31,10 @@ spec:
                   containers:
                     - name: node
                       image: YOUR_IMAGE
-                      workingDir: /runs
+                      envFrom:
+                        - secretRef: {name: bucket}  # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and perhaps AWS_ENDPOINT_URL.
                       env:
+                        - {name: LOCKSTEP_CACHE, value: /cache}
                         - name: LOCKSTEP_SECRET
                           valueFrom:
                             secretKeyRef: {name: lockstep, key: secret}
@@ -41,11 +43,11 @@ spec:
                             fieldRef:
                               fieldPath: metadata.labels['jobset.sigs.k8s.io/jobset-uid']
                       volumeMounts:
-                        - {name: runs, mountPath: /runs}
+                        - {name: cache, mountPath: /cache}
                         - {name: shm, mountPath: /dev/shm}
                   volumes:
-                    - name: runs
-                      persistentVolumeClaim: {claimName: YOUR_CLAIM}
+                    - name: cache  # The first pod's working copy of the run.
+                      emptyDir: {}
                     - name: shm  # A container's own 64 MB are too few for NCCL and for loader workers.
                       emptyDir: {medium: Memory, sizeLimit: 8Gi}
 ---
@@ -56,7 +58,7 @@ metadata:
 spec:
   runtimeRef: {name: lockstep, kind: TrainingRuntime}
   trainer:
-    command: [python, -m, runner, strategy=ddp, logger=none]
+    command: [python, -m, runner, strategy=ddp, logger=none, "hydra.run.dir=s3://YOUR_BUCKET/digits"]
     numNodes: 3
     numProcPerNode: 1  # The replicas in each pod. Keep it equal to the pod's GPUs.
     resourcesPerNode:

@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 
 def load(folder: str | os.PathLike[str], weights: Literal["final", "best"] = "final") -> nn.Module:
     """A run's trained model, on the CPU and in evaluation mode. This imports the code that its config names."""
-    from runner.records.folder import StoredRun
+    from runner.records.remote.fetching import stored_run
     from runner.records.weights import weights_file
     from runner.trained.isolation import turn
 
-    stored = StoredRun(os.fspath(folder), os.fspath(folder))
+    stored = stored_run(os.fspath(folder), os.fspath(folder))
     path = weights_file(stored, weights, ("final", "best"), option="weights=")
 
     # Only now, so that a wrong folder is refused without waiting for torch.

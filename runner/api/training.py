@@ -13,6 +13,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import InputError, error_for
+from runner.text import url_of
 
 if TYPE_CHECKING:
     from runner.launch.local.spawner import Spawner
@@ -49,7 +50,7 @@ def run(
         if not composed.hydra.callbacks:  # Nothing else reads Hydra's state, and other threads may want theirs.
             hydra.close()
         ended = train(composer, composed, job, console)
-    folder = str(console.run_folder or job.folder)
+    folder = url_of(path := console.run_folder or job.folder) or str(path)
     if ended.code == 128 + signal.SIGINT:
         raise KeyboardInterrupt  # A loop that catches RunError must still stop at Ctrl-C.
     if ended.code:

@@ -19,6 +19,7 @@ from runner.records.checks.base_model import base_difference
 from runner.records.checks.facts import changed_files, listed
 from runner.records.folder import CONFIG, ENCODING, WEIGHTS, StoredRun
 from runner.records.outputs import add_outputs, claimed_outputs, write_output
+from runner.records.remote.fetching import stored_run
 from runner.records.terminal import report
 from runner.records.terminal.console import Console
 from runner.records.weights import WEIGHTS_CHOICES, weights_file
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     if following := follower(composer, options.overrides):
         _, job = following
         return run_in_scratch(job).code
-    stored = StoredRun(options.folder, options.folder)
+    stored = stored_run(options.folder, options.folder)
     _, job = stored_job(composer, stored, options.overrides)
     with claimed_outputs(options, [stored.path], _data_files(job)):
         return _evaluate(job, stored, options)

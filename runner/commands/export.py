@@ -12,15 +12,15 @@ from safetensors import SafetensorError
 
 from runner.errors import InputError
 from runner.files import PARTIAL, discard, in_the_way, make_folder
-from runner.records.folder import StoredRun
 from runner.records.outputs import output_path
+from runner.records.remote.fetching import stored_run
 from runner.records.terminal.console import Console
 from runner.records.weights import WEIGHTS_CHOICES, weights_file
 
 
 def main(arguments: Sequence[str]) -> int:
     options, console = _parse(arguments), Console()
-    stored = StoredRun(options.folder, options.folder)
+    stored = stored_run(options.folder, options.folder)
     weights = weights_file(stored, options.weights, WEIGHTS_CHOICES, option="--weights ")
     with _staged(options.out) as folder, warnings.catch_warnings():
         # Only now, so that a wrong argument is refused without waiting for torch.

@@ -14,6 +14,7 @@ from runner.errors import InputError
 from runner.launch.dry_run import ask_loader
 from runner.records.checks.provenance import edited
 from runner.records.folder import StoredRun
+from runner.records.remote.fetching import stored_run
 from runner.records.summary import overrides_in_force
 from runner.records.terminal.console import Console
 from runner.records.tracker import for_a_rerun
@@ -25,12 +26,12 @@ from runner.resume.stored import stored_job
 
 def main(arguments: Sequence[str]) -> int:
     options = experiment_parser("rerun", __doc__, folder="the run's folder").parse_intermixed_args(arguments)
-    if "resume" in map(key_of, options.overrides):
+    if {"resume", "resume_step"} & set(map(key_of, options.overrides)):
         raise InputError("rerun starts from the first step. To continue a run, give resume=FOLDER without rerun.")
     composer, console = Composer(options.config_dir, options.config_name, ask_loader), Console()
     if following := follower(composer, options.overrides):
         return train(composer, *following, console).code
-    stored = StoredRun(options.folder, options.folder)
+    stored = stored_run(options.folder, options.folder)
     if (edited_keys := edits(stored)) is not None:
         raise InputError(edited(stored.shown, edited_keys))
     composed, job = stored_job(composer, stored, options.overrides)

@@ -13,8 +13,9 @@ from runner.compare.listing import ListedRun
 from runner.errors import InputError
 from runner.files import to_json
 from runner.records.finding import runs_below
-from runner.records.folder import SUMMARY
+from runner.records.folder import CONFIG, SUMMARY
 from runner.records.outputs import add_outputs, claimed_outputs, write_output
+from runner.records.remote.fetching import fetched
 from runner.records.tables import write_table
 from runner.records.terminal.console import Console
 from runner.text import counted, table
@@ -64,7 +65,7 @@ def _found(folders: Sequence[str], console: Console) -> list[ListedRun]:
 
     paths: dict[str, Path] = {}
     for folder in folders or ["."]:
-        if not (top := Path(os.path.expanduser(folder))).is_dir():
+        if not (top := fetched(folder, "runs", [SUMMARY, CONFIG])).is_dir():
             remedy = f"To filter, write --where {folder}." if "=" in folder else "Name one that holds runs."
             raise InputError(f"{folder} is no folder. {remedy}")
         for path in runs_below(top, unreadable):

@@ -18,12 +18,13 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.composition.compose import Composer, opened, overrides_of
 from runner.config.composition.explain import explained, reworded
 from runner.config.composition.placement import is_first_task
-from runner.config.places import local_path
 from runner.errors import InputError
 from runner.files import SWEEP_FILES, discard, in_the_way, ours, remove, replacing
 from runner.internals.hydra import Callbacks
 from runner.launch.interruption import Interruption
 from runner.launch.local.spawner import Spawner
+from runner.records.remote.fetching import fetch, fetched
+from runner.records.remote.store import send
 from runner.records.terminal.console import Console
 from runner.sweep import grid, leaderboard
 from runner.sweep.jobs import Sweep, objective
@@ -109,7 +110,6 @@ def _submitter(config: DictConfig, launcher: Any, sweep: Sweep) -> Submitter:
 def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
     """Hydra's sweeper writes multirun.yaml before any job is checked, and does so in every task of a cluster."""
     with explained(sweep.composer.loader):
-        local_path(str(config.hydra.sweep.dir), "hydra.sweep.dir")
         folder = _free_folder(config) if is_first_task(config) else None
     if folder is None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -139,15 +139,19 @@ def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
         raise
     if not sweep.entries:  # It was stopped while its first jobs were checked.
         leave_no_trace()
+    send(folder, SWEEP_FILES)
 
 
 def _free_folder(config: DictConfig) -> Path:
     """Two sweeps may start within one second, so a folder that is named by the time gets a number if it is taken."""
-    folder = Path(config.hydra.sweep.dir).absolute()
+    typed = str(config.hydra.sweep.dir)
+    folder = first = fetched(typed, "hydra.sweep.dir").absolute()
+    fetch(folder, SWEEP_FILES)
     unresolved: Any = OmegaConf.to_container(config.hydra.sweep)
     if "${now:" in unresolved["dir"] and folder.exists():
-        numbered = (Path(f"{folder}-{number}") for number in count(2))
+        numbered = (fetched(f"{typed.rstrip('/')}-{number}", "hydra.sweep.dir").absolute() for number in count(2))
         folder = next(name for name in numbered if not name.exists())
+    if folder != first or "://" in typed:  # Hydra and each job see only the local folder.
         config.hydra.sweep.dir = str(folder)
         config.hydra.overrides.hydra.append(f"hydra.sweep.dir='{folder}'")
     return folder

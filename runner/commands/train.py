@@ -65,6 +65,8 @@ def prepare(composer: Composer, overrides: Sequence[str]) -> tuple[DictConfig, J
     if job.config["resume"]:  # A recipe has set it.
         layout = [item for item in overrides if is_layout(key_of(item), job.config)]
         consent = ["resume_changed_code=true"] if job.config["resume_changed_code"] else []
+        if (step := job.config["resume_step"]) is not None:
+            layout += [f"resume_step={step}", *(item for item in overrides if key_of(item) == "hydra.run.dir")]
         return resumed_job(composer, job.config["resume"], list(dict.fromkeys([*layout, *consent])))
     return composed, job
 

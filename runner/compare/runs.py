@@ -15,8 +15,9 @@ from runner.errors import InputError
 from runner.records.finding import runs_below
 from runner.records.folder import CONFIG, METRICS, SUMMARY, StoredRun
 from runner.records.metrics import damage, lines
+from runner.records.remote.fetching import fetched
 from runner.records.summary import overrides_in_force
-from runner.text import shown
+from runner.text import shown, url_of
 
 
 @dataclass
@@ -115,14 +116,14 @@ def load(folders: Sequence[str | Path], warn: Callable[[str], None] | None = Non
 
     paths: dict[str, Path] = {}
     for folder in folders:
-        top = Path(os.path.expanduser(folder))
+        top = fetched(folder, "compare")
         is_parent = os.path.isdir(top) and not os.path.isfile(top / SUMMARY)
         for path in (list(runs_below(top, leave_out)) if is_parent else []) or [top]:
             paths.setdefault(os.path.realpath(path), path)
     runs = []
     for path in paths.values():
         try:
-            runs.append(_read(StoredRun(path, str(path))))
+            runs.append(_read(StoredRun(path, url_of(path) or str(path))))
         except InputError as error:
             if not os.path.isfile(path / SUMMARY):  # It is no run at all.
                 raise

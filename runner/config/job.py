@@ -34,6 +34,8 @@ class Job:
     placement: Placement | None = None
     earlier: Config | None = None
     """The summary of the run that this job continues."""
+    source: str | None = None
+    """Under resume_step: the folder from which the job's own is still to be filled."""
     follows: bool = False
     """Whether this task of a cluster knows the experiment only from the first task."""
     scratch: bool = False

@@ -122,6 +122,7 @@ class Trainer(Schema):
     validate_every_n_steps: Count | None
     generation: Generation
     checkpoint_every_n_steps: Count | None
+    keep_checkpoints: Annotated[Count | Literal["all"], _should_be("a whole number from 1, or all")]
     max_restarts: Natural
     timeout: Annotated[Positive, AfterValidator(lambda seconds: min(seconds, limits.LONGEST_TIMEOUT))]
 
@@ -152,6 +153,7 @@ class Root(Schema):
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     parity: Literal["exact", "fast"]
     resume: Text | None
+    resume_step: Natural | None
     resume_changed_code: bool
     init_from: Text | None
     batch: Batch

@@ -11,6 +11,7 @@ from runner.config.job import Job
 from runner.config.script import OF_ONE_FIT, fit_folder, is_script, left_to_the_script
 from runner.errors import InputError
 from runner.records.folder import END_OF_FIT, SUMMARY, WEIGHTS, StoredRun, read_summary
+from runner.records.remote.fetching import fetch
 from runner.records.run import Ended, Run
 from runner.resume.changes import carry_on, is_complete
 
@@ -34,6 +35,9 @@ class Fits:
                 raise InputError(f"{job.folder} cannot be made longer, since a later fit began from its end.")
             self.note(Ended(job, 0, job.earlier))
             job = self.after(job)
+        if self._is_script and not is_complete(job):
+            for fit in range(1, job.config["model"]["fit"]):
+                fetch(fit_folder(first_folder(job), fit), [SUMMARY, END_OF_FIT, WEIGHTS])
         return job
 
     def first_id(self, run: Run) -> str | None:

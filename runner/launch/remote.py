@@ -12,6 +12,7 @@ from pathlib import Path
 from runner.comm import LOOPBACK, Channel, Message, handshake
 from runner.comm.pipes import Pipes
 from runner.config.job import Job
+from runner.config.places import working_path
 from runner.config.secrets import names_in
 from runner.contracts import Config, Placement
 from runner.errors import InputError, RunError
@@ -22,8 +23,10 @@ from runner.launch.monitor import POLL_SECONDS
 from runner.launch.ssh import copies
 from runner.launch.supervisor import supervise
 from runner.records.folder import CONFIG, SUMMARY, StoredRun
+from runner.records.remote.fetching import fetch
 from runner.records.terminal.console import Console
 from runner.runtime.assignment import Mode
+from runner.text import url_of
 
 # Once the launcher is gone, this long is left for finishing the step and saving.
 GRACE_SECONDS = 10
@@ -107,13 +110,18 @@ def main() -> int:
             return 128 + signal.SIGHUP
         os.environ[handshake.VARIABLE] = order["secret"]
         parts = {"placement": Placement(**plain["placement"]), "mode": Mode(**plain["mode"])}
-        places = {"working_folder": os.getcwd(), "folder": os.path.abspath(plain["folder"])}
+        places = {
+            "working_folder": os.getcwd(),
+            "folder": os.path.abspath(working_path(plain["folder"], "hydra.run.dir")),
+        }
         job = Job(**{**plain, **parts, **places})
         os.environ.update({name: job.environment[name] for name in names_in(job.config) & job.environment.keys()})
         sys.path.insert(0, job.working_folder)
         console, first = RemoteConsole(channel, job, interruption), plain["placement"]["index"] == 0
         try:
-            if first and job.earlier is not None:
+            if first and job.earlier is not None and url_of(job.folder):
+                fetch(Path(job.folder), below=True)
+            elif first and job.earlier is not None:
                 console.catch_up(job.earlier)
             ended = supervise(job, spawner, console, interruption)
             if first:

@@ -23,9 +23,12 @@ from runner.launch.local.capacity import check_capacity
 from runner.launch.local.spawner import Spawner
 from runner.launch.monitor import POLL_SECONDS
 from runner.launch.ssh.launcher import Launcher
+from runner.records.remote.fetching import free_space
+from runner.records.remote.folder import send_finished
 from runner.records.run import Ended, Run
 from runner.records.terminal.console import Console
 from runner.records.terminal.report import closing as closing_text
+from runner.resume.branch import make_branch
 from runner.resume.changes import is_complete
 from runner.resume.restart import resume_if_restarted
 from runner.runtime.assignment import Assignment
@@ -34,12 +37,16 @@ from runner.text import shown, shown_path
 
 def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interruption) -> Ended:
     """Do this task's part of the job. Under a cluster, only the first task supervises and records."""
+    make_branch(job, console.warn)
     if job.placement and job.placement.commands:
         return Launcher(job, console, interruption).run()
     composed = None
-    if job.placement and job.placement.index == 0 and job.earlier is None:
-        composed = agreed_settings(job)  # The other tasks know nothing of what a stored run has settled.
-        resume_if_restarted(job, console)
+    if not (job.placement and job.placement.index):
+        if job.earlier is None:
+            # The other tasks know nothing of what a stored run has settled.
+            composed = agreed_settings(job) if job.placement else None
+            resume_if_restarted(job, console)
+        send_finished(job, console.warn)
     batching = Batching.of(job.config)
     assigned = task_members(batching, job.placement)
     check_capacity(assigned[job.placement.index if job.placement else 0], job.config["trainer"]["loader_workers"])
@@ -65,7 +72,8 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
                 hosts.send(member, "kill")
         if code == 0:
             _answer_latecomers(hosts, console, interruption)
-    console.opened(Path((ended := fits.result(ended)).job.folder))
+    console.opened(folder := Path((ended := fits.result(ended)).job.folder))
+    free_space(folder)
     return ended
 
 
@@ -135,7 +143,7 @@ def run_in_scratch(job: Job, console: Console | None = None) -> Ended:
     trainer = {**job.config["trainer"], "max_restarts": 0}
     with tempfile.TemporaryDirectory(prefix="lockstep-") as folder, Interruption() as stop, Spawner.kept() as spawner:
         config = {**job.config, "logger": {}, "trainer": trainer}
-        job = replace(job, config=config, folder=folder, hydra_files={}, earlier=None, scratch=True)
+        job = replace(job, config=config, folder=folder, hydra_files={}, earlier=None, source=None, scratch=True)
         return supervise(job, spawner, console or Console(quiet=True), stop)
 
 

@@ -32,7 +32,7 @@ from runner.files import (
     to_json,
     write_text,
 )
-from runner.text import first_few
+from runner.text import first_few, url_of
 
 FORMAT = 2
 
@@ -52,7 +52,9 @@ SECRET = ".secret-"
 # What flock answers on Lustre that is mounted without it, on NFS without its lock service, and on some FUSE mounts.
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 LEASE_SECONDS = 15.0
-KEPT_CHECKPOINTS = 2
+STEP_FILES = f"{CHECKPOINTS}/step-{STEP}.ckpt"
+# The newest checkpoint, and one in case that is damaged.
+FALLBACKS = 2
 # Every release has written these.
 SUMMARY_KEYS = ("format", "status", "id", "steps", "overrides", "choices", "working_folder")
 CONFIG_KEYS = (
@@ -65,23 +67,23 @@ def step_checkpoint(folder: Path, step: int) -> Path:
     return folder / CHECKPOINTS / f"step-{step:09d}.ckpt"
 
 
-def remove_outdated_checkpoints(folder: Path) -> None:
+def remove_outdated_checkpoints(folder: Path, keep: int | str) -> None:
     """One at which the run had finished, before it was made longer, stays."""
-    if old := step_checkpoints(folder)[:-KEPT_CHECKPOINTS]:
+    if isinstance(keep, int) and (old := step_checkpoints(folder)[:-keep]):
         ends = read_summary(folder).get("earlier_ends", ())
         remove(set(old) - {step_checkpoint(folder, end["steps"]) for end in ends})
 
 
 def step_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
-    return sorted((folder / CHECKPOINTS).glob(f"step-{STEP}.ckpt"))
+    return sorted(folder.glob(STEP_FILES))
 
 
 class StoredRun:
     """A run folder, for reading. `argument` is how the user named it."""
 
     def __init__(self, path: str | Path, argument: str) -> None:
-        self.path, self.shown = Path(os.path.abspath(os.path.expanduser(path))), str(path)
+        self.path, self.shown = Path(os.path.abspath(os.path.expanduser(path))), url_of(path) or str(path)
         if not (self.path / SUMMARY).is_file():
             fault = "does not exist"
             if self.path.exists():
@@ -133,7 +135,7 @@ class RunFolder:
     """A run folder, locked for writing. It remembers what it changed, so that a refused run can leave no trace."""
 
     def __init__(self, path: str | Path, more: Collection[str] = ()) -> None:
-        self.path, self._more = Path(path), more
+        self.path, self._more, self._shown = Path(path), more, url_of(path) or path
         self._lock: int | None = None
         self._lease: SoftFileLease | None = None
         self._made: list[Path] = []
@@ -141,29 +143,29 @@ class RunFolder:
         self._earlier_processes: str | None = None
 
     @classmethod
-    def create(cls, path: str, may_rename: bool, more: Collection[str] = ()) -> "RunFolder":
-        """Lock a folder in which the names of a run's files, and `more`, are free.
+    def create(cls, path: str, may_rename: bool, at: Callable[[str], "RunFolder"] | None = None) -> "RunFolder":
+        """Lock a folder, as `at` makes it, in which the names of a run's files and its `more` are free.
 
         A folder's name that we chose ourselves gets a number if it is taken.
         """
         for number in count(1):
-            folder = cls(path if number == 1 else f"{path}-{number}", more)
             try:
-                with folder._opening():
-                    folder._claim()
-                return folder
+                return (at or cls)(path if number == 1 else f"{path}-{number}").claim()
             except InputError as error:
                 if not (may_rename and isinstance(error.__cause__, FileExistsError)):
                     raise
         raise AssertionError
 
-    @classmethod
-    def reopen(cls, path: str) -> "RunFolder":
-        folder = cls(path)
-        with folder._opening():
-            if (folder.path / PROCESSES).is_file():
-                folder._earlier_processes = (folder.path / PROCESSES).read_text(encoding="utf-8", errors="replace")
-            return folder
+    def claim(self) -> "RunFolder":
+        with self._opening():
+            self._refuse_if_taken()
+            return self
+
+    def reopen(self) -> "RunFolder":
+        with self._opening():
+            if (self.path / PROCESSES).is_file():
+                self._earlier_processes = (self.path / PROCESSES).read_text(encoding="utf-8", errors="replace")
+            return self
 
     @contextmanager
     def _opening(self) -> Iterator[None]:
@@ -178,6 +180,9 @@ class RunFolder:
             except OSError:
                 self.undo()
                 raise
+        except InputError:
+            self.unlock()
+            raise
         except FileExistsError as error:
             self.unlock()
             raise InputError(str(error)) from error
@@ -188,22 +193,28 @@ class RunFolder:
                 "Free disk space, fix the folder's permissions, or set hydra.run.dir to another."
             ) from error
 
-    def _claim(self) -> None:
+    def _refuse_if_taken(self) -> None:
         # Hydra's files are named relative to the folder, unless hydra.output_subdir leads elsewhere.
         names = (*RUN_FILES, f"{CHECKPOINTS}/*", *(glob.escape(name) for name in self._more if not os.path.isabs(name)))
-        found = [str(path.relative_to(self.path)) for path in in_the_way(self.path, names)]
-        if self.path / LOCK not in self._made:  # An earlier command may have been killed during its first two writes.
+        found = self._present(names)
+        if self._was_opened_before():  # An earlier command may have been killed during its first two writes.
             found = [name for name in found if name not in (CONFIG, CONFIG + PARTIAL, SUMMARY + PARTIAL)]
-        if SUMMARY in found and (self.path / CONFIG).exists():
+        if SUMMARY in found and self._present([CONFIG]):
             raise FileExistsError(
-                f"{self.path} already holds a run.\n"
-                f"Continue that run with resume={self.path}, or set hydra.run.dir to a new folder."
+                f"{self._shown} already holds a run.\n"
+                f"Continue that run with resume={self._shown}, or set hydra.run.dir to a new folder."
             )
         if found:
             raise FileExistsError(
-                f"{self.path} already holds {first_few(list(dict.fromkeys(found)))}, where a run keeps its own files.\n"
-                "Set hydra.run.dir to a new folder."
+                f"{self._shown} already holds {first_few(list(dict.fromkeys(found)))}, where a run keeps its own "
+                "files.\nSet hydra.run.dir to a new folder."
             )
+
+    def _present(self, globs: Collection[str]) -> list[str]:
+        return [str(path.relative_to(self.path)) for path in in_the_way(self.path, globs)]
+
+    def _was_opened_before(self) -> bool:
+        return self.path / LOCK not in self._made
 
     def lock(self) -> None:
         """The lock ends with this process, however it ends. A lease outlasts a killed one for a while."""
@@ -215,7 +226,7 @@ class RunFolder:
                 self._lease = _lease(self.path / LEASE)
         except (BlockingIOError, Timeout) as error:
             raise FileExistsError(
-                f"Another process is writing to {self.path}. Wait for it, or set hydra.run.dir to a new folder."
+                f"Another process is writing to {self._shown}. Wait for it, or set hydra.run.dir to a new folder."
             ) from error
 
     def unlock(self) -> None:
@@ -226,6 +237,17 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
 
+    # These three matter only where the folder is mirrored.
+
+    def commit(self) -> None:
+        """No later state is to be stored before the present one."""
+
+    def check(self) -> None:
+        """Raises a RunError if the folder is no longer ours."""
+
+    def flush(self, hurried: Callable[[], bool]) -> None:
+        """Wait until all is stored, or raise a RunError."""
+
     def _make(self, folder: Path) -> None:
         try:
             self._made += make_folder(folder)
@@ -234,10 +256,14 @@ class RunFolder:
 
     def write(self, name: str, text: str, sync: bool = False) -> None:
         """`name` is in RUN_FILES, or was given to `create`."""
-        path = self.path / name
-        self._make(path.parent)
-        self._note_new(path)
+        path = self.new_file(name)
         write_text(path if name in self._more else ours(path), text, sync)
+
+    def new_file(self, name: str) -> Path:
+        """The path of a file that the caller is about to write."""
+        self._make((path := self.path / name).parent)
+        self._note_new(path)
+        return path
 
     def write_private(self, name: str, text: str) -> Path:
         """A new file that only its owner reads. Raises an OSError where the file system would let others, too."""

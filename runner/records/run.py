@@ -15,7 +15,7 @@ from runner.config.horizon import refusal_to_lengthen
 from runner.config.identity import fixed_settings
 from runner.config.job import Job
 from runner.contracts import Config
-from runner.errors import unwritable
+from runner.errors import RunError, unwritable
 from runner.records.checks.facts import differences_in_arithmetic
 from runner.records.checks.provenance import foreign_checkpoint, missing_checkpoints
 from runner.records.checks.sources import Sources
@@ -77,7 +77,7 @@ class Run:
         self._code = None if job.scratch else Code(job.working_folder, self.note)
         self._findings: list[Message] = []
         self._began, self._earlier_seconds = time.monotonic(), self.summary["seconds"]
-        self._files = RunFiles(job, self.summary)
+        self._files = RunFiles(job, self.summary, console.warn)
         self.folder, self.log, self.list_processes = self._files.folder, self._files.log, self._files.list_processes
         self.sources = Sources(job, self.summary, self.folder.path, self.note, self.mark_inexact)
         self.logger_client = self._tracker.client(run_info(job, self.summary, self.folder.path))
@@ -152,6 +152,7 @@ class Run:
         return fault
 
     def take(self, message: Message) -> None:
+        self.folder.check()
         match message["kind"]:
             case "note":
                 self.note(message["text"])
@@ -205,7 +206,10 @@ class Run:
             elif not self.job.scratch and (self._recorded or not resumed):
                 code = self._record_end(code, hurried)
         finally:
-            self.folder.unlock()
+            try:
+                self.folder.unlock()
+            except RunError as error:
+                code = self._not_stored(error, code)
         return Ended(self.job, code, self.summary, self._findings)
 
     def _warn_of_logger(self, text: str) -> None:
@@ -279,6 +283,9 @@ class Run:
         self._record_code(wait=not hurried())
         try:
             self.folder.write_summary(self.summary)
+            self.folder.flush(hurried)
+        except RunError as error:
+            code = self._not_stored(error, code)
         except OSError as error:
             code = code or 1
             if str(error.strerror) not in self.summary.get("error", ""):
@@ -292,6 +299,12 @@ class Run:
         for text in () if code == 1 else self._held_back:
             self.console.warn(text)
         return code
+
+    def _not_stored(self, error: RunError, code: int) -> int:
+        """The working copy keeps its summary, for the next command to send."""
+        self.console.warn(f"Error: {error}")
+        self.summary |= {"status": "failed", "error": str(error)}
+        return code or 1
 
     def _record_code(self, wait: bool) -> bool:
         return self._code is not None and self._code.record(self.summary, self.folder.path, wait)

@@ -1,28 +1,30 @@
 """What a run's supervisor writes into its folder, and what a failed write means at each moment."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 
 from runner.config.job import Job
 from runner.contracts import Config, Member
 from runner.errors import InputError, unwritable
 from runner.files import keep_copy, to_json
-from runner.records.folder import ENCODING, PROCESSES, WEIGHTS, RunFolder
+from runner.records.folder import ENCODING, PROCESSES, WEIGHTS
+from runner.records.remote.folder import open_folder
 
 
 class RunFiles:
     """Holds the folder's lock from its construction. What a resumed run has stored stays as it is until `start`."""
 
-    def __init__(self, job: Job, summary: Config) -> None:
+    def __init__(self, job: Job, summary: Config, warn: Callable[[str], None]) -> None:
         self._job, self._summary = job, summary
+        self.folder = open_folder(job, warn, resumes=job.earlier is not None)
         if job.earlier is not None:
-            self.folder = RunFolder.reopen(job.folder)
             return
-        self.folder = RunFolder.create(job.folder, job.folder_is_default, job.hydra_files)
         try:
             self._store()
             for name, text in job.hydra_files.items():
                 self.folder.write(name, text)
+            self.folder.commit()
         except OSError as error:
             self.folder.undo()
             self.folder.unlock()
@@ -35,6 +37,7 @@ class RunFiles:
         if encoding is not None:
             self.folder.write(ENCODING, json.dumps(encoding, indent=1) + "\n", sync=True)
         self._store()
+        self.folder.commit()
 
     def _keep_end(self, finished: Config) -> None:
         """A run that is made longer may end worse. It keeps the weights, scores and checkpoint of its earlier end."""

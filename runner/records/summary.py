@@ -79,7 +79,11 @@ def overrides_in_force(summary: Config, later: Sequence[str] = ()) -> list[str]:
     for command in (summary["overrides"], *summary.get("resumes", ()), later):
         keys = set(map(key_of, command))
         found = [item for item in found if not keys & {key_of(item), key_of(item).partition(".")[0]}] + list(command)
-    return [item for item in found if not key_of(item).startswith(("hydra.", "hydra/", "resume_changed_code"))]
+    return [
+        item
+        for item in found
+        if not key_of(item).startswith(("hydra.", "hydra/", "resume_changed_code", "resume_step"))
+    ]
 
 
 def recorded_facts(facts: Config) -> Config:

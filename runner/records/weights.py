@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.errors import InputError, suggest
-from runner.records.folder import BEST, CHECKPOINTS, WEIGHTS, StoredRun, step_checkpoints
+from runner.records.folder import BEST, CHECKPOINTS, STEP_FILES, WEIGHTS, StoredRun, step_checkpoints
+from runner.records.remote.fetching import fetch
 
-WEIGHTS_CHOICES = ("final", "best", "last")
+FILES = {"final": WEIGHTS, "best": f"{CHECKPOINTS}/{BEST}", "last": STEP_FILES}
+WEIGHTS_CHOICES = tuple(FILES)
 
 
 def weights_file(stored: StoredRun, which: str, choices: Sequence[str], option: str) -> Path:
     """`which` is one of the caller's `choices`. `option` is what its user types before one, for messages."""
     if which not in choices:
         raise InputError(f"{option}{which!r} is not a choice. {suggest(str(which), choices)}")
+    fetch(stored.path, [FILES[which]], newest=1)
     present = _present(stored)
     if which in present:
         return present[which]

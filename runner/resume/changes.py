@@ -54,6 +54,9 @@ def carry_on(job: Job, stored: StoredRun) -> None:
         }
         job.unset = []
     changes = differences(experiment_settings(earlier), experiment_settings(config))
+    if "task_candidates" in stored.summary:  # It may have been cut off between its settled config and its summary.
+        unsettled = (*(f"batch.{name}" for name in job.unset), *["task."] * bool(job.tasks))
+        changes = {key: pair for key, pair in changes.items() if not key.startswith(unsettled)}
     if refused := {key: pair for key, pair in changes.items() if key not in LENGTH}:
         lines = [f"  {key} was {shown(old)}, and would be {shown(new)}" for key, (old, new) in refused.items()]
         raise InputError(

@@ -41,6 +41,8 @@ def restore(config: Config, known: Config, overrides: Sequence[str]) -> None:
     stored = {key: node[name] for key, (node, name) in places.items() if isinstance(node[name], str)}
     again |= {key for key, text in stored.items() if known[key] != text == revealed(known[key]) and not is_plain(text)}
     again |= {key for key in places if is_layout(key, config) and _reads(key, known, typed)}
+    if "resume_step" in typed:  # What lay in the old run's folder is to lie in the new one.
+        again |= {key for key in places if is_layout(key, config) and "${hydra:" in str(known[key])}
     typed = {key for key in typed if not is_read(key, PLACEMENT)}
     while True:
         more = {key for key in places if _reads(key, known, typed | again)}

@@ -1,34 +1,40 @@
 """A job that its cluster has restarted takes up its own run again."""
 
 import glob
+from itertools import count
 from pathlib import Path
 
 from runner.config.identity import declared, key_of
 from runner.config.job import Job
-from runner.records.folder import SUMMARY, StoredRun
+from runner.config.script import fit_folder
+from runner.records.folder import SUMMARY, StoredRun, read_summary
+from runner.records.remote.fetching import fetch
 from runner.records.terminal.console import Console
 from runner.resume.changes import carry_on
-from runner.text import shown_path
+from runner.text import shown_path, url_of
 
 
 def resume_if_restarted(job: Job, console: Console) -> None:
+    """At a URL, so does a command that no cluster has named, if its run is unfinished."""
     placement = job.placement
-    if not (placement and placement.job_id):
+    job_id, restarted = (placement.job_id, placement.restarted) if placement else (None, False)
+    if not (job_id or (url_of(job.folder) and not job.folder_is_default)):
         return
     if (folder := _latest_folder(job)) is None:
-        if placement.restarted and not (job.scratch or job.sweep):
+        if restarted and not (job.scratch or job.sweep):
             console.warn(
                 f"Warning: The job was restarted, but {shown_path(Path(job.folder))} holds no run on this host, so "
-                "training begins at step 0.\nIf the run began on another host, keep its folder on a shared file system."
+                "training begins at step 0.\nIf the run began on another host, keep its folder at a URL or on a shared "
+                "file system."
             )
         return
-    stored = StoredRun(folder, str(folder))
-    if stored.summary.get("cluster_job") != placement.job_id:
+    stored = StoredRun(folder, shown_path(folder))
+    if stored.summary.get("cluster_job") != job_id:
         return
-    if stored.summary["status"] == "finished":
-        if placement.restarted is False or _written(folder) < placement.began:
+    if last := _finished_end(folder):
+        if not placement or restarted is False or _written(last) < placement.began:
             return  # An earlier job had this name, or the same command is given twice in one job.
-    elif placement.restarted is False and job.folder_is_default:
+    elif restarted is False and job.folder_is_default:
         console.say(f"{shown_path(folder)} is this job's unfinished run. For a new one, set a new LOCKSTEP_JOB_ID.")
     job.folder = str(folder)
     if "scaling.factor" not in map(key_of, job.overrides):
@@ -40,8 +46,21 @@ def resume_if_restarted(job: Job, console: Console) -> None:
     carry_on(job, stored)
 
 
+def _finished_end(folder: Path) -> Path | None:
+    """The folder of a finished run, or of a finished script's last fit."""
+    for fit in count(1):
+        summary = read_summary(last) if ((last := fit_folder(folder, fit)) / SUMMARY).exists() else {}
+        if not summary.get("has_next_fit"):
+            break
+    return last if summary.get("status") == "finished" else None
+
+
 def _latest_folder(job: Job) -> Path | None:
     """A default folder gets a number if a finished run has its name."""
+    for number in count(1):
+        fetch(folder := Path(job.folder if number == 1 else f"{job.folder}-{number}"), below=True)
+        if not (job.folder_is_default and (folder / SUMMARY).exists()):
+            break
     numbered = glob.glob(f"{glob.escape(job.folder)}-[0-9]*") if job.folder_is_default else []
     runs = [folder for folder in map(Path, [job.folder, *numbered]) if (folder / SUMMARY).exists()]
     return max(runs, key=_written, default=None)

@@ -20,7 +20,10 @@ from runner.config.validate import GROUPS
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.records.folder import StoredRun
+from runner.records.remote.fetching import stored_run
+from runner.records.tracker import for_a_rerun
 from runner.resume import interpolations
+from runner.resume.branch import go_back
 from runner.resume.changes import carry_on, migrate
 from runner.resume.follower import follower
 
@@ -44,7 +47,7 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
     overrides = [stored_override(item) for item in overrides if key_of(item) != "resume"]
     if following := follower(composer, overrides):
         return following
-    stored = StoredRun(folder, f"resume={folder}")
+    stored = stored_run(folder, f"resume={folder}")
     # A user may repeat the first command with resume= added.
     first = list(map(stored_override, stored.summary["overrides"]))
     may_change = [item for item in first if is_layout(key_of(item), stored.config) or key_of(item) in LENGTH]
@@ -54,7 +57,12 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
     # A key that the first command added is in the stored config by now.
     overrides = [f"++{item.lstrip('+')}" if item in first and item.startswith("+") else item for item in overrides]
     composed, job = stored_job(composer, stored, overrides)
-    job.folder, job.folder_is_default, job.hydra_files = str(stored.path), False, {}
+    if (step := job.config["resume_step"]) is None:
+        job.folder, job.folder_is_default, job.hydra_files = str(stored.path), False, {}
+    else:
+        go_back(stored, step)
+        job.source = str(stored.path)
+        job.config |= {"resume_step": None, "logger": for_a_rerun(job.config["logger"], stored.path)}
     carry_on(job, stored)
     return composed, job
 

@@ -163,6 +163,7 @@ WRITES = {"write_text", "write_bytes", "unlink", "rmdir", "rmtree", "mkdir", "ma
 OWN_WRITERS = {
     "runner/internals/wandb.py": "its own temporary files",
     "plugins/loggers/wandb/logger.py": "wandb's folder for the part of the run that it has just repeated",
+    "runner/records/remote/store.py": "the URL of a run's folder",
     "runner/commands/export.py": "a folder that it has found empty",
     "runner/engine/trainer/plugins.py": "the URL of a user's ModelCheckpoint",
 }

@@ -85,7 +85,7 @@ class TensorBoard:
         finally:
             for writer in self._writers.values():
                 writer.close()
-        return f"To see the curves: {shlex.join(['tensorboard', '--logdir', shown_path(self._folder)])}"
+        return f"To see the curves: {shlex.join(['tensorboard', '--logdir', shown_path(self._folder, local=True)])}"
 
     def _add_samples(self) -> None:
         if self._samples:

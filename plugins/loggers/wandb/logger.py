@@ -324,7 +324,7 @@ class Wandb:
 
 
 def _sync_command(folders: Sequence[Path], *flags: str) -> str:
-    return shlex.join(["wandb", "sync", *flags, *map(shown_path, folders)])
+    return shlex.join(["wandb", "sync", *flags, *(shown_path(folder, local=True) for folder in folders)])
 
 
 def _records(folder: Path) -> Iterator[Config]:

@@ -38,7 +38,7 @@ from runner.config.composition.loader_batch import USUAL, AskLoader, LoaderBatch
 from runner.config.composition.placement import place
 from runner.config.identity import add_slicing, as_released, key_of, steps_overrule_epochs, stored_monitor
 from runner.config.job import Job
-from runner.config.places import local_path
+from runner.config.places import working_path
 from runner.config.schema import Batch, Root
 from runner.config.script import decided_settings, is_script, note_overridden
 from runner.config.trainer_keys import equivalent
@@ -46,6 +46,7 @@ from runner.config.validate import schema_of, schemas, validated
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.internals.hydra import Hydra, create_config_search_path, get_omega_conf_dumper
+from runner.text import url_of
 
 PRIMARY = "lockstep"
 DEFAULT_EPOCHS = 10
@@ -143,11 +144,13 @@ class Composer:
             as_composed = decided_settings(composed) if is_script(composed) else {}
             _write(composed, filled({}))
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
-            folder = os.path.abspath(folder or local_path(str(composed.hydra.run.dir), "hydra.run.dir"))
+            folder = os.path.abspath(folder or working_path(str(composed.hydra.run.dir), "hydra.run.dir"))
             if folder_is_default and placement and placement.job_id:
                 # One job may run several commands, and each of them must find its own folder again.
                 command = hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]
-                folder = os.path.abspath(f"outputs/{get_valid_filename(placement.job_id)}-{command}")
+                dated = _plain(composed.hydra.run)["dir"].partition("${now:")[2].rstrip("/").count("/")
+                parent = Path(folder).parents[dated] if url_of(folder) else "outputs"
+                folder = os.path.abspath(f"{parent}/{get_valid_filename(placement.job_id)}-{command}")
             with read_write(composed.hydra):
                 composed.hydra.runtime.output_dir = folder
             HydraConfig.instance().set_config(composed)
@@ -155,6 +158,8 @@ class Composer:
             template.refuse_secret(variables)
         bare = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=variables, recipe=recipe)
         job = self._resolved_job(bare, composed, filled({}))
+        if job.config["resume_step"] is not None and not (job.config["resume"] or adaptable):
+            raise InputError(f"resume_step={job.config['resume_step']} needs resume=FOLDER, the run to go back in.")
         job.chosen = chosen_settings(job, composed, self.loader, self.config_name, self._built_in)
         is_users = job.config["data"]["_target_"] not in schemas()
         if as_composed:

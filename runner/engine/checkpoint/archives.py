@@ -5,11 +5,9 @@ import zipfile
 from typing import Any, BinaryIO
 
 from runner.errors import first_line
+from runner.records.checkpoints import OURS as OURS
 
 Checkpoint = dict[str, Any]
-
-OURS = "lockstep"
-"""The key under which a Lightning checkpoint holds our own state, with its format version."""
 
 
 class Damaged(Exception):

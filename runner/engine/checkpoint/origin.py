@@ -17,7 +17,9 @@ from runner.engine.device.digests import fingerprint
 from runner.errors import InputError
 from runner.records.checks.provenance import of_another_run
 from runner.records.folder import BEST, CHECKPOINTS, WEIGHTS, step_checkpoints
+from runner.records.remote.fetching import fetched_weights
 from runner.runtime.process import Process
+from runner.text import url_of
 
 MOST_MISFITS_SHOWN = 12
 
@@ -88,7 +90,7 @@ def _read_checkpoint(path: Path, mapped: bool = False) -> Checkpoint:
 
 def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]:
     """With a `run_id`, a checkpoint that names another run is refused."""
-    path = Path(init_from).expanduser()
+    path = fetched_weights(init_from, "init_from", WEIGHTS)
     if path.is_dir():
         if not (path / WEIGHTS).exists():
             raise InputError(
@@ -98,14 +100,16 @@ def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]
         path /= WEIGHTS
     remedy = "Name a run folder or a saved state_dict."
     if not (path.is_file() and os.access(path, os.R_OK)):
-        raise InputError(f"{path} cannot be read as weights: there is no such file that you may read.\n{remedy}")
+        raise InputError(
+            f"{url_of(path) or path} cannot be read as weights: there is no such file that you may read.\n{remedy}"
+        )
     try:
         loaded = load(path, mapped=path.suffix == ".ckpt", checked=False)  # Its optimizer's state stays on disk.
     except Damaged as error:
         fault = f"{error}.\n{remedy} If it was one, it is damaged: put a whole copy back."
         raise InputError(f"{path} cannot be read as weights: {fault}") from error
     if isinstance(loaded, Mapping) and isinstance(loaded.get("state_dict"), Mapping):
-        if run_id and (run := loaded.get(OURS, {}).get("run")) and run["id"] != run_id:
+        if run_id and (run := loaded.get(OURS, {}).get("run")) and not run_id.startswith(run["id"]):
             raise InputError(of_another_run(path, f"the run {run['id']} saved it, and this is {run_id}"))
         prefix = loaded[OURS]["model_prefix"] if OURS in loaded else ""
         loaded = {

@@ -8,7 +8,6 @@ import copy
 import ctypes
 import io
 import mmap
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +21,7 @@ from runner.engine.checkpoint.archives import OURS, Checkpoint, Damaged, check_a
 from runner.engine.checkpoint.sharing import is_large
 from runner.errors import InputError
 from runner.files import SHARD_FOLDERS, remove
+from runner.records.checkpoints import plain_state
 
 PREFIX = "shards-"
 SHARDS = "shards"
@@ -137,12 +137,11 @@ def remove_unused(checkpoints: Path) -> None:
     unused = {folder.name for folder in checkpoints.glob(SHARD_FOLDERS)}
     for path in (*checkpoints.glob("*.ckpt"), *checkpoints.glob("*.damaged")) if unused else ():
         try:
-            with zipfile.ZipFile(path) as archive:
-                outline = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+            state = plain_state(path)
         except OSError:
             return
-        except Exception:  # A damaged archive fails in many ways. A whole copy of it would need its step's shards.
+        if state is None:  # A whole copy of a damaged one would need its step's shards.
             unused = {name for name in unused if not name.startswith(PREFIX + path.stem.removeprefix("step-"))}
-            continue
-        unused = {name for name in unused if name.encode() not in outline}
+        elif SHARDS in state:
+            unused.discard(state[SHARDS]["folder"])
     remove(checkpoints / name for name in unused)

@@ -176,7 +176,7 @@ class Checkpoints:
             save(checkpoint, ours(path))
             if not self.experiment.is_sharded:
                 self.process.at("saving a checkpoint")
-        remove_outdated_checkpoints(self.folder)
+        remove_outdated_checkpoints(self.folder, self.experiment.config["trainer"]["keep_checkpoints"])
         shard_files.remove_unused(self.folder / CHECKPOINTS)
 
     def _state(self, trainer: pl.Trainer, stored: dict[str, Any]) -> dict[str, Any]:

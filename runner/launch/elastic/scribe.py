@@ -60,7 +60,7 @@ class Scribe:
                 self._file.write(base64.b64decode(data))
             case {"action": "close"}:
                 self._writing.close()
-                remove_outdated_checkpoints(self._folder)
+                remove_outdated_checkpoints(self._folder, self._run.job.config["trainer"]["keep_checkpoints"])
             case {"action": "abandon"}:
                 self.drop_unfinished_files()
             case {"action": "remove", "name": name}:  # A user's ModelCheckpoint deletes a file that it wrote.

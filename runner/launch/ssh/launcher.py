@@ -19,12 +19,14 @@ from runner.launch.interruption import Interruption
 from runner.launch.monitor import POLL_SECONDS
 from runner.launch.ssh import copies
 from runner.launch.ssh.task import Task
-from runner.records.folder import SUMMARY, RunFolder
+from runner.records.folder import SUMMARY
+from runner.records.remote.fetching import fetch
+from runner.records.remote.folder import open_folder
 from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.records.terminal.report import resume_command
 from runner.records.tracker import for_another_host
-from runner.text import shown_path
+from runner.text import shown_path, url_of
 
 LEAVE_SECONDS = 5
 NOTICE_SECONDS = 5
@@ -44,9 +46,9 @@ class Launcher:
         self.job, self.placement, self.console, self.interruption = job, job.placement, console, interruption
         self.timeout, self.folder = job.config["trainer"]["timeout"], Path(job.folder)
         self._started = self._told_to_stop = self._copied = False
-        if job.earlier is None and not job.scratch:
+        if job.earlier is None and not (job.scratch or url_of(job.folder)):
             # Claimed only to see that it is free: on a shared disk the first host is about to claim it.
-            trial = RunFolder.create(job.folder, job.folder_is_default, job.hydra_files)
+            trial = open_folder(job, console.warn, resumes=False)
             trial.undo()
             trial.unlock()
             self.folder = trial.path
@@ -69,6 +71,7 @@ class Launcher:
             self._disconnect()
         if self._copied:
             self.console.say(f"The run folder is on {self.first.name}, with a copy here: {shown_path(self.folder)}")
+        fetch(self.folder)
         self.console.opened(self.folder)
         return ended
 
@@ -98,9 +101,7 @@ class Launcher:
         return [hellos[task] for task in self.tasks]
 
     def _start(self, hellos: Sequence[Message]) -> None:
-        relative = os.path.relpath(self.folder)
-        folder = str(self.folder) if relative.startswith("..") else relative
-        secret = secrets.token_hex()
+        folder, secret = shown_path(self.folder), secrets.token_hex()
         for index, task in enumerate(self.tasks):
             placement = placement_of_task(self.placement, index, hellos)
             job = replace(self.job, config=self._config, placement=placement, folder=folder)
@@ -144,7 +145,8 @@ class Launcher:
         match request:
             case {"kind": "offer", "name": name, "summary": summary}:
                 self.folder = self.folder.with_name(os.path.basename(name))
-                wanted, self._copied = self._copied or self._wants_copy(summary), False
+                wanted = not url_of(self.folder) and (self._copied or self._wants_copy(summary))
+                self._copied = False
                 channel.emit("answer", copy=wanted)
                 if wanted:
                     copies.receive(self.folder, self._next_request, json.loads(summary)["created"])

@@ -48,7 +48,7 @@ def _evidence(found: Config, summary: Config, facts: Config) -> Iterator[str]:
     if run := found["run"]:
         changes = changed_settings(run["settings"], facts["config"], summary)
         settings = first_few([f"{key}={shown(theirs)}" for key, (theirs, _) in changes.items()])
-        if run["id"] != summary["id"]:
+        if not summary["id"].startswith(run["id"]):  # After resume_step, it begins with the old run's.
             yield f"the run {run['id']} saved it{f' with {settings}' if changes else ''}, and this is {summary['id']}"
         elif changes:
             yield f"it was saved with {settings}"

@@ -123,7 +123,7 @@ def metric_rows(metrics: Config) -> list[list[str]]:
 def resume_command(folder: os.PathLike[str]) -> str:
     """Quoted for Hydra, and then for the shell."""
     path = shown_path(folder)
-    if not re.fullmatch(r"[\w/.-]+", path, re.ASCII):
+    if not re.fullmatch(r"[\w/.:-]+", path, re.ASCII):
         path = '"' + path.replace('"', '\\"') + '"'
     return shlex.join(["python", "-m", "runner", f"resume={path}"])
 

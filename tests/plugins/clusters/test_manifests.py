@@ -34,16 +34,18 @@ def test_a_manifests_command_is_a_job_of_three_replicas(manifest, command, monke
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     assert words[:3] == ["python", "-m", "runner"]
+    assert words.pop().startswith("hydra.run.dir=s3://")
     assert "3 replicas" in command("plan", *words[3:]).stdout
 
 
 @pytest.mark.parametrize("manifest", [pytorchjob, trainjob])
-def test_a_pod_has_shared_memory_a_secret_and_no_sidecar(manifest):
+def test_a_pod_has_shared_memory_a_secret_no_shared_volume_and_no_sidecar(manifest):
     pod = manifest()[0]
     (container,) = pod["spec"]["containers"]
     volumes = {one["name"]: one for one in pod["spec"]["volumes"]}
     mounted = {one["mountPath"]: volumes[one["name"]] for one in container["volumeMounts"]}
     assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
-    assert "persistentVolumeClaim" in mounted[container["workingDir"]]
+    assert all("emptyDir" in volume for volume in volumes.values())
+    assert {one["name"]: one for one in container["env"]}["LOCKSTEP_CACHE"]["value"] in mounted
     assert "secretKeyRef" in {one["name"]: one for one in container["env"]}["LOCKSTEP_SECRET"]["valueFrom"]
     assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"

@@ -31,25 +31,25 @@ def test_a_folder_still_has_one_writer(tmp_path, monkeypatch, number):
     path = str(tmp_path / "run")
     first = RunFolder.create(path, may_rename=False)
     with pytest.raises(InputError, match="Another process is writing"):
-        RunFolder.reopen(path)
+        RunFolder(path).reopen()
     second = RunFolder.create(path, may_rename=True)
     assert second.path.name == "run-2"
     second.undo()
     second.unlock()
     first.unlock()
-    RunFolder.reopen(path).unlock()
+    RunFolder(path).reopen().unlock()
     assert [one.name for one in tmp_path.iterdir()] == ["run"]
     assert not (first.path / LEASE).exists()
 
 
 def test_one_of_two_takes_over_from_a_killed_writer(tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "LEASE_SECONDS", 2.0)
-    first = RunFolder.reopen(str(tmp_path))
+    first = RunFolder(tmp_path).reopen()
     left = (tmp_path / LEASE).read_bytes()
     first.unlock()
     (tmp_path / LEASE).write_bytes(left)  # It names a process that lives, so only its age can tell.
     with ThreadPoolExecutor() as pool:
-        claims = [pool.submit(RunFolder.reopen, str(tmp_path)) for _ in range(2)]
+        claims = [pool.submit(RunFolder(tmp_path).reopen) for _ in range(2)]
     (winner,) = (claim.result() for claim in claims if not claim.exception())
     assert (tmp_path / LEASE).exists()
     winner.unlock()

@@ -1,0 +1,65 @@
+"""One writer for each URL. A store has no lock, so the writer keeps renewing a small object there."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from runner.errors import InputError
+from runner.records.remote.store import WRITER, Store
+
+EXPIRY_SECONDS = 15.0
+RENEWAL_SECONDS = 2.0
+
+
+class Lost(Exception):
+    """Another command has taken over."""
+
+
+class Lease:
+    def __init__(self, store: Store, token: str | None, warn: Callable[[str], None]) -> None:
+        """A killed holder on this host has left its `token`. Any other is watched, so that no clocks need agree."""
+        self._store, self.token = store, token or secrets.token_hex(8)
+        self._over, self._lock = threading.Event(), threading.Lock()
+        self.is_lost = False
+        self.was_abandoned = bool(held := store.lease())
+        if not held:
+            store.write_lease(self.token, mode="create")
+        elif not token:
+            warn(f"Waiting up to {EXPIRY_SECONDS:g} s to see whether another run is still writing to {store.url}.")
+            deadline = time.monotonic() + EXPIRY_SECONDS
+            while (is_silent := store.lease() == held) and time.monotonic() < deadline:
+                time.sleep(RENEWAL_SECONDS / 4)
+            if is_silent:
+                store.write_lease(self.token)
+                time.sleep(RENEWAL_SECONDS)  # Of two that take over at once, the later one wins.
+        if store.lease()[:1] != [self.token]:
+            raise InputError(
+                f"Another run is writing to {store.url}. Wait for it, or set hydra.run.dir to a new folder."
+            ) from FileExistsError()  # So that a default name gets a number.
+        threading.Thread(target=self._keep, daemon=True).start()
+
+    def check(self) -> None:
+        with self._lock:
+            self._check()
+
+    def end(self, release: bool) -> None:
+        """One that is not released tells this host's next command that its working copy is ahead."""
+        self._over.set()
+        if release:
+            with self._lock, suppress(Exception):  # Then it expires.
+                self._check()
+                self._store.delete(WRITER)
+
+    def _check(self) -> None:
+        self.is_lost = self.is_lost or self._store.lease()[:1] != [self.token]
+        if self.is_lost:
+            raise Lost
+
+    def _keep(self) -> None:
+        while not (self._over.wait(RENEWAL_SECONDS) or self.is_lost):
+            with self._lock, suppress(Exception):  # The uploads report a store that fails.
+                self._check()
+                if not self._over.is_set():
+                    self._store.write_lease(self.token)
