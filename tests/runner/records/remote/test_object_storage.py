@@ -16,13 +16,33 @@ from runner.config.places import working_path
 from runner.launch.local.spawner import Spawner
 from runner.records.remote import lease
 from runner.records.remote.mirror import Mirror
-from tests.support.runs import DEADLINE, REPOSITORY, ddp, in_this_process, wait_until
+from tests.support.runs import DEADLINE, ddp, in_this_process, wait_until
 
 EXPERIMENT = [
     *("model.hidden=[8]", "model.dropout=0.2", "optimizer=adam", "batch.slices=4", "trainer.max_steps=8"),
     *("trainer.log_every_n_steps=1", "trainer.checkpoint_every_n_steps=2", "trainer.accelerator=cpu", "logger=none"),
 ]
 FSDP = ["strategy=fsdp", "trainer.devices=2"]
+TWO_FITS = """
+import pytorch_lightning as pl
+import torch
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(3, 1)
+
+    def training_step(self, rows):
+        return (self.layer(rows) - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+pl.seed_everything(1)
+model, rows = Model(), torch.utils.data.DataLoader(torch.randn(64, 3), batch_size=16)
+for _ in range(2):
+    pl.Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_checkpointing=False).fit(model, rows)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -128,12 +148,13 @@ def test_a_run_that_was_cut_off_between_its_config_and_its_summary_begins_again(
 
 
 def test_a_script_goes_on_in_its_second_fit_from_an_empty_disk(bucket, command, tmp_path):
-    script = ["logger=none", "trainer.checkpoint_every_n_steps=2", "--", REPOSITORY / "tests/support/scripts/folds.py"]
+    (tmp_path / "train.py").write_text(TWO_FITS)
+    script = ["logger=none", "trainer.checkpoint_every_n_steps=2", "--", "train.py"]
     command("hydra.run.dir=local", *script)
     script.insert(0, "hydra.run.dir=s3://runs/script")
-    cut_off(bucket, command, script, lambda key: key.endswith("fit-2/weights.pt"))
+    cut_off(bucket, command, script, lambda key: key.endswith("fit-2/checkpoints/step-000000008.ckpt"))
 
-    assert "Resuming from step" in command(*script).stdout
+    assert "Resuming from step 6" in command(*script).stdout
     objects, summaries = bucket.objects("script"), list((tmp_path / "local").rglob("summary.json"))
     assert len(summaries) > 1
     for path in summaries:
