@@ -18,6 +18,8 @@ from tests.support.runs import ddp
 
 pytestmark = pytest.mark.skipif(not find_spec("peft"), reason="needs the extra huggingface")
 
+LORA = {"r": 2, "alpha": 8, "dropout": 0.0, "target_modules": None}
+
 
 def job(*overrides):
     composer = Composer()
@@ -74,18 +76,32 @@ def test_a_chat_model_is_tuned_alike_on_two_replicas_and_its_export_answers_and_
         assert answer(row["messages"][:1], do_sample=False, max_new_tokens=20)[0]["generated_text"] == row["messages"]
 
 
-def test_an_adapter_carries_the_token_that_ends_a_turn(tmp_path):
+@pytest.mark.parametrize("merge", [False, True])
+def test_an_adapter_carries_the_token_that_ends_a_turn(tmp_path, merge):
     from transformers import AutoTokenizer, GenerationConfig
 
-    lora = {"r": 2, "alpha": 8, "dropout": 0.0, "target_modules": None}
     base, task = str(chats.chat_model(tmp_path / "base")), LanguageModel.__new__(LanguageModel)
-    told = HuggingFace((8,), 10, task, base, None, [], lora=lora).save_for_export(
-        Export(tmp_path / "out", False, None, {"stop_tokens": [3]})
-    )
+    model = HuggingFace((8,), 10, task, base, None, [], lora=LORA)
+    told = model.save_for_export(Export(tmp_path / "out", merge, None, {"stop_tokens": [3]}))
 
     assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [3, 1]
     assert AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == "<|end|>"
-    assert "eos_token_id=[3, 1]" in told
+    assert ("eos_token_id=[3, 1]" in told) != merge
+
+
+def test_the_adapter_of_a_regression_holds_the_targets_units(tmp_path):
+    from peft import PeftModel
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    base, out, units = pretrained.tiny_bert(tmp_path / "base"), tmp_path / "out", {"mean": 1000.0, "scale": 50.0}
+    model = HuggingFace(None, 1, None, str(base), None, [], lora=LORA).eval()
+    expected = model(["late"]) * 50 + 1000
+    model.save_for_export(Export(out, False, None, {}, "regression", units))
+    config = AutoConfig.from_pretrained(out / "base_config")
+    loaded = PeftModel.from_pretrained(AutoModelForSequenceClassification.from_pretrained(base, config=config), out)
+
+    torch.testing.assert_close(loaded(**model.tokenizer(["late"], return_tensors="pt")).logits, expected)
+    assert not units and config.problem_type == "regression"
 
 
 @pytest.mark.slow
