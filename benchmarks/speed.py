@@ -49,6 +49,7 @@ class Target(NamedTuple):
 
 TARGETS = [
     Target("Launch to first step, 3 nodes, against Lightning", "launch ours", "launch Lightning", 0.6),
+    Target("A script to its first step, 3 nodes, against Lightning", "script ours", "script Lightning", 1.0),
     Target("Sweep of 8 short jobs, against Lightning", "sweep ours", "sweep Lightning", 0.3),
     Target("MLP step, `fast`, against Lightning", "MLP fast", "MLP Lightning", 0.7),
     Target("CNN step, `fast`, against bare DDP", "CNN fast", "CNN bare", 1.1),
@@ -120,6 +121,17 @@ def launch(folder: Path) -> Rounds:
         yield {"launch ours": seconds, "launch Lightning": peer.reported("first_step_at")[0] - peer.began}
 
 
+def script(folder: Path) -> Rounds:
+    def seconds(*launcher: str) -> float:
+        began, mark = time.time(), folder / "first-step"
+        _seconds([*launcher, str(REPOSITORY / "benchmarks/peers/script.py"), str(mark)], folder)
+        return float(mark.read_text()) - began
+
+    while True:
+        ours = seconds(*OURS, "strategy=ddp", "trainer.nodes=3", "--")
+        yield {"script ours": ours, "script Lightning": seconds(sys.executable)}
+
+
 def sweep(folder: Path) -> Rounds:
     job = ["trainer.max_steps=20"]
     theirs = 0.0  # Measured once, since it is eight launches already.
@@ -169,6 +181,7 @@ def _seconds(command: list[str], folder: Path, code: int = 0) -> float:
 # Each part with its rounds. Step times vary the most.
 PARTS: dict[str, tuple[Callable[[Path], Rounds], int]] = {
     "launch": (launch, 3),
+    "script": (script, 3),
     "sweep": (sweep, 3),
     "steps": (steps, 9),
     "memory": (memory, 3),

@@ -1,6 +1,7 @@
 """The processes of a run on this host. Everything they do reaches the supervisor as events."""
 
 import os
+import re
 import signal
 import socket
 import tempfile
@@ -28,6 +29,8 @@ Emit = Callable[[Member, Message], None]
 BEAT_SECONDS = 0.2
 DRAIN_SECONDS = 2
 LONGEST_OUTPUT_LINE = 1 << 16
+# Scripts colour their logs, and the console would show those codes as text.
+COLOURS = re.compile(rb"\x1b\[[0-9;]*m")
 SAID = ("text", "reason", "warnings", "inexact", "data_notes", "base_model")
 
 
@@ -96,7 +99,7 @@ class Child:
         """All the whole lines that have arrived make one event, since a flood may have millions."""
 
         def emit(lines: bytes) -> None:
-            self._emit({"kind": "output", "stream": stream, "text": lines.decode(errors="replace")})
+            self._emit({"kind": "output", "stream": stream, "text": COLOURS.sub(b"", lines).decode(errors="replace")})
 
         unfinished = b""
         with open(descriptor, "rb", buffering=0) as pipe:
