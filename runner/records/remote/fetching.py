@@ -59,6 +59,8 @@ def fetched_weights(place: str, key: str, name: str) -> Path:
     """Likewise for a file with any shards that it names, or for a folder's file `name`."""
     if (path := working_path(place, key)) != Path(os.path.expanduser(place)) and url_of(path):
         with reaching(path), exclusively(path):
+            if any((run / WRITER).is_file() and Store(run).unsent() for run in (path, *path.parents)):
+                return path
             file = path if Store(path.parent).is_file(path.name) else path / name
             store = Store(file.parent, progress.still_working)
             if store.is_file(file.name):

@@ -23,7 +23,8 @@ class Lease:
         self._store, self.token = store, token or secrets.token_hex(8)
         self._over, self._lock = threading.Event(), threading.Lock()
         self.is_lost = False
-        self.was_abandoned = bool(held := store.lease())
+        self._before = held = store.lease()
+        self.was_abandoned = bool(held)
         if not held:
             store.write_lease(self.token, mode="create")
         elif not token:
@@ -44,13 +45,16 @@ class Lease:
         with self._lock:
             self._check()
 
-    def end(self, release: bool) -> None:
-        """One that is not released tells this host's next command that its working copy is ahead."""
+    def end(self, is_whole: bool, has_written: bool) -> None:
+        """One that is left in the store tells its holder's host that the working copy there is ahead."""
         self._over.set()
-        if release:
+        if is_whole:
             with self._lock, suppress(Exception):  # Then it expires.
                 self._check()
-                self._store.delete(WRITER)
+                if self._before and not has_written:
+                    self._store.write_lease(self._before[0])
+                else:
+                    self._store.delete(WRITER)
 
     def _check(self) -> None:
         self.is_lost = self.is_lost or self._store.lease()[:1] != [self.token]

@@ -113,7 +113,7 @@ class Mirror:
                     discard([self._folder / WRITER])
             elif self.lease.is_lost:  # The next command would make the working copy agree with the store.
                 move(self._folder, self._aside)
-            self.lease.end(release=is_whole)
+            self.lease.end(is_whole, has_written=bool(self._thread.ident))
 
     def _work(self) -> None:
         seen, looked, pause = self._checkpoints(), time.monotonic(), POLL_SECONDS

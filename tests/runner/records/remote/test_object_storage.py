@@ -15,6 +15,7 @@ from benchmarks.bucket import serving
 from runner.config.places import working_path
 from runner.launch.local.spawner import Spawner
 from runner.records.remote import lease
+from runner.records.remote.fetching import fetched_weights
 from runner.records.remote.mirror import Mirror
 from tests.support.runs import DEADLINE, ddp, in_this_process, wait_until
 
@@ -180,7 +181,11 @@ def test_a_failed_last_upload_is_no_success_and_can_be_made_up_for(bucket, comma
 
     bucket.refuses = lambda *_: False
     command("runs", "s3://runs/last")
-    command("resume=s3://runs/last")
+    assert fetched_weights("s3://runs/last", "init_from", "weights.pt").joinpath("weights.pt").exists()
+    with pytest.MonkeyPatch.context() as patch:  # Another host's command takes the lease, and writes nothing.
+        patch.setenv("LOCKSTEP_CACHE", os.environ["LOCKSTEP_CACHE"] + "-of-another-host")
+        Mirror(working_path("s3://runs/last", ""), timeout=10, warn=print).close()
+    assert "is finished" in command("resume=s3://runs/last").stdout
     assert_unbroken(bucket.objects("last"), unbroken)
 
 
