@@ -35,7 +35,7 @@ class Driver(Protocol):
     def after_start_hooks(self) -> None: ...
 
     def train_batch(self, batch: Any, index: int) -> None:
-        """With its hooks. It calls `count_update`, or `optimizer_step`, and then `step_schedulers`."""
+        """With its hooks. It calls `count_update`, or `optimizer_step`, then `step_schedulers` and `count_batch`."""
 
     def validates(self) -> bool:
         """Whether validation follows the batch that was just trained on."""
@@ -91,6 +91,11 @@ def call_hook(trainer: pl.Trainer, name: str, *arguments: Any, callbacks: bool =
 
 def begin_logging(trainer: pl.Trainer, batch: Any) -> None:
     trainer._logger_connector.on_batch_start(batch)
+
+
+def count_batch(trainer: pl.Trainer) -> None:
+    """Ahead of on_train_batch_end, where ModelCheckpoint saves how far the epoch has come."""
+    trainer.fit_loop.epoch_loop.batch_progress.increment_processed()
 
 
 def end_logging(trainer: pl.Trainer) -> None:
@@ -209,6 +214,9 @@ def move_to(trainer: pl.Trainer, batches: int, batches_per_epoch: int, updates: 
     assert isinstance(steps, StepLoop)
     epoch, steps.offset = divmod(batches, batches_per_epoch)
     steps.batch_progress.total.increment_by(batches)
+    # Until an epoch begins. A fit that has nothing left to train saves these in its last.ckpt.
+    steps.batch_progress.current.increment_by(steps.offset)
+    steps.batch_progress.is_last_batch = bool(batches) and not steps.offset
     steps._batches_that_stepped = updates
     count_update(trainer, updates)
     for tracker in (epochs.total, epochs.current):
@@ -235,7 +243,6 @@ class StepLoop(_TrainingEpochLoop):
         progress.increment_ready()
         progress.increment_started()
         failing_on_stop(self.driver.train_batch)(batch, self.batch_idx)
-        progress.increment_processed()
         progress.increment_completed()
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:

@@ -105,7 +105,9 @@ def take_over(trainer: Any, ours: Any, module: Any, datamodule: Any, loaders: Ma
     trainer.strategy.lr_scheduler_configs = ours.lr_scheduler_configs
     trainer.fit_loop.load_state_dict(ours.fit_loop.state_dict())
     trainer.fit_loop.max_batches = ours.fit_loop.max_batches
+    trainer.fit_loop.epoch_loop.val_loop._max_batches = ours.num_val_batches
     trainer._logger_connector._logged_metrics = ours._logger_connector._logged_metrics
+    trainer._logger_connector._progress_bar_metrics = ours._logger_connector._progress_bar_metrics
     trainer.should_stop = ours.should_stop
     trainer.state.status, trainer.state.stage = TrainerStatus.FINISHED, None
     _forget_restart(trainer.fit_loop)

@@ -88,8 +88,8 @@ class Experiment:
             "steps_per_epoch": self.calendar.steps_in(1),
         }
 
-    def draw_loader_seeds(self, *kinds: str) -> None:
-        draw_loader_seeds(self.source, [kind for kind in kinds if kind in ("train", *self.scored_splits)])
+    def draw_loader_seeds(self, kind: str, is_first: bool = False) -> None:
+        draw_loader_seeds(self.source, [kind] * (kind in ("train", *self.scored_splits)), is_first)
 
     def saved_state(self) -> SavedState:
         """With all that an evaluation may change."""

@@ -16,6 +16,11 @@ from runner.errors import InputError
 from runner.internals.lightning import batches_behind
 
 
+def deals_rows(read: set[str]) -> bool:
+    """Whether code that reads these names deals the rows to the ranks. It gives all of them to a world of one."""
+    return "DistributedSampler" in read or ("world_size" in read and bool(read & {"global_rank", "local_rank"}))
+
+
 @dataclass(eq=False)
 class Live:
     trainer: Any

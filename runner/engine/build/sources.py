@@ -14,7 +14,7 @@ from runner.config.build import build, locate
 from runner.config.composition.loader_batch import USUAL
 from runner.config.secrets import revealed
 from runner.contracts import Config
-from runner.engine.build.live import Live
+from runner.engine.build.live import Live, deals_rows
 from runner.engine.data.splits import kind_of
 from runner.engine.data.streams import Reading, Stream
 from runner.engine.device.digests import digest
@@ -65,9 +65,7 @@ def datasets(
 def _scripts_data(live: Live, follow: Callable[[Config], None], streaming: Streaming) -> Loaded:
     source = live.module if live.datamodule is None else live.datamodule
     proxy, set_up, key = TrainerProxy(script=live.trainer), source.setup, type(source).__qualname__
-    # Code that deals the rows to the ranks by itself gives all of them to a world of one.
-    read = names_in([source], ["setup", "train_dataloader", "val_dataloader"])
-    if not ("DistributedSampler" in read or ("world_size" in read and read & {"global_rank", "local_rank"})):
+    if not deals_rows(names_in([source], ["setup", "train_dataloader", "val_dataloader"])):
         proxy.show_devices(live.devices)
 
     def follow_all_devices(settings: Config) -> None:
@@ -100,11 +98,12 @@ def loader_batch(config: Config, task_is_chosen: bool) -> Config:
     return found
 
 
-def draw_loader_seeds(source: Any, kinds: Sequence[str]) -> None:
+def draw_loader_seeds(source: Any, kinds: Sequence[str], is_first: bool = True) -> None:
     """Each pass over a DataLoader draws a seed. So do we, so that a whole step draws what it does in Lightning."""
     for kind in kinds:
         for loader in flattened(source.given.get(kind), kind) if isinstance(source, Loaded) else [None]:
-            if getattr(loader, "generator", None) is None:
+            keeps_workers = getattr(loader, "persistent_workers", False) and not is_first  # And so their seed.
+            if getattr(loader, "generator", None) is None and not keeps_workers:
                 torch.empty((), dtype=torch.int64).random_()
 
 

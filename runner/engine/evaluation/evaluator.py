@@ -15,7 +15,7 @@ from runner import tree
 from runner.contracts import Measure
 from runner.engine.data.splits import SPLITS, Data, kind_of, number_of
 from runner.engine.device.determinism import strictly
-from runner.engine.device.randomness import seed_all
+from runner.engine.device.randomness import own_randomness, seed_all
 from runner.engine.evaluation.memory import MetricMemory
 from runner.engine.step import reports
 from runner.engine.step.learner import Learner
@@ -59,6 +59,8 @@ class Evaluator:
         self.memory = MetricMemory(plans, process.note)
         self.keeps_changes = False
         """Whether what a slice writes to buffers and weights stays. Otherwise each starts from the trained values."""
+        self.draws_on = False
+        """Whether steps draw on from the global generators, as under Lightning. Otherwise each slice has a seed."""
         self.predicted_split: str | None = None
         self.predictions: dict[str, list[Any]] = {}
         self.rewrites = rewrites
@@ -113,10 +115,11 @@ class Evaluator:
     def fetch(self, split: str, index: int) -> Any:
         """A slice's batch, which leaves the generators seeded for its step."""
         place = SPLITS.index(kind_of(split)) + len(SPLITS) * number_of(split), index
-        batch = self.data.splits[split].fetch(
-            self.plans[split].rows(index), derive(self.seed, Purpose.EVALUATE, 0, *place)
-        )
-        seed_all(derive(self.seed, Purpose.EVALUATE, 1, *place), self.precision.device)
+        with own_randomness() if self.draws_on else nullcontext():
+            batch = self.data.splits[split].fetch(
+                self.plans[split].rows(index), derive(self.seed, Purpose.EVALUATE, 0, *place)
+            )
+            seed_all(derive(self.seed, Purpose.EVALUATE, 1, *place), self.precision.device)
         return self.precision.prepare(batch)
 
     def _score_slice(self, split: str, measures: list[tuple[int, int, Measure]], batch: Any, index: int) -> Scores:

@@ -91,12 +91,15 @@ class Probe:
                     self._draws |= bool(getattr(layer, rate, 0))
                     if kind is NormBase or type(layer).forward.__module__.startswith(TRUSTED):
                         self._modes.append((vars(layer), "training", False))
-        # A weight of zero would hide what it multiplies, such as a row's position, until training has moved it.
-        self._nonzero = {
-            number: ((_uniform(weight.shape, number) - 0.5).sign() / weight.shape[1:].numel() ** 0.5).to(weight)
-            for number, weight in enumerate(call.weights)
-            if weight.is_floating_point() and weight.numel() and weight.detach().abs().max() < NEARLY_ZERO
+        self._varied = {
+            tensor: varied
+            for number, tensor in enumerate([*call.weights, *(tensor for *_, tensor in self._buffers())])
+            if (varied := _varied(tensor, number)) is not None
         }
+
+    def _buffers(self) -> Swaps:
+        holders = map(own_buffers, self._call.layers)
+        return [(held, key, one) for held in holders for key, one in held.items() if one is not None]
 
     def verdict(self, slices: Sequence[range]) -> Verdict:
         everything = range(self._call.rows)
@@ -131,16 +134,15 @@ class Probe:
         """The form of the result, and its tensors. With `kept`, all other rows are NaN."""
         call = self._call
         inputs, aliases = call.leaves(rows), call.aliases()
-        for number, values in self._nonzero.items():
-            aliases[number].data = values
-        buffers = [(held, key, one) for held in map(own_buffers, call.layers) for key, one in held.items()]
-        copies: Swaps = [(held, key, one.clone()) for held, key, one in buffers if one is not None]
+        for alias, weight in zip(aliases, call.weights, strict=True):
+            alias.data = self._varied.get(weight, alias.data)
+        copies: Swaps = [(held, key, self._varied.get(one, one).clone()) for held, key, one in self._buffers()]
         spy = Spy(rows, call.rows, kept)
         inputs = [spy.spoil(one) if has_rows else one for one, has_rows in zip(inputs, call.has_rows, strict=True)]
         arguments, generators = call.arguments_with(inputs), digest(generator_states())
         needs_graph = torch.is_grad_enabled() and len(rows) < call.rows
         given, swaps = Snapshot({"arguments": arguments}, _mark, _skipped), call.weight_swaps(aliases)
-        stand_ins = (*self._nonzero.values(), *(copy for *_, copy in copies))
+        stand_ins = (*self._varied.values(), *(copy for *_, copy in copies))
         spy.protected = {*self._storages, *_storages(given, call.rows), *map(storage_of, stand_ins)}
         try:
             with swapped(swaps := [*swaps, *copies, *self._modes]), torch.set_grad_enabled(needs_graph):
@@ -151,7 +153,7 @@ class Probe:
         finally:
             self._state.restore()
             given.restore()
-        changed += [key for held, key, copy in copies if not torch.equal(copy, held[key])]
+        changed += [key for held, key, copy in copies if not torch.equal(copy, self._varied.get(held[key], held[key]))]
         if changed:
             raise Unsliceable(f"changes {changed[0]}")
         if generators != digest(generator_states()):
@@ -263,6 +265,18 @@ def _is_called_by_a_library() -> bool:
     ):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).startswith(TRUSTED)
+
+
+def _varied(tensor: Tensor, seed: int) -> Tensor | None:
+    """A stand-in for zeros or for equal entries, which would hide a use of a row's position until they have moved."""
+    values, is_weight = tensor.detach(), isinstance(tensor, nn.Parameter)
+    if not values.is_floating_point() or values.layout != torch.strided or values.numel() < (1 if is_weight else 2):
+        return None
+    if values.abs().max() < NEARLY_ZERO:
+        noise = _uniform(values.shape, seed)
+        return (((noise - 0.5).sign() if is_weight else noise) / values.shape[1:].numel() ** 0.5).to(values)
+    is_even = values.numel() > 1 and values.min() == values.max()
+    return values * (0.5 + _uniform(values.shape, seed) / 2).to(values) if is_even else None
 
 
 def _uniform(shape: Sequence[int], seed: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Lending a script's Trainer to the engine for one fit, and leaving it and the module as Lightning would."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.strategies import SingleDeviceStrategy
-from torch import nn
+from torch import Tensor, nn
 
 from runner.contracts import Config
 from runner.engine.build.live import Live
@@ -19,6 +20,7 @@ from runner.engine.checkpoint.archives import OURS
 from runner.engine.device.transfer import to_host
 from runner.engine.lightning.callbacks import keep_checkpoint_folders
 from runner.engine.lightning.effects.attributes import engine_attributes
+from runner.engine.lightning.effects.logged import RESERVED
 from runner.engine.lightning.replacements import put_back
 from runner.engine.script.settings import asked_devices
 from runner.engine.state.code import comes_from
@@ -31,6 +33,8 @@ from runner.progress import still_working
 from runner.runtime.process import Process
 
 ENDED = "the end of the fit"
+UNASKED = re.compile(r"(train|val(_\d+)?)/(loss|samples)")
+RENAMED = {f"logged/{name}": name for name in RESERVED}
 
 
 class OneDevice(SingleDeviceStrategy):
@@ -98,19 +102,33 @@ class Handover(Live):
 
     def _keep_logged(self, training: bool, of_step: dict[str, Any], of_epoch: dict[str, Any]) -> None:
         self._logged |= {*of_step, *of_epoch}
-        self._unsent[training, True] = of_step
-        self._unsent.setdefault((training, False), {}).update(of_epoch)
+        self._unsent[training, True] = self._delivered(of_step)
+        self._unsent.setdefault((training, False), {}).update(self._delivered(of_epoch))
+
+    def _delivered(self, values: dict[str, Any]) -> dict[str, Tensor]:
+        """Puts them where `self.log` was told to, and returns those that are for the loggers."""
+        for_loggers = {}
+        for name in (name for name, value in values.items() if isinstance(value, int | float)):
+            how, given_name = self._learner.effects.hows.get(name), RENAMED.get(name, name)
+            if name in RENAMED:
+                self._ours.callback_metrics[given_name] = torch.tensor(values[name], dtype=torch.float64)
+            if how and how.prog_bar:
+                self._ours.progress_bar_metrics[given_name] = values[name]
+            if how.logger if how else f"{name}_epoch" not in values:
+                for_loggers[given_name] = torch.tensor(values[name], dtype=torch.float64)
+        self._ours.logged_metrics.update(for_loggers)
+        return for_loggers
 
     def _with_logged(self, of_hooks: Mapping[str, Any], is_of_step: bool) -> dict[str, Any]:
         """Each time that Lightning passes values to the loggers."""
         self._logger.log_metrics(of_hooks)
         of_steps = self._unsent.pop((self._ours.training, is_of_step), {})
         self._logged |= of_hooks.keys()
-        return {**{name: value for name, value in of_steps.items() if isinstance(value, int | float)}, **of_hooks}
+        return {**of_steps, **of_hooks}
 
     def end(self, checkpoint: Any, weights: Mapping[str, Any] | None, fingerprint: str | None) -> None:
         self.ended, self._weights = to_host(checkpoint or {}), weights
-        unasked = {"train/loss", "val/loss", "val/samples"} - self._logged
+        unasked = set(filter(UNASKED.fullmatch, self._ours.callback_metrics)) - self._logged | RENAMED.keys()
         self._metrics = {name: value for name, value in self._ours.callback_metrics.items() if name not in unasked}
         if checkpoint:
             self.ended[OURS]["callback_metrics"] = self._metrics

@@ -27,6 +27,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from runner.comm import Message
 from runner.config.script import left_to_the_script
 from runner.contracts import Config
+from runner.engine.build.live import deals_rows
 from runner.engine.checkpoint.files import save
 from runner.engine.device import machine
 from runner.engine.device.randomness import seed_all
@@ -73,8 +74,10 @@ class Script:
         scripts.intercept_hardware(self._on_one_device)
         scripts.intercept_runs(self._on_run)
         pl.Trainer.fit = self._intercepted(pl.Trainer.fit)  # type: ignore[method-assign]
+        for name in ("world_size", "num_devices"):
+            setattr(pl.Trainer, name, _show_asked_devices(getattr(pl.Trainer, name)))
         rank_zero_only.rank = process.assignment.members.index(process.member)  # type: ignore[attr-defined]
-        seed = 0 if "seed" in left_to_the_script(config) else config["seed"]
+        seed = 0 if "seed" in left_to_the_script(config) else config["seed"] % settings.SEEDS
         os.environ["PL_GLOBAL_SEED"] = str(seed)  # For a seed_everything() without a number, as in LightningCLI.
         os.environ["WORLD_SIZE"] = "1"  # What the script works out must not depend on the layout.
         seed_all(seed)
@@ -232,11 +235,26 @@ def _is_warning(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.WARNING
 
 
-def _overrule_seed(seed: int) -> None:
-    usual = pl.seed_everything
+def _show_asked_devices(usual: Any) -> property:
+    """Ahead of its fit, a script may work out its batch or its rate for the devices that it asks for."""
 
-    def seed_everything(seed_asked: Any = None, *arguments: Any, **named: Any) -> int:
-        return usual(seed, *arguments, **{name: value for name, value in named.items() if name != "seed"})
+    def get(trainer: Any) -> int:
+        is_ahead = isinstance(strategy := trainer.strategy, OneDevice) and not strategy.ended
+        if not is_ahead or trainer.state.status == "running" or deals_rows({*sys._getframe(1).f_code.co_names}):  # noqa: SLF001
+            return int(usual.fget(trainer))
+        return settings.asked_devices(strategy.asked)
+
+    return property(get)
+
+
+def _overrule_seed(overruling: int) -> None:
+    """Later seeds keep their distance from the script's first, so that an ensemble's members still differ."""
+    usual, asked = pl.seed_everything, list[int]()
+
+    def seed_everything(seed: Any = None, *arguments: Any, **named: Any) -> int:
+        if seed is not None:
+            asked.append(int(seed))
+        return usual((overruling + (asked[-1] - asked[0] if asked else 0)) % settings.SEEDS, *arguments, **named)
 
     for name, module in list(sys.modules.items()):
         if name.startswith(("pytorch_lightning", "lightning")) and "seed_everything" in vars(module):

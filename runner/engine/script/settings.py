@@ -16,6 +16,8 @@ from runner.internals.scripts import validates_by_the_clock
 
 # Lightning's own limit where none is given, and one that stands for max_epochs=-1.
 USUAL_EPOCHS, ENDLESS_EPOCHS = 1000, 10**6
+# As many as seed_everything takes. Above that, a run's seed counts the fits before it.
+SEEDS = 2**32
 
 
 def refuse_unserved(asked: Config) -> None:
@@ -57,8 +59,8 @@ def with_settings_of(trainer: Any, config: Config, is_settled: bool) -> Config:
                 f"The script's Trainer now has {name}={merged[name]}, and this run began with "
                 f"{config['trainer'][name]}.\nPut that back, or set trainer.{name} yourself."
             )
-    # The order of the rows follows the seed that the script has set, as it does under Lightning.
-    seed = torch.initial_seed() % 2**63 if "seed" in left and config["model"]["fit"] == 1 else config["seed"]
+    # As under Lightning, the order of the rows follows the seed that the script has set, and is another in each fit.
+    seed = (torch.initial_seed() if "seed" in left else config["seed"]) % SEEDS + SEEDS * (config["model"]["fit"] - 1)
     return {**config, "trainer": merged, "seed": config["seed"] if is_settled else seed}
 
 

@@ -5,6 +5,7 @@ every process that runs a Trainer evaluates all of them.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from runner import tree
 from runner.engine.build.experiment import Experiment
 from runner.engine.data.splits import kind_of
+from runner.engine.device.digests import digest
 from runner.engine.device.randomness import generator_states, own_randomness, set_generator_states
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Generator
@@ -37,6 +39,8 @@ class Evaluation:
         if experiment.live:  # Only the first replica has the script's loggers.
             self._by_slice |= bool(names_in([experiment.module], ["validation_step"]) & {"logger", "loggers", "wandb"})
         experiment.learner.evaluates_in_order = self._by_slice
+        self._evaluator.draws_on = bool(experiment.live) and experiment.is_whole
+        self._randomness: Callable[[], Any] = nullcontext if self._evaluator.draws_on else own_randomness
         self._parts: dict[tree.Span, Scores] = {}
         self._generator = Generator(experiment.config["trainer"]["generation"], self._evaluator)
 
@@ -52,7 +56,7 @@ class Evaluation:
         if not self._by_slice:
             return index
         self._recorder.batch_rows = len(self._evaluator.plans[self._split].rows(index))
-        with own_randomness(), torch.no_grad():
+        with self._randomness(), torch.no_grad():
             self._batch = self._experiment.learner.transferred(self._evaluator.fetch(self._split, index), self._split)
             self._generators = generator_states()
         return self._batch
@@ -65,10 +69,11 @@ class Evaluation:
             count = min(count, trainer.num_sanity_val_steps)
         if index == 0 and not trainer.sanity_checking:
             self._generate(split)
-        with own_randomness():  # Or hooks would go on from the seed of this replica's last slice.
+        with self._randomness():  # Or hooks would go on from the seed of this replica's last slice.
             if self._by_slice:
                 self._fetch_weights()
-                set_generator_states(self._generators)
+                if not evaluator.draws_on:
+                    set_generator_states(self._generators)
                 self._parts |= evaluator.score(split, range(index, index + 1), count, self._batch)
             else:
                 shared = None if trainer.sanity_checking else self._shared_scores(split)
@@ -85,11 +90,13 @@ class Evaluation:
         experiment = self._experiment
         if not experiment.is_whole or len(experiment.process.assignment.members) == 1:
             return self._scores(split)
-        before = experiment.saved_state()
+        before, generators = experiment.saved_state(), generator_states()
         parts = self._scores(split)
-        if not any(self._gather(any(not path.startswith(("data", "task.")) for path in before.changes()))):
+        has_drawn = self._evaluator.draws_on and digest(generators) != digest(generator_states())
+        if not any(self._gather(has_drawn or any(not path.startswith(("data", "task.")) for path in before.changes()))):
             return parts
         before.restore()
+        set_generator_states(generators)
         return None
 
     def _generate(self, split: str) -> None:

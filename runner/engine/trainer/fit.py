@@ -139,7 +139,7 @@ class Fit:
         self.hooks: Recording | WholeStep
         if self._slicer:
             self.hooks = WholeStep(trainer, self.strategy, self._slicer)
-            self.experiment.draw_loader_seeds("train")
+            self.experiment.draw_loader_seeds("train", is_first=True)
         else:
             self.hooks = (Calling if needs_hooks else Recording)(trainer, self.strategy)
 
@@ -158,6 +158,7 @@ class Fit:
             lightning.end_epoch_early(self.trainer)
         self.process.at("starting a step", step=place.step)
         self.hooks.train(work, place)
+        lightning.count_batch(self.trainer)
         self.hooks.after_batch(work)
         if self.experiment.probes_model and place.ends_step and is_audited(place.step):
             self._probe_model(work)

@@ -98,7 +98,8 @@ class Recorder(RunLogger):
         if self._precision.scales:
             self.step_values["loss_scale"] = self._precision.scale
         mean = torch.tensor(loss or 0.0, dtype=torch.float64)
-        if loss is not None:
+        is_the_users = any("train/loss" in report.extra.get("how", ()) for report in batch_reports)
+        if loss is not None and not is_the_users:
             trainer.callback_metrics["train/loss"] = mean
         return mean if begins_step else mean_loss(batch_reports)
 

@@ -22,12 +22,24 @@ def _users_loaders(kind: str, ours: Any) -> Any:
     return property(get)
 
 
+def _users_batches(splits: str, ours: Any) -> Any:
+    """Lightning's loop may have a whole split as one batch."""
+
+    def get(trainer: Any) -> list[int]:
+        plans, names = trainer.strategy.experiment.evaluator.plans, getattr(trainer.strategy.evaluation, splits)
+        return [plans[name].count for name, _ in zip(names, ours.fget(trainer), strict=False)]
+
+    return property(get)
+
+
 class Trainer(pl.Trainer):
-    """Shows hooks the user's own loaders, in place of the plan's."""
+    """Shows hooks the user's own loaders and their lengths, in place of the plan's."""
 
     train_dataloader = _users_loaders("train", pl.Trainer.train_dataloader)
     val_dataloaders = _users_loaders("val", pl.Trainer.val_dataloaders)
     test_dataloaders = _users_loaders("test", pl.Trainer.test_dataloaders)
+    num_val_batches = _users_batches("validated", pl.Trainer.num_val_batches)
+    num_test_batches = _users_batches("tested", pl.Trainer.num_test_batches)
 
     @property
     def world_size(self) -> int:

@@ -28,6 +28,8 @@ class How(NamedTuple):
     weight: int
     on_step: bool
     on_epoch: bool
+    logger: bool
+    prog_bar: bool
 
 
 class Weighted(NamedTuple):
@@ -77,6 +79,8 @@ class SliceLog:
             weight=int(batch_size or self._rows),
             on_step=self._training if on_step is None else bool(on_step),
             on_epoch=bool(on_epoch) if self._training else True,
+            logger=logger is None or bool(logger),
+            prog_bar=bool(prog_bar),
         )
 
 

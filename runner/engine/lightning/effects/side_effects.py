@@ -29,6 +29,8 @@ class SideEffects:
     def __init__(self, module: LightningModule, on_stray_change: Callable[[str], None]) -> None:
         self._logging_parts = [part for part in module.modules() if isinstance(part, LightningModule)]
         self.metrics, self._attributes = Metrics(module), Attributes(module, on_stray_change)
+        self.hows: dict[str, How] = {}
+        """For each name that `merge_reports` has returned, with its suffix."""
         self._epoch: dict[str, list[Any]] = {}
         """For each value logged on_epoch in training: its reduction, its value so far and its weight."""
 
@@ -65,8 +67,9 @@ class SideEffects:
         last_calls = self.metrics.replay(reports, training) | reports[0].extra.get("last_calls", {})
         stepwise: dict[str, Any] = {}
         epoch = self._epoch if training else {}
-        for name, (reduction, _, on_step, on_epoch) in hows.items():
+        for name, (reduction, _, on_step, on_epoch, *_) in hows.items():
             step_name, epoch_name = (f"{name}_step", f"{name}_epoch") if on_step and on_epoch else (name, name)
+            self.hows[step_name] = self.hows[epoch_name] = hows[name]
             if reduction.startswith("."):
                 self.metrics.logged[training].add(reduction)
                 if on_step and last_calls.get(name) is not None:

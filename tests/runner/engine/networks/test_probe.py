@@ -31,6 +31,8 @@ class Network(nn.Module):
         self.recurrent, self.dropout = nn.LSTM(4, 4), nn.Dropout()
         self.attention = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
         self.register_buffer("total", torch.zeros(4))
+        self.gains = nn.Parameter(torch.ones(ROWS, 1))
+        self.register_buffer("memory", torch.zeros(ROWS, 4))
         self.calls, self.seen, self.generator = 0, [], torch.Generator()
 
     def forward(self, *inputs):
@@ -94,6 +96,8 @@ NOT_APART = {
     "lengths in a list": (lambda self, x, lengths: x / x.new_tensor(lengths[: len(x)])[:, None], X, [4] * ROWS),
     "position": (lambda self, x: x + torch.arange(len(x))[:, None] % 2, X),
     "position behind a zero": (lambda self, x: x + self.gate * torch.arange(len(x))[:, None], X),
+    "position among equal weights": (lambda self, x: x * self.gains[: len(x)], X),
+    "position in an empty buffer": (lambda self, x: x + self.memory[: len(x)], X),
     "the number of rows": (lambda self, x: x / len(x), X),
     "an expert's capacity": (has_a_capacity, X),
     "time first": (lambda self, x: self.recurrent(x[:, None])[0], X),

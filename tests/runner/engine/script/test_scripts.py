@@ -161,6 +161,25 @@ def test_our_settings_win_and_a_sweep_passes_its_values(script, command):
     assert script("with_argparse", "seed=8").summary["init_fingerprint"] != run.summary["init_fingerprint"]
 
 
+ENSEMBLE = """
+class Shows(Classifier):
+    def training_step(self, batch, index):
+        print("Rows", batch[0].sum().item())
+        return super().training_step(batch, index)
+
+for seed in (5, 5, 7):
+    print("Seed", L.seed_everything(seed))
+    L.Trainer(max_steps=1, logger=False).fit(Shows(), loader(shuffle=True))
+"""
+
+
+def test_each_fit_has_an_order_of_its_own_and_overruled_seeds_stay_apart(script, written):
+    output = script(written(ENSEMBLE), "seed=1").stdout
+
+    assert re.findall(r"Seed (\d)", output) == ["1", "1", "3"]
+    assert len(set(re.findall(r"Rows (.*)", output))) == 3
+
+
 def test_its_own_wandb_run_is_the_only_one(script):
     run = script("with_wandb", "logger=wandb", *ddp(3))
 
