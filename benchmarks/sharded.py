@@ -89,11 +89,14 @@ def main() -> int:
         _, resumed = measured(f"resume='{sharded}'", f"trainer.max_steps={steps + 1}")
         print(f"{summary(sharded)['parameters']:,} parameters on {REPLICAS} replicas\n")
         shutil.rmtree(sharded)
+        tried, with_trial = measured(*experiment, *layout("fsdp"), "batch.slicing=step", "trainer.max_steps=2")
+        shutil.rmtree(tried)
         whole, replicated = measured(*experiment, *layout("ddp"), "trainer.max_steps=2")
         _, converted = measured(f"resume='{whole}'", *layout("fsdp"), "trainer.max_steps=3")
         shutil.rmtree(whole)
         show_heading("Run", "Largest process (MiB)", "Share of DDP's")
         found = {"DDP": replicated, "fsdp": training, "fsdp, resumed": resumed, "fsdp, resumed from DDP": converted}
+        found["fsdp, with the trial of the objective"] = with_trial
         for name, peak in found.items():
             show_row([name, round(peak), f"{peak / replicated:.2f}"])
 
@@ -103,7 +106,7 @@ def main() -> int:
 
     step, stock = statistics.median(ours), statistics.median(stock_seconds(model, steps - 1)[2:])
     print(f"A step takes {step:.2f} s, and one of stock FSDP2 {stock:.2f} s: {step / stock:.2f}×.")
-    memory = max(training, resumed, converted) / replicated
+    memory = max(training, resumed, converted, with_trial) / replicated
     met = memory <= MOST_MEMORY and step / stock <= MOST_TIME and together and not alone
     return verdict(met, f"{MOST_MEMORY}× DDP's memory, {MOST_TIME}× stock FSDP2's step, and training under the cap")
 

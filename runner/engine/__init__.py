@@ -10,6 +10,7 @@ from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.data.splits import Data, Splits, TensorRows
 from runner.engine.device.digests import Pieces, checksum, digest
+from runner.engine.device.machine import release_freed_memory
 from runner.engine.device.transfer import ask_host, clones, on_host, to_device, to_host
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Prompt
@@ -66,6 +67,7 @@ __all__ = [
     "norms",
     "on_host",
     "probes",
+    "release_freed_memory",
     "repeated_blocks",
     "sets_data",
     "shard_files",

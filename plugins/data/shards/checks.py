@@ -1,12 +1,14 @@
-"""What the blocks of a survey show: whether their rows are sorted by target, and whether splits share rows."""
+"""What a survey's blocks show: whether rows are sorted by target, and whether splits share rows or identifiers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..copies import check_overlap, is_common, keys_of
 from ..table import Encoded
+from ..table.columns import Cells, Column
+from ..table.leakage import refuse_shared_values
 
 BIN_EDGES = (-1, -0.5, 0, 0.5, 1)  # For a standardised target.
 # With two classes, blocks of 72% and 28% in turn come to this.
@@ -40,23 +42,34 @@ class TargetOrder:
 class HeldOutRows:
     """The first rows of a validation or test split, and which of them the training rows repeat."""
 
-    def __init__(self, split: str) -> None:
+    def __init__(self, split: str, identifiers: Sequence[str]) -> None:
         self.split = split
         self._keys: list[int] = []
         self._unseen: set[int] = set()
+        self._owners: dict[str, set[str]] = {name: set() for name in identifiers}
 
-    def add(self, block: Encoded) -> None:
+    def add(self, block: Encoded, cells: Cells) -> None:
         if len(self._keys) < MAX_COMPARED_ROWS:
             self._keys += (keys := row_keys(block))
             self._unseen.update(keys)
+            for name in self._owners.keys() & cells.names:
+                self._owners[name].update(() if _numbers_the_rows(cells[name]) else cells[name].values)
 
-    def meet(self, trained: list[int]) -> None:
+    def meet(self, trained: list[int], cells: Cells) -> None:
         self._unseen.difference_update(trained)
+        for name in self._owners.keys() & cells.names:
+            refuse_shared_values(name, self._owners[name].intersection(cells[name].values), f"the {self.split} files'")
 
     def check(self, notes: list[str]) -> None:
         keys = np.array(self._keys, np.uint64)
         copies = sum(key not in self._unseen for key in keys[~is_common(keys)].tolist())
         check_overlap(copies, len(keys), self.split, MAX_COPIED_SHARE, notes)
+
+
+def _numbers_the_rows(column: Column) -> bool:
+    """Such an id may begin anew in each file."""
+    is_distinct = len(column.texts) == len(column.codes) and column.looks_like("number")
+    return is_distinct and bool((np.diff(column.parsed("number", ".")[column.codes]) == 1).all())
 
 
 def row_keys(block: Encoded) -> list[int]:

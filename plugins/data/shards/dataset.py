@@ -9,6 +9,7 @@ from runner.errors import InputError
 from ..file_names import first_few
 from ..releases import EARLIER
 from ..table import MISSING, Encoded, Options, Spelling, describe
+from ..table.columns import Cells
 from ..table.targets import class_names
 from ..urls import shown
 from .checks import HeldOutRows, row_keys
@@ -51,7 +52,9 @@ def shards(
 
     def survey() -> dict[str, Any]:
         sources, notes = _sources(places, new_rows)
-        fitted = encoding or fit_sample(sources["train"], target, options, spelling, sample_rows, block_rows, notes)
+        fitted = encoding or fit_sample(
+            sources["train"], target, options, spelling, sample_rows, block_rows, notes, checks_copies
+        )
         encoder = Encoder(fitted, spelling, block_rows, new_rows)
         indexes = _indexes(sources, encoder, checks_copies, notes)
         notes += describe(fitted) + [note for one in indexes.values() for note in one.pop("notes")]
@@ -69,13 +72,14 @@ def shards(
 
 def _indexes(sources: Mapping[str, Source], encoder: Encoder, checks_copies: bool, notes: list[str]) -> dict[str, Any]:
     """The training files come last, so that their rows can be compared with the others' as they pass."""
-    held = {split: HeldOutRows(split) for split in sources if split != "train"}
+    identifiers = [spec["name"] for spec in encoder.encoding["columns"] if spec["kind"] == "group" and checks_copies]
+    held = {split: HeldOutRows(split, identifiers) for split in sources if split != "train"}
     indexes = {split: index(split, sources[split], encoder, rows.add) for split, rows in held.items()}
 
-    def compare(block: Encoded) -> None:
+    def compare(block: Encoded, cells: Cells) -> None:
         keys = row_keys(block) if checks_copies and held else []
         for rows in held.values():
-            rows.meet(keys)
+            rows.meet(keys, cells)
 
     if "train" in sources:
         indexes = {"train": index("train", sources["train"], encoder, compare), **indexes}

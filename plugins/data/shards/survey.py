@@ -3,7 +3,8 @@
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from runner.engine import digest
 from runner.errors import InputError
 from runner.progress import report
 
-from ..table import Encoded, Options, Spelling, encode, fit
+from ..table import Encoded, Options, Spelling, encode, fit, leakage
 from ..table.columns import Cells, find_column
 from .blocks import blaming, blocks
 from .checks import TargetOrder
@@ -36,18 +37,22 @@ class Encoder:
     new_rows: bool
 
     def blocks(self, place: Place, name: str, first: int = 0) -> Iterator[Encoded]:
+        return map(itemgetter(0), self.with_cells(place, name, first))
+
+    def with_cells(self, place: Place, name: str, first: int = 0) -> Iterator[tuple[Encoded, Cells]]:
         columns = [spec["name"] for spec in self.encoding["columns"]]
         for number, table in enumerate(blocks(place, name, self.block_rows, first, columns), first):
             with blaming(name, number * self.block_rows):
-                encoded = encode(table, self.encoding, self.spelling, self.new_rows)
-            yield encoded
+                found = [Cells(table, self.spelling)]
+                encoded = encode(found[0], self.encoding, new_rows=self.new_rows)
+            yield encoded, found.pop()  # This generator rests while its block is trained on.
 
 
 def block_hash(block: Encoded) -> str:
     return digest([block.inputs, block.targets])
 
 
-def index(split: str, source: Source, encoder: Encoder, see: Callable[[Encoded], None]) -> dict[str, Any]:
+def index(split: str, source: Source, encoder: Encoder, see: Callable[[Encoded, Cells], None]) -> dict[str, Any]:
     """Encodes every row, so that a cell that cannot be read stops the run before it trains.
 
     Each of the result's "files" has its "name", its count of "rows", and the "hashes" of its blocks in one string.
@@ -58,12 +63,12 @@ def index(split: str, source: Source, encoder: Encoder, see: Callable[[Encoded],
     for done, name in enumerate(names):
         _progress(f"Indexing the {split} files", done, len(names))
         rows, hashes = 0, []
-        for block in encoder.blocks(place, name):
+        for block, cells in encoder.with_cells(place, name):
             rows += len(block.targets)
             size += sum(map(sys.getsizeof, block.inputs)) if isinstance(block.inputs, list) else block.inputs.nbytes
             hashes.append(block_hash(block))
             order.add(block.targets)
-            see(block)
+            see(block, cells)
             first_row = first_row or [np.asarray(part[:1]).tolist() for part in (block.inputs, block.targets)]
             for note in block.notes:
                 notes.setdefault(_subject(note), f"{note} (in a block of {name}; later blocks are not listed)")
@@ -80,6 +85,7 @@ def fit_sample(
     size: int,
     block_rows: int,
     notes: list[str],
+    finds_identifiers: bool,
 ) -> dict[str, Any]:
     """Fit on up to `size` rows, drawn evenly from all files. One more row stands for each class, however late."""
     place, names = source
@@ -110,6 +116,10 @@ def fit_sample(
     sample, keys = _lowest(sample, keys, size)
     sampled = Cells(_joined(sample, witnesses).replace_schema_metadata(metadata), spelling)
     with blaming("a sample of the training rows", 0):
+        if finds_identifiers:
+            drawn_cells = Cells(sample.replace_schema_metadata(metadata), spelling)
+            kinds = leakage.all_kinds(drawn_cells, str(target), options)
+            options = replace(options, identifiers=leakage.repeating_identifiers(drawn_cells, kinds, options))
         encoding = fit(sampled, target, options, spelling, np.arange(len(keys)))
     notes += dict.fromkeys(sampled.notes)
     return encoding

@@ -1,7 +1,7 @@
 """Which rows of a table must share a split: copies of a row, and the rows of one identifier."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -46,6 +46,14 @@ def repeating_identifiers(cells: Cells, kinds: Mapping[str, str], options: Optio
         if fewest and may_be and fewest <= len(cells[name].texts) < cells[name].counts.sum():
             found.append(name)
     return found
+
+
+def refuse_shared_values(name: str, shared: Collection[str], whose: str) -> None:
+    if shared:
+        raise InputError(
+            f"Values of {whose} identifier {name!r} are also in the training data, as {min(shared)!r}.\n"
+            f"Give each to one split alone, or list the column in data.categorical to learn from it. {ALLOW}"
+        )
 
 
 def row_keys(cells: Cells, kinds: Mapping[str, str]) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from runner.errors import InputError
 
 from ..charsets import GUESSED, doubting_guesses
-from ..copies import ALLOW, deal_together, leaked_rows
+from ..copies import deal_together, leaked_rows
 from ..folds import Fold
 from ..opening import about
 from ..urls import file_name
@@ -84,7 +84,8 @@ class Files:
                     if kinds:
                         leaked = leaked_rows(keys, leakage.row_keys(held, kinds), key, self.notes)
                         rows = {part: some[~leaked[some]] for part, some in rows.items()}
-                        _refuse_shared_groups(cells, held, identifiers)
+                        for one in (one for one in identifiers if one in held.names):
+                            leakage.refuse_shared_values(one, set(held[one].values) & set(cells[one].values), "its")
         splits = {key: _take(whole, numbers) for key, numbers in rows.items()} | given
         return Prepared(splits, encoding, [*describe(encoding), *([str(fold)] if fold else []), *self.notes])
 
@@ -193,15 +194,6 @@ class Files:
     def _note(self, path: str, notes: list[str]) -> None:
         shown = notes if len(notes) <= 12 else [*notes[:10], f"and {len(notes) - 10} more such notes"]
         self.notes += [f"{file_name(path)}: {note}" for note in shown]
-
-
-def _refuse_shared_groups(trained: Cells, held: Cells, identifiers: Sequence[str]) -> None:
-    for name in identifiers:
-        if name in held.names and (shared := set(held[name].values) & set(trained[name].values)):
-            raise InputError(
-                f"{len(shared)} values of its identifier {name!r} are also in data.path, as {min(shared)!r}.\n"
-                f"Give each to one file alone. {ALLOW}"
-            )
 
 
 def _take(whole: Encoded, rows: np.ndarray | None = None) -> Encoded:

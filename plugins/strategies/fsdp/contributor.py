@@ -9,7 +9,18 @@ from torch import Tensor
 
 from runner import tree
 from runner.contracts import Measure
-from runner.engine import Computed, Contributor, Differentiate, Executor, Experiment, Pass, Tensors, Work, add_tensors
+from runner.engine import (
+    Computed,
+    Contributor,
+    Differentiate,
+    Executor,
+    Experiment,
+    Pass,
+    Tensors,
+    Work,
+    add_tensors,
+    release_freed_memory,
+)
 from runner.errors import InputError
 from runner.internals.torch import is_sharded
 
@@ -38,6 +49,7 @@ class ShardedContributor(Contributor):
 
         def sketch(unit: Unit, gradients: Tensor) -> None:
             add_tensors(sketches, {name: part.sum(0) for name, _, part in unit.columns(gradients, unit.used)})
+            release_freed_memory()  # Each sketch pins the heap behind the unit's freed buffers.
 
         with self.units.entered():
             measure, gradients = self.both_passes(batch, index, rows, float(multiplier), sketch)

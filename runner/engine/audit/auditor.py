@@ -17,7 +17,7 @@ from runner.engine.state.code import comes_from
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
 from runner.engine.step.dry_run import dry_run
-from runner.errors import first_line
+from runner.errors import InputError, first_line
 from runner.internals.torch import has_own_code
 from runner.runtime.process import Process
 from runner.schedule import is_audited
@@ -51,10 +51,11 @@ class Auditor:
         is_custom: bool,
         is_whole: bool,
         tries_objective: bool,
+        is_slicing_auto: bool,
     ) -> None:
         self._process, self._contributor, self._batches, self._state = process, contributor, batches, state
         self._hooks_read, self._total_batches, self._is_exact = hooks_read, total_batches, is_exact
-        self._is_whole, self._tries_objective = is_whole, tries_objective
+        self._is_whole, self._tries_objective, self._is_slicing_auto = is_whole, tries_objective, is_slicing_auto
         self._failed_trial: str | None = None
         # An audit winds its state back and forth, which a whole step's large attributes would not survive.
         self._audited = state.without(contributor.learner.roots()) if is_whole else state
@@ -130,6 +131,7 @@ class Auditor:
     def _look_ahead(self, work: Work, index: int) -> None:
         """Find the parameters that the step writes to, and whether its slices add up to the whole batch."""
         contributor, before = self._contributor, self._state.snapshot()
+        findings: list[str] = []
         try:
             with torch.compiler.set_stance("force_eager"):
                 with dry_run(contributor, before), contributor.precision.computing():
@@ -138,25 +140,34 @@ class Auditor:
                         contributor.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
                 is_sliced = sum(len(rows) > 0 for rows in work.slices) > 1
                 if self._tries_objective and self._process.is_leader and work.number == 0 and is_sliced:
-                    self._report(*Objective(contributor, self._batches, work, before).findings())
+                    findings = self._described(*Objective(contributor, self._batches, work, before).findings())
         except Exception as error:  # A fault in the user's code is left for the step itself to raise.
             self._failed_trial = f"Whether slicing changes the objective could not be tried: {first_line(error)}"
         before.restore()
+        if findings and self._is_slicing_auto:
+            raise InputError(
+                f"{findings[0]}\nThe loss was declared a sum over independent rows, by its weight. "
+                "Set batch.slicing=networks to train on whole batches, or batch.slicing=step to accept the difference."
+            )
+        for text in findings:
+            self._process.note(text)
 
-    def _report(self, change: dict[str, float] | None, buffers: list[str]) -> None:
-        if change:
-            self._process.emit("summary", values={"slicing_changes_objective": change})
-            self._process.note(
-                f"Slicing changes the objective. On {change['rows']} rows the loss is {number(change['whole_loss'])} "
-                f"when they are taken whole, and {number(change['sliced_loss'])} in {change['slices']} slices; the "
-                f"gradients differ by {change['gradient_difference']:.0%}.\n{change['cause']}"
-            )
-        for name in buffers:
-            self._process.note(
-                f"The buffer {name.removeprefix('model.')} differs from that of a loop over whole batches. Every slice "
-                "starts from the step's value, and the new one is their mean, or for integers the first slice's. "
-                "To add up over all rows, use a Metric or a hook, or set batch.slices=1."
-            )
+    def _described(self, change: dict[str, float] | None, buffers: list[str]) -> list[str]:
+        texts = [
+            f"The buffer {name.removeprefix('model.')} differs from that of a loop over whole batches. Every slice "
+            "starts from the step's value, and the new one is their mean, or for integers the first slice's. "
+            "To add up over all rows, use a Metric or a hook, or set batch.slices=1."
+            for name in buffers
+        ]
+        if not change:
+            return texts
+        self._process.emit("summary", values={"slicing_changes_objective": change})
+        return [
+            f"Slicing changes the objective. On {change['rows']} rows the loss is {number(change['whole_loss'])} "
+            f"when they are taken whole, and {number(change['sliced_loss'])} in {change['slices']} slices; the "
+            f"gradients differ by {change['gradient_difference']:.0%}.\n{change['cause']}",
+            *texts,
+        ]
 
     def _fail(self, reason: str) -> None:
         self._is_exact = False

@@ -138,6 +138,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
         built_dtype=built_dtype,
         is_sharded=is_sharded,
         is_whole=is_whole,
+        is_slicing_auto=assignment.config["batch"]["slicing"] == "auto",
         probes_model=choice.probes_model,
         findings=facts,
         live=live,

@@ -56,6 +56,8 @@ class Experiment:
     is_sharded: bool
     is_whole: bool
     """Whether the step runs on the whole batch, under batch.slicing=networks."""
+    is_slicing_auto: bool
+    """It never is in a stored run, whose config has the choice."""
     probes_model: bool
     """Whether batch.slicing=auto chose `step` after a probe of the model, which training must then repeat."""
     findings: Config
@@ -114,5 +116,6 @@ class Experiment:
             is_custom=self._is_custom,
             is_whole=self.is_whole,
             tries_objective=not self.findings["is_sum_over_rows"],
+            is_slicing_auto=self.is_slicing_auto,
         )
         self.contributor.auditing, self.evaluator.watching = auditor.around_step, auditor.around_slices

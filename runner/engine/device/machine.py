@@ -89,6 +89,12 @@ def _cpu_name() -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks that lie between live ones, and they count towards the process's peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Each slice allocates a whole gradient. glibc would give that back each time, and then fault it in again."""
     if platform.libc_ver()[0] == "glibc":

@@ -61,9 +61,10 @@ def planned_for_length(everyone: Sequence[Any], module: LightningModule) -> str 
     """Why the steps of this run are not the first steps of a longer one."""
     if of_kind(everyone, callbacks.StochasticWeightAveraging):
         return "StochasticWeightAveraging averages the weights for the end that the run was given"
-    read = names_in([module], ["configure_optimizers"])
-    if "trainer" in read and (names := read & {"max_epochs", "max_steps", "estimated_stepping_batches"}):
-        return f"configure_optimizers has planned its learning rate by trainer.{min(names)}"
+    for method in ("configure_optimizers", "training_step", "optimizer_step"):
+        read = names_in([module], [method])
+        if "trainer" in read and (names := read & {"max_epochs", "max_steps", "estimated_stepping_batches"}):
+            return f"{method} has followed trainer.{min(names)}, which was lower"
     return None
 
 

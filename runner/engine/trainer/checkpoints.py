@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,14 @@ from runner.engine.checkpoint import hparams, pickles, shard_files
 from runner.engine.checkpoint.archives import OURS
 from runner.engine.checkpoint.files import save
 from runner.engine.checkpoint.origin import step_of
+from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.hooks import names_in
 from runner.engine.networks.slicer import Slicer
 from runner.engine.state import pruning
 from runner.engine.trainer.between_steps import BetweenSteps
 from runner.engine.trainer.schedules import kept_schedulers
 from runner.engine.trainer.strategy import SlicedStrategy
-from runner.errors import RunError, suggest
+from runner.errors import InputError, RunError, suggest
 from runner.files import PARTIAL, flush, is_ours, ours, remove, rename
 from runner.internals import lightning
 from runner.internals.torch import own_part
@@ -165,6 +167,19 @@ class Checkpoints:
         if self.process.is_leader or self.experiment.is_sharded or self.process.regroups:
             checkpoint[OURS] = self._state(trainer, checkpoint["state_dict"])
         return hparams.split_objects(checkpoint)[0]
+
+    def refuse_unsavable(self, trainer: pl.Trainer) -> None:
+        """Try a checkpoint before step 1, so that an object that cannot be pickled costs no training."""
+        before = self.experiment.state.snapshot() if self.experiment.has_hooks else None
+        checkpoint: dict[str, Any] = {}
+        with own_randomness(), suppress(Exception):
+            checkpoint = lightning.dump(trainer)  # A hook may need what the first step makes.
+        try:
+            hparams.split_objects(checkpoint)
+        except RunError as error:
+            raise InputError(str(error)) from error
+        if before:
+            before.restore()
 
     def for_a_newcomer(self, trainer: pl.Trainer) -> dict[str, Any]:
         """This moment, in the form that `share_origin` takes up."""

@@ -37,6 +37,8 @@ from runner.records.tables import write_table
 from runner.schedule import is_audited
 from runner.seeds import Purpose, derive
 
+COUNTED_BATCHES = 16
+
 
 class Interrupted(Exception):
     pass
@@ -150,6 +152,8 @@ class Fit:
             if averaging := of_kind(self.experiment.all_callbacks, StochasticWeightAveraging):
                 lightning.resume_averaging(averaging, self.trainer)
         self.strategy.begin_training()
+        if not self.first_step and self.experiment.total_steps:
+            self.checkpoints.refuse_unsavable(self.trainer)
 
     def train_batch(self, work: Work, index: int) -> None:
         self._place = place = self._next_place()
@@ -160,8 +164,20 @@ class Fit:
         self.hooks.train(work, place)
         lightning.count_batch(self.trainer)
         self.hooks.after_batch(work)
+        if place.step == min(COUNTED_BATCHES, self.experiment.total_steps) and self.experiment.is_slicing_auto:
+            self._refuse_too_few_updates(place.step)
         if self.experiment.probes_model and place.ends_step and is_audited(place.step):
             self._probe_model(work)
+
+    def _refuse_too_few_updates(self, batches: int) -> None:
+        """A run plans a batch for each of trainer.max_steps, which a step that accumulates by hand would use up."""
+        trainer, is_manual = self.trainer, not self.experiment.module.automatic_optimization
+        if is_manual and trainer.max_steps == self.experiment.total_steps and trainer.global_step <= batches * 3 / 4:
+            raise InputError(
+                f"trainer.max_steps={trainer.max_steps} would end the run after as many batches, short of as many "
+                f"updates: training_step has made {trainer.global_step} in {batches} batches.\n"
+                "Set trainer.max_steps=null, and give the length in trainer.max_epochs and trainer.limit_train_batches."
+            )
 
     def _probe_model(self, work: Work) -> None:
         experiment = self.experiment

@@ -128,6 +128,21 @@ def test_shards_that_share_rows_are_refused(tmp_path):
     assert len(shards(str(tmp_path), "y", allow_leakage=True)["test"]) == 250
 
 
+def test_shards_that_share_an_identifier_are_refused(tmp_path):
+    def write(name, rows, **columns):
+        tosses(tmp_path / f"{name}.jsonl", rows, id=range(len(rows)), **columns)
+
+    for part in range(2):
+        write(f"train-{part}", np.arange(200) + 200 * part, patient_id=[row // 4 for row in range(200)])
+    write("test", np.arange(400, 600), patient_id=[50 + row // 4 for row in range(200)])
+    assert shards(str(tmp_path), "y").encoding["width"] == 4
+    write("test", np.arange(400, 600), patient_id=[49 + row // 4 for row in range(200)])
+    with pytest.raises(InputError, match=rf"(?s)test files' identifier 'patient_id'.*'49'.*{REMEDY}"):
+        shards(str(tmp_path), "y")
+    assert shards(str(tmp_path), "y", numeric=["patient_id"]).encoding["width"] == 5
+    assert shards(str(tmp_path), "y", allow_leakage=True).encoding["width"] == 6
+
+
 def test_a_text_whose_end_repeats_its_start_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text(
         "".join(f"The number {n} has the square {n * n}, as all know. " for n in range(500))

@@ -21,6 +21,17 @@ class Annealed(pl.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]
+
+class Ramped(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, _):
+        return self.weight**2 * (1 + self.current_epoch) / self.trainer.max_epochs
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
 """
 
 
@@ -30,8 +41,9 @@ class Annealed(pl.LightningModule):
         (["scheduler=cosine", "trainer.max_epochs=2", "batch.size=512"], "scheduler.total_steps="),
         (Project("Normalised", callback=SWA, trainer={"max_epochs": 3}).overrides, "StochasticWeightAveraging"),
         (["model._target_=annealed.Annealed", "trainer.max_epochs=1", "batch.size=512"], "trainer.max_epochs"),
+        (["model._target_=annealed.Ramped", "trainer.max_epochs=1", "batch.size=512"], "training_step"),
     ],
-    ids=["cosine", "SWA", "a module's own schedule"],
+    ids=["cosine", "SWA", "a module's own schedule", "a step that follows the length"],
 )
 def test_it_is_refused_and_left_as_it_is(train, command, tmp_path, experiment, named):
     (tmp_path / "annealed.py").write_text(ANNEALED)

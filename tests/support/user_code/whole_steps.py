@@ -574,6 +574,11 @@ class DeclaredLastState(LastState):
         return {"loss": self.loss(*batch), "loss_weight": len(batch[1])}
 
 
+class WronglyDeclared(Declared):
+    def loss(self, x, y):
+        return F.cross_entropy(self(x) @ self(x.tanh()).T, torch.arange(len(x)))
+
+
 class CountedEncoder(nn.Module):
     """Notes in a file for each process how many rows each call has had."""
 

@@ -55,6 +55,26 @@ def test_a_run_whose_hook_adds_an_object_resumes(train, command):
     assert run.fingerprint == train(*experiment, "trainer.max_steps=4").fingerprint
 
 
+class SavesAFunction(Shrinks):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = lambda: None
+
+
+class SavesWhatAStepMakes(Shrinks):
+    def on_train_batch_end(self, *_):
+        self.made = 1
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = self.made
+
+
+def test_an_object_that_cannot_be_pickled_is_refused_before_step_1(train):
+    experiment = [own("data", parts.points, rows=16), "batch.size=4", "trainer.max_steps=2"]
+    run = train(own("model", SavesAFunction), *experiment, "trainer.log_every_n_steps=1", code=2)
+    assert "'own' holds a function" in run.stderr and not run.records
+    assert train(own("model", SavesWhatAStepMakes), *experiment).summary["steps"] == 2
+
+
 def test_only_what_torch_would_refuse_is_packed(tmp_path):
     content = {"plain": [Counter(a=1), torch.float32], "odd": ({Fraction(1): 2}, defaultdict(list, a=[1]), Path("x"))}
     stored, keys = pickles.packed(content)

@@ -199,6 +199,20 @@ def test_auto_slices_the_step_only_where_that_is_known_to_be_right(train, overri
     assert run.summary["slicing"] == run.config["batch"]["slicing"] == slicing
 
 
+def test_a_declared_weight_that_a_trial_contradicts_is_refused(train):
+    run = train(*project("WronglyDeclared").overrides, code=2)
+
+    assert "Slicing changes the objective" in run.stderr and "batch.slicing=networks" in run.stderr
+    assert not run.records
+
+
+def test_max_steps_is_refused_where_it_would_cut_a_manual_step_short(train):
+    cut_short, long_enough = (Project("Manual", trainer={"max_epochs": 5, "max_steps": steps}) for steps in (8, 50))
+
+    assert "has made 4 in 8 batches" in train(*cut_short.overrides, code=2).stderr
+    assert_as_stock(train(*long_enough.overrides), long_enough)
+
+
 @pytest.mark.slow
 def test_a_run_on_step_saves_and_stops_when_its_model_begins_to_mix_rows(train):
     turning = [
