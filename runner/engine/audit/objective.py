@@ -87,7 +87,9 @@ class Objective:
 
     def _outcome(self, parts: Sequence[range], seed: int = 0) -> Outcome:
         contributor, precision = self._contributor, self._contributor.precision
-        items = self._batches.split.reader(self._rows, seed=0)
+        items, count = self._batches.split.reader(self._rows, seed=0), len(self._rows)
+        if cut := self._batches.cut:  # As in training, a slice is cut from the collated batch.
+            collated = items(range(count))
         gradients: Tensors = {}
         taken, losses, weights = {}, [], []
         with dry_run(contributor, self._state):
@@ -96,7 +98,7 @@ class Objective:
                 for layer in self._switched_off:
                     layer.training = False
                 seed_all(seed, precision.device)
-                batch = precision.prepare(self._batches.encoded(items(part)))
+                batch = precision.prepare(self._batches.encoded(cut(collated, part, count) if cut else items(part)))
                 measure, found = contributor.differentiate(batch, self._work.index_in_epoch, len(part), 1.0)
                 add_tensors(gradients, found)
                 losses.append(float(measure.loss.detach()))
