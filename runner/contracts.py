@@ -88,6 +88,8 @@ class Measure(NamedTuple):
     logged: Mapping[str, Any] = MappingProxyType({})
     extra: Mapping[str, Any] = MappingProxyType({})
     """Tensors and plain data that travel with the slice's report."""
+    tokens: Tensor | int = 0
+    """Those that the loss counts, for `tokens_per_second`."""
 
     def detached(self) -> Measure:
         return self._replace(loss=self.loss.detach())

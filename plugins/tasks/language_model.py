@@ -74,9 +74,11 @@ class LanguageModel(Classification):
                 f"The model cannot read tokens: for {tuple(target.shape)} tokens it gave outputs of {tuple(shape)}.\n"
                 "To train on text, set model=gpt, or bring a model that returns (rows, positions, vocabulary)."
             )
+        measure = super().measure(output if self._balancing_loss is None else output.logits, target)
+        is_count = self._weighted and self.loss.weight is None
+        measure = measure._replace(tokens=measure.weight if is_count else self._counts(target).sum())
         if self._balancing_loss is None:
-            return super().measure(output, target)
-        measure = super().measure(output.logits, target)
+            return measure
         is_read = (target != IGNORED_TARGET).flip(1).cumsum(1).flip(1) > 0  # Padding follows the last target.
         layers = output.routing.flatten(0, 1).unbind(1)
         self.is_sum_over_rows = False  # A loss that returns a pair would have declared it one.

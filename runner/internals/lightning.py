@@ -129,6 +129,18 @@ def optimize(trainer: pl.Trainer, batch: Any, index: int) -> Any:
     return loop.manual_optimization.run(arguments)
 
 
+def watch_gradients(trainer: pl.Trainer, look: Callable[[Optimizer, bool], None]) -> None:
+    """Ahead of each update's hooks and clipping. `look` also learns whether a loss scale is still in the gradients."""
+    plugin = trainer.precision_plugin
+    after_closure = plugin._after_closure
+
+    def looking(model: pl.LightningModule, optimizer: Any) -> None:
+        look(optimizer, getattr(optimizer, "_step_supports_amp_scaling", False))
+        after_closure(model, optimizer)
+
+    plugin._after_closure = looking  # type: ignore[method-assign]
+
+
 def skips_backward(trainer: pl.Trainer) -> bool:
     """In the epoch that StochasticWeightAveraging adds for BatchNorm."""
     return trainer.fit_loop._skip_backward

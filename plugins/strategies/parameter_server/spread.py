@@ -70,6 +70,9 @@ class SpreadGradients(Gradients):
         self._flush(("norms",), answer=True)
         return super().norms() | self._answers()
 
+    def _holds_all(self) -> bool:
+        return not self._links
+
     def step(self, optimizer: Optimizer, version: int) -> None:
         self._flush(("step", _settings(optimizer) if self._links else [], version), answer=False)
         self._fetched = not self._links

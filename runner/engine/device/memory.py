@@ -1,13 +1,23 @@
-"""Noticing that a GPU's memory has run out, also where no exception says so.
+"""The memory that a process has used, and whether a GPU's has run out, also where no exception says so.
 
 cuDNN's convolutions catch that error, try an algorithm that needs less, and keep using it. The bits then change.
 """
+
+import resource
+import sys
 
 import torch
 
 from runner.internals.cuda import failed_allocations
 
 _excused = 0
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: of this process's tensors on a GPU, or else of all that it has had resident."""
+    if device.type == "cuda":  # max_memory_allocated would first flatten and sort all of the statistics.
+        return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def ran_out_of_memory(device: torch.device) -> bool:

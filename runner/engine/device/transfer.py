@@ -124,6 +124,10 @@ class Readback(Generic[T]):
                 self._copies.append((group, source.to("cpu", non_blocking=source.layout == torch.strided)))
                 self._streams.add(torch.cuda.current_stream(source.device))
 
+    @property
+    def has_arrived(self) -> bool:
+        return not (self._copies and self._streams)
+
     def wait(self) -> T:
         """The value, with all its tensors on the CPU."""
         if not self._copies:

@@ -14,6 +14,7 @@ from runner import tree
 from runner.contracts import Measure
 from runner.engine.data.loader import Work
 from runner.engine.device.determinism import strictly
+from runner.engine.device.memory import peak_memory
 from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import Readback
 from runner.engine.step import reports
@@ -170,7 +171,10 @@ class Contributor:
             sums, passes = compute() if device.type == "cpu" else strictly(compute, not executor.communicates)
             finish_reading = self.start_reading(work, sums, passes, replica)
             work.meanwhile()
-        return finish_reading()
+        peak, parts = peak_memory(device), finish_reading()
+        for part in parts.values():
+            part.reports[:1] = [report._replace(peak_memory=peak) for report in part.reports[:1]]
+        return parts
 
     def start_reading(
         self, work: Work, sums: Mapping[tree.Span, Tensors], passes: Mapping[int, Pass], replica: int = 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runner.engine.device.transfer import aligned, copy_all, for_each_dtype, move_all, to_device, to_host
+from runner.engine.device.transfer import Readback, aligned, copy_all, for_each_dtype, move_all, to_device, to_host
 from runner.internals.torch import add_each, multiply_each, norm_each, own_part
 
 
@@ -54,6 +54,13 @@ class Gradients:
     def norms(self) -> dict[str, float]:
         """Each tensor's norm, which is finite exactly when the tensor is."""
         return norms(self._held())
+
+    def start_reading_norms(self) -> Readback[Any]:
+        """The same values, for the records."""
+        return Readback(device_norms(self._held()) if self._holds_all() else list(self.norms().values()))
+
+    def _holds_all(self) -> bool:
+        return type(self).norms is Gradients.norms
 
     def clip(
         self, largest: float, known: Mapping[str, float] | None = None, only: Collection[str] | None = None

@@ -21,15 +21,20 @@ class Report(NamedTuple):
     extra: dict[str, Any]
     gradient_bound: float = math.inf
     """No value in the subtree's sum that holds this slice is larger. Infinite if that is not known."""
+    tokens: int = 0
+    peak_memory: int = 0
+    """Its replica's so far, in bytes."""
 
 
 def start_reading(measures: Sequence[tuple[int, int, Measure]], replica: int) -> Callable[[], list[Report]]:
     """From (slice, rows, measure). The returned function waits for the device, and gives numbers and CPU tensors."""
-    readback = Readback([(one.loss, one.weight, dict(one.logged), dict(one.extra)) for *_, one in measures])
-    return lambda: [
-        Report(index, replica, rows, _number(loss), _number(weight), {k: _number(v) for k, v in logged.items()}, extra)
-        for (index, rows, _), (loss, weight, logged, extra) in zip(measures, readback.wait(), strict=True)
-    ]
+    readback = Readback([(one.loss, one.weight, dict(one.logged), dict(one.extra), one.tokens) for *_, one in measures])
+
+    def report(index: int, rows: int, loss: Any, weight: Any, logged: Any, extra: Any, tokens: Any) -> Report:
+        numbers = {name: _number(value) for name, value in logged.items()}
+        return Report(index, replica, rows, _number(loss), _number(weight), numbers, extra, tokens=int(tokens))
+
+    return lambda: [report(*given[:2], *read) for given, read in zip(measures, readback.wait(), strict=True)]
 
 
 def _number(value: Any) -> float:

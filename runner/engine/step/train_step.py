@@ -44,6 +44,9 @@ class Hooks(Protocol):
     def before_backward(self) -> None:
         """To a hook, the backward pass is the moment at which the model gets the summed gradients."""
 
+    def record_norms(self, known: dict[str, float] | None) -> None:
+        """Of the step's gradients, as no hook and no clipping has changed them."""
+
     def after_backward(self) -> None: ...
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Tensor]) -> None: ...
@@ -67,6 +70,8 @@ def train_step(place: Place, planned: Work, strategy: Distribution, optimizer: O
         # Update: the gradients of the mean loss, clipped once.
         hooks.before_backward()
         norms = _assign_gradients(place, work, total, earlier, strategy)
+        if place.ends_step:
+            hooks.record_norms(norms)
         hooks.after_backward()
         if hooks.largest_norm and place.ends_step:
             strategy.gradients.clip(hooks.largest_norm, norms)

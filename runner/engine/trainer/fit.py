@@ -46,7 +46,10 @@ class Interrupted(Exception):
 
 def fit(strategy: SlicedStrategy) -> None:
     """Run the strategy's experiment to its end, or to an interruption."""
-    Fit(strategy).run()
+    try:
+        Fit(strategy).run()
+    finally:  # The line before a failure may explain it.
+        strategy.recorder.flush(may_wait=False)
 
 
 class Fit:
@@ -161,6 +164,7 @@ class Fit:
             self._skip_to_the_epochs_end(work)
             lightning.end_epoch_early(self.trainer)
         self.process.at("starting a step", step=place.step)
+        self.recorder.health.wants_norm = self._is_sure_to_be_logged()
         self.hooks.train(work, place)
         lightning.count_batch(self.trainer)
         self.hooks.after_batch(work)
@@ -178,6 +182,11 @@ class Fit:
                 f"updates: training_step has made {trainer.global_step} in {batches} batches.\n"
                 "Set trainer.max_steps=null, and give the length in trainer.max_epochs and trainer.limit_train_batches."
             )
+
+    def _is_sure_to_be_logged(self) -> bool:
+        is_regular = self._place.step % self.experiment.config["trainer"]["log_every_n_steps"] == 0
+        is_last = self._number >= self.experiment.total_batches
+        return is_regular or is_last or bool(self.evaluation.validated and self._is_validation_due())
 
     def _probe_model(self, work: Work) -> None:
         experiment = self.experiment
@@ -237,6 +246,7 @@ class Fit:
             self.recorder.results = self.strategy.broadcast(self.recorder.results)
         paths = self.checkpoints.due(step, wanted=last or bool(flags or self._obstacle))
         if paths:
+            self.recorder.flush()
             self.strategy.check_graphs()
         if paths or step % EVERY_N_STEPS == 0:
             compare_replicas(self.strategy, step)

@@ -56,6 +56,9 @@ class Recording:
     def before_backward(self) -> None:
         pass
 
+    def record_norms(self, known: dict[str, float] | None) -> None:
+        self.strategy.recorder.health.add_norms(known, self.strategy.gradients.start_reading_norms)
+
     def after_backward(self) -> None:
         pass
 

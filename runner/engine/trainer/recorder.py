@@ -21,6 +21,7 @@ from runner.engine.lightning.logging.logger import RunLogger
 from runner.engine.lightning.optimizers import rate_of
 from runner.engine.step import logger_calls, reports
 from runner.engine.step.reports import Report
+from runner.engine.trainer.health import Health, Norms, gradient_norm
 from runner.records.folder import METRICS
 from runner.records.metrics import add_line, cut_back
 
@@ -36,6 +37,9 @@ class Recorder(RunLogger):
         self._every = experiment.config["trainer"]["log_every_n_steps"]
         self.batch_rows = 1
         """Those of the batch that hooks are being given."""
+        self.health = Health(experiment.device)
+        self._unwritten: tuple[dict[str, Any], list[Norms]] | None = None
+        """A line whose norm is still on the GPU. It arrives with the next step's one wait."""
         self.samples = 0
         self.replica_rows: Counter[int] = Counter()
         self.totals: Counter[str] = Counter()
@@ -70,19 +74,22 @@ class Recorder(RunLogger):
         self.replica_rows = Counter(dict(progress["rows"]))
         self._start_clock(progress["seconds"])
 
-    def _pace(self) -> dict[str, float]:
+    def _add_pace(self, record: dict[str, Any]) -> None:
         """The time so far, and how the time since the last line was spent."""
         then, rows_then, waited_then = self._last_line
         now, rows, waited = self._last_line = time.monotonic(), self.replica_rows.total(), self._process.waited
         span = max(now - then, 1e-9)
-        return {
+        record |= {
             "seconds": now - self._began,
             "samples_per_second": (rows - rows_then) / span,
             "waiting_share": (waited - waited_then) / span,
         }
+        _add_new(record, self.health.since_last_line(span))
 
     def add_batch(self, trainer: pl.Trainer, batch_reports: Sequence[Report], place: Place) -> Tensor:
         """Returns the batch's mean loss."""
+        self.flush()
+        self.health.add_batch(batch_reports)
         begins_step, is_last = place.begins_step, place.ends_step and place.step == self._experiment.total_steps
         ends_epoch = is_last or place.batch_idx + 1 == self._experiment.calendar.batches_per_epoch
         self.results, self._reports = {}, batch_reports if begins_step else [*self._reports, *batch_reports]
@@ -131,7 +138,7 @@ class Recorder(RunLogger):
     def end_step(self, step: int, last: bool, more: Callable[[], Mapping[str, float]]) -> None:
         due, self._due = self._due, {}
         values, self.step_values = self.step_values, {}
-        process, members = self._process, self._process.assignment.members
+        process, members, norms = self._process, self._process.assignment.members, self.health.take_norms()
         is_full_start = step == 1 and len(members) == self._experiment.batching.replicas
         is_changed = process.assignment.logs_replicas and members != self._members and not is_full_start
         self._members, logged = members, last or due or step % self._every == 0 or is_changed
@@ -141,19 +148,31 @@ class Recorder(RunLogger):
             return
         self._shown = time.monotonic()
         record = {"step": step, "samples": self.samples, "epoch": self._experiment.calendar.epoch_of(step), **values}
-        record |= {name: value for name, value in due.items() if name not in record}
+        _add_new(record, due)
         by_replica = attrgetter("replica")
         for replica, its_reports in groupby(sorted(self._reports, key=by_replica), by_replica):
             loss = reports.mean_loss(list(its_reports))
             if loss is not None and math.isfinite(loss):
                 record[f"replica/{replica}/loss"] = loss
-        if logged:
-            record |= {**more(), **self._pace()}
-            if process.assignment.logs_replicas:
-                record["replicas"] = len(members)
-            if not process.regroups:
+        self.flush()  # After a step that a hook has skipped.
+        if not logged:
+            return process.emit("step", record=record)
+        record |= more()
+        self._add_pace(record)
+        if process.assignment.logs_replicas:
+            record["replicas"] = len(members)
+        self._unwritten = record, norms
+        if last or all(part.has_arrived for part in norms):
+            self.flush()
+
+    def flush(self, may_wait: bool = True) -> None:
+        if self._unwritten:
+            (record, norms), self._unwritten = self._unwritten, None
+            if may_wait or all(part.has_arrived for part in norms):
+                _add_new(record, gradient_norm(norms))
+            if not self._process.regroups:
                 add_line(Path(self.save_dir) / METRICS, record)
-        self._process.emit("record" if logged else "step", record=record)
+            self._process.emit("record", record=record)
 
     def forget_after(self, step: int) -> None:
         self._start_clock(cut_back(Path(self.save_dir) / METRICS, step, self._process.note))
@@ -161,6 +180,10 @@ class Recorder(RunLogger):
 
 def mean_loss(batch_reports: Sequence[Report]) -> Tensor:
     return torch.tensor(reports.mean_loss(batch_reports) or 0.0, dtype=torch.float64)
+
+
+def _add_new(record: dict[str, Any], values: Mapping[str, Any]) -> None:
+    record |= {name: value for name, value in values.items() if name not in record}
 
 
 def _scalars(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,14 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
+from torch.optim import Optimizer
 
 from runner.contracts import Measure
 from runner.engine.data.calendar import Place
 from runner.engine.data.loader import Work
 from runner.engine.device.determinism import is_repeatable
 from runner.engine.device.digests import digest
+from runner.engine.device.memory import peak_memory
 from runner.engine.device.randomness import generator_states, own_randomness, set_generator_states
 from runner.engine.lightning import whole_batch
 from runner.engine.networks.sliced_call import exchange
@@ -41,6 +43,7 @@ class WholeStep:
         self._experiment, self._process = strategy.experiment, strategy.process
         self._is_first = True
         strategy.run_step, strategy.on_backward = self._training_step, lambda loss: self._losses.append(loss.detach())
+        lightning.watch_gradients(trainer, self._record_norms)
 
     def before_batch(self, work: Work, place: Place) -> bool:
         """Returns whether the epoch goes on."""
@@ -96,6 +99,9 @@ class WholeStep:
         self._measure = calls.added_to(measure.detached())
         return output
 
+    def _record_norms(self, optimizer: Optimizer, is_scaled: bool) -> None:
+        self._strategy.recorder.health.add_optimizer(optimizer, self._experiment.precision.scale if is_scaled else 1)
+
     def _fetch(self, work: Work) -> Any:
         """Each replica reads the rows of its own slices, and gets the others' if they are tensors and plain data."""
         batches, strategy = self._experiment.batches, self._strategy
@@ -128,14 +134,14 @@ class WholeStep:
             set_generator_states(thaw(strategy.broadcast(freeze(states)), CPU))
 
     def _record(self, work: Work, place: Place, report: Report) -> None:
-        strategy = self._strategy
-        ours = [repr(report.loss), list(strategy.local_flags()), self._process.member.rank]
+        strategy, peak = self._strategy, peak_memory(self._experiment.device)
+        ours = [repr(report.loss), list(strategy.local_flags()), self._process.member.rank, peak]
 
         def agree() -> list[Any]:
             held = strategy.held(len(work.slices))
             return exchange(strategy, "the end of the step", [*ours, sum(len(work.slices[index]) for index in held)])
 
-        losses, flags, ranks, rows = zip(*strategy.repeatable(agree), strict=True)
+        losses, flags, ranks, peaks, rows = zip(*strategy.repeatable(agree), strict=True)
         strategy.flags = {flag for theirs in flags for flag in theirs}
         if len(set(losses)) > 1:
             self._mend_or_refuse(place.step, losses)
@@ -143,7 +149,7 @@ class WholeStep:
             divergence.check_weights(place.step, work, report.loss, strategy.contributor.parameters)
         # Each replica's rows count as its own, and the first report has the loss and all that was logged.
         others = [Report(0, rank, count, 0.0, 0.0, {}, {}) for rank, count in zip(ranks, rows, strict=True) if count]
-        first = report._replace(replica=others[0].replica, rows=others[0].rows)
+        first = report._replace(replica=others[0].replica, rows=others[0].rows, peak_memory=max(peaks))
         strategy.batches_done.add(work.number)
         strategy.recorder.add_batch(self._trainer, [first, *others[1:]], place)
         if self._is_first and self._process.is_leader and len(work.slices) > 1:

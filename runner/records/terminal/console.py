@@ -1,9 +1,11 @@
 """The terminal: one progress bar, or plain lines where the output is no terminal."""
 
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -30,6 +32,8 @@ class Console:
         self._bar: tqdm | None = None
         self._label: str | None = None
         self._parts_shown, self._shown_at = 0, 0.0
+        self._began = 0, 0.0
+        """What was done at the first call for this label, and when."""
 
     def say(self, text: str = "") -> None:
         if not self.quiet:
@@ -56,6 +60,7 @@ class Console:
         if label != self._label:
             self.end_progress()
             self._label, self._parts_shown, self._shown_at = label, 0, time.monotonic()
+            self._began = done, self._shown_at
             if self._has_bar:
                 from tqdm import tqdm
 
@@ -67,6 +72,7 @@ class Console:
                     unit_scale=unit == "B",
                     file=self._stdout.raw,
                     dynamic_ncols=True,
+                    smoothing=0,  # The last few steps alone would leave validation and saving out of the time left.
                 )
         if self._bar is not None:
             self._bar.set_postfix_str(visible(detail), refresh=False)
@@ -76,7 +82,15 @@ class Console:
         if parts > self._parts_shown or time.monotonic() - self._shown_at > PLAIN_SECONDS:
             self._parts_shown, self._shown_at = parts, time.monotonic()
             amount = f"{done}/{total}" if total else str(done)
-            self.say(f"{label}: {amount} B" if unit == "B" else f"{label}: {unit} {amount}  {detail}".rstrip())
+            text = f"{label}: {amount} B" if unit == "B" else f"{label}: {unit} {amount}  {detail}".rstrip()
+            self.say(text + self._time_left(done, total))
+
+    def _time_left(self, done: int, total: int | None) -> str:
+        first, then = self._began
+        if not (total and first < done < total):
+            return ""
+        seconds = (time.monotonic() - then) * (total - done) / (done - first)
+        return f"  {timedelta(seconds=math.ceil(seconds))} left"
 
     def opened(self, folder: Path) -> None:
         """The run's folder exists. It is not `job.folder` if that default name was taken, and so got a number."""

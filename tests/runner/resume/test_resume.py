@@ -24,7 +24,7 @@ def stopped(train, step, *overrides):
 
 
 def history(run):
-    of_one_start = ("replica/", "seconds", "samples_per_second", "waiting_share")
+    of_one_start = ("replica/", "seconds", "samples_per_second", "tokens_per_second", "waiting_share", "peak_memory")
     return [{key: value for key, value in line.items() if not key.startswith(of_one_start)} for line in run.records]
 
 

@@ -98,7 +98,7 @@ def install_module():
         _cuda_emptyCache=lambda: None,
         _host_emptyCache=lambda: None,
         _cuda_clearCublasWorkspaces=workspaces.clear,
-        _cuda_memoryStats=lambda _: {"num_ooms": state.ooms},
+        _cuda_memoryStats=lambda _: {"num_ooms": state.ooms, "allocated_bytes": {"all": {"peak": state.peak}}},
     )
     vars(cuda).update(
         _cudart=object(),

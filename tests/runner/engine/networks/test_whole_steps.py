@@ -63,7 +63,7 @@ SOFT_F1 = [f"task.loss._target_={whole_steps.__name__}.soft_f1", "+task.loss._pa
 
 
 def logged(run):
-    timed = ("seconds", "samples_per_second", "waiting_share", "replica")
+    timed = ("seconds", "samples_per_second", "tokens_per_second", "waiting_share", "peak_memory", "replica")
     return [{name: value for name, value in line.items() if not name.startswith(timed)} for line in run.records]
 
 
