@@ -219,6 +219,8 @@ class Placement:
     """Where an earlier job may have had this id: a run that finished before this time, in Unix seconds, was its."""
     requeue: list[str] | None = None
     """A command that has the cluster start the job again, for a run that has saved before its time limit."""
+    start_timeout: float | None = None
+    """The seconds to wait for a task that has yet to start, if not trainer.timeout."""
     advice: str = ""
     """For a task that does not reach the first: a cause that is particular to this cluster, and its remedy."""
 

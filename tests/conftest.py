@@ -11,6 +11,7 @@ from tests.support.runs import REPOSITORY, Command, in_this_process
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # If the tests run in a pod, their tasks still wait for none.
 # So that a config's _target_ can name a part under tests/.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
 

@@ -141,12 +141,16 @@ class ParameterServer(Schema):
     aggregate: Count | None
 
 
-class AutoCluster(Schema):
+class Networked(Schema):
     interface: Text | None
     port: Annotated[int, Field(ge=1, le=65535)] | None
 
 
-class Ssh(AutoCluster):
+class AutoCluster(Networked):
+    start_timeout: Positive | None = None
+
+
+class Ssh(Networked):
     hosts: list[Text] | Text
     hosts_file: Text | None
     command: Annotated[list[Text], Field(min_length=1)]

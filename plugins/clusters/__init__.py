@@ -12,6 +12,9 @@ from .ssh import Ssh
 
 __all__ = ["Auto", "Local", "Ssh"]
 
+# A pod may wait for a node or for its image, and each pod that gives up on it costs the job a restart.
+PENDING_POD_SECONDS = 6 * 3600
+
 
 class Local:
     """Every process on this host, whatever the environment says."""
@@ -26,6 +29,7 @@ class Auto:
 
     interface: str | None
     port: int | None
+    start_timeout: float | None = None
 
     def join(self, wanted: Mapping[str, int]) -> Placement | None:
         # The innermost first: torchrun may run inside a Slurm job or a pod, and sets variables that a pod has too.
@@ -35,6 +39,9 @@ class Auto:
                     placement = replace(placement, job_id=f"job-{name}", restarted=placement.restarted or None, began=0)
                 if self.interface and placement.host == "localhost":  # Other hosts know this one by another name.
                     placement = replace(placement, bind=EVERYWHERE)
+                is_pod = "KUBERNETES_SERVICE_HOST" in os.environ and system in (tf_config, kubeflow, pet)
+                if seconds := self.start_timeout or (is_pod and PENDING_POD_SECONDS):
+                    placement = replace(placement, start_timeout=seconds)
                 return replace(placement, ports=[self.port]) if self.port else placement
         unjoined.refuse(os.environ)
         return None

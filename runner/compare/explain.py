@@ -1,11 +1,12 @@
 """Where two runs of one experiment part, and what their records offer as the cause."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.compare.runs import ComparedRun
 from runner.contracts import Config
 from runner.records.checks.facts import changed_files, listed
+from runner.runtime.instructions import described
 from runner.text import number, shown
 
 UNEXPLAINED = (
@@ -96,13 +97,15 @@ def _causes(reference: ComparedRun, run: ComparedRun) -> Iterator[Cause]:
 def _other_surroundings(pair: Sequence[ComparedRun]) -> Iterator[Cause]:
     """Differences in hardware, libraries and code, where both runs recorded them."""
 
-    def differing(section: str, key: str) -> list[object] | None:
+    def differing(section: str, key: str) -> list[Any] | None:
         values = [(one.summary.get(section) or {}).get(key) for one in pair]
         return values if None not in values and values[0] != values[1] else None
 
     for kind, key in (("threads", "threads"), ("processor", "device"), ("processor", "processor")):
         if values := differing("hardware", key):
             yield Cause(kind, f"Other {key}: {_contrast(values, pair)}.")
+    if (levels := differing("hardware", "instructions")) and not differing("hardware", "processor"):
+        yield Cause("processor", f"Other instructions: {_contrast(list(map(described, levels)), pair)}.")
     for library in pair[0].summary.get("versions", {}):
         if values := differing("versions", library):
             yield Cause("versions", f"Other {library} version: {_contrast(values, pair)}.")

@@ -19,6 +19,8 @@ class Job:
     hydra_files: dict[str, str] = field(default_factory=dict)
     """Text for the run folder's .hydra/, by relative path."""
     environment: dict[str, str] = field(default_factory=dict)
+    instructions: dict[str, str] = field(default_factory=dict)
+    """The vector instructions of the stored run that this job is made from."""
     tasks: dict[str, Config | str] = field(default_factory=dict)
     """Where only the data can tell its task: each task's node, or why the overrides do not fit it."""
     unset: list[str] = field(default_factory=list)

@@ -14,7 +14,7 @@ from runner.launch.fits import read_earlier_fit
 from runner.launch.interruption import Interruption
 from runner.launch.monitor import POLL_SECONDS, Monitor
 from runner.launch.quorum import Quorum
-from runner.launch.watchdog import ProcessState, deadlocked
+from runner.launch.watchdog import STARTING_SECONDS, ProcessState, deadlocked
 from runner.records.checks.facts import differences_in_arithmetic, disagreement
 from runner.records.run import Run
 from runner.runtime.assignment import Assignment
@@ -38,6 +38,8 @@ class Outcome:
     """If set, new processes will get further with these `trainer` settings."""
     is_resized: bool = False
     """Whether the run is to go on with the replicas that it has now."""
+    starts_again: bool = False
+    """Whether its processes were started with instructions that a host lacks. None of them has trained."""
     used_graphs: bool = False
     """Whether CUDA graphs could have caused the failure."""
     was_killed: bool = False
@@ -86,6 +88,9 @@ class Attempt:
                 self.monitor.poll()
                 if time.monotonic() - self._checked >= POLL_SECONDS:
                     self._check()
+            if self.outcome.starts_again:
+                # None ends before torch is imported, and a later exit would be taken for that of its successor.
+                self.monitor.kill_all(STARTING_SECONDS, lambda: bool(self.interruption.number))
             return self.outcome
         finally:
             self._end("failed", 1)  # After an exception here, so that the last events start nothing.
@@ -229,6 +234,13 @@ class Attempt:
     def _on_task_event(self, message: Message) -> None:
         task = message["task"]
         if message["kind"] == "joined":
+            if message["devices"] not in (None, devices := self.run.job.config["trainer"]["devices"]):
+                self.run.note(
+                    f"{self.hosts.name(task)} would have trainer.devices={message['devices']}, and takes {devices} "
+                    f"from {self.hosts.name(0)}.\nTo use each GPU once, start one task for each."
+                )
+            if not self.run.started and self.hosts.lower_instructions(message["instructions"]):
+                self.outcome = self.outcome or Outcome("interrupted", starts_again=True)
             self._start_task(task)
         elif all(map(self.is_expendable, self.hosts.task_members[task])) or self.hosts.is_present(task):
             self.run.note(message["reason"])

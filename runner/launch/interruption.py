@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 
@@ -11,6 +12,8 @@ class Interruption:
         """The first signal that came."""
         self.urgent = False
         """Whether to stop at once, without finishing the step."""
+        self.requeue: Callable[[], None] = lambda: None
+        """For a launcher that requeues its own jobs. It is called once an unfinished run is saved."""
         self._previous: dict[int, Any] = {}
 
     @property

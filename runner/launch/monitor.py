@@ -38,7 +38,9 @@ class Monitor:
         member = assignment.member
         self.processes[member] = ProcessState(member, self.hosts.name(self.hosts.task_of[member]))
         process, kept = self.processes[member], self.hosts.kept.pop(member, None)
-        self.hosts.send(member, "next" if kept else "start", assignment=asdict(assignment))
+        self.hosts.send(
+            member, "next" if kept else "start", assignment=asdict(assignment), level=self.hosts.instructions
+        )
         if kept:
             process.pid, process.host = kept
         return process
@@ -73,10 +75,10 @@ class Monitor:
         self._poll_until(lambda: all(process.stack for process in stuck), STACK_SECONDS)
         return "\n".join(process.diagnosis(time.monotonic(), self.hosts.timeout) for process in stuck)
 
-    def kill_all(self) -> None:
+    def kill_all(self, seconds: float = KILL_SECONDS, hurried: Callable[[], bool] = lambda: False) -> None:
         for process in self.living:
             self.hosts.send(process.member, "kill")
-        self._poll_until(lambda: all(process.ended for process in self.processes.values()), KILL_SECONDS)
+        self._poll_until(lambda: hurried() or all(process.ended for process in self.processes.values()), seconds)
 
     def _poll_until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds

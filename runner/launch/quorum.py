@@ -48,9 +48,9 @@ class Quorum:
                     [f"No {min(self.expendable).role} is left, and none can join.", *self._losses.values()]
                 )
             return None
-        awaited = self._awaited(living)
-        if now - self._since > self.hosts.timeout:
-            opening = f"Waited trainer.timeout={self.hosts.timeout:g} s in vain for {awaited}."
+        awaited, (key, seconds) = self._awaited(living), self.hosts.patience
+        if now - self._since > seconds:
+            opening = f"Waited {key}={seconds:g} s in vain for {awaited}."
             remedy = "Check that each has started, and that it can reach this host."
             return "\n".join([opening, *self._losses.values(), remedy])
         if awaited != self._announced and now - max(self._since, self._announced_at) > NOTICE_SECONDS:

@@ -87,12 +87,18 @@ def _supervise_run(job: Job, fits: Fits, hosts: Hosts, console: Console, stop: I
     job.folder = str(run.folder.path)
     if len(hosts.task_members) > 1 and not hosts.gate.ready.is_set():
         hosts.gate.prepare(run.folder, run.note)
+
+    def requeue(code: int) -> None:
+        """Before any other task exits, since srun may then kill this one."""
+        if code:
+            stop.requeue()
+        requeue_if_warned(job, code, console)
+
     outcome = Outcome("failed", 1)
     try:
         outcome = _attempt_until_over(run, fits.first_id(run), hosts, stop)
     finally:
-        ended = run.end(outcome.status, outcome.code, outcome.message, lambda: stop.urgent)
-        requeue_if_warned(job, ended.code, console)  # Once another task has exited, srun may kill this one.
+        ended = run.end(outcome.status, outcome.code, outcome.message, lambda: stop.urgent, requeue)
     where = f"{shown_path(run.folder.path)} on {hosts.name(0)}"
     return ended, outcome.message or f"The run is {outcome.status}, and is recorded in {where}."
 
@@ -119,7 +125,9 @@ def _attempt_until_over(run: Run, first_id: str | None, hosts: Hosts, interrupti
         else:
             outcome = Attempt(run, hosts, interruption, assign).watch()
         if interruption.number:
-            return outcome
+            return replace(outcome, code=interruption.code) if outcome.starts_again else outcome
+        if outcome.starts_again:
+            continue
         # A process that was killed says little against CUDA graphs, so they are kept while restarts are left.
         count = outcome.transient and (outcome.was_killed or not outcome.used_graphs) and restarts.take()
         if outcome.used_graphs and not count:

@@ -190,8 +190,13 @@ class Run:
             self.summary |= {"exact": False, "inexact_because": [*reasons, reason]}
         self._progress.not_exact(reason)
 
-    def end(self, status: str, code: int, message: str, hurried: Callable[[], bool]) -> Ended:
-        """Once `hurried` returns true, neither git nor the logger is waited for."""
+    def end(
+        self, status: str, code: int, message: str, hurried: Callable[[], bool], saved: Callable[[int], None]
+    ) -> Ended:
+        """Once `hurried` returns true, neither git nor the logger is waited for.
+
+        `saved` gets the exit status as soon as the run could be resumed, since a logger may take minutes more.
+        """
         self.console.end_progress()
         self.summary |= {"status": status, "seconds": self._seconds()}
         if message:
@@ -204,7 +209,10 @@ class Run:
                 self.folder.undo()  # Nothing ran, and the corrected command should find the folder as it was.
             # A resume that failed before its start keeps the stored summary, and the new lines of its logs.
             elif not self.job.scratch and (self._recorded or not resumed):
-                code = self._record_end(code, hurried)
+                saved(code := self._record_end(code, hurried))
+                self._close_tracker(code, hurried)
+            else:
+                saved(code)
         finally:
             try:
                 self.folder.unlock()
@@ -293,12 +301,14 @@ class Run:
             self._progress.how_to_resume(self.summary, self.folder.path)
         else:
             self._progress.closing(self.summary, self.folder.path)
+        return code
+
+    def _close_tracker(self, code: int, hurried: Callable[[], bool]) -> None:
         self._open_tracker()  # A run that failed before its start is logged too.
         if farewell := self._tracker.close(self.summary, hurried):
             self.console.say(farewell)
         for text in () if code == 1 else self._held_back:
             self.console.warn(text)
-        return code
 
     def _not_stored(self, error: RunError, code: int) -> int:
         """The working copy keeps its summary, for the next command to send."""

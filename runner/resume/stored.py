@@ -26,6 +26,7 @@ from runner.resume import interpolations
 from runner.resume.branch import go_back
 from runner.resume.changes import carry_on, migrate
 from runner.resume.follower import follower
+from runner.runtime import instructions
 
 STORED = "stored"
 
@@ -76,6 +77,7 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
     job.recorded["interpolations"] |= known
     if is_script(job.config):
         note_overridden(job.config, decided_settings(stored.config), decided_settings(job.config), ())
+    job.instructions = instructions.of_run(stored.summary)
     job.choices = {
         **job.choices,
         **stored.summary["choices"],

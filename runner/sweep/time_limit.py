@@ -17,7 +17,16 @@ def saving_first(interruption: Interruption) -> Iterator[None]:
     def stop(number: int, _: object) -> None:
         interruption.number = interruption.number or number
 
-    requeue = signal.signal(warning, stop)
+    def requeue() -> None:
+        """The handler's exception waits for the block's end, so that the logger can still finish."""
+        if interruption.number == warning and callable(handler) and not raised:
+            try:
+                handler(warning, None)
+            except BaseException as error:
+                raised.append(error)
+
+    raised: list[BaseException] = []
+    handler, interruption.requeue = signal.signal(warning, stop), requeue
     # Slurm signals every process of the job, and this signal would kill ours. They inherit the block below, while
     # this thread, which is older than the block, takes the signal for this process.
     over = threading.Event()
@@ -28,6 +37,7 @@ def saving_first(interruption: Interruption) -> Iterator[None]:
     finally:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [warning])
         over.set()
-        signal.signal(warning, requeue)
-    if interruption.number == warning and callable(requeue):
-        requeue(warning, None)
+        signal.signal(warning, handler)
+    requeue()
+    if raised:
+        raise raised[0]

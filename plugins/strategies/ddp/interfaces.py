@@ -1,5 +1,7 @@
 """The variables that tell Gloo and NCCL which way to the other replicas."""
 
+import os
+import pwd
 import re
 import socket
 from collections import Counter
@@ -63,7 +65,10 @@ def peer_variables(
 
 def _from_nccl_conf(environment: Mapping[str, str]) -> str:
     """NCCL takes the first value in these files, but only if the variable is unset, and we would set it."""
-    for path in (environment.get("NCCL_CONF_FILE") or f"{environment.get('HOME', '')}/.nccl.conf", SITE_FILE):
+    home = ""
+    with suppress(KeyError):  # A container's user may have no entry. NCCL does not read HOME.
+        home = pwd.getpwuid(os.getuid()).pw_dir
+    for path in (environment.get("NCCL_CONF_FILE") or f"{home}/.nccl.conf", SITE_FILE):
         with suppress(OSError):
             if found := re.search(rf"^{NCCL}=(.*)", Path(path).read_text(errors="replace"), re.MULTILINE):
                 return found[1]

@@ -12,7 +12,7 @@ import torch
 from runner.contracts import Config
 from runner.engine.device.determinism import prefer_deterministic_kernels
 from runner.errors import InputError
-from runner.runtime import cores, gpus
+from runner.runtime import cores, gpus, instructions
 from runner.runtime.process import Process
 
 LIBRARIES = ("lockstep", "torch", "pytorch-lightning", "torchmetrics", "numpy")
@@ -74,6 +74,7 @@ def hardware(device: torch.device) -> Config:
     return {
         "device": device.type,
         "processor": processor,
+        "instructions": instructions.own({}),
         "threads": torch.get_num_threads(),
         "host": platform.node(),
         "gpus": torch.cuda.device_count(),

@@ -63,14 +63,15 @@ class Agent:
     def _connect(self) -> Channel | None:
         """None after an interruption."""
         began, noticed, place = time.monotonic(), False, f"{self.placement.host}:{self.placement.ports[0]}"
+        key, seconds = ("trainer.timeout", self.timeout) if self._is_elastic else rendezvous.start_timeout(self.job)
         while not self.interruption.number:
             try:
                 return rendezvous.connect(self.job, self.placement)
             except OSError as error:
                 fault = error.strerror or str(error)
-            if time.monotonic() - began > self.timeout:
+            if time.monotonic() - began > seconds:
                 raise RunError(
-                    f"{self.first} was not reached at {place} within trainer.timeout={self.timeout:g} s: {fault}.\n"
+                    f"{self.first} was not reached at {place} within {key}={seconds:g} s: {fault}.\n"
                     "Check that it has started, that the run is not already over, and that no firewall is between."
                     f"\n{self.placement.advice}".rstrip()
                 )

@@ -16,6 +16,7 @@ from runner.launch.cluster import rendezvous
 from runner.launch.cluster.secret import Gate
 from runner.launch.local.host import Host
 from runner.launch.local.spawner import Spawner
+from runner.runtime import instructions
 
 CLOSE_SECONDS = 2
 MOST_QUEUED = 32
@@ -44,6 +45,10 @@ class Hosts:
         """The tasks that have never arrived."""
         self.kept: dict[Member, tuple[int | None, str]] = {}
         """The pid and host of each process that waits, inside a script, for the run of its next fit."""
+        self._start_timeout = rendezvous.start_timeout(job)
+        levels = instructions.own(job.environment), instructions.of_run(job.earlier), job.instructions
+        self.instructions = instructions.lowest(*levels)
+        """The vector instructions that processes are started with."""
         self.gate = Gate(job)
         self._local = Host(job, task_members[0], spawner, self._report)
         self._agents: dict[int, Channel] = {}
@@ -62,6 +67,16 @@ class Hosts:
 
     def name(self, task: int) -> str:
         return self.placement.tasks[task] if self.placement else "this host"
+
+    @property
+    def patience(self) -> tuple[str, float]:
+        """The setting that says how long too few tasks are waited for, and its seconds."""
+        return self._start_timeout if self.awaited else ("trainer.timeout", self.timeout)
+
+    def lower_instructions(self, level: instructions.Level) -> bool:
+        """Go down to what a task's host can reach. Returns whether that is a change."""
+        before, self.instructions = self.instructions, instructions.lowest(level, self.instructions)
+        return self.instructions != before
 
     def is_present(self, task: int) -> bool:
         return task == 0 or task in self._agents
@@ -156,7 +171,9 @@ class Hosts:
         silence = max(self.timeout - 1, 0.8 * self.timeout)
         channel.connection.settimeout(silence)
         channel.keep_alive()
-        self.events.put((None, {"kind": "joined", "task": task}))
+        hello = self._hellos[task]
+        found = {"instructions": hello.instructions, "devices": (hello.settings or {}).get("trainer.devices")}
+        self.events.put((None, {"kind": "joined", "task": task, **found}))
         for message in channel:
             if message["kind"] == "event":
                 self._report(Member(*message["member"]), message["message"])

@@ -11,15 +11,16 @@ from contextlib import ExitStack, suppress
 from pydantic import BaseModel, ValidationError
 
 from runner.comm import Channel, Message, network
-from runner.config.identity import differences, experiment_settings, key_of
+from runner.config.identity import declared, differences, experiment_settings, key_of
 from runner.config.job import Job
 from runner.contracts import Config, Placement
 from runner.errors import InputError
 from runner.launch.cluster.secret import Gate, prove, unprotected
+from runner.runtime import instructions
 from runner.text import shown
 
 # Raise it whenever what tasks or replicas send each other changes.
-PROTOCOL = 4
+PROTOCOL = 5
 CONNECT_SECONDS = 2
 HELLO_SECONDS = 10
 
@@ -30,6 +31,9 @@ class Hello(BaseModel, strict=True):
     token: str
     task: int
     settings: Config | None
+    own_keys: list[str]
+    """The settings that it has taken from its host's GPUs. The first task's hold."""
+    instructions: dict[str, str]
     address: str
     """Its own."""
     chosen: bool
@@ -55,6 +59,20 @@ def agreed_settings(job: Job) -> Config | None:
     settings = experiment_settings(job.config).items()
     kept = {key: value for key, value in settings if key in typed or not key.startswith("batch.")}
     return {**kept, "strategy._target_": job.config["strategy"]["_target_"], **layout}
+
+
+def _own_keys(job: Job) -> list[str]:
+    typed = set(map(key_of, job.overrides))
+    if job.follows or "trainer.devices" in typed:
+        return []
+    scaled = [f"{group}.{key}" for group in ("scaling", "sharding") for key in declared("scaled", group, job.config)]
+    return [key for key in ("trainer.devices", "scaling.factor", *scaled) if key not in typed]
+
+
+def start_timeout(job: Job) -> tuple[str, float]:
+    """How long the tasks wait for one that has never been there, after the setting that says so."""
+    seconds = job.placement and job.placement.start_timeout
+    return ("cluster.start_timeout", seconds) if seconds else ("trainer.timeout", job.config["trainer"]["timeout"])
 
 
 def listen(placement: Placement) -> socket.socket:
@@ -107,7 +125,8 @@ def say_hello(channel: Channel, job: Job, placement: Placement, fault: str | Non
         fault = str(error)  # The first task shows it too.
     addresses = {"address": address, "leader": network.plain(channel.connection.getpeername()[0])}
     identity = {"token": placement.token, "task": placement.index, "settings": agreed_settings(job)}
-    channel.emit("hello", **identity, **addresses, chosen=bool(interface), fault=fault)
+    host = {"own_keys": _own_keys(job), "instructions": instructions.own(job.environment)}
+    channel.emit("hello", **identity, **host, **addresses, chosen=bool(interface), fault=fault)
 
 
 def await_hello(channel: Channel, placement: Placement, gate: Gate) -> Hello:
@@ -131,6 +150,7 @@ def objection(hello: Hello, settings: Config | None, tasks: list[str]) -> str | 
     lines = [
         f"  {key} is {shown(theirs)} there, and {shown(ours)} on {tasks[0]}"
         for key, (ours, theirs) in differences(settings, hello.settings).items()
+        if key not in hello.own_keys
     ]
     opening = f"{tasks[hello.task]} was turned away, because it has another experiment:"
     return "\n".join([opening, *lines, "Start every task with the same overrides and configs."]) if lines else None

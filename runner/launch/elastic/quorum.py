@@ -36,12 +36,13 @@ class LeastReplicas(Quorum):
         missing = sorted(self.expendable - {process.member for process in living})
         tasks = dict.fromkeys(self.hosts.name(self.hosts.task_of[member]) for member in missing)
         awaited = f"{counted(self.least - len(living), 'more replica')}, from {first_few(list(tasks), MOST_NAMED)}"
-        if now - self._since > self.hosts.timeout:
-            opening = f"Waited trainer.timeout={self.hosts.timeout:g} s in vain for {awaited}."
+        key, seconds = self.hosts.patience
+        if now - self._since > seconds:
+            opening = f"Waited {key}={seconds:g} s in vain for {awaited}."
             remedy = f"Bring the tasks back, or lower strategy.min_replicas={self.least}."
             return "\n".join([opening, *(self._losses[member] for member in missing if member in self._losses), remedy])
         if awaited != self._announced and now - self._since > NOTICE_SECONDS:
             self._announced = awaited
             self.console.end_progress()
-            self.console.say(f"Waiting up to {self.hosts.timeout:g} s for {awaited}.")
+            self.console.say(f"Waiting up to {seconds:g} s for {awaited}.")
         return None

@@ -19,7 +19,7 @@ from runner.config.identity import with_own_places
 from runner.config.job import Job
 from runner.contracts import Member
 from runner.launch.local.spawner import Spawner
-from runner.runtime import cores
+from runner.runtime import cores, instructions
 from runner.runtime.assignment import Assignment
 from runner.runtime.heartbeat import LOADING, STARTING, Heartbeat
 from runner.text import counted
@@ -124,13 +124,13 @@ class Host:
     def deliver(self, member: Member, message: Message) -> None:
         """Start or kill the member's process. Any other message is for the process itself."""
         if message["kind"] == "start":
-            self._start(Assignment(**message["assignment"]))
+            self._start(Assignment(**message["assignment"]), message["level"])
         elif (child := self._children.get(member)) and message["kind"] == "kill":
             child.kill()
         elif child:
             child.channel.emit(**message)
 
-    def _start(self, assignment: Assignment) -> None:
+    def _start(self, assignment: Assignment, level: instructions.Level) -> None:
         job, member = self._job, assignment.member
         peers = [other for other in self._members if other.role == member.role]
         config = with_own_places(assignment.config, job.config)
@@ -138,7 +138,9 @@ class Host:
             assignment,
             config=config,
             working_folder=job.working_folder,
-            environment=secrets.variables(config) | job.environment,
+            environment=secrets.variables(config)
+            | job.environment
+            | instructions.variables_for(level, job.environment),
             secret=handshake.given_secret(),
             local_rank=peers.index(member) + (job.placement.first_device if job.placement else 0),
             local_count=max(len(peers), job.placement.replicas_on_host if job.placement else 1),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from runner.contracts import Config
 from runner.records.checks.base_model import base_difference
+from runner.runtime import instructions
 from runner.text import first_few
 
 MOST_FILES_NAMED = 12
@@ -66,4 +67,7 @@ def differences_in_arithmetic(ours: Config, theirs: Config) -> list[tuple[str, s
     left, right = ({**one["versions"], "processor": one["hardware"]["processor"]} for one in (ours, theirs))
     if ours["hardware"]["device"] == theirs["hardware"]["device"] == "cpu":
         del left["lockstep"]  # On CPUs, every release gives the same bits.
+        levels = [one["hardware"].get("instructions") for one in (ours, theirs)]
+        if all(levels) and left["processor"] == right["processor"]:
+            left["the instructions"], right["the instructions"] = map(instructions.described, levels)
     return [(name, str(right.get(name)), left[name]) for name in left if left[name] != right.get(name)]

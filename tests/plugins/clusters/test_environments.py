@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -115,6 +116,17 @@ def test_a_chosen_port_that_is_taken_is_named(train, describe, setting):
     assert f"Port {port} " in refused.stderr
     assert "is taken" in refused.stderr
     assert not refused.folder.exists()
+
+
+@pytest.mark.parametrize("rank", ["0", "1"])
+def test_a_pod_waits_for_a_pending_one_beyond_the_timeout_and_not_for_ever(train, describe, rank):
+    describe({**POD, "RANK": rank, "MASTER_PORT": free_addresses(1)[0].rpartition(":")[2]})
+    assert joined().start_timeout is None
+    describe({"KUBERNETES_SERVICE_HOST": LOOPBACK})
+    assert joined().start_timeout >= 3600
+    began = time.monotonic()
+    failed = train("strategy=ddp", "trainer.timeout=2", "cluster.start_timeout=3", code=1)
+    assert "cluster.start_timeout=3 s" in failed.stderr and time.monotonic() - began > 3
 
 
 SRUN = {

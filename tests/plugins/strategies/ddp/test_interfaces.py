@@ -79,9 +79,10 @@ def test_nccl_conf_is_read_in_nccls_order_and_only_across_hosts(replica, tmp_pat
     for name, text in {"site": f"#{NCCL}=lo\n{NCCL}=ib\n", ".nccl.conf": f"{NCCL}==ib0\r\n", "named": ""}.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr("runner.plugins.strategies.ddp.interfaces.SITE_FILE", tmp_path / "site")
+    monkeypatch.setattr("pwd.getpwuid", lambda _: SimpleNamespace(pw_dir=tmp_path))
 
     def chosen(interface, **variables):
-        return socket_variables({"HOME": str(tmp_path), **variables}, replica(interface), on_gpu=True)[NCCL]
+        return socket_variables(variables, replica(interface), on_gpu=True)[NCCL]
 
     assert (chosen("eth0"), chosen("eth0", NCCL_CONF_FILE=str(tmp_path / "named"))) == ("=ib0", "ib")
     assert (chosen("eth0", **{NCCL: "eth"}), chosen("lo")) == ("eth", "=lo")

@@ -1,5 +1,7 @@
+import os
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from runner.launch.cluster.requeue import requeue_if_warned
 from runner.launch.interruption import Interruption
 from runner.plugins.clusters import slurm
 from runner.records.terminal.console import Console
+from runner.sweep.time_limit import saving_first
 
 WARNED = 128 + signal.SIGUSR1
 
@@ -45,6 +48,46 @@ def test_a_job_of_an_array_requeues_only_itself():
     assert slurm.read(environment, {}).requeue == ["scontrol", "requeue", "7_2"]
     submitted_from_it = environment | {"SLURM_JOB_ID": "9"}
     assert slurm.read(submitted_from_it, {}).requeue == ["scontrol", "requeue", "9"]
+
+
+class WarnsAndLooks:
+    """A logger that sends Slurm's warning at the first step, and notes at its end whether scontrol has been called."""
+
+    def open(self, run):
+        pass
+
+    def log(self, record):
+        if record["step"] == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    def close(self, summary):
+        return f"Requeued before the logger's end: {Path('asked').exists()}"
+
+
+def test_a_requeue_does_not_wait_for_the_logger(train, tmp_path, monkeypatch):
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\ngrep interrupted {tmp_path}/run-0/summary.json && touch asked\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    logger = f"+logger._target_={__name__}.WarnsAndLooks"
+    run = train(logger, "trainer.log_every_n_steps=1", "trainer.max_steps=100000", code=WARNED)
+    assert "before the logger's end: True" in run.stdout
+
+
+def test_submitits_handler_requeues_once_and_its_exit_waits_for_the_logger():
+    events = []
+
+    def handler(*_):
+        events.append("requeued")
+        raise SystemExit
+
+    before = signal.signal(signal.SIGUSR2, handler)
+    with pytest.raises(SystemExit), Interruption() as interruption, saving_first(interruption):
+        interruption.number = signal.SIGUSR2
+        interruption.requeue()
+        events.append("logged")
+    signal.signal(signal.SIGUSR2, before)
+    assert events == ["requeued", "logged"]
 
 
 def test_anothers_handler_keeps_the_signal():
