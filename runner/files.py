@@ -34,7 +34,7 @@ RUN_FILES = (
         f"checkpoints/step-{STEP}.damaged",
     ),
     *("checkpoints/with_objects/*.ckpt", f"checkpoints/{SHARD_FOLDERS}", f"checkpoints/{SHARD_FOLDERS}/*"),
-    *(".secret-*", "wandb/users-summary.json", STAGING),
+    *(".secret-*", "wandb/users-summary.json", f"images/step-{STEP}-*.png", STAGING),
 )
 SWEEP_FILES = ("multirun.yaml", "sweep.csv", "means.csv", "optimization_results.yaml")
 

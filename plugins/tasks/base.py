@@ -14,6 +14,7 @@ from runner.config.build import build, locate, prepare
 from runner.contracts import Config, Measure
 from runner.engine import Data, to_device
 from runner.errors import InputError
+from runner.progress import warn
 
 # torch's losses, as classes or functions, that give every element the same weight.
 ROW_LOSSES = {
@@ -21,6 +22,8 @@ ROW_LOSSES = {
     *("binarycrossentropywithlogits", "softmargin", "multilabelsoftmargin", "multimargin", "multilabelmargin"),
     "hingeembedding",
 }
+DEFAULT_LOSSES = ({"_target_": "torch.nn.CrossEntropyLoss"}, {"_target_": "torch.nn.MSELoss"})
+DEFAULT_REGRESSION_METRICS = ("mse", "mae", "r2")
 
 
 class ConfiguredTask(nn.Module):
@@ -35,6 +38,66 @@ class ConfiguredTask(nn.Module):
         self.monitor = monitor
         self._nodes = {name: node for name, node in metrics.items() if node is not None}
         self._metrics: dict[int, dict[str, Metric]] = {}
+        self.takes_any_output = not loss["_target_"].startswith("torch.")
+        self.takes_models_loss = False
+        self.unfit_metrics: list[str] = []
+        """Those that cannot score the model's output, and are left out."""
+        self._has_default_loss, self._has_prediction = loss in DEFAULT_LOSSES, True
+
+    def adapt(self, output: Any, target: Any, rows: int, has_targets: bool) -> None:
+        """The engine calls this before training, with the output of a user's model for a few rows."""
+        if not self.takes_any_output and _own_loss(output) is not None and (rows > 1 or not has_targets):
+            if not self._has_default_loss:
+                raise InputError(
+                    "The model returns its own loss, so task.loss and task.class_weights would have no effect.\n"
+                    "Leave them unset, or set task.loss._target_ to your own function of (output, target)."
+                )
+            self.takes_models_loss, self.is_sum_over_rows = True, False
+        elif not has_targets and not self.takes_any_output:
+            if not self.can_score(output, target):
+                raise InputError(
+                    "The data's rows have no target, and the model returns neither a loss nor a tensor of its input's "
+                    "size.\nReturn the loss, or set task.loss._target_ to your own function of (output, input)."
+                )
+            return warn("The data's rows have no target, so task.loss compares the model's output with its input.")
+        elif not self.takes_any_output:
+            return
+        prediction = _first(output)
+        # A language model shifts its labels itself, so its logits do not line up with them.
+        is_shifted = self.takes_models_loss and isinstance(target, Tensor) and target.numel() > rows
+        is_plain = isinstance(getattr(output, "logits", output), Tensor) and has_targets and not self.takes_models_loss
+        self._has_prediction = is_plain or (self.can_score(prediction, target) and not is_shifted)
+        if not self._has_prediction:
+            self.unfit_metrics = list(self._nodes)
+        elif not has_targets:  # The output may be noise, and no reconstruction.
+            self.unfit_metrics = [name for name in self._nodes if name in DEFAULT_REGRESSION_METRICS]
+        self._nodes = {name: node for name, node in self._nodes.items() if name not in self.unfit_metrics}
+        self._metrics.clear()
+        if self.unfit_metrics:
+            warn(f"The model's output is no prediction of a target, so there is no {', '.join(self.unfit_metrics)}.")
+        if self._nodes and isinstance(output, tuple | list) and not hasattr(output, "logits"):
+            warn(f"task.metrics score the first of the model's {len(output)} outputs.")
+
+    def can_score(self, prediction: Any, target: Any) -> bool:
+        """Whether the two have shapes that the metrics take."""
+        return isinstance(prediction, Tensor) and isinstance(target, Tensor) and prediction.numel() == target.numel()
+
+    def models_loss(self, output: Any, rows: int) -> Measure:
+        """A mean over the rows. Other single numbers in a mapping are logged."""
+        if (loss := _own_loss(output)) is None:
+            raise InputError("The model returned its loss in evaluation mode, and now none. Return it in both modes.")
+        others = output.items() if isinstance(output, Mapping) else ()
+        logged = {name: one.detach() for name, one in others if name != "loss" and _is_number(one)}
+        return Measure(loss * rows, rows, logged)
+
+    def plain_outputs(self, output: Any) -> dict[str, list[Any]]:
+        """The columns for an output that is no prediction of the target: each of its tensors that has rows."""
+        parts = output if isinstance(output, Mapping) else {"output": output}
+        if isinstance(output, tuple | list):
+            parts = {f"output_{number}": one for number, one in enumerate(output)}
+        if not (columns := {name: one.tolist() for name, one in parts.items() if getattr(one, "ndim", 0)}):
+            raise InputError("The model returns only its loss, so there is nothing to predict. Omit --predictions.")
+        return columns
 
     def metrics(self, width: int) -> dict[str, Metric]:
         if width not in self._metrics:
@@ -140,13 +203,33 @@ def _runs_anywhere(metric: nn.Module) -> bool:
 
 
 def logits_of(output: Any) -> Tensor:
-    output = getattr(output, "logits", output)
+    output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
     if not isinstance(output, Tensor):
         raise InputError(
-            f"The model returned a {type(output).__name__}. Return one tensor, or bring a task.loss that takes this "
-            "and set each of task.metrics to null."
+            f"The model returned a {type(output).__name__}, which task.loss cannot take. Return one tensor or your own "
+            "loss, or set task.loss._target_ to a function of (output, target)."
         )
     return output
+
+
+def prediction_of(output: Any) -> Tensor:
+    """What metrics score. Of several outputs, that is the first."""
+    return logits_of(_first(output))
+
+
+def _first(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output[0] if isinstance(output, tuple | list) and output else output)
+
+
+def _own_loss(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    return loss if _is_number(loss) else None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.ndim
 
 
 def rows_where(kept: Tensor, *tensors: Tensor) -> list[Tensor]:

@@ -12,7 +12,7 @@ from runner.contracts import IGNORED_TARGET, Config, Measure
 from runner.engine import Data, ask_host, on_host
 from runner.errors import InputError
 
-from .base import ConfiguredTask, logits_of, rows_where
+from .base import ConfiguredTask, logits_of, prediction_of, rows_where
 
 WEIGHTED_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
@@ -143,6 +143,12 @@ class Classification(ConfiguredTask):
         weight = counted.sum() if weights is None else (weights[target * counted] * counted).sum()
         return target.masked_fill(~counted, self.loss.ignore_index), weight
 
+    def can_score(self, prediction: Any, target: Any) -> bool:
+        if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
+            return False
+        width, rest = divmod(prediction.numel(), target.numel())
+        return not rest and (width in (1, self.first_width) or width == self.num_outputs)
+
     def metric_arguments(self, width: int) -> Config:
         return {"task": "multiclass", "num_classes": width}
 
@@ -171,11 +177,13 @@ class Classification(ConfiguredTask):
 
     def _counted_positions(self, output: Any, target: Tensor) -> Sequence[Tensor]:
         counted = self._counts(on_host(target).long()).flatten()
-        positions = _by_position(logits_of(output), target.long())
+        positions = _by_position(prediction_of(output), target.long())
         return positions if counted.all() else rows_where(counted, *positions)
 
     def predict(self, output: Any, target: Tensor) -> dict[str, list[Any]]:
-        logits, _ = _by_position(logits_of(output).cpu().double(), target)
+        if not self._has_prediction:
+            return self.plain_outputs(output)
+        logits, _ = _by_position(prediction_of(output).cpu().double(), target)
         probabilities = self._probabilities(logits)
         likeliest = probabilities.max(dim=1)
         shape = (len(target), -1) if target.numel() > len(target) else (-1,)
@@ -219,6 +227,7 @@ class Classification(ConfiguredTask):
                 f"task.class_weights has {len(class_weights)} entries, and the data has {self.first_width} classes.\n"
                 f"Give one for each, as in task.class_weights=[{','.join('1' * self.first_width)}]."
             )
+        self._has_default_loss = False
         self._class_weights = torch.tensor(class_weights, dtype=torch.float64)
 
 
@@ -226,7 +235,7 @@ def _sampled_classes(data: Data) -> int:
     if not isinstance(data.example[1], Tensor):
         return data.num_classes  # Which refuses such targets.
     numbers = range(0, data.train.rows, -(-data.train.rows // SAMPLED_ROWS))
-    return 1 + max(int(data.train.row(number)[1].max()) for number in numbers)
+    return 1 + max(int(data.train.pair(number)[1].max()) for number in numbers)
 
 
 def _by_position(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

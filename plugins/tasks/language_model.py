@@ -13,7 +13,7 @@ from runner.contracts import IGNORED_TARGET, Config, Measure
 from runner.engine import Data
 from runner.errors import InputError
 
-from .base import logits_of
+from .base import logits_of, prediction_of
 from .classification import Classification
 
 MOST_PROBABILITIES_AT_ONCE = 2**22
@@ -115,8 +115,10 @@ class LanguageModel(Classification):
                 self.feed(metric, logits.argmax(dim=1), target)
 
     def predict(self, output: Any, target: Tensor) -> dict[str, list[Any]]:
+        if not self._has_prediction:
+            return self.plain_outputs(output)
         columns: dict[str, list[Any]] = {"prediction": [], "target": [], "tokens": [], "loss": []}
-        for logits, tokens in zip(logits_of(output), target.cpu().long(), strict=True):
+        for logits, tokens in zip(prediction_of(output), target.cpu().long(), strict=True):
             counted = tokens != IGNORED_TARGET
             logits, tokens = logits.cpu()[counted].double(), tokens[counted]
             columns["prediction"].append(self._decode(logits.argmax(dim=1).tolist()))

@@ -11,7 +11,7 @@ from runner.contracts import Config, Measure
 from runner.engine import Data, ask_host, on_host
 from runner.errors import InputError
 
-from .base import ConfiguredTask, logits_of, rows_where
+from .base import ConfiguredTask, logits_of, prediction_of, rows_where
 
 
 class Regression(ConfiguredTask):
@@ -33,7 +33,9 @@ class Regression(ConfiguredTask):
 
     def measure(self, output: Any, target: Any) -> Measure:
         if not isinstance(target, Tensor):
-            return self.measure_any(output, target, len(logits_of(output)))
+            parts = target.values() if isinstance(target, Mapping) and not isinstance(output, Tensor) else ()
+            with_rows = next((one for one in parts if isinstance(one, Tensor) and one.ndim), None)
+            return self.measure_any(output, target, len(prediction_of(output) if with_rows is None else with_rows))
         if isinstance(output, Tensor) and output.numel() == target.numel():
             # Outputs of (n, 1) against targets of (n,) would broadcast to (n, n) without an error.
             output = output.reshape(target.shape)
@@ -62,7 +64,7 @@ class Regression(ConfiguredTask):
             return None
         shape = (len(target), self.num_outputs) if self.num_outputs > 1 else (len(target),)
         known = ~on_host(target).isnan().flatten() if self._units else None
-        predictions, target = (part.double().reshape(shape) for part in (logits_of(output), target))
+        predictions, target = (part.double().reshape(shape) for part in (prediction_of(output), target))
         if known is not None:
             if not known.any():
                 return None
@@ -76,8 +78,10 @@ class Regression(ConfiguredTask):
         return self.num_outputs
 
     def predict(self, output: Any, target: Tensor) -> dict[str, list[Any]]:
+        if not self._has_prediction:
+            return self.plain_outputs(output)
         columns: dict[str, list[Any]] = {}
-        for name, values in (("prediction", logits_of(output)), ("target", target)):
+        for name, values in (("prediction", prediction_of(output)), ("target", target)):
             rows = self._in_own_units(values.cpu()).reshape(len(target), -1)
             for number, column in enumerate(rows.T):
                 columns[f"{name}_{number}" if rows.shape[1] > 1 else name] = column.tolist()

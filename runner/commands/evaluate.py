@@ -78,7 +78,7 @@ def _score_only(job: Job, stored: StoredRun, options: Namespace) -> None:
     """Make `job` a run of no steps from the chosen weights, which leaves only its final evaluation."""
     weights = weights_file(stored, options.weights, WEIGHTS_CHOICES, option="--weights ")
     predictions = str(options.predictions.absolute()) if options.predictions else None
-    job.config |= {"init_from": str(weights), "callbacks": {}}
+    job.config["init_from"] = str(weights)
     job.config["trainer"] |= {"max_steps": 0, "max_epochs": None}
     job.config["debug"]["profile"] = False
     offered = _saved_encoding(stored, job.config, options.overrides, options.split)

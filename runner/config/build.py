@@ -18,7 +18,7 @@ from runner.internals.hydra import mappings_passed_as
 
 HYDRA_KEYS = frozenset({"_target_", "_partial_", "_recursive_", "_convert_", "_args_"})
 # These stand in a plugin's node, and are none of its arguments.
-READ_BY_THE_ENGINE = ("task.monitor_mode", "logger.log_samples", "cluster.trusted_network")
+READ_BY_THE_ENGINE = ("task.monitor_mode", "logger.log_samples", "cluster.trusted_network", "optimizer.groups")
 
 
 def escaped(value: Any) -> Any:

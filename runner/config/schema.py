@@ -142,8 +142,25 @@ class ClusterSwitches(Schema):
     trusted_network: bool = False
 
 
+def _has_pattern(group: Node) -> Node:
+    if not isinstance(group.get("match"), str):
+        raise ValueError("A group needs a pattern")
+    return group
+
+
+class OptimizerSwitches(Schema):
+    groups: Annotated[
+        list[Annotated[Node, AfterValidator(_has_pattern)]] | None,
+        _should_be("a list of patterns with their settings, as in [{match:'backbone.*',lr:1e-5}]"),
+    ] = None
+
+
 # The engine reads these from the node of any plugin of the group.
-SWITCHES: dict[str, type[Schema]] = {"logger": LoggerSwitches, "cluster": ClusterSwitches}
+SWITCHES: dict[str, type[Schema]] = {
+    "logger": LoggerSwitches,
+    "cluster": ClusterSwitches,
+    "optimizer": OptimizerSwitches,
+}
 
 
 class Root(Schema):

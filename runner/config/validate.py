@@ -85,7 +85,10 @@ def _checked_group(group: str, node: Any, faults: list[str]) -> Config:
         node = node | _checked(kind, switches, f"{group}.", faults)
     if schema := schema_of(node["_target_"]):
         settings = {key: value for key, value in node.items() if key not in (*HYDRA_KEYS, *switches)}
-        return {**node, **_checked(schema, settings, f"{group}.", faults)}
+        node = {**node, **_checked(schema, settings, f"{group}.", faults)}
+        for number, own in enumerate(() if faults or "groups" not in switches else node["groups"] or ()):
+            merged = {key: value for key, value in (settings | own).items() if key != "match"}
+            _checked(schema, merged, f"{group}.groups.{number}.", faults)
     return node
 
 

@@ -21,6 +21,7 @@ from runner.records.checks.provenance import foreign_checkpoint, missing_checkpo
 from runner.records.checks.sources import Sources
 from runner.records.code import Code
 from runner.records.folder import SUMMARY
+from runner.records.images import Images
 from runner.records.run_files import RunFiles
 from runner.records.samples import add_samples, forget_samples_after
 from runner.records.summary import (
@@ -80,6 +81,7 @@ class Run:
         self._files = RunFiles(job, self.summary, console.warn)
         self.folder, self.log, self.list_processes = self._files.folder, self._files.log, self._files.list_processes
         self.sources = Sources(job, self.summary, self.folder.path, self.note, self.mark_inexact)
+        self._images = Images(self.folder.path)
         self.logger_client = self._tracker.client(run_info(job, self.summary, self.folder.path))
 
     def objection(self, facts: Config) -> str | None:
@@ -166,6 +168,8 @@ class Run:
                 self._take_logged(message["record"])
             case "samples" if not self.job.scratch:
                 self._take_samples(message["step"], message["samples"])
+            case "logger_call" if self.logger_client is None:
+                self._images.add(message["text"], message["step"])
             case "logger_call":
                 self._tracker.receive(message["text"], message["step"])
             case "say":

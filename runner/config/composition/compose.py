@@ -54,7 +54,7 @@ TASKS = ("classification", "regression", "language_model")
 # Their keys are the user's to name, so adding one needs no +.
 OPEN_MAPPINGS = ("callbacks.", "callbacks={", "task.metrics.", "task.metrics={", "task.loss.", "task.loss={")
 # The default data cannot list the keys of folds, since a user's own data._target_ would inherit them.
-OPEN = (*OPEN_MAPPINGS, "data.folds=", "data.fold=")
+OPEN = (*OPEN_MAPPINGS, "data.folds=", "data.fold=", "optimizer.groups=")
 LISTED = "++callbacks={_listed_:"
 
 

@@ -81,7 +81,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
 
     seed_all(seed, device)
     own = getattr(learner, "callbacks", [])
-    callbacks = learners.configured_callbacks(config, own, live.callbacks if live else [])
+    callbacks = learners.configured_callbacks(config, own, live.callbacks if live else [], mode.evaluates)
     everyone, has_hooks = [*callbacks, *own], bool(callbacks or live) or learner.has_hooks
     learner.keeps_outputs = hooks.takes(learner.module, everyone, "on_train_batch_end", 0)
     calendar, steps, epochs = final_length(config, source, learner, batches, everyone)

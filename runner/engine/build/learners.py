@@ -12,7 +12,8 @@ from runner.contracts import Config, Task
 from runner.engine.build import optimizers
 from runner.engine.build.length import Length
 from runner.engine.build.live import Live
-from runner.engine.build.models import build_model, convert, lazy_layers, materialize
+from runner.engine.build.models import build_model, convert, lazy_layers, materialize, show_output_to_task
+from runner.engine.build.slicing import has_own_model
 from runner.engine.build.sources import datamodule_of, draw_loader_seeds, own_module
 from runner.engine.data.loader import Batches
 from runner.engine.data.splits import Data
@@ -81,6 +82,8 @@ def build_learner(
         materialize(learner, batch, work.rows, precision)
     if scripts_own := live and not process.assignment.monitor and live.monitor():
         process.assignment.monitor = scripts_own
+    if has_own_model(learner):
+        show_output_to_task(learner, data, config, precision)
     monitor = choose_monitor(config, process.assignment, learner, data, precision, datamodule_of(source))
     if isinstance(learner, LightningLearner) and not live:
         facts["monitor_guessed"] = bool(monitor.name) and not config["task"].get("monitor_mode")
@@ -100,14 +103,18 @@ def choose_optimizer(learner: Learner, config: Config, facts: Config) -> None:
         return optimizers.choose_sparsity(module, list(map(type, own)))
     if isinstance(learner, LightningLearner):
         replace(module, "configure_optimizers", lambda: optimizers.configure(config, batching.recipe, module))
+    optimizers.parameter_groups(config, batching.recipe, module)  # A wrong pattern is refused before the run starts.
     optimizers.choose_sparsity(module, [locate("optimizer", config["optimizer"])])
 
 
-def configured_callbacks(config: Config, modules_own: list[Any], scripts: list[Any]) -> list[Any]:
+def configured_callbacks(config: Config, modules_own: list[Any], scripts: list[Any], evaluates: bool) -> list[Any]:
     named = {
         f"callbacks.{name}": build(f"callbacks.{name}", callbacks.with_numbered_epochs(node))
         for name, node in config["callbacks"].items()
+        if not (evaluates and callbacks.serves_training(locate(f"callbacks.{name}", node)))
     }
+    if evaluates:
+        named = {name: one for name, one in named.items() if callbacks.keep_for_evaluation(one)}
     callbacks.refuse_unservable({f"The script's {type(one).__name__}": one for one in scripts})
     callbacks.refuse_unservable(named | {f"The module's {type(one).__name__}": one for one in modules_own})
     return [*scripts, *named.values(), *([Timer(limit)] if (limit := config["trainer"]["max_time"]) else [])]

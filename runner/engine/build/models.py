@@ -12,18 +12,21 @@ from torch.nn.parameter import is_lazy
 from runner.config.build import build
 from runner.contracts import Config, Recipe
 from runner.engine.data.loader import Batches
+from runner.engine.data.rows import forward, is_pair
 from runner.engine.data.splits import Data
+from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.hooks import overrides
 from runner.engine.lightning.learner import is_lightning
 from runner.engine.state.saved import SavedState
 from runner.engine.state.snapshot import Snapshot
+from runner.engine.state.tracked import TrackedState
 from runner.engine.step.contribution import Contributor
 from runner.engine.step.dry_run import dry_run
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.precision import Precision
 from runner.errors import InputError, first_line
-from runner.internals.torch import BatchNorm
+from runner.internals.torch import BatchNorm, default_group
 
 FEW_ROWS = 8
 
@@ -36,7 +39,7 @@ def build_model(node: Config, data: Data, slicing: str, **offered: Any) -> nn.Mo
     if lazy_layers(model) and not waits_for_a_step:
         modes = {part: part.training for part in model.modules()}
         with torch.no_grad():
-            model.eval()(Precision(32, torch.device("cpu")).prepare(data.example[0]))
+            forward(model.eval(), Precision(32, torch.device("cpu")).prepare(data.train.row(0)))
         for part, training in modes.items():
             part.training = training
     return model
@@ -68,6 +71,32 @@ def materialize(learner: Learner, batch: Any, rows: int, precision: Precision) -
     saved.restore()
     for layer, training in modes.items():
         layer.training = training
+
+
+def show_output_to_task(learner: Any, data: Data, config: Config, precision: Precision) -> None:
+    """From a trial on a few rows, a task that has `adapt` learns what the user's model returns."""
+    if not hasattr(learner.task, "adapt"):
+        return
+    module, modes = learner.module, {layer: layer.training for layer in learner.module.modules()}
+    with own_randomness():
+        batch = data.train.fetch(np.arange(rows := min(FEW_ROWS, data.train.rows)), seed=0)
+        data.rewind()
+    if config["batch"]["slicing"] == "step" and is_pair(batch) and not learner.task.takes_any_output:
+        return  # This spares a model that is to be sharded the copy of its weights.
+    state = TrackedState(learner.roots(), learner.untracked, module, precision.device)
+    saved = SavedState(module, state.snapshot(), [*module.parameters(), *module.buffers()])
+    try:
+        with torch.no_grad(), own_randomness(), SliceCalls(counts=False), default_group(None), precision.computing():
+            output, target = forward(learner.model.eval(), precision.prepare(batch))
+    except InputError:
+        raise
+    except Exception:  # It may need what a hook has yet to set up. A real fault is raised again by the first step.
+        return
+    finally:
+        saved.restore()
+        for layer, training in modes.items():
+            layer.training = training
+    learner.task.adapt(output, target, rows, data.has_targets)
 
 
 def described_base(model: Any) -> Config | None:

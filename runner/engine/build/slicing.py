@@ -14,6 +14,7 @@ from runner.config.batching import DEFAULT_SLICES, Batching
 from runner.contracts import Config, Recipe, Strategy
 from runner.engine.data.cutting import NotRows, find_cut
 from runner.engine.data.loader import Batches, Work
+from runner.engine.data.rows import arguments_for
 from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.datamodule import Loaded
 from runner.engine.lightning.hooks import TRANSFER_HOOKS, names_in, overrides
@@ -121,6 +122,8 @@ def doubt(contributor: Contributor, batches: Batches, source: Any, state: Tracke
         return "training_step does not return a loss_weight"
     if not is_lightning and _has_own_collate(batches.split.dataset, source):
         return "the data has its own collate function, which may pad or mix a batch's rows"
+    if not is_lightning and getattr(learner.task, "takes_models_loss", False):
+        return "the model returns its own loss"
     is_built_in = not has_own_model(learner)
     if not is_lightning and is_built_in and getattr(learner.task, "is_sum_over_rows", True):
         return None
@@ -128,7 +131,7 @@ def doubt(contributor: Contributor, batches: Batches, source: Any, state: Tracke
     try:
         with dry_run(contributor, state.snapshot()), contributor.precision.computing():
             batch = contributor.precision.prepare(batches.split.fetch(rows, seed=0))
-            if not is_built_in and (obstacle := model_obstacle(learner.model, batch[0])):
+            if not is_built_in and (obstacle := model_obstacle(learner.model, batch)):
                 return f"the model {obstacle}"
             if not is_lightning and getattr(learner.task, "is_sum_over_rows", True):
                 return None
@@ -151,13 +154,13 @@ def has_own_model(learner: Learner) -> bool:
 def later_obstacle(contributor: Contributor, batches: Batches, work: Work) -> str | None:
     """For a run that `auto` has put on `step`. Neither a callback's hooks nor divergence shows that rows are mixed."""
     with own_randomness(), contributor.precision.computing():
-        inputs = replace_tensors(batches.whole(work)[0], lambda one: one[:PROBED_ROWS] if one.ndim else one)
-        obstacle = model_obstacle(contributor.learner.model, contributor.precision.prepare(inputs))
+        batch = replace_tensors(batches.whole(work), lambda one: one[:PROBED_ROWS] if one.ndim else one)
+        obstacle = model_obstacle(contributor.learner.model, contributor.precision.prepare(batch))
     return None if obstacle in (HOOKS, NAN) else obstacle
 
 
-def model_obstacle(model: nn.Module, inputs: Any) -> str | None:
-    call = Call(model, model, [inputs], {})
+def model_obstacle(model: nn.Module, batch: Any) -> str | None:
+    call = Call(model, model, *arguments_for(model, batch))
     if not call.rows:
         return "takes no tensor that holds the rows"
     obstacle = probe(call, even_ranges(call.rows, 2)).obstacle if call.rows > 1 else None

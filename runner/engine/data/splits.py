@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
+from runner.engine.data.rows import has_target, input_and_target
 from runner.engine.data.streams import Stream
 from runner.engine.device.digests import digest
 from runner.engine.device.randomness import seed_all
@@ -154,6 +155,10 @@ class Split:
         still_working()
         return self.fetch(np.array([number]), derive(0, Purpose.DESCRIBE, number))
 
+    def pair(self, number: int) -> tuple[Any, Any]:
+        """That row's input and target."""
+        return input_and_target(self.row(number))
+
     @cached_property
     def hash(self) -> str:
         if hasattr(self.dataset, "content_hash"):
@@ -187,8 +192,8 @@ class Split:
 
     def largest_target(self) -> float:
         if self._fetch_rows is not None:
-            return max(self._fetch_rows(rows)[1].max().item() for rows in self._chunks())
-        return max(self.row(number)[1].max().item() for number in range(self.rows))
+            return max(input_and_target(self._fetch_rows(rows))[1].max().item() for rows in self._chunks())
+        return max(self.pair(number)[1].max().item() for number in range(self.rows))
 
     def _chunks(self) -> Iterator[Rows]:
         return (np.arange(part.start, part.stop) for part in even_ranges(self.rows, -(-self.rows // 1024)))
@@ -257,11 +262,11 @@ class Data:
 
     @cached_property
     def example(self) -> tuple[Any, Any]:
-        batch = self.train.row(0)
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
-            found = f"{len(batch)} parts" if isinstance(batch, list | tuple) else f"the type {type(batch).__name__}"
-            raise InputError(f"The data's rows have {found}. Make each row a pair (input, target).")
-        return batch[0], batch[1]
+        return self.train.pair(0)
+
+    @cached_property
+    def has_targets(self) -> bool:
+        return has_target(self.train.row(0))
 
     @property
     def input_shape(self) -> tuple[int, ...] | None:
@@ -276,7 +281,7 @@ class Data:
         if self._task:
             return self._task
         target = self.example[1]
-        if isinstance(target, Tensor) and target.is_floating_point():
+        if (isinstance(target, Tensor) and target.is_floating_point()) or not self.has_targets:
             return "regression"
         return "language_model" if self._has_tokens() else "classification"
 
@@ -285,7 +290,7 @@ class Data:
         is_numbers = all(isinstance(part, Tensor) and not part.is_floating_point() for part in self.example)
         if not is_numbers or len(shape := self.target_shape or ()) != 1 or shape != _row_shape(self.example[0]):
             return False
-        rows = [[part[0].long() for part in self.train.row(one)] for one in range(min(self.train.rows, SAMPLED_ROWS))]
+        rows = [[part[0].long() for part in self.train.pair(one)] for one in range(min(self.train.rows, SAMPLED_ROWS))]
         is_next = torch.cat([(targets[:-1] == inputs[1:])[targets[:-1] >= 0] for inputs, targets in rows])
         classes = getattr(self.train.dataset, "num_classes", None) or max(int(targets.max()) for _, targets in rows)
         return classes > MAX_TAGS or (len(is_next) >= SAMPLED_ROWS and bool(is_next.all()))

@@ -75,7 +75,7 @@ def _of_task(node: Config, task: Any) -> tuple[str, Any]:
     name = node["monitor"] if "/" in node["monitor"] else f"val/{node['monitor']}"
     metrics = task.metrics(getattr(task, "first_width", None) or task.num_outputs)
     split, key, *_ = name.split("/")
-    if node.get("metrics", {}).get(key, "") is None:  # The user has left that metric out.
+    if node.get("metrics", {}).get(key, "") is None or key in getattr(task, "unfit_metrics", ()):
         return "val/loss", None
     # A user's own loss may log values whose names we cannot know yet.
     unknown = key not in (*metrics, "loss") and node.get("loss", {}).get("_target_", "").startswith("torch.")

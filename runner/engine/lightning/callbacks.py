@@ -6,7 +6,7 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, callbacks
 
 from runner.contracts import Config
-from runner.engine.lightning.hooks import names_in
+from runner.engine.lightning.hooks import names_in, overrides
 from runner.errors import InputError
 from runner.internals.torch import BatchNorm
 
@@ -16,6 +16,26 @@ REFUSED = {
     callbacks.LearningRateFinder: "trains on the side, outside the plan. Sweep the rate with -m instead.",
     callbacks.OnExceptionCheckpoint: "would wait for replicas that have failed. A run keeps checkpoints of its own.",
 }
+# They would replace the weights that are to be evaluated, or write over the run's files.
+FOR_TRAINING = (
+    *(callbacks.Checkpoint, callbacks.EarlyStopping, callbacks.Timer, callbacks.BaseFinetuning),
+    *(callbacks.WeightAveraging, callbacks.StochasticWeightAveraging, callbacks.ModelPruning),
+)
+
+
+def serves_training(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, FOR_TRAINING)
+
+
+def keep_for_evaluation(callback: Any) -> bool:
+    """Whether it has a hook for validation or tests. An evaluation is a fit of no steps, whose end it must not see."""
+    hooks = [name for name in dir(Callback) if name.startswith(("on_validation_", "on_test_"))]
+    if serves_training(type(callback)) or not any(
+        n in vars(callback) or overrides(callback, n, Callback) for n in hooks
+    ):
+        return False
+    callback.on_fit_end = lambda *_: None
+    return True
 
 
 def refuse_unservable(named: Mapping[str, Any]) -> None:

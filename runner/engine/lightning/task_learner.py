@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from runner.contracts import Measure, Task
+from runner.engine.data.rows import forward
 from runner.engine.device.determinism import kernels
 from runner.engine.device.randomness import own_randomness
 from runner.engine.evaluation.joining import in_order
@@ -32,11 +33,19 @@ class TaskModule(pl.LightningModule):
         self.task = task
         self._make_optimizers = optimizers
 
-    def forward(self, inputs: Any) -> Any:
-        return self.model(inputs)
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.model(*inputs, **named)
+
+    def measure(self, output: Any, target: Any, rows: int) -> Measure:
+        task: Any = self.task
+        return (
+            task.models_loss(output, rows)
+            if getattr(task, "takes_models_loss", False)
+            else task.measure(output, target)
+        )
 
     def training_step(self, batch: Any, *_: Any) -> Tensor:
-        measure = self.task.measure(self.model(batch[0]), batch[1])
+        measure = self.measure(*forward(self.model, batch), rows=1)
         return measure.loss / measure.weight
 
     validation_step = test_step = training_step
@@ -47,7 +56,7 @@ class TaskModule(pl.LightningModule):
 
 class TaskLearner:
     def __init__(self, model: nn.Module, task: Task, optimizers: Callable[[nn.Module], Any]) -> None:
-        self.module: pl.LightningModule = TaskModule(model, task, optimizers)
+        self.module = TaskModule(model, task, optimizers)
         self.model, self.task, self.summed = model, task, task.summed
         self.has_hooks = self.keeps_outputs = self.evaluates_in_order = False
         self._measured: Measure | None = None
@@ -80,8 +89,7 @@ class TaskLearner:
         """A task gathers nothing from step to step."""
 
     def measure(self, batch: Any, index: int, rows: int) -> Measure:
-        inputs, target = batch
-        return self.task.measure(self.model(inputs), target)
+        return self.module.measure(*forward(self.model, batch), rows)
 
     def run_whole(self, batch: Any, index: int, rows: int) -> tuple[Tensor, Measure]:
         measure = self.measure(batch, index, rows)
@@ -90,9 +98,8 @@ class TaskLearner:
         return measure.loss if self.summed else measure.loss / measure.weight, measure
 
     def evaluate(self, batch: Any, index: int, rows: int, split: str) -> Measure:
-        inputs, target = batch
-        output = self.model(inputs)
-        measure = self._measured = self.task.measure(output, target)
+        output, target = forward(self.model, batch)
+        measure = self._measured = self.module.measure(output, target, rows)
         width, calls = self._update_metrics(output, target)
         return measure if width is None else measure._replace(extra={**measure.extra, "calls": calls, "width": width})
 
@@ -137,8 +144,7 @@ class TaskLearner:
         return scores
 
     def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]:
-        inputs, target = batch
-        return self.task.predict(self.model(inputs), target)
+        return self.task.predict(*forward(self.model, batch))
 
     def roots(self) -> Mapping[str, Any]:
         return {"model": self.model, "task": self.task}

@@ -13,12 +13,14 @@ from hydra.utils import get_object
 from runner.comm.channel import LONGEST_LINE
 from runner.engine.device.capture import prevent_capture
 from runner.engine.device.randomness import own_randomness
+from runner.engine.lightning.logging.images import ImageClient
 from runner.engine.step import logger_calls
 from runner.errors import InputError
 from runner.runtime.process import Process
 
 # The text is quoted once more on its way, which at worst doubles it.
 LONGEST_MESSAGE = LONGEST_LINE // 2 - 1024
+NO_LOGGER = "this run's logger takes no such calls. Set logger=wandb or logger=tensorboard."
 
 
 class Unreadable(InputError, AttributeError):
@@ -72,12 +74,12 @@ class Link:
     def _call(self, path: Sequence[str], arguments: Sequence[Any], named: dict[str, Any]) -> None:
         if not self.counts:
             return
-        if not self.described:
-            return self.drop(path, "this run's logger takes no such calls. Set logger=wandb or logger=tensorboard.")
+        if self._process.assignment.mode.evaluates:
+            return self.drop(path, "evaluate has no logger, and leaves the run's folder as it is.")
         try:
             with own_randomness():  # The other processes skip this call.
                 if (method := reduce(lambda owner, name: getattr(owner, name, None), path, self._client)) is None:
-                    return self.drop(path, "this run's logger has no such method.")
+                    return self.drop(path, "this run's logger has no such method." if self.described else NO_LOGGER)
                 method(*arguments, **named)
         except Exception as error:
             self.drop(path, f"{type(error).__name__}: {error}")
@@ -89,7 +91,8 @@ class Link:
 
     @cached_property
     def _client(self) -> Any:
-        assert self.described
+        if not self.described:
+            return ImageClient(self.send, lambda path: self.drop(path, NO_LOGGER))
         return get_object(self.described.target)(self)
 
 
