@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from runner.config.schema import Count, Fraction, Natural, Schema, Text
+from runner.config.schema import Count, Fraction, Natural, Node, Schema, Text
 from runner.contracts import Config
 from runner.errors import InputError
 
@@ -20,6 +20,9 @@ class ImageFolder(FromFiles, Folded):
     paths = ("path",)
     layout = (*paths, *FromFiles.layout)
     path: Text | None
+    labels: Text | Annotated[list[Text], Field(min_length=1)] | Literal[False] | None = None
+    target: Text | None = None
+    transform: list[Node] | Node | None = None
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None
     channels: Literal[1, 3] | None
     val_size: Fraction

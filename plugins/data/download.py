@@ -1,8 +1,10 @@
 """Downloading a published file once per host."""
 
 import hashlib
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -38,6 +40,35 @@ def download(path: Path, mirrors: Sequence[str], md5: str) -> None:
         raise InputError("\n".join([f"{path.name} could not be downloaded:", *faults, remedy]))
     finally:
         lock.release()
+
+
+@contextmanager
+def growth_shown(label: str, *folders: Path) -> Iterator[None]:
+    """Report progress while a library's cache grows, whoever fills it. A stalled download still times out."""
+    finished = threading.Event()
+
+    def size() -> int:
+        total = 0
+        for folder in folders:
+            with suppress(OSError):  # A finished file is renamed.
+                for file in folder.rglob("*"):
+                    total += file.stat().st_size
+        return total
+
+    def watch(before: int) -> None:
+        while not finished.wait(0.5):
+            if (now := size()) != before:
+                progress.report(label, now, None)
+                before = now
+
+    watcher = threading.Thread(target=watch, args=(size(),), daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join(5)
+        progress.still_working()
 
 
 def _acquire(lock: FileLock) -> FileLock:

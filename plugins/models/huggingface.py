@@ -1,11 +1,10 @@
-"""A pretrained model from the Hugging Face Hub or a folder, as a text classifier or a causal language model."""
+"""A pretrained model from the Hugging Face Hub or a folder, as a classifier or a causal language model."""
 
 import json
 import math
 import sys
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,19 +23,22 @@ from ..data.embedding import check_embedded
 from ..tasks.language_model import LanguageModel, RoutedLogits
 from .frozen_base import FrozenBase
 from .heads import add_stop_tokens, name_outputs, rescale_output
+from .images import ImageProcessor, adapted_layers, check_input, image_processor, whole_layers
 from .inputs import Shape
+from .loading import is_folder, load, source
 from .lora import merged, with_adapter
 
 UNLIMITED = 2**31
 PADDED_TO = 16
 NEEDS_TEXT = (
     "model=huggingface reads text, and the data's rows hold none.\n"
-    "Set data=text or data=conversations with task=language_model, or data=table with a column of text."
+    "Set data=text or data=conversations with task=language_model, or data=table with a column of text. "
+    "For images, choose a model such as microsoft/resnet-18."
 )
 
 
 class HuggingFace(nn.Module):
-    """Returns logits, for rows of token numbers (a language model) or for a list of strings (a classifier)."""
+    """Returns logits, for rows of token numbers (a language model), or for a list of strings or images (a classifier)."""
 
     loads_without_task = True
 
@@ -53,17 +55,24 @@ class HuggingFace(nn.Module):
         balancing_loss: bool = False,
     ) -> None:
         super().__init__()
-        rows_are_tensors = input_shape is not None
-        self.causal = rows_are_tensors if configured_task is None else isinstance(configured_task, LanguageModel)
-        if rows_are_tensors != self.causal:  # A language model reads token numbers, and a classifier strings.
-            raise InputError(NEEDS_TEXT)
-        self.tokenizer = self.offer_tokenizer({"name": name, "revision": revision})
-        kind = "AutoModelForCausalLM" if self.causal else "AutoModelForSequenceClassification"
+        node = {"name": name, "revision": revision}
+        self.images = images = self.offer_image_processor(node)
+        has_tokens = input_shape is not None and not images
+        self.causal = has_tokens if configured_task is None or images else isinstance(configured_task, LanguageModel)
+        if has_tokens != self.causal:
+            raise InputError(NEEDS_TEXT)  # A language model reads token numbers, and a classifier strings.
+        self.tokenizer: Any = None if images else self.offer_tokenizer(node)
+        kind = "AutoModelFor" + (
+            "ImageClassification" if images else "CausalLM" if self.causal else "SequenceClassification"
+        )
         head = {} if self.causal else {"num_labels": num_outputs, "ignore_mismatched_sizes": True}
         # Left alone, the weights would keep the type they were saved in, whatever trainer.precision says.
-        self.network, loading = _load(kind, name, revision, dtype=torch.float32, output_loading_info=True, **head)
+        self.network, loading = load(kind, name, revision, dtype=torch.float32, output_loading_info=True, **head)
         new_weights = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
-        if self.causal:
+        if images:
+            check_input(self.network, name, input_shape)
+            images.resize(input_shape and input_shape[1:])
+        elif self.causal:
             _check_causal(self.network, name)
         else:
             if self.tokenizer.pad_token is None:
@@ -76,15 +85,15 @@ class HuggingFace(nn.Module):
             configured_task.add_balancing_loss(_balancing_loss(self.network, name))
             self._returns_routing = True
 
-        limit = min(UNLIMITED, self.tokenizer.model_max_length)
-        key, asked = ("data.context", input_shape[0]) if input_shape else ("model.max_tokens", max_tokens or limit)
-        if asked > limit:
-            raise InputError(f"{key}={asked} is more than model.name={name} can read. Set {key}={limit} or less.")
-        self.max_tokens = asked
+        self.max_tokens = 0 if images else self._tokens_to_read(name, input_shape, max_tokens)
         self.adapted = bool(lora and lora["r"])
         self._base = self._described(name, revision, new_weights)
         if lora and self.adapted:
-            self.network = with_adapter(self.network, lora, new_weights, self.causal, self._base["revision"])
+            task, whole = "CAUSAL_LM" if self.causal else "SEQ_CLS", set[str]()
+            if images:
+                lora = lora | {"target_modules": lora["target_modules"] or adapted_layers(self.network)}
+                task, whole = "", whole_layers(self.network)
+            self.network = with_adapter(self.network, lora, new_weights, task, self._base["revision"], whole)
         elif lora and lora["target_modules"]:
             progress.warn("model.lora.target_modules has no effect while model.lora.r=0: all weights train.")
         # Before model.freeze, since a frozen new head is no part of the base, and must be stored.
@@ -92,15 +101,27 @@ class HuggingFace(nn.Module):
         self._freeze(freeze)
         self.train()  # from_pretrained leaves dropout off.
 
+    def _tokens_to_read(self, name: str, input_shape: Shape, max_tokens: int | None) -> int:
+        limit = min(UNLIMITED, self.tokenizer.model_max_length)
+        key, asked = ("data.context", input_shape[0]) if input_shape else ("model.max_tokens", max_tokens or limit)
+        if asked > limit:
+            raise InputError(f"{key}={asked} is more than model.name={name} can read. Set {key}={limit} or less.")
+        return asked
+
+    @classmethod
+    def offer_image_processor(cls, node: Config) -> ImageProcessor | None:
+        """If there is one, the data gets it in place of a tokenizer."""
+        return image_processor(node["name"], node.get("revision"))
+
     @classmethod
     def offer_tokenizer(cls, node: Config) -> Any:
         """The engine hands it to the data, which is built before the model."""
-        tokenizer = _load("AutoTokenizer", node["name"], node.get("revision"))
+        tokenizer = load("AutoTokenizer", node["name"], node.get("revision"))
         # For a folder without the tokenizer's files, transformers makes one that knows no word.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"model.name={node['name']} has no tokenizer. Save it there with save_pretrained.")
         # Many a tokenizer does not know how much its model reads, and the data cuts its rows by this.
-        config = _load("AutoConfig", node["name"], node.get("revision")).get_text_config()
+        config = load("AutoConfig", node["name"], node.get("revision")).get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or math.inf
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
         tokenizer.embedding_rows = getattr(config, "vocab_size", None)
@@ -123,13 +144,15 @@ class HuggingFace(nn.Module):
             self.tokenizer.chat_template = template
         stops = export.encoding.get("stop_tokens", ())
         has_new_stops = self.causal and add_stop_tokens(self.network.generation_config, self.tokenizer, stops)
-        if not self.causal:
+        if self.images:
+            name_outputs(config, export.class_names, export.task == "regression")
+        elif not self.causal:
             self.tokenizer.model_max_length = self.max_tokens
             name_outputs(config, export.class_names, export.task == "regression")
             units = export.units
             if units and rescale_output(self.network, partial(self, ["a"]), units["mean"], units["scale"]):
                 units.clear()
-        self.tokenizer.save_pretrained(export.folder)
+        (self.images or self.tokenizer).save_pretrained(export.folder)
         if not self._frozen_base or export.merge:
             (merged(self.network) if self.adapted else self.network).save_pretrained(export.folder)
             return "a transformers model"
@@ -149,6 +172,8 @@ class HuggingFace(nn.Module):
         return written
 
     def forward(self, inputs: Tensor | Sequence[str] | Mapping[str, Tensor], generation_cache: Any = None) -> Any:
+        if self.images:
+            return self.network(pixel_values=inputs).logits
         if generation_cache is not None:
             return self._last_logits(inputs, generation_cache)
         if self.causal:
@@ -177,6 +202,8 @@ class HuggingFace(nn.Module):
 
     def input_encoder(self) -> Callable[[Any], dict[str, Tensor]] | None:
         """On a GPU the engine applies this as it fetches a slice, so that a CUDA graph can serve the forward pass."""
+        if self.images:
+            return None
         # Padding on the left would move the tokens to other positions.
         may_pad = self.max_tokens % PADDED_TO == 0 and self.tokenizer.padding_side == "right"
         return None if self.causal else partial(self._tokenize, multiple=PADDED_TO if may_pad else None)
@@ -193,15 +220,16 @@ class HuggingFace(nn.Module):
         return dict(tokens)
 
     def _described(self, name: str, revision: str | None, new_weights: Collection[str]) -> Config:
-        """The hash covers the pretrained weights, the config and the vocabulary, wherever they lie."""
+        """The hash covers the pretrained weights, the config and the vocabulary or preprocessing, wherever they lie."""
         from transformers.utils import CONFIG_NAME, cached_file
 
-        file = Path(str(cached_file(_source(name), CONFIG_NAME, revision=revision)))
+        file = Path(str(cached_file(source(name), CONFIG_NAME, revision=revision)))
         config = {**json.loads(file.read_bytes()), "transformers_version": None}
         weights = {key: weight for key, weight in self.network.named_parameters() if key not in new_weights}
-        parts = [sorted(weights.items()), json.dumps([config, self.tokenizer.get_vocab()], sort_keys=True)]
+        reading = self.images.settings if self.images else self.tokenizer.get_vocab()
+        parts = [sorted(weights.items()), json.dumps([config, reading], sort_keys=True)]
         # Hugging Face's cache names a model's folder by its commit.
-        return {"name": name, "revision": None if _is_folder(name) else file.parent.name, "hash": digest(parts)}
+        return {"name": name, "revision": None if is_folder(name) else file.parent.name, "hash": digest(parts)}
 
     def _freeze(self, names: Sequence[str]) -> None:
         parts = dict((self.network.get_base_model() if self.adapted else self.network).named_modules())
@@ -225,75 +253,6 @@ def _balancing_loss(network: Any, name: str) -> Callable[[Sequence[Tensor], Tens
             "To train without it, set model.balancing_loss=false."
         ) from error
     return lambda layers, mask: weight * function(layers, experts, chosen, mask)
-
-
-def _is_folder(name: str) -> bool:
-    return Path(name).expanduser().is_dir()
-
-
-def _source(name: str) -> str:
-    return str(Path(name).expanduser().absolute()) if _is_folder(name) else name
-
-
-def _load(kind: str, name: str, revision: str | None, **settings: Any) -> Any:
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"model=huggingface needs {error.name}. In Lockstep's folder, run: pip install '.[huggingface]'"
-        ) from error
-    transformers.logging.disable_progress_bar()  # Each replica would draw its own.
-    folder = Path(name).expanduser()
-    if not folder.is_dir() and (folder.exists() or name.startswith(("/", ".", "~"))):
-        raise InputError(f"model.name={name} is no folder. Name one that save_pretrained wrote, or a model on the Hub.")
-    if folder.is_dir() and revision:
-        raise InputError(f"model.name={name} is a folder, which has no model.revision={revision}. Set that to null.")
-    settings |= {"revision": revision, "trust_remote_code": False}
-    verbosity = transformers.logging.get_verbosity()
-    try:
-        if progress.process is None:  # It would call a new head untrained, just before the trained one is loaded.
-            transformers.logging.set_verbosity_error()
-        with _download_shown(name):
-            return getattr(transformers, kind).from_pretrained(_source(name), **settings)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        remedy = "Check the name and the connection, or name a folder that save_pretrained wrote."
-        if "Unrecognized configuration class" in cause:
-            remedy = "Choose a model for this task, such as distilbert/distilgpt2."
-        at = f" at model.revision={revision}" if revision else ""
-        raise InputError(f"model.name={name} cannot be loaded{at}: {cause}\n{remedy}") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def _download_shown(name: str) -> Iterator[None]:
-    """Report progress while the model's cache grows, whoever downloads it. A stalled download still times out."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    blobs, finished = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs"), threading.Event()
-
-    def size() -> int:
-        total = 0
-        with suppress(OSError):  # A finished file is renamed.
-            for file in blobs.iterdir():
-                total += file.stat().st_size
-        return total
-
-    def watch(before: int) -> None:
-        while not finished.wait(0.5):
-            if (now := size()) != before:
-                progress.report(name, now, None)
-                before = now
-
-    watcher = threading.Thread(target=watch, args=(size(),), daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        watcher.join(5)
-        progress.still_working()
 
 
 @torch.no_grad()

@@ -16,13 +16,16 @@ from runner.errors import InputError, suggest
 HEADS = {"classifier", "pre_classifier", "score"}
 
 
-def with_adapter(network: Any, lora: Config, new_weights: Collection[str], causal: bool, revision: str | None) -> Any:
-    """Only the adapter trains, with a classifier's head and the layers of `new_weights`, which were drawn at random."""
+def with_adapter(
+    network: Any, lora: Config, new_weights: Collection[str], task: str, revision: str | None, whole: set[str]
+) -> Any:
+    """Only the adapter trains, with a classifier's head, the `whole` layers and those of `new_weights`."""
     import peft
 
-    new_layers = {name.rpartition(".")[0] for name in new_weights if causal or not HEADS & set(name.split("."))}
+    causal = task == "CAUSAL_LM"
+    new_layers = whole | {name.rpartition(".")[0] for name in new_weights if causal or not HEADS & set(name.split("."))}
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM" if causal else "SEQ_CLS",
+        task_type=task or None,
         r=lora["r"],
         lora_alpha=int(lora["alpha"]) if lora["alpha"] % 1 == 0 else lora["alpha"],  # peft declares it an int.
         lora_dropout=lora["dropout"],

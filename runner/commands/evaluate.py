@@ -96,7 +96,7 @@ def _saved_encoding(stored: StoredRun, config: Config, overrides: Sequence[str],
     path = stored.path / ENCODING
     if config["data"].get("_target_") != stored.config["data"].get("_target_"):
         return {}
-    if not path.exists() and "target" not in config["data"]:
+    if not path.exists() and config["data"].get("target") is None:
         return {}
     try:
         encoding = json.loads(path.read_text(encoding="utf-8"))

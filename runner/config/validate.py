@@ -21,7 +21,7 @@ from runner.errors import InputError, suggest
 from runner.text import shown
 
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
-FOLDED_DATA = "data=table, image_folder, conversations, digits, mnist and fashion_mnist"
+FOLDED_DATA = "data=table, image_folder, conversations, datasets, digits, mnist and fashion_mnist"
 SPELT_VALUE = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|true|false|null|\[.*\]", re.IGNORECASE)
 UNQUOTE = "Write it without quotes, or if it comes from ${oc.env:…}, put ${oc.decode:…} around that."
 

@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from runner.contracts import Config
 from runner.engine import Splits
 from runner.errors import InputError
+from runner.text import counted
 
 from ..copies import deal_together, keys_of, leaked_rows, originals
 from ..file_names import first_few
 from ..folds import Fold, chosen_fold
 from ..releases import EARLIER
 from .decoding import Header, read_header, value_range
-from .listing import Labelled, draw_splits, find_images
+from .labels import labelled_by_tables
+from .listing import SUFFIXES, Labelled, all_images, draw_splits, find_images
+from .preprocessing import Pretrained, Standardising
 from .rows import Images
+from .transforms import Transform
 
 LONGEST_DEFAULT_SIDE = 64
 
@@ -36,18 +41,31 @@ def image_folder(
     fold: int | None = None,
     allow_leakage: bool = False,
     read_as_release: str | None = None,
+    labels: str | Sequence[str] | bool | None = None,
+    target: str | None = None,
+    transform: Config | Sequence[Config] | None = None,
+    image_processor: Any = None,
+    listed: Mapping[str, list[Labelled]] | None = None,
 ) -> Splits:
-    """The encoding holds "classes", "shape" as (channels, height, width), and each channel's "mean" and "deviation"."""
+    """The encoding holds "classes", "shape" as (channels, height, width), and each channel's "mean" and "deviation".
+
+    A pretrained model's `image_processor` takes the place of those two. Images that are `listed` need no folder.
+    """
     if path is None:
         raise InputError("data=image_folder needs data.path. Set it to a folder that holds one folder per class.")
-    root = Path(path).expanduser()
-    if not root.is_dir():
-        raise InputError(f"data.path={path} is no folder. Name one that holds a folder of images for each class.")
-    splits, skipped = find_images(root)
+    root, as_released = Path(path).expanduser(), read_as_release in EARLIER
     chosen = None if new_rows else chosen_fold(folds, fold, split_seed)
-    as_released = read_as_release in EARLIER
-    headers = {image: read_header(image.file) for images in splits.values() for image in images}
     notes = [str(chosen)] if chosen else []
+    tables = [labels] if isinstance(labels, str) else labels if isinstance(labels, Sequence) else None
+    if labels is False or (labels is None and as_released and not new_rows):
+        tables = []
+    if listed is not None:
+        splits = dict(listed)
+    elif new_rows and encoding:
+        root, splits = _new_images(root, tables, target, encoding["classes"], notes)
+    else:
+        splits = _found_images(root, tables, target, as_released, notes)
+    headers = {image: read_header(image.file) for images in splits.values() for image in images}
     if new_rows:
         splits = {"test": list(headers)}
     elif "train" not in splits:
@@ -58,29 +76,74 @@ def image_folder(
         )
     else:
         shares = {name: share for name, share in (("test", test_size), ("val", val_size)) if name not in splits}
+        if sum(shares.values()) >= 1:
+            raise InputError("data.val_size and data.test_size are shares, and leave no training images. Lower them.")
         splits |= _dealt(splits, None if allow_leakage or as_released else headers, shares, split_seed, chosen, notes)
 
     labelled = splits["train"] + splits["val"] if chosen else splits.get("train", [])  # A fold may take a whole class.
     fitted = dict(encoding or {"classes": _classes(labelled)})
+    if image_processor:
+        image_processor.resize(size)
+        fitted["shape"] = image_processor.shape
+        if channels not in (None, fitted["shape"][0]):
+            raise InputError(f"data.channels={channels}, and the model reads {fitted['shape'][0]}. Leave it unset.")
     if encoding is None:
-        fitted["shape"] = _shape([headers[image] for image in splits["train"]], size, channels)
+        fitted.setdefault("shape", _shape([headers[image] for image in splits["train"]], size, channels))
         if not as_released and (limits := value_range(headers.values())):
             fitted["range"] = limits
             notes.append(f"values from {limits[0]:g} to {limits[1]:g} are read as black to white")
-    _refuse_new_classes(splits, fitted["classes"])
-    datasets = {name: Images(name, images, fitted, as_released) for name, images in splits.items() if images}
+    if not new_rows:
+        _refuse_new_classes(splits, fitted["classes"])
+    steps = Transform(transform) if transform and not new_rows else None
+    made = Pretrained(fitted, image_processor) if image_processor else Standardising(fitted, as_released)
+    datasets = {name: Images(name, root, images, fitted, made) for name, images in splits.items() if images}
     if new_rows:
         datasets["train"] = datasets["test"]  # The model's sizes are read from it.
     else:
-        datasets["train"].shift, datasets["train"].flip = shift, flip
-    if encoding is None:
+        datasets["train"].shift, datasets["train"].flip, datasets["train"].transform = shift, flip, steps
+    if encoding is None and not image_processor:
         fitted |= datasets["train"].moments()  # In place, so that every split sees them.
 
-    notes.insert(0, _describe(fitted, list(headers.values())))
-    if skipped:
-        names = first_few([str(file.relative_to(root)) for file in skipped])
-        notes.append(f"not read, being hidden, empty, no image or in no class folder: {names}")
+    notes.insert(0, _describe(fitted, list(headers.values())) + " by the model's preprocessing" * bool(image_processor))
     return Splits(datasets, task="classification", notes=notes, class_names=fitted["classes"], encoding=fitted)
+
+
+def _found_images(
+    root: Path, tables: Sequence[str] | None, target: str | None, as_released: bool, notes: list[str]
+) -> dict[str, list[Labelled]]:
+    if not root.is_dir():
+        raise InputError(f"data.path={root} is no folder. Name one that holds a folder of images for each class.")
+    images = [] if tables == [] else all_images(root)
+    if splits := labelled_by_tables(root, images, tables, target, False, notes):
+        skipped = sorted(set(images) - {image.file for some in splits.values() for image in some})
+        cause = f"{counted(len(skipped), 'image')} not read, having no label"
+    elif target is not None:
+        raise InputError(f"data.target={target} needs a table that names the images. Set data.labels to one.")
+    else:
+        splits, skipped = find_images(root, as_released)
+        cause = "not read, being hidden, empty, no image or in no class folder"
+    if skipped:
+        notes.append(f"{cause}: {first_few([str(file.relative_to(root)) for file in skipped])}")
+    return splits
+
+
+def _new_images(
+    path: Path, tables: Sequence[str] | None, target: str | None, classes: Sequence[str], notes: list[str]
+) -> tuple[Path, dict[str, list[Labelled]]]:
+    """All under `path`, with the folder that their names start from. A table or a folder's name may give a label."""
+    root = path.parent if path.is_file() else path
+    if not (files := [path] if path.is_file() else all_images(root)):
+        raise InputError(f"data.path={path} has no images. They end in {' '.join(sorted(SUFFIXES))}.")
+    # The run's own tables would give the training images' labels to any new ones of the same names.
+    listed = None if tables == [] or path.is_file() else labelled_by_tables(root, files, None, target, True, [])
+    labels, known = dict(image for some in (listed or {}).values() for image in some), set(classes)
+    for file in () if listed else files:
+        folders = file.relative_to(root).parts[:-1]
+        labels[file] = next((name for name in folders if name in known), "")
+    images = [Labelled(file, labels.get(file, "")) for file in files]
+    if 0 < (unscored := sum(image.label not in known for image in images)) < len(images):
+        notes.append(f"{path.name}: {counted(unscored, 'image')} of no trained class, predicted but not scored")
+    return root, {"test": images}
 
 
 def _dealt(
@@ -139,7 +202,7 @@ def _refuse_new_classes(splits: Mapping[str, Sequence[Labelled]], classes: Seque
             if label not in known:
                 raise InputError(
                     f"{file} is a {name} image of the class {label}, which no training image has.\n"
-                    "Rename its folder to that of a trained class, or move it away."
+                    "Give it a trained class, or move it away."
                 )
 
 

@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,8 @@ from xxhash import xxh3_64_intdigest
 
 from runner.errors import InputError
 from runner.progress import still_working
+
+from .listing import File
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 GREY_MODES = ("1", "L", "LA", "I", "F")
@@ -36,7 +37,7 @@ class Header(NamedTuple):
     """For values of no fixed depth: the least, the greatest, and the one that usually means white."""
 
 
-def read_header(file: Path) -> Header:
+def read_header(file: File) -> Header:
     with _opened(file) as image:
         # PNG's own getexif decodes the whole image, and Pillow turns a TIFF by itself.
         turned = image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in SIDEWAYS
@@ -60,30 +61,51 @@ def value_range(headers: Iterable[Header]) -> list[float] | None:
     return None if is_usual or low == high else [low, high]
 
 
-def read_pixels(file: Path, encoding: Mapping[str, Any], as_released: bool = False) -> NDArray[np.uint16]:
+def read_pixels(file: File, encoding: Mapping[str, Any], as_released: bool = False) -> NDArray[np.uint16]:
     """(channels, height, width) in 16 bits, so that deep images lose nothing."""
-    channels, height, width = encoding["shape"]
     with _opened(file) as image:
-        low_bytes = None if as_released else _low_bytes_mode(image)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):  # Pillow's convert would clip these at 255.
-            bands, gain = [_measured(file, image, encoding.get("range"))] * channels, WHITE // _usual_white(image)
-        elif low_bytes:
-            bands, gain = _deep_colours(file, image, low_bytes, channels), 1
-        else:
-            if image.has_transparency_data:
-                ground = Image.new("L", image.size, 255 if as_released else _ground(image))
-                image = Image.alpha_composite(ground.convert("RGBA"), image.convert("RGBA"))
-            bands, gain = list(image.convert("L" if channels == 1 else "RGB").split()), WHITE // 255
-        planes = [np.asarray(band.resize((width, height), Image.Resampling.BILINEAR), np.float32) for band in bands]
+        return resized(*_bands(file, image, encoding, as_released), encoding["shape"])
+
+
+def read_image(file: File, encoding: Mapping[str, Any]) -> Image.Image:
+    """Upright, opaque and of its own size. Its mode is L or RGB, or I;16 for deep grey."""
+    with _opened(file) as image:
+        is_grey = image.mode.startswith(("I", "F"))
+        bands, gain = _bands(file, image, encoding, as_released=False)
+    if bands[0].mode != "L":
+        deep = resized(bands, gain, (len(bands), bands[0].height, bands[0].width))
+        if is_grey or len(bands) == 1:
+            return Image.fromarray(deep[0])
+        bands = list(map(Image.fromarray, (deep / (WHITE // 255)).round().astype(np.uint8)))
+    return Image.merge("L" if len(bands) == 1 else "RGB", bands)
+
+
+def resized(bands: Sequence[Image.Image], gain: int, shape: Sequence[int]) -> NDArray[np.uint16]:
+    planes = [np.asarray(band.resize((shape[2], shape[1]), Image.Resampling.BILINEAR), np.float32) for band in bands]
     return (np.stack(planes) * gain).round().clip(0, WHITE).astype(np.uint16)
+
+
+def _bands(
+    file: File, image: Image.Image, encoding: Mapping[str, Any], as_released: bool
+) -> tuple[list[Image.Image], int]:
+    """With the factor that takes them to 16 bits."""
+    channels, low_bytes = encoding["shape"][0], None if as_released else _low_bytes_mode(image)
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow's convert would clip these at 255.
+        return [_measured(file, image, encoding.get("range"))] * channels, WHITE // _usual_white(image)
+    if low_bytes:
+        return _deep_colours(file, image, low_bytes, channels), 1
+    if image.has_transparency_data:
+        ground = Image.new("L", image.size, 255 if as_released else _ground(image))
+        image = Image.alpha_composite(ground.convert("RGBA"), image.convert("RGBA"))
+    return list(image.convert("L" if channels == 1 else "RGB").split()), WHITE // 255
 
 
 def _usual_white(image: Image.Image) -> int:
     return 1 if image.mode == "F" else WHITE
 
 
-def _measured(file: Path, image: Image.Image, limits: Sequence[float] | None) -> Image.Image:
+def _measured(file: File, image: Image.Image, limits: Sequence[float] | None) -> Image.Image:
     """From 0 to the usual white. A value that is no number is black."""
     values, white = np.asarray(image, np.float32), _usual_white(image)
     if limits:
@@ -110,7 +132,7 @@ def _low_bytes_mode(image: Any) -> str | None:
     return None
 
 
-def _deep_colours(file: Path, high: Image.Image, low_bytes: str, channels: int) -> list[Image.Image]:
+def _deep_colours(file: File, high: Image.Image, low_bytes: str, channels: int) -> list[Image.Image]:
     low: Any
     with _opened(file) as low:
         low.tile = [
@@ -130,17 +152,21 @@ def _deep_colours(file: Path, high: Image.Image, low_bytes: str, channels: int) 
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
+def _opened(file: File) -> Iterator[Image.Image]:
     still_working()
     too_large = f"{file} has more than the limit of {MOST_PIXELS:,} pixels. Scale it down, or move it away."
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our own limit is lower.
-            with Image.open(file, formats=FORMATS) as image:
+            with file.open("rb") as content, Image.open(content, formats=FORMATS) as image:
                 if image.width * image.height > MOST_PIXELS:
                     raise InputError(too_large)
                 yield image
     except Image.DecompressionBombError as error:
         raise InputError(too_large) from error
+    except Image.UnidentifiedImageError as error:
+        raise InputError(
+            f"{file} cannot be read as an image of a known format.\nReplace it, or move it away."
+        ) from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise InputError(f"{file} cannot be read as an image: {error}.\nReplace it, or move it away.") from error

@@ -1,9 +1,10 @@
 """Finding the images of data=image_folder, and dealing them to splits. No file is opened."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,30 @@ from runner.progress import still_working
 from ..file_names import SPLIT_FOLDERS
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"}
+SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|valid|validation|test)(?:ing)?(?![a-z])")
+
+File = Any
+"""A Path, or what has its `open` and `read_bytes`."""
 
 
 class Labelled(NamedTuple):
-    file: Path
+    file: File
     label: str
+    """Empty for none."""
 
 
-def find_images(root: Path) -> tuple[dict[str, list[Labelled]], list[Path]]:
+def split_named(name: str) -> str | None:
+    """Such as that of test_images, or of trainLabels.csv."""
+    words = SPLIT_WORD.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return SPLIT_FOLDERS[words[0]] if words else None
+
+
+def all_images(root: Path) -> list[Path]:
+    """At any depth, in the order of their paths."""
+    return list(_images(root, []))
+
+
+def find_images(root: Path, as_released: bool = False) -> tuple[dict[str, list[Labelled]], list[Path]]:
     """Each split's images in the order of their names, and what is not read. Without split folders, all is train."""
     skipped: list[Path] = []
     folders = _folders(root, skipped)
@@ -38,10 +55,12 @@ def find_images(root: Path) -> tuple[dict[str, list[Labelled]], list[Path]]:
         for folder in classes:
             for file in _images(folder, skipped):
                 found.setdefault(split, []).append(Labelled(file, folder.name))
-    if not found:
+    labels = {image.label for images in found.values() for image in images}
+    if not found or (not as_released and all(map(split_named, labels))):
         raise InputError(
-            f"data.path={root} has no images in class folders. Lay them out as {root / 'cat' / '1.png'}, "
-            f"with one of the endings {' '.join(sorted(SUFFIXES))}."
+            f"data.path={root} has no images in class folders, and no table that names them.\n"
+            f"Lay them out as {root / 'cat' / '1.png'}, or set data.labels to a table of file names and labels. "
+            f"Images end in {' '.join(sorted(SUFFIXES))}."
         )
     return found, skipped
 

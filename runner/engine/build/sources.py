@@ -108,9 +108,13 @@ def draw_loader_seeds(source: Any, kinds: Sequence[str], is_first: bool = True) 
 
 
 def source_of(config: Config, task_is_chosen: bool, **offered: Any) -> Any:
-    # A model that reads text through a tokenizer of its own offers it by a class method.
-    offer = getattr(locate("model", config["model"]), "offer_tokenizer", None)
-    offered["tokenizer"] = offer(revealed(config["model"], "model")) if offer else None
+    # A model that reads images or text in a way of its own offers one of these by a class method.
+    offered |= {"image_processor": None, "tokenizer": None}
+    for name in ("image_processor", "tokenizer"):
+        if offer := getattr(locate("model", config["model"]), f"offer_{name}", None):
+            offered[name] = offer(revealed(config["model"], "model"))
+            if offered[name] is not None:
+                break
     offered["chosen_task"] = config["task"]["_target_"] if task_is_chosen else None
     source = build("model", config["model"]) if _is_the_model(config) else build("data", config["data"], **offered)
     if isinstance(source, Mapping) and any(isinstance(one, DataLoader) for one in source.values()):

@@ -132,6 +132,8 @@ class Evaluator:
         finally:  # Some modules, such as quantisation's observers, change buffers here too.
             taken = {} if self.keeps_changes else self.rewrites.buffers.take()
             self.rewrites.take(0)
+        if predictions and hasattr(dataset := self.data.splits[split].dataset, "name_rows"):
+            predictions = {**dataset.name_rows(rows), **predictions}
         if index == 0 and taken:
             for name in self.rewrites.buffers.changed_by(taken):
                 self.process.note(

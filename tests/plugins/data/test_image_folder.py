@@ -3,6 +3,7 @@ import zlib
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -12,6 +13,8 @@ from runner.plugins.data.image_folder import image_folder
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, shared_data
 from tests.support.user_code.plugin_parts import choices
+
+PARTS = "tests.support.user_code.generative"
 
 
 def fill(root, **counts):
@@ -158,3 +161,95 @@ def test_measurements_of_any_range_share_one_scale(tmp_path, kind, low, high):
 
 def test_nothing_is_augmented_unless_asked():
     assert (choices("data")["image_folder"]["shift"], choices("data")["image_folder"]["flip"]) == (0, False)
+
+
+def labels_of(splits):
+    return {
+        (name, file.parent.name, file.name): splits.class_names[target]
+        for name, split in splits.items()
+        for file, target in zip(split.files, split.targets, strict=True)
+    }
+
+
+PETS = ["cat", "dog", "dog", "cat"]
+ROWS = "".join(f"{number},{pet}\n" for number, pet in enumerate(PETS))
+FILE_ROWS = ROWS.replace(",", ".png,")
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"trainLabels.csv": f"id,breed\n{ROWS}", "sample_submission.csv": "id,breed\n0,cat\n1,cat\n"},
+        {"train.csv": f"image,label\n{FILE_ROWS}", "test.csv": "image\n0.png\n1.png\n"},
+        {"labels.csv": FILE_ROWS},
+        {"train/metadata.csv": f"file_name,label\n{FILE_ROWS}"},
+        {"a.tsv": "size\tclass\tpath\n" + "".join(f"{3 - n}\t{pet}\ttrain/{n}.png\n" for n, pet in enumerate(PETS))},
+    ],
+)
+def test_flat_folders_take_their_classes_from_a_table(tmp_path, tables):
+    path = fill(tmp_path, train=4, test=2)
+    with pytest.raises(InputError, match="no table that names them"):
+        image_folder(path)
+    for name, text in tables.items():
+        (tmp_path / name).write_text(text)
+    splits = image_folder(path, val_size=0, test_size=0)
+    assert labels_of(splits) == {("train", "train", f"{number}.png"): pet for number, pet in enumerate(PETS)}
+    assert "2 images not read, having no label" in splits.notes[-1]
+
+
+def test_a_table_may_give_the_splits_and_a_list_of_classes_is_no_such_table(tmp_path):
+    path = fill(tmp_path / "flat", images=3)
+    (tmp_path / "pets.csv").write_text("id,pet,age,split\n0,cat,1,train\n1,dog,1,train\n2,cat,2,test\n")
+    splits = image_folder(path, labels=str(tmp_path / "pets.csv"), target="pet", val_size=0)
+    assert labels_of(splits)["test", "images", "2.png"] == "cat" and len(splits["train"]) == 2
+    path = fill(tmp_path / "sorted", a=20, b=1)
+    (tmp_path / "sorted" / "classes.csv").write_text("id,name\n1,first\n2,second\n")
+    assert image_folder(path).class_names == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "text,message",
+    [
+        ("file,pet,age\n0.png,cat,1\n1.png,dog,2\n", "Set data.target"),
+        ("file,pet\n0.png,cat\n7.png,dog\n", "Row 2 names '7.png', which fits 0 images"),
+        ("file,pet\n0.png,cat\n0.png,dog\n", "one split and one label"),
+        ("file,pet\n0.png,0.5\n1.png,1.5\n", "not one class"),
+        ("id,label\n0,1\n1,0\n", None),
+    ],
+)
+def test_a_doubtful_table_of_labels_is_refused(tmp_path, text, message):
+    (tmp_path / "labels.csv").write_text(text)
+    path = fill(tmp_path, images=2)
+    if message is None:  # Its labels could be names of images too.
+        assert image_folder(path, val_size=0, test_size=0)["train"].targets == [1, 0]
+    else:
+        with pytest.raises(InputError, match=message):
+            image_folder(path)
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_transform_reaches_the_training_images_alone(tmp_path, as_tensor):
+    path, mirror = fill(tmp_path, a=10, b=10), {"_target_": f"{PARTS}.mirror", "as_tensor": as_tensor}
+    plain, mirrored = image_folder(path), image_folder(path, transform=[mirror])
+    assert torch.equal(mirrored["train"][0][0], plain["train"][0][0].flip(2))
+    assert torch.equal(mirrored["val"][0][0], plain["val"][0][0])
+    with pytest.raises(InputError, match="training images alone"):
+        image_folder(path, transform={"_target_": f"{PARTS}.Normalize"})
+
+
+def test_transforms_have_equal_bits_on_any_layout_and_unlabelled_files_are_named(train, command, tmp_path):
+    data = ["data=image_folder", f"data.path={fill(tmp_path / 'pets', cat=20, dog=20)}", "trainer.max_steps=3"]
+    jitter = f"data.transform=[{{_target_:{PARTS}.Jitter}}]"
+    one, two, plain = train(*data, jitter), train(*data, jitter, *ddp(2), "trainer.loader_workers=1"), train(*data)
+    assert one.fingerprint == two.fingerprint != plain.fingerprint and two.summary["exact"]
+
+    def predicted(path):
+        result = command("evaluate", one.folder, f"data.path={path}", "--predictions", "rows.csv")
+        return pd.read_csv(tmp_path / "rows.csv", index_col="file"), result.stdout
+
+    (labelled, scores), (flat, no_scores) = predicted("pets"), predicted("pets/dog")
+    assert "test/accuracy" in scores and "test/accuracy" not in no_scores
+    assert list(flat.index) == sorted(f"{number}.png" for number in range(20)) and flat.target.isna().all()
+    assert labelled.target["dog/3.png"] == "dog"
+    # The two have other batches, which may round differently.
+    np.testing.assert_allclose(flat.probability_dog, labelled.probability_dog["dog/" + flat.index], atol=1e-5)

@@ -69,3 +69,22 @@ class Sampling(pl.Callback):
     def on_fit_end(self, trainer, module):
         with open("ends.txt", "a") as file:
             file.write("end\n" * trainer.is_global_zero)
+
+
+class Jitter:
+    """With a generator of its own, and torch's."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self, image):
+        return image.rotate(self.generator.uniform(-30, 30) + torch.rand(()).item())
+
+
+def mirror(image, as_tensor=False):
+    pixels = np.array(image)[:, ::-1]
+    return torch.tensor(pixels / 255) if as_tensor else pixels
+
+
+class Normalize:
+    pass

@@ -26,7 +26,7 @@ CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted((REPOSITORY / "c
 
 NEEDS = {"cluster=ssh": ["cluster.hosts=[a]", "cluster.command=[sh]"], "model=huggingface": ["model.name=a"]}
 NEEDS["model=script"] = ["model.path=a", "data=script"]
-NEEDS |= {f"data={name}": ["data.path=a"] for name in ("text", "conversations", "image_folder")}
+NEEDS |= {f"data={name}": ["data.path=a"] for name in ("text", "conversations", "image_folder", "datasets")}
 NEEDS |= {f"data={name}": ["data.path=a", "data.target=b", "batch.slices=2"] for name in ("table", "shards")}
 
 
