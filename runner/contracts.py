@@ -88,7 +88,7 @@ class Measure(NamedTuple):
     logged: Mapping[str, Any] = MappingProxyType({})
     extra: Mapping[str, Any] = MappingProxyType({})
     """Tensors and plain data that travel with the slice's report."""
-    tokens: Tensor | int = 0
+    tokens: Tensor | float = 0
     """Those that the loss counts, for `tokens_per_second`."""
 
     def detached(self) -> Measure:

@@ -74,7 +74,8 @@ def datasets(
     if reader in ("table", "image_folder") and not new_rows:
         if target is None or (isinstance(target, str) and target not in features):
             raise InputError(
-                f"Set data.target to the column of data.path={path} that is to be predicted. {suggest(str(target), features)}"
+                f"Set data.target to the column of data.path={path} that is to be predicted. "
+                f"{suggest(str(target), features)}"
             )
         splits = {key: one for key, one in splits.items() if key == "train" or _has_labels(loaded[one], target)}
         settings["target"] = target

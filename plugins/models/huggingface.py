@@ -38,7 +38,7 @@ NEEDS_TEXT = (
 
 
 class HuggingFace(nn.Module):
-    """Returns logits, for rows of token numbers (a language model), or for a list of strings or images (a classifier)."""
+    """Returns logits, for rows of token numbers (a language model), or for strings or images (a classifier)."""
 
     loads_without_task = True
 
@@ -61,7 +61,8 @@ class HuggingFace(nn.Module):
         self.causal = has_tokens if configured_task is None or images else isinstance(configured_task, LanguageModel)
         if has_tokens != self.causal:
             raise InputError(NEEDS_TEXT)  # A language model reads token numbers, and a classifier strings.
-        self.tokenizer: Any = None if images else self.offer_tokenizer(node)
+        self.tokenizer: Any
+        self.tokenizer = None if images else self.offer_tokenizer(node)
         kind = "AutoModelFor" + (
             "ImageClassification" if images else "CausalLM" if self.causal else "SequenceClassification"
         )

@@ -14,7 +14,8 @@ from runner.config.comparable import REPEATS
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.errors import RunError
-from runner.records.folder import RunFolder, read_summary
+from runner.records.folder import read_summary
+from runner.records.remote.folder import open_folder
 from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.resume.edits import planned_steps
@@ -55,9 +56,10 @@ def passed_earlier(job: Job) -> Ended | None:
     if not (job.earlier and job.mode.pause_at and _has_passed(job, job.earlier, job.mode.pause_at)):
         return None
     if job.earlier["status"] in ("interrupted", "running"):
-        job.earlier["status"], folder = "pruned", RunFolder.reopen(job.folder)
+        job.earlier["status"], folder = "pruned", open_folder(job, Console().warn, resumes=True)
         try:
             folder.write_summary(read_summary(folder.path) | {"status": "pruned"})
+            folder.commit()
         finally:
             folder.unlock()
     return Ended(job, 0, job.earlier)

@@ -52,7 +52,8 @@ class Images(Dataset[tuple[Tensor, int]]):
             pixels = preprocessing.pixels(file)
             if list(pixels.shape) != list(shape):
                 raise InputError(
-                    f"The model's preprocessing gives {file} the shape {pixels.shape}, and others {shape}. Crop the images to one size."
+                    f"The model's preprocessing gives {file} the shape {pixels.shape}, and others {shape}. "
+                    "Crop the images to one size."
                 )
             hasher.update(pixels.tobytes())
             wide = pixels.astype(np.int64)

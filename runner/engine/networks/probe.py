@@ -91,7 +91,7 @@ class Probe:
                     self._draws |= bool(getattr(layer, rate, 0))
                     if kind is NormBase or type(layer).forward.__module__.startswith(TRUSTED):
                         self._modes.append((vars(layer), "training", False))
-        self._varied = {
+        self._varied: dict[Tensor, Any] = {
             tensor: varied
             for number, tensor in enumerate([*call.weights, *(tensor for *_, tensor in self._buffers())])
             if (varied := _varied(tensor, number)) is not None
