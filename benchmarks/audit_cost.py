@@ -24,7 +24,7 @@ class Timed(Single):
     def run(self, experiment: Any) -> None:
         from runner.engine import SlicedStrategy, fit
         from runner.engine.audit.auditor import Auditor
-        from runner.engine.step.rewrites import Rewrites
+        from runner.engine.step.mutations import Rewrites
 
         self._seconds, self._depth = {"audit_seconds": 0.0, "check_seconds": 0.0}, 0
         Auditor._audit = self._timing(Auditor._audit, "audit_seconds")
@@ -51,7 +51,7 @@ class Guarded(Timed):
     """Has the model checked at every step, as one of a user's own classes is."""
 
     def run(self, experiment: Any) -> None:
-        experiment.contributor.auditing.__self__._may_write = True
+        experiment.slice_runner.auditing.__self__._may_write = True
         super().run(experiment)
 
 

@@ -23,7 +23,7 @@ from tests.support.stand_ins.elastic import ElasticRun
 TASKS = 4
 SLICE_SECONDS = 0.1
 WIDTH = 1024
-MOST_SECONDS, LEAST_SHARE = 2, 0.9
+MAX_SECONDS, MIN_SHARE = 2, 0.9
 SETTINGS = [
     *("model._target_=benchmarks.elastic.Sleeper", "optimizer=adam", "batch.size=64", "batch.slices=8"),
     *("trainer.max_steps=1000000", "trainer.log_every_n_steps=1", "trainer.accelerator=cpu", "logger=none"),
@@ -79,7 +79,7 @@ def measure(run: ElasticRun, period: float, kills: int) -> bool:
         raise SystemExit("The history does not hold each step once.")
     calm, share = speed(first, undisturbed), speed(undisturbed, disturbed) / speed(first, undisturbed)
     print(f"\nUndisturbed, a step takes {1 / calm:.3f} s. With a kill every {period:g} s, {share:.1%} of that speed.")
-    return max(delays) <= MOST_SECONDS and share >= LEAST_SHARE
+    return max(delays) <= MAX_SECONDS and share >= MIN_SHARE
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -94,7 +94,7 @@ def main(arguments: Sequence[str]) -> int:
         finally:
             for task in run.tasks.values():
                 task.close()
-    return verdict(met, f"the next step ends within {MOST_SECONDS} s, and the run keeps {LEAST_SHARE:.0%} of its speed")
+    return verdict(met, f"the next step ends within {MAX_SECONDS} s, and the run keeps {MIN_SHARE:.0%} of its speed")
 
 
 if __name__ == "__main__":

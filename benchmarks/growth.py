@@ -23,7 +23,7 @@ from benchmarks.common import Runs, runs, show_heading, show_row, summary, verdi
 FEATURES = 16
 ROW_BYTES = 4 * FEATURES + 8
 HELD_OUT = 10  # Validation and test each get a tenth as many rows as training.
-MOST_TIME = 11
+MAX_TIME = 11
 # What the allocator and the libraries' lazily touched pages add to one run and not to another.
 NOISE_MIB = 5
 MIB = 2**20
@@ -99,8 +99,8 @@ def compare(what: str, small: Cost, large: Cost) -> tuple[bool, str]:
     ratio = large.seconds / small.seconds
     replica = large.replica - small.replica - (large.data - small.data)
     supervisor = large.supervisor - small.supervisor
-    return ratio <= MOST_TIME and max(replica, supervisor) <= NOISE_MIB, (
-        f"{what} × 10 take {ratio:.1f}× the time, of {MOST_TIME}× allowed, and beyond the data "
+    return ratio <= MAX_TIME and max(replica, supervisor) <= NOISE_MIB, (
+        f"{what} × 10 take {ratio:.1f}× the time, of {MAX_TIME}× allowed, and beyond the data "
         f"{replica:+.1f} MiB in the replica and {supervisor:+.1f} MiB in the supervisor, of {NOISE_MIB} allowed"
     )
 

@@ -30,8 +30,8 @@ PARITIES = ("exact", "fast")
 # The counters are read at these steps, clear of the start's and the end's own messages.
 FIRST, LAST, STEPS = 5, 45, 50
 # Packet headers, the step's message, and counters that are read a little after their step's end.
-MOST_OVER_FORMULA = 1.05
-MOST_OVER_FAST = 1.15
+MAX_OVER_FORMULA = 1.05
+MAX_OVER_FAST = 1.15
 EXPERIMENT = [
     *("data._target_=benchmarks.growth.synthetic", f"+data.rows={64 * STEPS}", "batch.size=64"),
     *("model=mlp", "model.hidden=[1024,1024]", "logger=none", "trainer.accelerator=cpu"),
@@ -162,9 +162,9 @@ def main() -> int:
         sizes = (f"{size / 1e6:.2f}" for size in (statistics.mean(step.sent), max(step.sent), formula, ring))
         show_row([job.replicas, job.parity, *times, *sizes])
     return verdict(
-        max(over_fast) <= MOST_OVER_FAST and max(over_formula) <= MOST_OVER_FORMULA,
-        f"a step takes at most {max(over_fast):.2f}× that of parity=fast, of {MOST_OVER_FAST}× allowed, and a replica "
-        f"sends at most {max(over_formula):.2f}× the formula's bytes, of {MOST_OVER_FORMULA}× allowed",
+        max(over_fast) <= MAX_OVER_FAST and max(over_formula) <= MAX_OVER_FORMULA,
+        f"a step takes at most {max(over_fast):.2f}× that of parity=fast, of {MAX_OVER_FAST}× allowed, and a replica "
+        f"sends at most {max(over_formula):.2f}× the formula's bytes, of {MAX_OVER_FORMULA}× allowed",
     )
 
 

@@ -18,7 +18,7 @@ from benchmarks.peers.peak_memory import watch
 
 LAYOUTS = {"one device": [], "DDP": ["strategy=ddp", "trainer.nodes=2"]}
 # The allocator's own variation between two runs of one experiment.
-MOST_GROWTH = 1.05
+MAX_GROWTH = 1.05
 
 
 class Watched(nn.Sequential):
@@ -62,7 +62,7 @@ def main() -> int:
                 show_row([name, rank, round(size), round(first), round(resumed), f"{ratios[-1]:.2f}"])
             shutil.rmtree(folder)
     most = max(ratios)
-    return verdict(most <= MOST_GROWTH, f"a resume takes {most:.2f}× the memory of training, of {MOST_GROWTH}× allowed")
+    return verdict(most <= MAX_GROWTH, f"a resume takes {most:.2f}× the memory of training, of {MAX_GROWTH}× allowed")
 
 
 if __name__ == "__main__":

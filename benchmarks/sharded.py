@@ -21,7 +21,7 @@ from benchmarks.peers import random_data
 from benchmarks.resume_memory import taken
 
 REPLICAS, SLICES, ROWS, CONTEXT, TOKENS = 4, 8, 1, 64, 256
-MOST_MEMORY, MOST_TIME = 0.5, 1.25
+MAX_MEMORY, MAX_TIME = 0.5, 1.25
 PEER_SECONDS = 1800
 
 
@@ -107,8 +107,8 @@ def main() -> int:
     step, stock = statistics.median(ours), statistics.median(stock_seconds(model, steps - 1)[2:])
     print(f"A step takes {step:.2f} s, and one of stock FSDP2 {stock:.2f} s: {step / stock:.2f}×.")
     memory = max(training, resumed, converted, with_trial) / replicated
-    met = memory <= MOST_MEMORY and step / stock <= MOST_TIME and together and not alone
-    return verdict(met, f"{MOST_MEMORY}× DDP's memory, {MOST_TIME}× stock FSDP2's step, and training under the cap")
+    met = memory <= MAX_MEMORY and step / stock <= MAX_TIME and together and not alone
+    return verdict(met, f"{MAX_MEMORY}× DDP's memory, {MAX_TIME}× stock FSDP2's step, and training under the cap")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from pytorch_lightning import Callback
 from benchmarks.common import runs, show_heading, show_row, summary, verdict
 
 COLUMNS = 16
-MOST_GROWTH = 1.2
+MAX_GROWTH = 1.2
 
 
 class Peak(Callback):
@@ -60,9 +60,7 @@ def main() -> int:
             rows = summary(run)["samples"]
             show_row([files, f"{rows:,}", round(rows * (COLUMNS + 100) * 4 / 2**20), round(peaks[-1])])
     growth = peaks[1] / peaks[0]
-    return verdict(
-        growth <= MOST_GROWTH, f"ten times the files take {growth:.2f}× the memory, of {MOST_GROWTH}× allowed"
-    )
+    return verdict(growth <= MAX_GROWTH, f"ten times the files take {growth:.2f}× the memory, of {MAX_GROWTH}× allowed")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from runner.runtime.process import Process
 SLICE_SECONDS = 0.02
 SLOW_RANK, SLOWDOWN = 2, 10
 STEPS = 40
-LEAST_RATIO = 0.8
+MIN_RATIO = 0.8
 EXPERIMENT = [
     "data=digits",
     "batch.size=24",
@@ -65,8 +65,8 @@ def main() -> int:
             ratios[strategy] = mixed / healthy
             fingerprints |= {first, second}
             show_row([strategy, *(f"{value:.2f}" for value in (healthy, mixed, ratios[strategy]))])
-    met = ratios["parameter_server"] >= LEAST_RATIO and len(fingerprints) == 1
-    return verdict(met, f"parameter_server keeps at least {LEAST_RATIO} of its throughput, with one fingerprint")
+    met = ratios["parameter_server"] >= MIN_RATIO and len(fingerprints) == 1
+    return verdict(met, f"parameter_server keeps at least {MIN_RATIO} of its throughput, with one fingerprint")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ MAX_WARMUP_STEPS = 100
 
 @dataclass(frozen=True)
 class Fixed:
-    """Keep the batch and the rate, so that more replicas only finish sooner."""
+    """Keep the batch and the learning rate, so that more replicas only finish sooner."""
 
     factor: int
 
@@ -30,7 +30,7 @@ class BatchOnly:
 
 @dataclass(frozen=True)
 class Linear:
-    """Grow the batch and the rate together, warming up from the base rate (Goyal et al. 2017)."""
+    """Grow the batch and the learning rate together, warming up from the base rate (Goyal et al. 2017)."""
 
     factor: int
     warmup_steps: int | None
@@ -46,7 +46,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Sqrt:
-    """Grow the rate by the root of the batch's growth."""
+    """Grow the learning rate by the root of the batch's growth."""
 
     factor: int
 

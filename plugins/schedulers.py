@@ -1,4 +1,4 @@
-"""Schedules: the multiple of the rate that is used after a number of updates."""
+"""Schedules: the multiple of the learning rate that is used after a number of updates."""
 
 import math
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Cosine(Constant):
 
 @dataclass(frozen=True)
 class Step(Constant):
-    """Multiply the rate by `gamma` after every `step_size` updates, counted from the end of the warm-up."""
+    """Multiply the learning rate by `gamma` after every `step_size` updates, counted from the end of the warm-up."""
 
     step_size: int
     gamma: float

@@ -6,10 +6,10 @@ from typing import Protocol, runtime_checkable
 
 from runner.contracts import Recipe
 from runner.errors import InputError
-from runner.plan import MOST_LISTED_ROWS, FilePlan, Plan, RowPlan
+from runner.plan import MAX_LISTED_ROWS, FilePlan, Plan, RowPlan
 from runner.progress import warn
 
-MOST_LISTED_IN_ALL_ORDERS = 10**9
+MAX_LISTED_IN_ALL_ORDERS = 10**9
 MAX_EXTRA_STEPS = 1.05
 SORTED = "The training files' rows are sorted by their target"
 
@@ -97,10 +97,10 @@ class Off:
     orders: int
 
     def plan(self, data: Sized, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
-        if (rows := len(data)) <= MOST_LISTED_ROWS and rows * self.orders > MOST_LISTED_IN_ALL_ORDERS:
+        if (rows := len(data)) <= MAX_LISTED_ROWS and rows * self.orders > MAX_LISTED_IN_ALL_ORDERS:
             raise InputError(
                 f"sharding=off would list {self.orders:,} orders of {rows:,} rows in every process, and can list "
-                f"{MOST_LISTED_IN_ALL_ORDERS:,} rows in all.\nLower scaling.factor, or set sharding=auto."
+                f"{MAX_LISTED_IN_ALL_ORDERS:,} rows in all.\nLower scaling.factor, or set sharding=auto."
             )
         return _row_plan(data, recipe, seed, shuffle, self.orders)
 

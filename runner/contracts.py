@@ -26,7 +26,7 @@ IGNORED_TARGET = -100
 
 @dataclass(frozen=True)
 class Recipe:
-    """The global batch, its slices and the rate. The rate rises from `warmup_from` over `warmup_steps`."""
+    """The global batch, its slices and the learning rate, which rises from `warmup_from` over `warmup_steps`."""
 
     size: int
     slices: int
@@ -77,7 +77,7 @@ class Sharding(Protocol):
 
 class Schedule(Protocol):
     def __call__(self, step: int) -> float:
-        """The multiple of the rate that is used after `step` updates."""
+        """The multiple of the learning rate that is used after `step` updates."""
 
 
 class Measure(NamedTuple):

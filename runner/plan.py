@@ -16,7 +16,7 @@ from runner.shares import even_sizes, slice_count
 
 Rows = NDArray[np.int64]
 # Beyond this, an epoch's order is computed as it is read. Part of every stored run's meaning: it never changes.
-MOST_LISTED_ROWS = 2**17
+MAX_LISTED_ROWS = 2**17
 
 
 def permutation(length: int, seed: int, *place: int) -> Rows:
@@ -53,7 +53,7 @@ class RowPlan:
         return [rows[part.start : part.stop] for part in even_ranges(len(rows), count)]
 
     def _make_order(self, epoch: int) -> Rows | LongOrder:
-        if self.rows > MOST_LISTED_ROWS:
+        if self.rows > MAX_LISTED_ROWS:
             seeds = [derive(self.seed, Purpose.ORDER, epoch, order) for order in range(self.orders)]
             return LongOrder(self.rows, seeds, self.shuffle)
         orders = [

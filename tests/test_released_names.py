@@ -11,7 +11,7 @@ NAMES = {
     "runner.contracts": "Recipe Scaling Sharding Schedule Measure Task Member Strategy Placement Cluster RunInfo "
     "Logger Config IGNORED_TARGET",
     "runner.errors": "InputError RunError error_for suggest",
-    "runner.plan": "Plan permutation RowPlan FilePlan OneBatch EvaluationPlan Rows MOST_LISTED_ROWS",
+    "runner.plan": "Plan permutation RowPlan FilePlan OneBatch EvaluationPlan Rows MAX_LISTED_ROWS",
     "runner.tree": "children subtrees fold finish Span",
     "runner.progress": "report still_working",
     "runner.config.schema": "number_as_text Schema DataSchema Batch Trainer Debug Root Count Natural Positive "
@@ -19,7 +19,7 @@ NAMES = {
     "runner.testing": "DataContract ModelContract ScalingContract SchedulerContract ShardingContract StrategyContract "
     "TaskContract",
     "runner.launch.remote": "main",
-    "runner.engine": "Contribution Contributor Data Experiment Gradients Process Report Scores SlicedStrategy Splits "
+    "runner.engine": "Contribution SliceRunner Data Experiment Gradients Process Report Scores SlicedStrategy Splits "
     "TensorRows Work add_tensors decode encode fit message_size on_host probes to_device",
     "runner.engine.probes": "PROBE_VALUES BULK_VALUES ROUND_TRIPS known_values fault_in report_fault report_speed",
     "runner.plugins.sharding": "Streamed",
@@ -27,7 +27,7 @@ NAMES = {
 }
 MEMBERS = {
     "Contribution": "from_plain add",
-    "Contributor": "loss_multiplier contribute take_gradients clear_gradients",
+    "SliceRunner": "loss_multiplier contribute take_gradients clear_gradients",
     "Data": "example input_shape target_shape task num_classes",
     "Experiment": "has_hooks datamodule facts",
     "Gradients": "assign drop multiply norms clip",

@@ -28,7 +28,7 @@ from runner.config.build import build
 from runner.contracts import Config
 
 TURN_SECONDS = 400
-MOST_THREADS = 4
+MAX_THREADS = 4
 
 
 class TensorJob:
@@ -39,7 +39,7 @@ class TensorJob:
         on_gpu = trainer["accelerator"] != "cpu" and torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         # Enough to fetch a large batch quickly. Idle ones spin, and on every core they would hold up the launches.
-        torch.set_num_threads(max(1, min(MOST_THREADS, torch.get_num_threads() // 2)))
+        torch.set_num_threads(max(1, min(MAX_THREADS, torch.get_num_threads() // 2)))
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision(trainer.get("matmul_precision") or "highest")
         self.splits = self.read_rows()

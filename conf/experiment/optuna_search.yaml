@@ -1,5 +1,5 @@
 # @package _global_
-# Searches for the rate and the momentum that give the lowest validation loss. It needs the optuna extra.
+# Searches for the learning rate and the momentum that give the lowest validation loss. It needs the optuna extra.
 defaults:
   - override /hydra/sweeper: optuna
 

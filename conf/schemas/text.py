@@ -22,7 +22,7 @@ from runner.contracts import Config
 from .core import Task
 from .folds import Folded, FromFiles
 
-MOST_RANK = 2**14
+MAX_RANK = 2**14
 
 
 class PlainText(FromFiles):
@@ -94,7 +94,7 @@ class GPT(Schema):
 
 
 class Lora(Schema):
-    r: Annotated[Natural, Field(le=MOST_RANK)]
+    r: Annotated[Natural, Field(le=MAX_RANK)]
     alpha: Positive
     dropout: Fraction
     target_modules: Annotated[

@@ -72,6 +72,6 @@ def number(environment: Mapping[str, str], name: str, below: int | None = None) 
         found = f"{name}={text}" if name in environment else f"{name} is not set, and it"
         raise InputError(
             f"The environment describes a cluster, but {found} must be a whole number"
-            f"{'' if below is None else f' below {below}'}.\nMend it, or set cluster=local."
+            f"{'' if below is None else f' below {below}'}.\nFix it, or set cluster=local."
         )
     return int(text)

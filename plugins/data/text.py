@@ -25,8 +25,8 @@ from .releases import EARLIER
 from .table.migration import released_charset
 from .urls import file_name, shown
 
-MOST_BYTES = 256 * 2**20
-MOST_TOKENIZED_AT_ONCE = 2**18
+MAX_BYTES = 256 * 2**20
+MAX_TOKENIZED_AT_ONCE = 2**18
 LONGEST_PROMPT = 32
 # With its likeliest token alone, a model soon repeats itself.
 TEMPERATURE = 0.8
@@ -116,7 +116,7 @@ def text(
     files, as_released = _files(path), read_as_release in EARLIER
     guesses: dict[str, list[str]] = {file: [] for file in files}
     documents: list[str] = []
-    room = MOST_BYTES
+    room = MAX_BYTES
     for file in files:
         document, size = _read(file, room, charset, guesses[file], as_released)
         room -= size
@@ -168,9 +168,9 @@ def _files(path: str) -> list[str]:
         files = [file for parts, file in found if not any(part.startswith(".") for part in parts)]
     else:
         raise InputError(f"data.path={path} is no file or folder (looked at {root.absolute()}). Check the path.")
-    if (size := sum(file.stat().st_size for file in files)) > MOST_BYTES:
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise InputError(
-            f"data.path={path} holds {size / 2**20:,.0f} MiB, and data=text keeps at most {MOST_BYTES // 2**20} MiB "
+            f"data.path={path} holds {size / 2**20:,.0f} MiB, and data=text keeps at most {MAX_BYTES // 2**20} MiB "
             "in memory. Name a part of it, or bring your own data._target_."
         )
     return list(map(str, files))
@@ -225,7 +225,7 @@ def _passages(document: str) -> Iterator[str]:
     """Cut before a space where there is one, since tokenizers join a space to the word that follows."""
     start = 0
     while start < len(document):
-        end = start + MOST_TOKENIZED_AT_ONCE
+        end = start + MAX_TOKENIZED_AT_ONCE
         if end < len(document) and (space := document.rfind(" ", start + 1, end)) > 0:
             end = space
         yield document[start:end]

@@ -16,7 +16,7 @@ from .base import ConfiguredTask, logits_of, prediction_of, rows_where
 
 WEIGHTED_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
-MOST_PROBABILITY_COLUMNS = 100
+MAX_PROBABILITY_COLUMNS = 100
 FEW_TARGETS = 256
 # More rows than these are read one by one only if the model asks for the number of classes.
 FEW_ROWS = 4096
@@ -189,7 +189,7 @@ class Classification(ConfiguredTask):
         shape = (len(target), -1) if target.numel() > len(target) else (-1,)
         names = dict(enumerate(self._class_names or ()))
         columns = {"prediction": likeliest.indices, "probability": likeliest.values, "target": target}
-        if probabilities.shape[1] <= MOST_PROBABILITY_COLUMNS:
+        if probabilities.shape[1] <= MAX_PROBABILITY_COLUMNS:
             columns |= {f"probability_{names.get(number, number)}": one for number, one in enumerate(probabilities.T)}
         found = {name: column.reshape(shape).tolist() for name, column in columns.items()}
         if names and len(shape) == 1:

@@ -16,7 +16,7 @@ from runner.errors import InputError
 from .base import logits_of, prediction_of
 from .classification import Classification
 
-MOST_PROBABILITIES_AT_ONCE = 2**22
+MAX_PROBABILITIES_AT_ONCE = 2**22
 
 
 class RoutedLogits(NamedTuple):
@@ -97,7 +97,7 @@ class LanguageModel(Classification):
             self.feed_by_token(metrics, logits, target)
             return width
         # In parts, since a slice's probabilities over a large vocabulary would take gigabytes.
-        tokens = max(1, MOST_PROBABILITIES_AT_ONCE // width)
+        tokens = max(1, MAX_PROBABILITIES_AT_ONCE // width)
         for number, (part, wanted) in enumerate(zip(logits.split(tokens), target.split(tokens), strict=True)):
             probabilities = part.double().softmax(dim=1)
             for metric in metrics:

@@ -18,7 +18,7 @@ from secrets import token_bytes
 VARIABLE = "LOCKSTEP_SECRET"
 PIECE_BYTES = 32
 HANDSHAKE_SECONDS = 10
-MOST_UNPROVED = 1024
+MAX_UNPROVED = 1024
 
 _unproved: dict[socket.socket, None] = {}
 """The connections that this process is challenging, oldest first."""
@@ -79,7 +79,7 @@ def _among_unproved(connection: socket.socket) -> Iterator[None]:
     """Silent strangers must neither use up the descriptors nor keep a newcomer waiting, so the oldest makes room."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     with _lock:
-        if len(_unproved) >= min(descriptors // 4, MOST_UNPROVED):
+        if len(_unproved) >= min(descriptors // 4, MAX_UNPROVED):
             del _unproved[oldest := next(iter(_unproved))]
             with suppress(OSError):
                 oldest.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""The batch arithmetic of a config: replicas, slices and the rate after scaling."""
+"""The batch arithmetic of a config: replicas, slices and the learning rate after scaling."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,14 +6,14 @@ from importlib import import_module
 from typing import Any
 
 from runner.config.build import build
-from runner.config.limits import MOST_REPLICAS, MOST_SLICES
+from runner.config.limits import MAX_REPLICAS, MAX_SLICES
 from runner.config.secrets import concealed, revealed
 from runner.contracts import Config, Recipe, Strategy
 from runner.errors import InputError
 from runner.text import counted
 
 DEFAULT_SLICES = 8
-MOST_EVALUATION_ROWS = 256
+MAX_EVALUATION_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def with_defaults(config: Config) -> Config:
     if batch["eval_rows"] is None:
         # With no activations kept, several training slices fit where one did.
         several = 1 if getattr(_data_schema(config), "has_large_outputs", False) else DEFAULT_SLICES
-        batch["eval_rows"] = min(MOST_EVALUATION_ROWS, several * math.ceil(batch["size"] / slices))
+        batch["eval_rows"] = min(MAX_EVALUATION_ROWS, several * math.ceil(batch["size"] / slices))
     if config["parity"] == "exact":
         batch["slices"] = slices
         trainer["threads"] = trainer["threads"] or 1
@@ -85,11 +85,11 @@ def check(config: Config, allow_idle: bool = False) -> Batching:
     layout = f"trainer.nodes={trainer['nodes']} × trainer.devices={trainer['devices']}"
     growth = max(1, recipe.slices // base.slices)
     scaled = f" ({recipe.slices} after scaling)" if growth > 1 else ""
-    if replicas > MOST_REPLICAS:
-        raise InputError(f"{layout} is more than the {MOST_REPLICAS:,} replicas that a run can have. Lower them.")
-    if recipe.slices > MOST_SLICES:
+    if replicas > MAX_REPLICAS:
+        raise InputError(f"{layout} is more than the {MAX_REPLICAS:,} replicas that a run can have. Lower them.")
+    if recipe.slices > MAX_SLICES:
         raise InputError(
-            f"batch.slices={base.slices}{scaled} is more than the {MOST_SLICES:,} slices that a batch can have.\n"
+            f"batch.slices={base.slices}{scaled} is more than the {MAX_SLICES:,} slices that a batch can have.\n"
             f"Lower batch.slices{' or scaling.factor' if scaled else ''}."
         )
     if base.slices > base.size:

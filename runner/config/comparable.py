@@ -26,7 +26,7 @@ def names_a_setting(key: str) -> bool:
 
 
 def resolved_experiment(config: Config, summary: Config) -> Config:
-    """By dotted key. The batch and the rate are those after scaling, and the data is known by its hashes."""
+    """By dotted key. The batch and the learning rate are those after scaling, and the data is known by its hashes."""
     exact = with_defaults({**config, "parity": "exact"})
     ignored = (*ARITHMETIC_KEYS, *RESOLVED_AWAY, *(() if config["callbacks"] else OBSERVING))
     settings = {

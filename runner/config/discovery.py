@@ -39,7 +39,7 @@ class Plugin:
         except Exception as error:  # The plugin's own code may fail in any way.
             raise InputError(
                 f"The plugin {self.distribution} is broken: {self.package}.schemas.SCHEMAS cannot be read "
-                f"({type(error).__name__}: {error}).\nMend or upgrade it, or choose parts that are not its own."
+                f"({type(error).__name__}: {error}).\nFix or upgrade it, or choose parts that are not its own."
             ) from error
         return found
 

@@ -8,20 +8,20 @@ import yaml
 
 from runner.errors import InputError
 
-MOST_DEPTH = 64  # OmegaConf exhausts Python's stack at about 70.
-MOST_ALIASED_VALUES = 10_000
-MOST_INTERPOLATIONS = 5_000
+MAX_DEPTH = 64  # OmegaConf exhausts Python's stack at about 70.
+MAX_ALIASED_VALUES = 10_000
+MAX_INTERPOLATIONS = 5_000
 CHARACTERS_PER_INTERPOLATION = 200  # A long result counts as several.
-MOST_REPLICAS = 100_000
-MOST_SLICES = 1_000_000
-MOST_JOBS = 100_000
-MOST_SAMPLES = 100
-MOST_THREADS = MOST_LOADER_WORKERS = MOST_SERVERS = 1024
-MOST_LAYERS = 10_000
-MOST_WIDTH = 10_000_000
+MAX_REPLICAS = 100_000
+MAX_SLICES = 1_000_000
+MAX_JOBS = 100_000
+MAX_SAMPLES = 100
+MAX_THREADS = MAX_LOADER_WORKERS = MAX_SERVERS = 1024
+MAX_LAYERS = 10_000
+MAX_WIDTH = 10_000_000
 LONGEST_TIMEOUT = 1e9  # 31 years. A longer one is cut to this, since the system's clocks cannot count it.
 
-TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep"
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 
 @dataclass
@@ -49,14 +49,14 @@ def check_yaml(name: str, text: str) -> None:
             if any(anchor == event.anchor for anchor, _ in unclosed):
                 raise InputError(f"{place} puts *{event.anchor} inside itself. Remove that alias.")
             node = anchors.get(event.anchor, _Extent())
-            if (aliased := aliased + node.values) > MOST_ALIASED_VALUES:
+            if (aliased := aliased + node.values) > MAX_ALIASED_VALUES:
                 raise InputError(
-                    f"{place} brings the values that aliases repeat to more than {MOST_ALIASED_VALUES:,}.\n"
+                    f"{place} brings the values that aliases repeat to more than {MAX_ALIASED_VALUES:,}.\n"
                     "Use fewer aliases of aliases, or keep large data in a file that your code reads."
                 )
         else:
             node = _Extent()
-        if len(unclosed) + node.depth > MOST_DEPTH:
+        if len(unclosed) + node.depth > MAX_DEPTH:
             raise InputError(f"{place} {TOO_DEEP}. Flatten it.")
         if unclosed:
             parent = unclosed[-1][1]
@@ -66,7 +66,7 @@ def check_yaml(name: str, text: str) -> None:
 def check_depth(key: str, value: Any) -> None:
     """For a resolved setting, which overrides, packages and interpolations may have made deeper than any file."""
     level = [value]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         nodes = [node for node in level if isinstance(node, dict | list)]
         if not nodes:
             return

@@ -30,10 +30,10 @@ Share = Annotated[float, Field(gt=0, le=1)]
 TimeUnit = Literal["weeks", "days", "hours", "minutes", "seconds"]
 Text = Annotated[str, BeforeValidator(number_as_text)]
 Node = dict[str, Any]
-Layers = Annotated[Count, Field(le=limits.MOST_LAYERS)]
-Width = Annotated[Count, Field(le=limits.MOST_WIDTH)]
-Replicas = Annotated[Count, Field(le=limits.MOST_REPLICAS)]
-Servers = Annotated[Count, Field(le=limits.MOST_SERVERS)]
+Layers = Annotated[Count, Field(le=limits.MAX_LAYERS)]
+Width = Annotated[Count, Field(le=limits.MAX_WIDTH)]
+Replicas = Annotated[Count, Field(le=limits.MAX_REPLICAS)]
+Servers = Annotated[Count, Field(le=limits.MAX_SERVERS)]
 Switch = Annotated[bool | Literal["auto"], _should_be("auto, true or false")]
 Batches = Annotated[
     Count | Share | None,
@@ -80,7 +80,7 @@ class Batch(Schema):
 
 
 class Generation(Schema):
-    samples: Annotated[Natural, Field(le=limits.MOST_SAMPLES)]
+    samples: Annotated[Natural, Field(le=limits.MAX_SAMPLES)]
     tokens: Count
     temperature: NonNegative | None
 
@@ -92,8 +92,8 @@ class Trainer(Schema):
     ]
     accelerator: Literal["auto", "cpu", "gpu", "cuda"]
     precision: Annotated[Literal[32, 64, "bf16-mixed", "bf16-true", "16-mixed"], BeforeValidator(_precision)]
-    threads: Annotated[Count, Field(le=limits.MOST_THREADS)] | None
-    loader_workers: Annotated[Natural, Field(le=limits.MOST_LOADER_WORKERS)]
+    threads: Annotated[Count, Field(le=limits.MAX_THREADS)] | None
+    loader_workers: Annotated[Natural, Field(le=limits.MAX_LOADER_WORKERS)]
     compile: bool
     graphs: Switch
     concurrent_slices: Annotated[Count | Literal["auto"], _should_be("a whole number from 1, or auto")]

@@ -2,8 +2,8 @@
 
 from runner.comm.wire import decode, encode, message_size
 from runner.engine import probes
-from runner.engine.build.blocks import repeated_blocks
-from runner.engine.build.experiment import Experiment
+from runner.engine.assembly.blocks import repeated_blocks
+from runner.engine.assembly.experiment import Experiment
 from runner.engine.checkpoint import shard_files
 from runner.engine.checkpoint.relay import sync as sync_folder
 from runner.engine.checkpoint.sharing import share
@@ -17,16 +17,16 @@ from runner.engine.evaluation.generation import Prompt
 from runner.engine.step.contribution import (
     Computed,
     Contribution,
-    Contributor,
     Differentiate,
     Executor,
     Pass,
+    SliceRunner,
     Tensors,
     add_tensors,
 )
 from runner.engine.step.gradients import Gradients, device_norms, norms
+from runner.engine.step.mutations import sets_data, written_by
 from runner.engine.step.reports import Report
-from runner.engine.step.rewrites import sets_data, written_by
 from runner.engine.trainer.consistency import compare_frozen, compare_replicas
 from runner.engine.trainer.fit import fit
 from runner.engine.trainer.strategy import SlicedStrategy
@@ -35,7 +35,6 @@ from runner.runtime.process import Process
 __all__ = [
     "Computed",
     "Contribution",
-    "Contributor",
     "Data",
     "Differentiate",
     "Executor",
@@ -47,6 +46,7 @@ __all__ = [
     "Prompt",
     "Report",
     "Scores",
+    "SliceRunner",
     "SlicedStrategy",
     "Splits",
     "TensorRows",

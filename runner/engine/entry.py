@@ -19,10 +19,10 @@ from runner.config.lightning_alias import alias_always
 from runner.config.script import is_script
 from runner.contracts import Config
 from runner.engine import debugger
-from runner.engine.build.assembly import build_experiment
-from runner.engine.build.experiment import Experiment
-from runner.engine.build.live import Live
-from runner.engine.build.sources import loader_batch
+from runner.engine.assembly.assembly import build_experiment
+from runner.engine.assembly.experiment import Experiment
+from runner.engine.assembly.live import Live
+from runner.engine.assembly.sources import loader_batch
 from runner.engine.checkpoint.source_files import SourceFiles
 from runner.engine.device.randomness import seed_unseeded_generators
 from runner.engine.lightning.logging.logger import pass_for_lightnings_logger
@@ -121,7 +121,7 @@ def _run(process: Process, source_files: SourceFiles, live: Live | None = None, 
         try:
             experiment.batching.strategy.run(experiment)
         except torch.OutOfMemoryError as error:
-            experiment.contributor.executor.give_up_memory()
+            experiment.slice_runner.executor.give_up_memory()
             if experiment.is_whole:
                 error.add_note(
                     "Under batch.slicing=networks each replica holds the whole batch's inputs and outputs. If the loss "

@@ -10,7 +10,7 @@ from runner.records.terminal.console import Console
 from runner.text import first_few
 
 NOTICE_SECONDS = 1
-MOST_NAMED = 16
+MAX_NAMED = 16
 
 
 class Quorum:
@@ -62,5 +62,5 @@ class Quorum:
         missing = sorted(self.vital - {process.member for process in living})
         members = missing or sorted(self.expendable)
         names = list(dict.fromkeys(self.hosts.name(self.hosts.task_of[member]) for member in members))
-        listed = first_few(names, MOST_NAMED)
+        listed = first_few(names, MAX_NAMED)
         return listed if missing else f"any {members[0].role} ({listed})"

@@ -85,8 +85,8 @@ def _supervise_run(job: Job, fits: Fits, hosts: Hosts, console: Console, stop: I
     run = Run(job, Batching.of(job.config), console)
     console.opened(run.folder.path)
     job.folder = str(run.folder.path)
-    if len(hosts.task_members) > 1 and not hosts.gate.ready.is_set():
-        hosts.gate.prepare(run.folder, run.note)
+    if len(hosts.task_members) > 1 and not hosts.authenticator.ready.is_set():
+        hosts.authenticator.prepare(run.folder, run.note)
 
     def requeue(code: int) -> None:
         """Before any other task exits, since srun may then kill this one."""

@@ -256,8 +256,8 @@ class Run:
             and facts["lr"] != (kept := self.job.earlier["lr"])
         ):
             self.note(
-                f"The model now asks for the rate {facts['lr']:g}, and the run keeps its checkpoint's {kept:g}. "
-                f"To change it, start a new experiment with init_from={shown_path(self.folder.path)}."
+                f"The model now asks for the learning rate {facts['lr']:g}, and the run keeps its checkpoint's "
+                f"{kept:g}. To change it, start a new experiment with init_from={shown_path(self.folder.path)}."
             )
             facts["lr"] = kept
 

@@ -46,7 +46,7 @@ def _with_settings(node: Config, method: str, *arguments: Any) -> Config:
     try:
         return node | getattr(logger, method)(*arguments) if hasattr(logger, method) else node
     except Exception as error:
-        raise InputError(f"The logger's settings cannot be read: {error}\nMend them, or set logger=none.") from error
+        raise InputError(f"The logger's settings cannot be read: {error}\nFix them, or set logger=none.") from error
 
 
 def _built(node: Config) -> Any:

@@ -11,13 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.composition.explain import explained
 from runner.config.identity import key_of
-from runner.config.limits import MOST_JOBS
+from runner.config.limits import MAX_JOBS
 from runner.config.validate import GROUPS
 from runner.errors import InputError
 from runner.internals.hydra import Loader
 
 # Counts rather than times, so that every task of a cluster refuses the same sweeps.
-MOST_CHECKED_WHOLE = 24
+MAX_CHECKED_WHOLE = 24
 CHECKED_FIRST = 10
 
 
@@ -92,9 +92,9 @@ def check_size(overrides: Sequence[Override]) -> None:
     for line, size in sizes.items():
         if not size:
             raise InputError(f"{line} has no values, so the sweep has no jobs. Give it at least one.")
-    if math.prod(sizes.values()) > MOST_JOBS:
+    if math.prod(sizes.values()) > MAX_JOBS:
         raise InputError(
-            f"The sweep over {' '.join(sizes)} has more than the {MOST_JOBS:,} jobs that a sweep can have.\n"
+            f"The sweep over {' '.join(sizes)} has more than the {MAX_JOBS:,} jobs that a sweep can have.\n"
             "Sweep fewer values, or sample them with hydra/sweeper=optuna."
         )
 
@@ -104,7 +104,7 @@ def checking_order(jobs: Sequence[Sequence[str]]) -> list[int]:
 
     Each key's values are taken from both ends inwards, since a range that goes too far is wrong at an end.
     """
-    if len(jobs) <= MOST_CHECKED_WHOLE:
+    if len(jobs) <= MAX_CHECKED_WHOLE:
         return list(range(len(jobs)))
     places = {tuple(job): place for place, job in reversed(list(enumerate(jobs)))}
     columns = [_ends_first(list(dict.fromkeys(column))) for column in zip(*jobs, strict=False)]
@@ -116,7 +116,7 @@ def _size(override: Override) -> int:
     """Counts no further than is needed to refuse it. Hydra's own iterator would list a range to shuffle it."""
     sweep = override.value()
     values = sweep.range() if isinstance(sweep, RangeSweep) else override.sweep_iterator()
-    return sum(1 for _ in islice(values, MOST_JOBS + 1))
+    return sum(1 for _ in islice(values, MAX_JOBS + 1))
 
 
 def _ends_first(values: list[str]) -> list[str]:

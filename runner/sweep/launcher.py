@@ -23,7 +23,7 @@ from runner.records.terminal.console import Console
 from runner.runtime.gpus import listed
 from runner.sweep.checks import Checks
 from runner.sweep.gpus import Gpus
-from runner.sweep.grid import CHECKED_FIRST, MOST_CHECKED_WHOLE
+from runner.sweep.grid import CHECKED_FIRST, MAX_CHECKED_WHOLE
 from runner.sweep.halving import halve, passed_earlier
 from runner.sweep.jobs import Entry, Sweep, failure, job_return
 
@@ -58,7 +58,7 @@ class SweepLauncher(Launcher):
         proposed = sweep.proposed(job_overrides)
         entries = list(dict.fromkeys(proposed))
         checks = Checks(entries, partial(self._check, sweep))
-        now = len(entries) if len(entries) <= MOST_CHECKED_WHOLE else CHECKED_FIRST
+        now = len(entries) if len(entries) <= MAX_CHECKED_WHOLE else CHECKED_FIRST
         if now < len(entries):
             Console().say(f"Checking {len(entries):,} jobs: {now} now, and the rest while the first ones run.")
         jobs = []

@@ -33,7 +33,7 @@ from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.resume.changes import is_complete
 from runner.sweep.folders import take_up
-from runner.sweep.grid import MOST_CHECKED_WHOLE, checking_order
+from runner.sweep.grid import MAX_CHECKED_WHOLE, checking_order
 from runner.sweep.jobs import Entry, Sweep, failure, job_return
 from runner.sweep.time_limit import saving_first
 
@@ -124,7 +124,7 @@ class Submitter:
 
     def _check(self, entries: Sequence[Entry]) -> None:
         """All of them, since a submitted job cannot be held back when a later one turns out to be wrong."""
-        if is_large := len(entries) > MOST_CHECKED_WHOLE:
+        if is_large := len(entries) > MAX_CHECKED_WHOLE:
             self.console.say(f"Checking {len(entries):,} jobs before any is submitted.")
         try:
             for done, place in enumerate(checking_order([entry.overrides for entry in entries]), 1):

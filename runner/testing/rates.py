@@ -4,7 +4,7 @@ import math
 
 from runner.config.build import build
 from runner.contracts import Recipe, Schedule
-from runner.engine.build.optimizers import with_horizon
+from runner.engine.assembly.optimizers import with_horizon
 from runner.testing.base import Contract, TorchFreeContract
 
 BASE = Recipe(size=12, slices=3, lr=0.5, warmup_from=0.5)

@@ -13,9 +13,9 @@ from torch import nn
 
 from runner.config.build import build, locate, parameters
 from runner.contracts import Config
-from runner.engine.build.models import described_base
-from runner.engine.build.sources import datasets
-from runner.engine.checkpoint.origin import read_weights
+from runner.engine.assembly.models import described_base
+from runner.engine.assembly.sources import datasets
+from runner.engine.checkpoint.restore import read_weights
 from runner.engine.checkpoint.source_files import found_again
 from runner.engine.data.splits import Data
 from runner.engine.device.digests import fingerprint

@@ -3,7 +3,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from runner.config.build import build
-from runner.engine.build.optimizers import with_horizon
+from runner.engine.assembly.optimizers import with_horizon
 from tests.support.user_code.plugin_parts import choices
 
 SCHEDULERS = choices("scheduler")

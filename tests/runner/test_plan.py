@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.contracts import Recipe
-from runner.plan import MOST_LISTED_ROWS, EvaluationPlan, RowPlan
+from runner.plan import MAX_LISTED_ROWS, EvaluationPlan, RowPlan
 from runner.seeds import Purpose, derive
 from runner.shares import busy_share, even_ranges
 
@@ -90,7 +90,7 @@ def test_a_numpy_integer_names_the_same_place():
 
 
 def test_long_orders_hold_each_row_once_and_are_well_mixed():
-    rows = MOST_LISTED_ROWS + 1001
+    rows = MAX_LISTED_ROWS + 1001
     plan = RowPlan(rows, recipe(1000, 4), 0, True)
     first, second = order(plan, 0), order(plan, 1)
     assert sorted(first) == sorted(second) == order(RowPlan(rows, recipe(1000, 4), 0, False), 0) == list(range(rows))

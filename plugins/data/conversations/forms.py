@@ -177,4 +177,4 @@ def _parsed(value: Any) -> Any:
     try:
         return json.loads(value)
     except json.JSONDecodeError as error:
-        raise InputError(f"It has {value[:40]!r} in place of a list, an object or their JSON. Mend that.") from error
+        raise InputError(f"It has {value[:40]!r} in place of a list, an object or their JSON. Fix that.") from error

@@ -79,7 +79,7 @@ class Template:
             return self._vocabulary.render(messages, self.source, variables | {"add_generation_prompt": prompts})
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(
-                f"The chat template refuses it: {error}\nMend the row, or set data.chat_template to another template."
+                f"The chat template refuses it: {error}\nFix the row, or set data.chat_template to another template."
             ) from error
 
     def content_span(self, messages: list[Message], variables: Any, number: int, text: str) -> tuple[int, int]:
@@ -183,7 +183,7 @@ class Template:
 def _dropped(part: str, keys: str = "") -> InputError:
     return InputError(
         f"The chat template does not write {part}, so the model would not learn from the row as it is.\n"
-        f"Set data.chat_template to one that does, or {f'set data.ignore_keys=[{keys}]' if keys else 'mend the row'}."
+        f"Set data.chat_template to one that does, or {f'set data.ignore_keys=[{keys}]' if keys else 'fix the row'}."
     )
 
 

@@ -140,7 +140,7 @@ def _check_text(text: str) -> None:
     try:
         text.encode()
     except UnicodeError as error:
-        raise InputError("It holds half of a surrogate pair, as a cut emoji does. Mend or remove it.") from error
+        raise InputError("It holds half of a surrogate pair, as a cut emoji does. Fix or remove it.") from error
 
 
 @cache

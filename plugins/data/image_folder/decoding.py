@@ -19,7 +19,7 @@ from .listing import File
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 GREY_MODES = ("1", "L", "LA", "I", "F")
 SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
-MOST_PIXELS = 64_000_000
+MAX_PIXELS = 64_000_000
 WHITE = 65535
 GROUNDS = (255, 0, 128)
 MIN_USUAL_VALUE = 0.01  # Floats that are all below it would share a few of the 16-bit levels.
@@ -154,12 +154,12 @@ def _deep_colours(file: File, high: Image.Image, low_bytes: str, channels: int) 
 @contextmanager
 def _opened(file: File) -> Iterator[Image.Image]:
     still_working()
-    too_large = f"{file} has more than the limit of {MOST_PIXELS:,} pixels. Scale it down, or move it away."
+    too_large = f"{file} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down, or move it away."
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our own limit is lower.
             with file.open("rb") as content, Image.open(content, formats=FORMATS) as image:
-                if image.width * image.height > MOST_PIXELS:
+                if image.width * image.height > MAX_PIXELS:
                     raise InputError(too_large)
                 yield image
     except Image.DecompressionBombError as error:

@@ -20,7 +20,7 @@ from .listing import Labelled
 from .preprocessing import Pretrained, Standardising
 from .transforms import Transform
 
-MOST_KEPT_BYTES = 1 << 29
+MAX_KEPT_BYTES = 1 << 29
 
 
 class Images(Dataset[tuple[Tensor, int]]):
@@ -42,7 +42,7 @@ class Images(Dataset[tuple[Tensor, int]]):
         numbers = {label: number for number, label in enumerate(encoding["classes"])}
         self.targets = [numbers.get(image.label, IGNORED_TARGET) for image in images]
         shape, dtype = encoding["shape"], np.dtype(np.float32 if isinstance(preprocessing, Pretrained) else np.uint16)
-        fits = len(images) * math.prod(shape) * dtype.itemsize <= MOST_KEPT_BYTES
+        fits = len(images) * math.prod(shape) * dtype.itemsize <= MAX_KEPT_BYTES
         self._kept = np.empty((len(images), *shape), dtype) if fits else None
         self._sums = np.zeros((2, shape[0]))  # Of each channel's pixels, and of their squares.
         hasher = xxhash.xxh3_64(repr(self.targets).encode())

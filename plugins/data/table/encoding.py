@@ -18,11 +18,11 @@ from .kinds import kind_of
 from .targets import choose_task, encode_target, fit_target
 
 MAX_COLUMNS = 10_000
-MOST_FEATURES = 100_000
-MOST_VALUES = 2**30
-MOST_LISTED = 16
+MAX_FEATURES = 100_000
+MAX_VALUES = 2**30
+MAX_LISTED = 16
 GAIN_SAMPLE_ROWS = 4096
-MOST_STRENGTH = 2.9
+MAX_STRENGTH = 2.9
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def fit(
             "\n".join(["No column is left to learn from.", *describe(encoding)])
             + "\nCheck data.ignore, or list a column in data.categorical or data.text. For a CSV, check data.separator."
         )
-    if width > MOST_FEATURES:
-        raise InputError(f"The columns give {width} features, and the limit is {MOST_FEATURES}. Use data.ignore.")
+    if width > MAX_FEATURES:
+        raise InputError(f"The columns give {width} features, and the limit is {MAX_FEATURES}. Use data.ignore.")
     if task == "regression" and not options.as_text:
         sample = Cells(cells.table.take(rows[:: math.ceil(len(rows) / GAIN_SAMPLE_ROWS)]), cells.spelling)
         encoding["gain"] = _gain(_expanded(_features(sample, encoding)))
@@ -119,7 +119,7 @@ def describe(encoding: Mapping[str, Any]) -> list[str]:
     lines = [f"{target['name']}: the target, {what}"]
     if target.get("numeric"):
         lines[0] += " (task=regression reads it as a number)"
-    if len(columns) <= MOST_LISTED:
+    if len(columns) <= MAX_LISTED:
         return lines + [f"{spec['name']}: {_reading(spec)}" for spec in columns]
     for kind in dict.fromkeys(spec["kind"] for spec in columns):
         alike = [spec for spec in columns if spec["kind"] == kind]
@@ -191,8 +191,8 @@ def _expanded(features: CompactFeatures) -> np.ndarray:
 
 
 def _check_size(rows: int, width: int, remedy: str) -> None:
-    if rows * width > MOST_VALUES:
-        raise InputError(f"{rows} rows of {width} features are more than the limit of {MOST_VALUES} values.\n{remedy}")
+    if rows * width > MAX_VALUES:
+        raise InputError(f"{rows} rows of {width} features are more than the limit of {MAX_VALUES} values.\n{remedy}")
 
 
 def _texts(cells: Cells, names: Sequence[str]) -> list[str]:
@@ -212,7 +212,7 @@ def _gain(features: np.ndarray) -> float:
         if not (strength := float(np.linalg.norm(direction))):
             return 1.0
         direction /= strength
-    halvings = math.ceil(math.log(strength / MOST_STRENGTH, 4))  # Halving the features quarters it.
+    halvings = math.ceil(math.log(strength / MAX_STRENGTH, 4))  # Halving the features quarters it.
     return 2.0 ** -max(0, halvings)
 
 

@@ -14,20 +14,20 @@ from .columns import look
 from .sniffing import SAMPLE_ROWS, is_value
 
 TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
-MOST_FURTHER_HEADERS = 3
+MAX_FURTHER_HEADERS = 3
 FEWEST_ROWS = 4
 
 
 def without_further_headers(table: pa.Table, missing: Sequence[str], notes: list[str]) -> pa.Table:
     """Survey tools put the questions under the names, and instruments the units. Such a row fits no column."""
     absent = {"", *missing}
-    below = table.slice(MOST_FURTHER_HEADERS)
+    below = table.slice(MAX_FURTHER_HEADERS)
     if below.num_rows < FEWEST_ROWS:
         return table
-    for count in range(MOST_FURTHER_HEADERS + 1):
+    for count in range(MAX_FURTHER_HEADERS + 1):
         row = [column[count].as_py().strip() for column in table.columns]
         fits = Counter(_fits(cell, cells, absent) for cell, cells in zip(row, below.columns, strict=True))
-        if count == MOST_FURTHER_HEADERS or fits[True] > fits[False] / 10 or not fits[False]:
+        if count == MAX_FURTHER_HEADERS or fits[True] > fits[False] / 10 or not fits[False]:
             break
         shown = ", ".join(filter(None, row))[:60]
         if fits[False] == 1:

@@ -24,7 +24,7 @@ from .splitting import split, split_groups, strata_of_numbers
 from .targets import choose_task, labels, missing_targets
 
 # A split of up to this many values is held expanded, which spares each slice the work.
-MOST_EXPANDED = 2**24
+MAX_EXPANDED = 2**24
 
 
 @dataclass
@@ -203,6 +203,6 @@ def _take(whole: Encoded, rows: np.ndarray | None = None) -> Encoded:
             [inputs[row] for row in rows] if isinstance(inputs, list) else inputs.take(rows),
             targets[rows],
         )
-    if isinstance(inputs, CompactFeatures) and len(inputs) * inputs.width <= MOST_EXPANDED:
+    if isinstance(inputs, CompactFeatures) and len(inputs) * inputs.width <= MAX_EXPANDED:
         inputs = inputs.expand()
     return Encoded(inputs, targets, [])

@@ -11,7 +11,7 @@ from .features import Spec, moments, note_lookalikes, numbered, respelt, spellin
 from .kinds import note_codes
 from .numbers import matching
 
-MOST_INTEGER_CLASSES = 20
+MAX_INTEGER_CLASSES = 20
 MAX_DOUBTFUL_CLASSES = 1000
 LABEL_LIST = r"^(0|[1-9]\d*)(, ?(0|[1-9]\d*))*$"
 
@@ -28,7 +28,7 @@ def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: b
     values = cells.read(name, "number")
     distinct = np.unique(values[~np.isnan(values)])
     # Counts are whole numbers too, so only a few of them, which recur, are taken as classes.
-    few = len(distinct) <= min(MOST_INTEGER_CLASSES, max(2, len(values) / 2))
+    few = len(distinct) <= min(MAX_INTEGER_CLASSES, max(2, len(values) / 2))
     if not (distinct % 1 == 0).all():
         return "regression"
     # Classes are numbered from 0 or 1 without gaps, though a rare one may be absent.

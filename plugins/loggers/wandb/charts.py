@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.contracts import Config
 
-MOST_CELLS = 10_000
+MAX_CELLS = 10_000
 
 
 def confusion_charts(summary: Config) -> Config:
@@ -36,7 +36,7 @@ def _confusion_chart(title: str, matrix: list[list[float]], class_names: Sequenc
     if len(names) != len(matrix) or len(set(names)) != len(names):
         names = [str(number) for number in range(len(matrix))]
     cells = Counter({(names[i], names[j]): count or 0 for i, row in enumerate(matrix) for j, count in enumerate(row)})
-    kept = cells.items() if len(cells) <= MOST_CELLS else cells.most_common(MOST_CELLS)
+    kept = cells.items() if len(cells) <= MAX_CELLS else cells.most_common(MAX_CELLS)
     columns = ["Actual", "Predicted", "nPredictions"]  # The names that wandb's own chart reads.
     table = wandb.Table(columns=list(columns), data=[[*pair, count] for pair, count in kept])
     return wandb.plot_table("wandb/confusion_matrix/v1", table, {name: name for name in columns}, {"title": title})

@@ -13,7 +13,7 @@ from runner.engine import Process, probes
 from .waiting import collective
 
 # Beyond this many replicas the doctor times only neighbours, since the pairs take turns.
-MOST_FULLY_TIMED = 16
+MAX_FULLY_TIMED = 16
 
 
 def check_collectives(process: Process, group: Any, device: torch.device) -> None:
@@ -53,7 +53,7 @@ def check_collectives(process: Process, group: Any, device: torch.device) -> Non
 
 def time_links(process: Process, group: Any, device: torch.device) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
-    pairs = [pair for pair in combinations(range(size), 2) if size <= MOST_FULLY_TIMED or pair[1] == pair[0] + 1]
+    pairs = [pair for pair in combinations(range(size), 2) if size <= MAX_FULLY_TIMED or pair[1] == pair[0] + 1]
     for first, second in pairs:
         other, fault = first + second - rank, None
         with process.waiting("timing the links"):

@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from runner import tree
-from runner.engine import Contributor, Tensors
+from runner.engine import SliceRunner, Tensors
 
 from .buckets import Bucket, Flat
 from .group import Group
@@ -36,14 +36,14 @@ class EarlySum(OrderedSum):
         """Those of earlier steps. No bucket waits for a parameter that has never been used."""
 
     @contextmanager
-    def following(self, contributor: Contributor, spans: Spans) -> Iterator[None]:
+    def following(self, slice_runner: SliceRunner, spans: Spans) -> Iterator[None]:
         """Around the step's slices. Where they meet or are replayed from graphs, all is left to `total`."""
         self._started, self._reached = 0, set()
         with ExitStack() as stack:
             stack.enter_context(self._abandoned_on_failure())
             if self._most_early > 0:
-                stack.callback(setattr, contributor, "around_last_slice", contributor.around_last_slice)
-                contributor.around_last_slice = partial(self._around_last_slice, spans)
+                stack.callback(setattr, slice_runner, "around_last_slice", slice_runner.around_last_slice)
+                slice_runner.around_last_slice = partial(self._around_last_slice, spans)
             yield
 
     def total(self, ours: Sequence[Tensors], spans: Spans) -> Tensors:

@@ -101,8 +101,8 @@ class ElasticStrategy(ReplicaStrategy):
         self.local_flags = lambda: own_flags() | ({REGROUP} if self._must_regroup() else set())
 
     def _must_regroup(self) -> bool:
-        roster = self.group.roster
-        return self.process.is_leader and bool(roster["is_short"] or roster["has_candidates"])
+        membership = self.group.membership
+        return self.process.is_leader and bool(membership["is_short"] or membership["has_candidates"])
 
     def _hand_over(self, state: dict[str, Any]) -> dict[str, Any]:
         """`state` is empty in a newcomer."""

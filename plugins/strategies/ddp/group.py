@@ -22,9 +22,9 @@ from .mesh import Mesh
 PATIENCE = timedelta(days=7)
 FIRST_CAPACITY = 512
 # Beyond this, a mesh would make each replica's connections grow, and the traffic of the step's message too.
-MOST_MESHED_REPLICAS = 8
+MAX_MESHED_REPLICAS = 8
 # The size of DistributedDataParallel's first bucket. It can overlap nothing with the backward pass of a smaller model.
-MOST_MESHED_BYTES = 2**20
+MAX_MESHED_BYTES = 2**20
 
 
 class Group:
@@ -62,11 +62,11 @@ class Group:
     @cached_property
     def mesh(self) -> Mesh | None:
         """All replicas must first ask for it together, since that connects them."""
-        return Mesh.connected(self.process) if self.size <= MOST_MESHED_REPLICAS else None
+        return Mesh.connected(self.process) if self.size <= MAX_MESHED_REPLICAS else None
 
     def mesh_for(self, size: int) -> Mesh | None:
         """The mesh, if it is the faster way to sum `size` bytes. Every replica gets the same answer."""
-        return self.mesh if self._all_on_cpus and size <= MOST_MESHED_BYTES else None
+        return self.mesh if self._all_on_cpus and size <= MAX_MESHED_BYTES else None
 
     def gather(self, value: Any, topic: str = "") -> list[Any]:
         """Each replica's value. Messages of one `topic` have like sizes, so one collective is nearly always enough."""

@@ -22,7 +22,7 @@ from .waiting import SUMMING
 # 17 ms on a link of 1 Gbit/s, which is long beside the pause between two buckets.
 BUCKET_BYTES = 2**21
 # Below this, a detour's latency costs more than its bytes save.
-LEAST_ROUTED_BYTES = 2**19
+MIN_ROUTED_BYTES = 2**19
 # How soon a thread learns that its sum was abandoned.
 POLL_MILLISECONDS = 100
 
@@ -97,7 +97,7 @@ class Schedule:
 
     def __init__(self, bucket: Bucket, spans: Spans, rank: int, mesh: Mesh, scratch: Callable[[int], Tensor]) -> None:
         self.spans, self._root, total = spans, root_of(spans), bucket.total.values
-        is_small = total.nbytes < LEAST_ROUTED_BYTES
+        is_small = total.nbytes < MIN_ROUTED_BYTES
         routes = direct_routes(spans) if is_small else lightest_routes(tuple(map(tuple, spans)))
         self._totals = total.tensor_split(len(routes))
         self._own = {

@@ -11,7 +11,7 @@ from .buckets import Bucket, in_buckets
 from .collective_transport import CollectiveTransport
 from .group import Group
 from .mesh_transport import MeshTransport
-from .routes import MOST_PLANNED_REPLICAS, Spans
+from .routes import MAX_PLANNED_REPLICAS, Spans
 
 
 class OrderedSum:
@@ -20,7 +20,7 @@ class OrderedSum:
     def __init__(self, group: Group, like: Mapping[str, Tensor]) -> None:
         self.names = list(like)
         # Among a few replicas the mesh serves any size, since it has fewer copies and lighter routes than Gloo.
-        mesh = group.mesh_for(0 if group.size <= MOST_PLANNED_REPLICAS else sum(one.nbytes for one in like.values()))
+        mesh = group.mesh_for(0 if group.size <= MAX_PLANNED_REPLICAS else sum(one.nbytes for one in like.values()))
         self._transport = MeshTransport(group, mesh) if mesh else CollectiveTransport(group)
         self._buckets = in_buckets(like, self._transport.bucket_bytes, group.device, group.size)
 

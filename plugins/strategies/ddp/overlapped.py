@@ -12,7 +12,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.contracts import Measure
-from runner.engine import Computed, Contributor, Differentiate, Executor, Work
+from runner.engine import Computed, Differentiate, Executor, SliceRunner, Work
 from runner.internals.torch import after_backward, detach_ddp
 
 from .group import Group
@@ -50,8 +50,8 @@ class OverlappedExecutor(Executor):
 
     communicates = True
 
-    def __init__(self, contributor: Contributor, group: Group) -> None:
-        self._contributor, self.group = contributor, group
+    def __init__(self, slice_runner: SliceRunner, group: Group) -> None:
+        self._slice_runner, self.group = slice_runner, group
         self.trained: dict[str, nn.Parameter] = {}
         self.used: set[str] = set()
         self._hooks: list[Any] = []
@@ -60,21 +60,21 @@ class OverlappedExecutor(Executor):
         self._divisor = 1
         """What the sum is divided by. DDP's own is a mean over the replicas."""
 
-    def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
+    def compute(self, slice_runner: SliceRunner, work: Work, held: range) -> Computed:
         self._wrap()
         self.used = set()
         self._last = max((index for index in held if len(work.slices[index])), default=None)
         if self._last is None:
-            self._run(lambda: Measure(torch.zeros((), device=contributor.precision.device), 0), 1.0, sync=True)
-        return super().compute(contributor, work, held)
+            self._run(lambda: Measure(torch.zeros((), device=slice_runner.precision.device), 0), 1.0, sync=True)
+        return super().compute(slice_runner, work, held)
 
     def summed(self) -> dict[str, Tensor]:
         return {name: parameter.grad for name, parameter in self.trained.items() if parameter.grad is not None}
 
-    def differentiation(self, contributor: Contributor, index: int) -> Differentiate:
+    def differentiation(self, slice_runner: SliceRunner, index: int) -> Differentiate:
         def measure(*arguments: Any) -> Measure:
-            with contributor.alone():
-                return contributor.learner.measure(*arguments)
+            with slice_runner.alone():
+                return slice_runner.learner.measure(*arguments)
 
         return lambda batch, batch_idx, rows, multiplier: (
             self._run(partial(measure, batch, batch_idx, rows), multiplier, sync=index == self._last),
@@ -83,7 +83,7 @@ class OverlappedExecutor(Executor):
 
     def _run(self, compute: Callable[[], Measure], multiplier: float, sync: bool) -> Measure:
         with nullcontext() if sync else self._ddp.no_sync():
-            with self._contributor.precision.computing():
+            with self._slice_runner.precision.computing():
                 measure = self._ddp(compute)
             loss = _Touch.apply(measure.loss, *self.trained.values())
             with ExitStack() as wait:
@@ -92,17 +92,17 @@ class OverlappedExecutor(Executor):
                     loss.register_hook(lambda _: after_backward(begin_wait))
                 loss.backward(torch.full_like(loss, multiplier * self._divisor))
         if not sync:  # The next slice adds to these in place, so no two may share their memory.
-            for name, gradient in self._contributor.take_gradients().items():
-                self._contributor.parameters[name].grad = gradient
+            for name, gradient in self._slice_runner.take_gradients().items():
+                self._slice_runner.parameters[name].grad = gradient
         return measure
 
     def _summing(self) -> AbstractContextManager[None]:
-        return collective(self.group.process, SUMMING, self._contributor.precision.device)
+        return collective(self.group.process, SUMMING, self._slice_runner.precision.device)
 
     def _wrap(self) -> None:
         """DDP fixes its set of parameters, and a callback may freeze or thaw some."""
         trained = {
-            name: parameter for name, parameter in self._contributor.parameters.items() if parameter.requires_grad
+            name: parameter for name, parameter in self._slice_runner.parameters.items() if parameter.requires_grad
         }
         if trained.keys() == self.trained.keys():
             return

@@ -1,4 +1,4 @@
-"""A group that outlives its members. It follows the supervisor's roster, and talks over the mesh alone.
+"""A group that outlives its members. It follows the supervisor's membership, and talks over the mesh alone.
 
 Unlike Gloo's, the mesh's sockets can be shut while a collective waits on a frozen peer.
 """
@@ -24,38 +24,38 @@ T = TypeVar("T")
 
 
 class Links:
-    """The newest roster, and the links that are made under each. A new roster shuts all older links."""
+    """The newest membership, and the links that are made under each. A new membership shuts all older links."""
 
     def __init__(self, process: Process) -> None:
         self._process = process
-        self.roster: Message = {"number": -1}
+        self.membership: Message = {"number": -1}
         self._made: dict[int, dict[Member, Channel]] = defaultdict(dict)
         self._faults: dict[int, Exception] = {}
         self._change = threading.Condition()
-        process.handlers["roster"] = self._on_roster
+        process.handlers["membership"] = self._on_membership
         address = listen(process, lambda link, peer: self._add(link.receive()["number"], peer, link))
         process.emit("listening", address=address)
 
     def wait(self, phase: str, condition: Callable[[], Any]) -> Message:
-        """Returns the roster at that moment."""
+        """Returns the membership at that moment."""
         with self._process.waiting(phase), self._change:
             self._change.wait_for(condition)
-            return self.roster
+            return self.membership
 
-    def connect(self, roster: Message) -> dict[int, Channel]:
-        """By rank. Raises an OSError if a newer roster comes first."""
-        number, members = roster["number"], [Member(*member) for member in roster["members"]]
+    def connect(self, membership: Message) -> dict[int, Channel]:
+        """By rank. Raises an OSError if a newer membership comes first."""
+        number, members = membership["number"], [Member(*member) for member in membership["members"]]
         with self._change:
             for older in [one for one in self._made if one < number]:
                 for link in self._made.pop(older).values():
                     link.close()
             made = self._made[number]
-        for peer, address in zip(members[: members.index(self._process.member)], roster["addresses"], strict=False):
+        for peer, address in zip(members[: members.index(self._process.member)], membership["addresses"], strict=False):
             # A peer that is cut off would hold this thread for the whole timeout.
             threading.Thread(target=self._dial, args=(number, peer, address), daemon=True).start()
         self.wait(
             "connecting to the other replicas",
-            lambda: len(made) + 1 == len(members) or self.roster["number"] > number or number in self._faults,
+            lambda: len(made) + 1 == len(members) or self.membership["number"] > number or number in self._faults,
         )
         if len(made) + 1 < len(members):
             raise self._faults.get(number, ConnectionAbortedError("the replicas have changed"))
@@ -69,21 +69,21 @@ class Links:
                 self._faults[number] = error
                 self._change.notify_all()
         else:
-            link.emit("roster", number=number)
+            link.emit("membership", number=number)
             self._add(number, peer, link)
 
     def _add(self, number: int, peer: Member, link: Channel) -> None:
         with self._change:
-            if number < self.roster["number"]:
+            if number < self.membership["number"]:
                 return link.close()
             self._made[number][peer] = link
             self._change.notify_all()
 
-    def _on_roster(self, roster: Message) -> None:
+    def _on_membership(self, membership: Message) -> None:
         with self._change:
-            self.roster = roster
+            self.membership = membership
             for link in (
-                link for older, made in self._made.items() if older < roster["number"] for link in made.values()
+                link for older, made in self._made.items() if older < membership["number"] for link in made.values()
             ):
                 with suppress(OSError):  # Closing would free the descriptor under the thread that waits on it.
                     link.connection.shutdown(socket.SHUT_RDWR)
@@ -107,8 +107,8 @@ class RegroupingGroup(Group):
         self._regroup("waiting to be let in")
 
     @property
-    def roster(self) -> Message:
-        return self._links.roster
+    def membership(self) -> Message:
+        return self._links.membership
 
     def atomically(self, part: Callable[[], T]) -> T:
         """Call `part` on all replicas, anew after each loss, until it has returned on all. It must bear repeating.
@@ -144,13 +144,13 @@ class RegroupingGroup(Group):
 
     def admit_candidates(self) -> None:
         """For the leader, while all replicas are in one part. That part is then repeated with the newcomers in it."""
-        if self.roster["is_short"]:
+        if self.membership["is_short"]:
             self.process.emit("paused")
-        roster = self._links.wait(
+        membership = self._links.wait(
             "waiting for more replicas",
-            lambda: self._is_outdated() or self.roster["has_candidates"] or not self.roster["is_short"],
+            lambda: self._is_outdated() or self.membership["has_candidates"] or not self.membership["is_short"],
         )
-        if roster["has_candidates"]:
+        if membership["has_candidates"]:
             self.process.emit("admit", number=self._number, step=self.process.step)
             self._links.wait("letting replicas in", self._is_outdated)
         if self._is_outdated():
@@ -172,21 +172,21 @@ class RegroupingGroup(Group):
         return value
 
     def _is_outdated(self) -> bool:
-        return bool(self.roster["number"] > self._number)
+        return bool(self.membership["number"] > self._number)
 
     def _report(self, error: OSError) -> None:
         """Usually a peer has died, which the supervisor is about to learn for itself."""
         self.process.emit("link_failed", number=self._number, text=str(error))
 
     def _regroup(self, phase: str) -> int:
-        """Link up under the next roster that holds. Returns the most parts that any replica has completed."""
+        """Link up under the next membership that holds. Returns the most parts that any replica has completed."""
         while True:
             self.process.lost_peer = False
-            roster = self._links.wait(phase, self._is_outdated)
-            self._number, members = roster["number"], [Member(*member) for member in roster["members"]]
+            membership = self._links.wait(phase, self._is_outdated)
+            self._number, members = membership["number"], [Member(*member) for member in membership["members"]]
             self.rank, self.size = members.index(self.process.member), len(members)
             try:
-                self._by_rank = self._links.connect(roster)
+                self._by_rank = self._links.connect(membership)
                 self.mesh = Mesh(self.process, self.rank, self._by_rank)
                 counts = self.gather(self._done)
             except OSError as error:

@@ -13,11 +13,11 @@ Spans = Sequence[Sequence[tree.Span]]
 # More segments even out the load better, and each is one more message.
 SEGMENTS_PER_REPLICA = 4
 # Among more, the waits along a detour outweigh the bytes that it saves.
-MOST_PLANNED_REPLICAS = 4
+MAX_PLANNED_REPLICAS = 4
 # Against a replica's load in segments. The higher, the more a route spares bytes rather than evens them out.
 BASE_PRICE = 8
 # A hop follows the one that it waits for by this many segments, so that a link has other work meanwhile.
-LEAST_LAG = 6
+MIN_LAG = 6
 
 
 class Hop(NamedTuple):
@@ -52,7 +52,7 @@ def direct_routes(spans: Spans) -> list[Route]:
 @lru_cache(maxsize=16)
 def lightest_routes(spans: tuple[tuple[tree.Span, ...], ...]) -> list[Route]:
     """Those that ask least of the busiest link. Where each replica holds one node, the direct ones match a ring."""
-    if len(spans) > MOST_PLANNED_REPLICAS or all(len(held) == 1 for held in spans):
+    if len(spans) > MAX_PLANNED_REPLICAS or all(len(held) == 1 for held in spans):
         return direct_routes(spans)
     planner = _Planner(spans)
     planned = [planner.next_route() for _ in range(SEGMENTS_PER_REPLICA * len(spans))]
@@ -61,7 +61,7 @@ def lightest_routes(spans: tuple[tuple[tree.Span, ...], ...]) -> list[Route]:
 
 def in_order(routes: Sequence[Route]) -> list[tuple[int, Hop]]:
     """Each hop with its segment, after all that it waits for. So links that keep this order never block for good."""
-    lag = max(LEAST_LAG, len({hop.target for route in routes for hop in route}))
+    lag = max(MIN_LAG, len({hop.target for route in routes for hop in route}))
     hops = [(segment, hop) for segment, route in enumerate(routes) for hop in route]
     return sorted(hops, key=lambda pair: (pair[0] + lag * pair[1].depth, pair[1].depth))
 

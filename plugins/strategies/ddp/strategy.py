@@ -27,7 +27,7 @@ from .overlapped import OverlappedExecutor
 from .routes import Spans
 
 # Each sliced network has buffers of its own for its sum.
-MOST_KEPT_SUMS = 128
+MAX_KEPT_SUMS = 128
 
 
 class ReplicaStrategy(SlicedStrategy):
@@ -38,8 +38,8 @@ class ReplicaStrategy(SlicedStrategy):
         self.local_rank = experiment.process.assignment.local_rank
         self._overlapped: OverlappedExecutor | None = None
         if experiment.config["parity"] == "fast" and group.size > 1 and not experiment.is_whole:
-            self.contributor.executor = self._overlapped = OverlappedExecutor(self.contributor, group)
-        self.contributor.sums_on_host = group.device.type == "cpu" and (group.size > 1 or self.process.regroups)
+            self.slice_runner.executor = self._overlapped = OverlappedExecutor(self.slice_runner, group)
+        self.slice_runner.sums_on_host = group.device.type == "cpu" and (group.size > 1 or self.process.regroups)
         self._sums: dict[str, OrderedSum] = {}
         self._has_stepped = False
 
@@ -50,7 +50,7 @@ class ReplicaStrategy(SlicedStrategy):
         self._has_stepped = True
         if self.world_size == 1 or self._overlapped:
             return super().contribute(work)
-        with self._early_sum().following(self.contributor, self._spans(len(work.slices))):
+        with self._early_sum().following(self.slice_runner, self._spans(len(work.slices))):
             return super().contribute(work)
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
@@ -88,9 +88,9 @@ class ReplicaStrategy(SlicedStrategy):
     def sum_gradients(self, work: Work, ours: Mapping[tree.Span, Tensors], names: Sequence[str]) -> Tensors:
         if self.world_size == 1:
             return super().sum_gradients(work, ours, names)
-        like: Tensors = {name: self.contributor.parameters[name] for name in names}
+        like: Tensors = {name: self.slice_runner.parameters[name] for name in names}
         kind = digest(names)
-        if kind not in self._sums and len(self._sums) >= MOST_KEPT_SUMS:
+        if kind not in self._sums and len(self._sums) >= MAX_KEPT_SUMS:
             del self._sums[next(iter(self._sums))]
         with default_group(self.group.world):
             summed = self._sum(kind, like, list(ours.values()), self._spans(len(work.slices)))
@@ -109,7 +109,7 @@ class ReplicaStrategy(SlicedStrategy):
         return [tree.subtrees(held, count) for held in even_ranges(count, self.world_size)]
 
     def _trained(self) -> Tensors:
-        return {name: weight for name, weight in self.contributor.parameters.items() if weight.requires_grad}
+        return {name: weight for name, weight in self.slice_runner.parameters.items() if weight.requires_grad}
 
     def _early_sum(self) -> EarlySum:
         early, trained = self._sums.get("gradients"), self._trained()
@@ -132,7 +132,7 @@ class ReplicaStrategy(SlicedStrategy):
         return gradients, [name for name in {**trained, **gradients} if name not in used]
 
     def _sum_buffers(self, names: Sequence[str], ours: Sequence[Tensors], spans: Spans) -> Tensors:
-        buffers = self.contributor.buffers.current()
+        buffers = self.slice_runner.buffers.current()
         like = {
             name: buffers[name].to("meta", torch.promote_types(buffers[name].dtype, torch.float64)) for name in names
         }

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from runner.errors import InputError
 from runner.internals import fsdp
 
+from .scheduling import CollectiveScheduler
 from .shards import Shards
 from .sums import RunningSums, TreeSums
-from .turns import Turns
 
 
 class Unit:
@@ -78,7 +78,7 @@ class Collective:
 
 
 class Collectives:
-    def __init__(self, shards: Shards, turns: Turns) -> None:
+    def __init__(self, shards: Shards, turns: CollectiveScheduler) -> None:
         self.shards, self.turns, self._group = shards, turns, shards.group
         self.units: list[Unit] = []
         self.on_gradients: Callable[[Unit, Tensor], None] | None = None

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from runner.engine import Gradients, Tensors, device_norms, norms, to_host
 from runner.internals.torch import is_sharded
 
+from .scheduling import CollectiveScheduler
 from .shards import Shards
-from .turns import Turns
 
 
 class ShardedGradients(Gradients):
-    def __init__(self, parameters: Mapping[str, nn.Parameter], shards: Shards, turns: Turns) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], shards: Shards, turns: CollectiveScheduler) -> None:
         super().__init__(parameters)
         self._shards, self._turns = shards, turns
 

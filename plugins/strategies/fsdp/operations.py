@@ -25,7 +25,7 @@ REDUCTIONS = (
     *("max", "min", "amax", "amin", "median", "norm", "linalg_vector_norm", "_foreach_norm", "mm", "addmm", "dot"),
     "equal",
 )
-MOST_WATCHED_COPIES = 8
+MAX_WATCHED_COPIES = 8
 
 
 class Operations:
@@ -33,7 +33,7 @@ class Operations:
 
     def __init__(self, units: Units) -> None:
         self._units, self._shards, self._turns = units, units.collectives.shards, units.collectives.turns
-        self._copies: deque[tuple[Tensor, str]] = deque(maxlen=MOST_WATCHED_COPIES)
+        self._copies: deque[tuple[Tensor, str]] = deque(maxlen=MAX_WATCHED_COPIES)
         self._turns.before_meeting = self._check_copies
         fsdp.intercept_calls(self._call, self.whole)
         fsdp.compute_on_whole({*REDUCTIONS, *fsdp.random_operations()}, self.whole)

@@ -29,15 +29,15 @@ from runner.plan import even_ranges
 
 from ..ddp.group import Group
 from .collectives import Collectives
-from .contributor import ShardedContributor, ShardedExecutor
 from .gradients import ShardedGradients
 from .operations import Operations
 from .optimizers import why_inexact
 from .replaced import Replaced
 from .restoring import Restorer
 from .saving import Checkpoint, Saver, identity
+from .scheduling import CollectiveScheduler
 from .shards import BY_ROWS, Shards
-from .turns import Turns
+from .slice_runner import ShardedContributor, ShardedExecutor
 from .units import Units
 
 
@@ -49,7 +49,7 @@ class ShardedStrategy(SlicedStrategy):
         self.group, self._classes = group, classes
         self.global_rank, self.world_size = group.rank, group.size
         self.local_rank = experiment.process.assignment.local_rank
-        self.shards, self.turns = Shards(group, experiment.device), Turns(group, experiment.device)
+        self.shards, self.turns = Shards(group, experiment.device), CollectiveScheduler(group, experiment.device)
         self._saver, self._restorer = Saver(self.shards), Restorer(self.shards)
         self._units: Units | None = None
         self._has_stepped = False
@@ -66,12 +66,12 @@ class ShardedStrategy(SlicedStrategy):
         self.process.at("sharding the model")
         self._restored_weights.clear()  # Lightning keeps the checkpoint a while longer.
         collectives = Collectives(self.shards, self.turns)
-        units = Units(module, self._classes, experiment.contributor.rewrites.names, collectives)
-        self.contributor = ShardedContributor(experiment, units)
-        self.contributor.executor = self._executor = ShardedExecutor(experiment, self.contributor)
-        experiment.compute_with(self.contributor)
-        experiment.evaluator.alone, units.watch = units.entered, self.contributor.rewrites.watching
-        self.gradients = ShardedGradients(self.contributor.parameters, self.shards, self.turns)
+        units = Units(module, self._classes, experiment.slice_runner.mutations.names, collectives)
+        self.slice_runner = ShardedContributor(experiment, units)
+        self.slice_runner.executor = self._executor = ShardedExecutor(experiment, self.slice_runner)
+        experiment.compute_with(self.slice_runner)
+        experiment.evaluator.alone, units.watch = units.entered, self.slice_runner.mutations.watching
+        self.gradients = ShardedGradients(self.slice_runner.parameters, self.shards, self.turns)
         for average in self.averages():
             self._shard_like(module, average)
         for callback in module.trainer.callbacks:

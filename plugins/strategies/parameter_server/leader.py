@@ -37,7 +37,7 @@ class Server(SlicedStrategy):
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
         """A server computes no slice. It audits one at first, and whenever its own hooks could hide state."""
         if not self.version or self.experiment.has_hooks:
-            with self.contributor.auditing(work, range(0)):
+            with self.slice_runner.auditing(work, range(0)):
                 pass
         if not self.version and not self.snapshots.owners:
             self.snapshots.owners = self.gradients.spread(self.optimizers[0], self.servers, self.version)
@@ -69,7 +69,7 @@ class Server(SlicedStrategy):
 
     def check_graphs(self) -> None:
         """All workers run the same code, so any one of them can stand for the rest."""
-        if self.pool.workers and self.experiment.contributor.executor.uses_graphs:
+        if self.pool.workers and self.experiment.slice_runner.executor.uses_graphs:
             self.snapshots.expire()
             collect(self.pool, "audit", 1, self.order_details(), other=self.set_aside)
 

@@ -23,7 +23,7 @@ def cloned(state: Message) -> Message:
 class Shard:
     def __init__(self, experiment: Experiment) -> None:
         self.process, self.device = experiment.process, experiment.device
-        for parameter in experiment.contributor.parameters.values():
+        for parameter in experiment.slice_runner.parameters.values():
             parameter.data = parameter.new_empty(0)  # Server 0 hands us our part.
         self.parameters: dict[str, nn.Parameter] = {}
         self.gradients = Gradients(self.parameters)

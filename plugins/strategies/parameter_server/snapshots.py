@@ -37,7 +37,7 @@ class Snapshots:
         return self._packed[whole]
 
     def _message(self, whole: bool) -> Message:
-        parameters, buffers = self._experiment.contributor.parameters, self._experiment.contributor.buffers.current()
+        parameters, buffers = self._experiment.slice_runner.parameters, self._experiment.slice_runner.buffers.current()
         tensors = {name: value for name, value in buffers.items() if whole or name in self.changed}
         tensors |= {
             name: value
@@ -59,7 +59,7 @@ def apply(experiment: Experiment, message: Message) -> None:
 
 @torch.no_grad()
 def load(experiment: Experiment, tensors: Mapping[str, Tensor]) -> None:
-    ours = {**experiment.contributor.buffers.current(), **experiment.contributor.parameters}
+    ours = {**experiment.slice_runner.buffers.current(), **experiment.slice_runner.parameters}
     for name, value in tensors.items():
         if name in ours and ours[name].shape == value.shape:  # Any other is a cache that a step has resized.
             ours[name].copy_(to_device(value, ours[name].device))

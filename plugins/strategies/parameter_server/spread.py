@@ -27,7 +27,7 @@ class SpreadGradients(Gradients):
     """What is done to our gradients is done on every server. Calls are batched until one needs an answer."""
 
     def __init__(self, experiment: Experiment) -> None:
-        super().__init__(experiment.contributor.parameters)
+        super().__init__(experiment.slice_runner.parameters)
         self._experiment, self._process = experiment, experiment.process
         self._links: dict[int, Channel] = {}
         self._calls: list[Sequence[Any]] = []
@@ -97,11 +97,11 @@ class SpreadGradients(Gradients):
         ]
         if self._experiment.learner.has_hooks:
             reasons.append(f"the hooks of {type(self._experiment.module).__name__} may use weights or gradients")
-        if self._experiment.calendar.accumulates:
+        if self._experiment.accumulation_schedule.accumulates:
             reasons.append("a step accumulates several batches")
         if self._experiment.config["trainer"]["gradient_clip_algorithm"] == "value":
             reasons.append("gradients are clipped by value")
-        if self._experiment.contributor.rewrites.names:
+        if self._experiment.slice_runner.mutations.names:
             reasons.append("the step writes to parameters")
         if getattr(torch.optim, kind.__name__, None) is not kind or kind in (torch.optim.LBFGS, torch.optim.SparseAdam):
             reasons.append(f"the optimizer {kind.__name__} must see all tensors in one process")

@@ -27,8 +27,8 @@ class Worker:
         """Those begun of the present order, from which server 0 learns this worker's pace."""
         self._ahead: Work | None = None
         self._stream: Iterator[Work] | None = None
-        experiment.contributor.tick = lambda: self._next_slice("computing a slice")
-        experiment.contributor.sums_on_host = True
+        experiment.slice_runner.tick = lambda: self._next_slice("computing a slice")
+        experiment.slice_runner.sums_on_host = True
         experiment.evaluator.tick = self._next_slice
 
     def serve(self) -> NoReturn:
@@ -78,7 +78,7 @@ class Worker:
         experiment = self.experiment
         experiment.precision.scale = order["scale"]
         work = self._work(order["number"])
-        parts = experiment.contributor.contribute(work, held, self.process.member.rank)
+        parts = experiment.slice_runner.contribute(work, held, self.process.member.rank)
         pushes: dict[int, Message] = {server: {"op": "push", "id": order["id"], "parts": []} for server in self._shards}
         for span, part in parts.items():
             for server, push in pushes.items():
@@ -88,7 +88,7 @@ class Worker:
         return [vars(part) for part in parts.values()]
 
     def _audit(self, order: Message, held: range) -> list[Message]:
-        self.experiment.contributor.executor.audit()
+        self.experiment.slice_runner.executor.audit()
         return [{}]
 
     def _take_owned(self, part: Contribution, server: int) -> Message:

@@ -320,7 +320,7 @@ def _replicas(*, _root_: DictConfig) -> int:
     nodes, devices = (getattr(_root_.get("trainer"), key, None) for key in ("nodes", "devices"))
     if type(nodes) is not int or type(devices) is not int or min(nodes, devices) < 1:
         return 1
-    return nodes * devices if nodes * devices <= limits.MOST_REPLICAS else 1
+    return nodes * devices if nodes * devices <= limits.MAX_REPLICAS else 1
 
 
 def hydra_files(composed: DictConfig) -> dict[str, str]:

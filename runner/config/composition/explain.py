@@ -17,7 +17,7 @@ from omegaconf.errors import (
 from yaml import YAMLError
 
 from runner.config.composition.user_files import ADD_HEADER
-from runner.config.limits import CHARACTERS_PER_INTERPOLATION, MOST_INTERPOLATIONS, TOO_DEEP
+from runner.config.limits import CHARACTERS_PER_INTERPOLATION, MAX_INTERPOLATIONS, TOO_DEEP
 from runner.config.secrets import concealed
 from runner.config.trainer_keys import equivalent
 from runner.errors import InputError, suggest
@@ -39,8 +39,8 @@ def explained(loader: Loader) -> Iterator[None]:
     def count(text: str, result: Any) -> None:
         nonlocal resolved
         resolved += text.count("${") + len(str(result)) // CHARACTERS_PER_INTERPOLATION
-        if resolved > MOST_INTERPOLATIONS:
-            raise _TooMany(f"it takes the config past {MOST_INTERPOLATIONS:,} interpolations")
+        if resolved > MAX_INTERPOLATIONS:
+            raise _TooMany(f"it takes the config past {MAX_INTERPOLATIONS:,} interpolations")
 
     try:
         with reworded(loader), watched_interpolations(count):

@@ -24,7 +24,7 @@ def register(folder: Path) -> None:
         place = f"{file}, line {lines[-1]}," if lines else file
         raise InputError(
             f"{place} fails with {type(error).__name__}: {error}\n"
-            "It is run before the config is read, to register resolvers. Mend it, or give it another name."
+            "It is run before the config is read, to register resolvers. Fix it, or give it another name."
         ) from error
 
 

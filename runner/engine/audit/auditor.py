@@ -15,7 +15,7 @@ from runner.engine.device.memory import ran_out_of_memory
 from runner.engine.device.randomness import own_randomness
 from runner.engine.state.code import comes_from
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.dry_run import dry_run
 from runner.errors import InputError, first_line
 from runner.internals.torch import has_own_code
@@ -42,7 +42,7 @@ class Auditor:
     def __init__(
         self,
         process: Process,
-        contributor: Contributor,
+        slice_runner: SliceRunner,
         batches: Batches,
         state: TrackedState,
         hooks_read: Collection[str] | None,
@@ -53,13 +53,13 @@ class Auditor:
         tries_objective: bool,
         is_slicing_auto: bool,
     ) -> None:
-        self._process, self._contributor, self._batches, self._state = process, contributor, batches, state
+        self._process, self._slice_runner, self._batches, self._state = process, slice_runner, batches, state
         self._hooks_read, self._total_batches, self._is_exact = hooks_read, total_batches, is_exact
         self._is_whole, self._tries_objective, self._is_slicing_auto = is_whole, tries_objective, is_slicing_auto
         self._failed_trial: str | None = None
         # An audit winds its state back and forth, which a whole step's large attributes would not survive.
-        self._audited = state.without(contributor.learner.roots()) if is_whole else state
-        self._purity = Purity(batches, self._audited, contributor, replay_rows if is_whole else replay)
+        self._audited = state.without(slice_runner.learner.roots()) if is_whole else state
+        self._purity = Purity(batches, self._audited, slice_runner, replay_rows if is_whole else replay)
         self._steps = self._changes = 0
         self._may_write = hooks_read is not None or is_custom
         self._has_new_state = False
@@ -85,12 +85,12 @@ class Auditor:
         """With hooks, each change is put down to them or to the slices. Without, it can wait for the next audit."""
         if self._hooks_read is not None:
             self._state.note_hooks()
-        contributor, device = self._contributor, self._contributor.precision.device
-        is_guarded = self._may_write or (device.type == "cuda" and contributor.buffers.constants())
-        with contributor.rewrites.guarding() if is_guarded and runs_model else nullcontext():
+        slice_runner, device = self._slice_runner, self._slice_runner.precision.device
+        is_guarded = self._may_write or (device.type == "cuda" and slice_runner.buffers.constants())
+        with slice_runner.mutations.guarding() if is_guarded and runs_model else nullcontext():
             yield
         if self._is_exact and ran_out_of_memory(device):
-            contributor.executor.give_up_memory()
+            slice_runner.executor.give_up_memory()
             self._fail(
                 "the GPU's memory ran out and the error was caught, as cuDNN does before it takes another algorithm; "
                 "free some memory, or set trainer.activation_checkpointing=true"
@@ -107,7 +107,7 @@ class Auditor:
     def _note_changes(self, work: Work) -> bool:
         """Returns whether what hooks have changed calls for an audit."""
         news = [path for path in self._state.take_news() if not path.endswith(".training")]
-        roots = tuple(f"{root}." for root in self._contributor.learner.roots())
+        roots = tuple(f"{root}." for root in self._slice_runner.learner.roots())
         if any(not path.startswith(roots) for path in news):
             self._batches.forget_fetched(work)
         news = [path for path in news if not (self._is_whole and path.startswith(roots))]
@@ -123,24 +123,24 @@ class Auditor:
         if self._is_whole:
             self._audited.follow(self._state)
         if self._is_exact:
-            with self._contributor.rewrites.guarding():  # A write that is about to be served is no fault.
+            with self._slice_runner.mutations.guarding():  # A write that is about to be served is no fault.
                 fault = self._purity.fault(work, index)
             if fault:
                 self._fail(fault)
 
     def _look_ahead(self, work: Work, index: int) -> None:
         """Find the parameters that the step writes to, and whether its slices add up to the whole batch."""
-        contributor, before = self._contributor, self._state.snapshot()
+        slice_runner, before = self._slice_runner, self._state.snapshot()
         findings: list[str] = []
         try:
             with torch.compiler.set_stance("force_eager"):
-                with dry_run(contributor, before), contributor.precision.computing():
-                    batch = contributor.precision.prepare(work.fetch(index))
-                    with contributor.rewrites.discovering(), contributor.alone():
-                        contributor.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
+                with dry_run(slice_runner, before), slice_runner.precision.computing():
+                    batch = slice_runner.precision.prepare(work.fetch(index))
+                    with slice_runner.mutations.discovering(), slice_runner.alone():
+                        slice_runner.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
                 is_sliced = sum(len(rows) > 0 for rows in work.slices) > 1
                 if self._tries_objective and self._process.is_leader and work.number == 0 and is_sliced:
-                    findings = self._described(*Objective(contributor, self._batches, work, before).findings())
+                    findings = self._described(*Objective(slice_runner, self._batches, work, before).findings())
         except Exception as error:  # A fault in the user's code is left for the step itself to raise.
             self._failed_trial = f"Whether slicing changes the objective could not be tried: {first_line(error)}"
         before.restore()

@@ -13,7 +13,7 @@ from runner.engine.data.loader import Batches, Work
 from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import tensors_in
 from runner.engine.state.snapshot import Snapshot
-from runner.engine.step.contribution import Contributor, Tensors, add_tensors
+from runner.engine.step.contribution import SliceRunner, Tensors, add_tensors
 from runner.engine.step.dry_run import dry_run
 from runner.internals.torch import BatchNorm, Dropout
 from runner.shares import even_ranges
@@ -46,12 +46,12 @@ class Outcome(NamedTuple):
 
 
 class Objective:
-    def __init__(self, contributor: Contributor, batches: Batches, work: Work, state: Snapshot) -> None:
-        self._contributor, self._batches, self._work, self._state = contributor, batches, work, state
+    def __init__(self, slice_runner: SliceRunner, batches: Batches, work: Work, state: Snapshot) -> None:
+        self._slice_runner, self._batches, self._work, self._state = slice_runner, batches, work, state
         self._switched_off: list[nn.Module] = []
         slices = [rows for rows in work.slices if len(rows)]
         values = tensors_in(batches.split.fetch(slices[0], seed=0))
-        weights = sum(parameter.numel() for parameter in contributor.parameters.values())
+        weights = sum(parameter.numel() for parameter in slice_runner.parameters.values())
         is_small = 0 < len(slices) * sum(map(Tensor.numel, values)) < SMALL_BATCH_VALUES and weights < SMALL_MODEL
         if is_small and batches.plan.name != "file":  # There a replica opens only its own files.
             self._rows, self._parts = np.concatenate(slices), even_ranges(work.rows, len(slices))
@@ -61,7 +61,7 @@ class Objective:
 
     def findings(self) -> tuple[Config | None, list[str]]:
         """What the summary says of a changed objective, and the buffers that differ from a plain loop's."""
-        whole, model = [range(len(self._rows))], self._contributor.learner.model
+        whole, model = [range(len(self._rows))], self._slice_runner.learner.model
         self._switched_off = [layer for layer in model.modules() if isinstance(layer, BatchNorm | Dropout)]
         expected, found = self._outcome(whole), self._outcome(self._parts)
         buffers = _differing(expected.buffers, found.buffers)
@@ -86,33 +86,33 @@ class Objective:
         }, buffers
 
     def _outcome(self, parts: Sequence[range], seed: int = 0) -> Outcome:
-        contributor, precision = self._contributor, self._contributor.precision
+        slice_runner, precision = self._slice_runner, self._slice_runner.precision
         items, count = self._batches.split.reader(self._rows, seed=0), len(self._rows)
         if cut := self._batches.cut:  # As in training, a slice is cut from the collated batch.
             collated = items(range(count))
         gradients: Tensors = {}
         taken, losses, weights = {}, [], []
-        with dry_run(contributor, self._state):
+        with dry_run(slice_runner, self._state):
             for index, part in enumerate(parts):
                 self._state.restore()
                 for layer in self._switched_off:
                     layer.training = False
                 seed_all(seed, precision.device)
                 batch = precision.prepare(self._batches.encoded(cut(collated, part, count) if cut else items(part)))
-                measure, found = contributor.differentiate(batch, self._work.index_in_epoch, len(part), 1.0)
+                measure, found = slice_runner.differentiate(batch, self._work.index_in_epoch, len(part), 1.0)
                 add_tensors(gradients, found)
                 losses.append(float(measure.loss.detach()))
                 weights.append(float(measure.weight))
-                taken[index] = contributor.buffers.take()
-                contributor.rewrites.take(0)
-            (changes,) = contributor.buffers.start_reading(taken, list(map(len, parts)), [(0, len(parts))])().values()
-            buffers = contributor.buffers.means(*changes, len(self._rows))
-        total = 1 if contributor.learner.summed else sum(weights) or 1
+                taken[index] = slice_runner.buffers.take()
+                slice_runner.mutations.take(0)
+            (changes,) = slice_runner.buffers.start_reading(taken, list(map(len, parts)), [(0, len(parts))])().values()
+            buffers = slice_runner.buffers.means(*changes, len(self._rows))
+        total = 1 if slice_runner.learner.summed else sum(weights) or 1
         means = [loss / weight for loss, weight in zip(losses, weights, strict=True) if weight]
         return Outcome(sum(losses) / total, {name: one.div_(total) for name, one in gradients.items()}, buffers, means)
 
     def _agree(self, ours: Outcome, theirs: Outcome) -> bool:
-        tolerance = TOLERANCES.get(self._contributor.precision.name, HALF_PRECISION_TOLERANCE)
+        tolerance = TOLERANCES.get(self._slice_runner.precision.name, HALF_PRECISION_TOLERANCE)
         return not _distance(ours.gradients, theirs.gradients) > tolerance  # A NaN is reported by the step itself.
 
     def _cause(self, whole: float, sliced: Outcome) -> str:

@@ -12,7 +12,7 @@ from runner.engine.audit.unread import Unread, WasRead
 from runner.engine.data.loader import Batches, Work
 from runner.engine.state.snapshot import Slot, Snapshot, can_be_put_back
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.errors import first_line
 from runner.progress import warn
 from runner.text import first_few
@@ -24,10 +24,10 @@ OF_HOOKS = "keep it as tensors and plain data, which checkpoints and workers are
 
 class Purity:
     def __init__(
-        self, batches: Batches, state: TrackedState, contributor: Contributor, replay: Callable[..., Replay]
+        self, batches: Batches, state: TrackedState, slice_runner: SliceRunner, replay: Callable[..., Replay]
     ) -> None:
-        self._replay = partial(replay, contributor)
-        self._contributor, self._batches, self._state = contributor, batches, state
+        self._replay = partial(replay, slice_runner)
+        self._slice_runner, self._batches, self._state = slice_runner, batches, state
         self._unread: set[str] = set()
 
     def fault(self, work: Work, index: int) -> str | None:
@@ -78,7 +78,7 @@ class Purity:
         self._replay(work, index)
         twice = self._state.snapshot()
         slots = {path: _slot(twice, path) for path in once.changes(twice)}
-        slots |= {f"self.{name}": Slot(vars(self._contributor.learner.module), name) for name in first.appended}
+        slots |= {f"self.{name}": Slot(vars(self._slice_runner.learner.module), name) for name in first.appended}
         for path, slot in slots.items():
             if path not in self._unread and (slot is None or self._is_read(work, index, slot)):
                 return _changed_by_steps([path])
@@ -97,7 +97,7 @@ class Purity:
         return False
 
     def _cause(self, work: Work, index: int, in_rows: bool, stepped: Sequence[str], hooked: Sequence[str]) -> str:
-        roots = tuple(f"{root}." for root in self._contributor.learner.roots())
+        roots = tuple(f"{root}." for root in self._slice_runner.learner.roots())
 
         def suspects(paths: Collection[str]) -> list[str]:
             return [path for path in paths if not path.startswith(roots if in_rows else "data.")]
@@ -110,7 +110,7 @@ class Purity:
             return f"the training data gives other values when the same rows are read again; {OF_DATA}"
         passes = []
         for _ in range(2):
-            with layer_outputs(self._contributor.learner.model) as outputs:
+            with layer_outputs(self._slice_runner.learner.model) as outputs:
                 self._replay(work, index)
             passes.append(outputs)
         layer = next((ours[0] for ours, theirs in zip(*passes, strict=False) if ours != theirs), None)

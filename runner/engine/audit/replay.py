@@ -12,7 +12,7 @@ from runner.engine.data.loader import Work
 from runner.engine.device.determinism import strictly
 from runner.engine.device.digests import digest_on_device
 from runner.engine.device.randomness import seed_all
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.dry_run import dry_run
 
 
@@ -25,24 +25,24 @@ class Replay(NamedTuple):
     """The lists of a LightningModule that the step appended to."""
 
 
-def replay(contributor: Contributor, work: Work, index: int) -> Replay:
+def replay(slice_runner: SliceRunner, work: Work, index: int) -> Replay:
     """Fetch included. It leaves the weights, the buffers and the gradients as they were."""
 
     def compute() -> Replay:
-        batch, rows = contributor.precision.prepare(work.fetch(index)), len(work.slices[index])
+        batch, rows = slice_runner.precision.prepare(work.fetch(index)), len(work.slices[index])
         fetched = digest_on_device(batch)
-        with dry_run(contributor):
-            seed_all(contributor.slice_seed(work, index), contributor.precision.device)
-            multiplier = contributor.loss_multiplier(work.rows)
-            measure, gradients = contributor.differentiate(batch, work.index_in_epoch, rows, multiplier)
-            left = [contributor.buffers.changed_by(contributor.buffers.take()), contributor.rewrites.take(rows)]
+        with dry_run(slice_runner):
+            seed_all(slice_runner.slice_seed(work, index), slice_runner.precision.device)
+            multiplier = slice_runner.loss_multiplier(work.rows)
+            measure, gradients = slice_runner.differentiate(batch, work.index_in_epoch, rows, multiplier)
+            left = [slice_runner.buffers.changed_by(slice_runner.buffers.take()), slice_runner.mutations.take(rows)]
         result = digest_on_device([measure.loss, measure.weight, gradients, left])
         return Replay(fetched, result, list(measure.extra.get("items", ())))
 
     return strictly(compute)
 
 
-def replay_rows(contributor: Contributor, work: Work, index: int) -> Replay:
+def replay_rows(slice_runner: SliceRunner, work: Work, index: int) -> Replay:
     return Replay(digest_on_device(work.fetch(index)), "", [])
 
 

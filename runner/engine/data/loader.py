@@ -26,7 +26,7 @@ from runner.runtime.parent_death import on_parent_death
 from runner.seeds import Purpose, derive
 
 # Data that changes at this many steps in a row is read without workers from then on.
-MOST_SHORT_LIVES = 3
+MAX_SHORT_LIVES = 3
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Batches(Dataset[dict[int, Any]]):
     def _from_workers(self, numbers: Sequence[int], held: Callable[[int], range], workers: int) -> Iterator[Work]:
         self._held, done, short_lives = held, 0, 0
         # Workers are forked with the data as it is, so a change to it needs new ones.
-        while done < len(numbers) and short_lives < MOST_SHORT_LIVES:
+        while done < len(numbers) and short_lives < MAX_SHORT_LIVES:
             changes, first = self.data_changes, done
             loader = iter(self._loader(numbers[done:], workers))
             while done < len(numbers):

@@ -12,7 +12,7 @@ from runner.plan import EvaluationPlan, Plan, Rows
 from runner.seeds import Purpose, derive
 
 # Beyond the first epoch and the last two. An asynchronous worker may ask for a batch that is several steps old.
-MOST_KEPT_ROWS = 2**22
+MAX_KEPT_ROWS = 2**22
 
 
 class FirstBatches:
@@ -81,7 +81,7 @@ class Sampled:
     def _batches(self, epoch: int) -> list[Rows]:
         while (due := next(reversed(self._epochs), -1) + 1) <= epoch:
             self._epochs[due] = self._drawn(due, False)
-            if len(self._epochs) > 3 and len(self._epochs) * self.rows_per_epoch > MOST_KEPT_ROWS:
+            if len(self._epochs) > 3 and len(self._epochs) * self.rows_per_epoch > MAX_KEPT_ROWS:
                 del self._epochs[list(self._epochs)[1]]
         return self._epochs[epoch]
 

@@ -28,7 +28,7 @@ from runner.shares import even_ranges
 SPLITS = ("train", "val", "test")
 # Further loaders of validation or test rows are val_1, val_2 and so on.
 SPLIT_NAME = re.compile(r"train|(val|test)(_[1-9]\d*)?")
-MOST_HASHED_ROWS = 2048
+MAX_HASHED_ROWS = 2048
 SAMPLED_ROWS = 16
 MAX_TAGS = 2000
 MAX_HASHING_SECONDS = 3
@@ -176,16 +176,16 @@ class Split:
             return {}
         _, contents, seconds = self._sample
         hashes = {"sample": digest(contents)}
-        if self.rows > MOST_HASHED_ROWS:
+        if self.rows > MAX_HASHED_ROWS:
             hashes["columns"] = digest(list(_narrow_columns(self.dataset)))
-            if "all" in stored or seconds * self.rows / MOST_HASHED_ROWS < MAX_HASHING_SECONDS:
+            if "all" in stored or seconds * self.rows / MAX_HASHED_ROWS < MAX_HASHING_SECONDS:
                 hashes["all"] = digest([_content(self.row(number)) for number in range(self.rows)])
         return hashes
 
     @cached_property
     def _sample(self) -> tuple[list[str], list[str], float]:
         """Rows may be slow to read, so a large set is sampled. Each row's hash, that of its content, and the time."""
-        numbers = np.linspace(0, self.rows - 1, min(self.rows, MOST_HASHED_ROWS)).round().astype(int)
+        numbers = np.linspace(0, self.rows - 1, min(self.rows, MAX_HASHED_ROWS)).round().astype(int)
         began = time.monotonic()
         hashes = [(digest(row), _content(row)) for row in map(self.row, numbers)]
         return [one for one, _ in hashes], [one for _, one in hashes], time.monotonic() - began
@@ -208,9 +208,9 @@ def _narrow_columns(dataset: Any) -> Iterator[Any]:
     for value in (entry.value for entry in Snapshot({"data": dataset}, lambda _: None, lambda _: ()).entries.values()):
         if hasattr(value, "select_dtypes") and not isinstance(value, type):
             yield value.select_dtypes("number").to_numpy()
-        elif isinstance(value, list) and len(value) > MOST_HASHED_ROWS:
+        elif isinstance(value, list) and len(value) > MAX_HASHED_ROWS:
             yield repr([one for row in value for one in (row if type(row) is tuple else [row]) if type(one) is int])
-        elif type(value) in (Tensor, np.ndarray) and value.ndim and len(value) > MOST_HASHED_ROWS:
+        elif type(value) in (Tensor, np.ndarray) and value.ndim and len(value) > MAX_HASHED_ROWS:
             yield value if value.nbytes <= MAX_COLUMN_BYTES * len(value) and value.dtype != object else None
 
 

@@ -20,9 +20,9 @@ from runner.engine.evaluation.memory import MetricMemory
 from runner.engine.step import reports
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
+from runner.engine.step.mutations import ParameterMutations
 from runner.engine.step.precision import Precision
 from runner.engine.step.reports import Report
-from runner.engine.step.rewrites import Rewrites
 from runner.internals.torch import default_group
 from runner.plan import EvaluationPlan
 from runner.runtime.process import Process
@@ -52,7 +52,7 @@ class Evaluator:
         precision: Precision,
         seed: int,
         process: Process,
-        rewrites: Rewrites,
+        rewrites: ParameterMutations,
     ) -> None:
         self.learner, self.data, self.plans, self.precision = learner, data, plans, precision
         self.seed, self.process = seed, process
@@ -63,7 +63,7 @@ class Evaluator:
         """Whether steps draw on from the global generators, as under Lightning. Otherwise each slice has a seed."""
         self.predicted_split: str | None = None
         self.predictions: dict[str, list[Any]] = {}
-        self.rewrites = rewrites
+        self.mutations = rewrites
         self.watching: Callable[[], AbstractContextManager[None]] = nullcontext
         self.alone: Callable[[], AbstractContextManager[None]] = partial(default_group, None)
         self.tick: Callable[[str], None] = process.at
@@ -83,11 +83,11 @@ class Evaluator:
         def compute() -> dict[tree.Span, Scores]:
             measures.clear()
             if not self.keeps_changes:
-                self.rewrites.buffers.begin_step()
-                self.rewrites.begin_step()
+                self.mutations.buffers.begin_step()
+                self.mutations.begin_step()
             return {span: tree.fold(span, score_slice, self.add) for span in spans}
 
-        with self.rewrites.guarding() if count else self.watching(), self.alone():
+        with self.mutations.guarding() if count else self.watching(), self.alone():
             parts = strictly(compute)
             read_reports = reports.start_reading(measures, self.process.member.rank)
         found = read_reports()
@@ -130,12 +130,12 @@ class Evaluator:
                 measure = self.learner.evaluate(batch, index, len(rows), split)
                 predictions = self.learner.predict(batch) if split == self.predicted_split else {}
         finally:  # Some modules, such as quantisation's observers, change buffers here too.
-            taken = {} if self.keeps_changes else self.rewrites.buffers.take()
-            self.rewrites.take(0)
+            taken = {} if self.keeps_changes else self.mutations.buffers.take()
+            self.mutations.take(0)
         if predictions and hasattr(dataset := self.data.splits[split].dataset, "name_rows"):
             predictions = {**dataset.name_rows(rows), **predictions}
         if index == 0 and taken:
-            for name in self.rewrites.buffers.changed_by(taken):
+            for name in self.mutations.buffers.changed_by(taken):
                 self.process.note(
                     f"Evaluation changes the buffer {name.removeprefix('model.')}. Every slice starts from the trained "
                     "value, which is then put back. To add up over the evaluated rows, use a Metric, or set "

@@ -14,7 +14,7 @@ from runner.contracts import Config
 from runner.engine.device.randomness import seed_all
 from runner.engine.evaluation.evaluator import Evaluator
 from runner.engine.state.snapshot import Snapshot
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.dry_run import dry_run
 from runner.errors import RunError
 
@@ -46,14 +46,14 @@ class Generator:
         is_wanted = split == "val" and self._settings["samples"] > 0
         return is_wanted and learner.model is not learner.module and hasattr(dataset, "generation_prompts")
 
-    def log(self, split: str, contributor: Contributor, state: Snapshot) -> None:
+    def log(self, split: str, slice_runner: SliceRunner, state: Snapshot) -> None:
         """One process does this alone, so it must leave no trace. Nor is a sample worth a run, if the model fails."""
         if self._has_failed:
             return
         process = self._evaluator.process
         try:  # Eagerly, or each length would be compiled.
-            with dry_run(contributor, state), contributor.alone(), torch.compiler.set_stance("force_eager"):
-                seed_all(contributor.seed, contributor.precision.device)
+            with dry_run(slice_runner, state), slice_runner.alone(), torch.compiler.set_stance("force_eager"):
+                seed_all(slice_runner.seed, slice_runner.precision.device)
                 samples = self._samples(self._evaluator.data.splits[split].dataset)
         except (RunError, OSError):  # Such as a lost replica, which is no fault of the model's.
             raise

@@ -21,7 +21,7 @@ from runner.engine.graphs.cuda import NO_GRAPHS
 from runner.engine.graphs.graph import Batch, Graph, Lane, capturable_pass
 from runner.engine.graphs.static import graph_mark
 from runner.engine.state.snapshot import Snapshot
-from runner.engine.step.contribution import Computed, Contributor, Executor, Pass, Tensors
+from runner.engine.step.contribution import Computed, Executor, Pass, SliceRunner, Tensors
 from runner.engine.step.dry_run import dry_run
 from runner.errors import Restart
 from runner.internals.cuda import on_freeing_cublas_workspaces
@@ -33,9 +33,9 @@ from runner.schedule import is_audited
 class GraphExecutor(Executor):
     uses_graphs = True
 
-    def __init__(self, contributor: Contributor, process: Process, settings: Config, has_hooks: bool) -> None:
-        self._contributor, self._process, self._settings, self._has_hooks = contributor, process, settings, has_hooks
-        self._device = contributor.precision.device
+    def __init__(self, slice_runner: SliceRunner, process: Process, settings: Config, has_hooks: bool) -> None:
+        self._slice_runner, self._process, self._settings, self._has_hooks = slice_runner, process, settings, has_hooks
+        self._device = slice_runner.precision.device
         self._multiplier, self._multiplier_value = torch.zeros((), dtype=torch.float64, device=self._device), 0.0
         self._shapes, self._recaptures = policy.Shapes(), policy.Recaptures()
         self._is_eager = False
@@ -55,24 +55,24 @@ class GraphExecutor(Executor):
         """The last slice that was replayed, unless its step was audited."""
         on_freeing_cublas_workspaces(partial(setattr, self, "_lost_workspaces", True))
 
-    def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
+    def compute(self, slice_runner: SliceRunner, work: Work, held: range) -> Computed:
         if not self._is_eager:
             try:
                 if not is_strict():
                     raise Uncapturable("a kernel that is not deterministic cannot be audited")
-                if contributor.rewrites.names:
-                    raise Uncapturable(f"the step writes to the parameter {contributor.rewrites.names[0]}")
+                if slice_runner.mutations.names:
+                    raise Uncapturable(f"the step writes to the parameter {slice_runner.mutations.names[0]}")
                 self._drop_if_changed()
                 return self._compute_in_rounds(work, held)
             except Uncapturable as obstacle:
                 self._run_eagerly(str(obstacle))
-        return super().compute(contributor, work, held)
+        return super().compute(slice_runner, work, held)
 
     def audit(self) -> None:
         if self._unaudited is None or self._lost_workspaces or self._state.changes():
             return
         (work, index), self._unaudited = self._unaudited, None
-        with dry_run(self._contributor):
+        with dry_run(self._slice_runner):
             strictly(lambda: self._run_round(work, range(index, index + 1), audited=True))
 
     def give_up_memory(self) -> None:
@@ -105,7 +105,7 @@ class GraphExecutor(Executor):
         return sums, passes
 
     def _run_round(self, work: Work, indices: range, audited: bool) -> dict[int, Pass]:
-        contributor = self._contributor
+        slice_runner = self._slice_runner
         batches = {index: self._batch(work, index) for index in indices if len(work.slices[index])}
         graphs = {
             index: graph
@@ -113,12 +113,12 @@ class GraphExecutor(Executor):
             if (graph := lane.graph_for(batch))
         }
         if graphs:
-            if (multiplier := contributor.loss_multiplier(work.rows)) != self._multiplier_value:
+            if (multiplier := slice_runner.loss_multiplier(work.rows)) != self._multiplier_value:
                 self._multiplier, self._multiplier_value = self._multiplier.fill_(multiplier), multiplier
             targets = [tensor for graph in graphs.values() for tensor in graph.inputs.tensors]
             copy_all(targets, [tensor for index in graphs for tensor in batches[index].tensors])
         for index, graph in graphs.items():
-            graph.replay(contributor.slice_seed(work, index))
+            graph.replay(slice_runner.slice_seed(work, index))
         found = {index: graph.result() for index, graph in graphs.items()}
         # Eager slices write to the buffers that the graphs read, so they come after.
         sampled = list(graphs)[work.number % len(graphs)] if graphs else None
@@ -126,23 +126,23 @@ class GraphExecutor(Executor):
             if index not in graphs:
                 found[index] = self._run_and_watch(work, index, batch)
             elif graphs[index].number in self._unproven or (audited and index == sampled):
-                self._compare(work, index, found[index], contributor.run_slice(work, index, batch.content))
+                self._compare(work, index, found[index], slice_runner.run_slice(work, index, batch.content))
                 self._unproven.discard(graphs[index].number)
         self._replayed = self._replayed if sampled is None else sampled
         return found
 
     def _batch(self, work: Work, index: int) -> Batch:
-        return Batch(self._contributor.fetch(work, index), len(work.slices[index]))
+        return Batch(self._slice_runner.fetch(work, index), len(work.slices[index]))
 
     def _run_and_watch(self, work: Work, index: int, batch: Batch) -> Pass:
         """Run eagerly. If the shape is due for a capture, see that the slice leaves no trace on the host."""
-        contributor, captured = self._contributor, len(self._due) + (self._lanes[0].count if self._lanes else 0)
+        slice_runner, captured = self._slice_runner, len(self._due) + (self._lanes[0].count if self._lanes else 0)
         if self._is_eager or batch.shape in self._due or not self._shapes.is_due(batch.shape, work.number, captured):
-            return contributor.run_slice(work, index, batch.content)
+            return slice_runner.run_slice(work, index, batch.content)
         # By value, so that a write in place counts.
-        before = Snapshot(contributor.learner.roots(), self._by_value(), contributor.learner.untracked)
-        result = contributor.run_slice(work, index, batch.content)
-        if source := drawn_on_the_host(contributor.slice_seed(work, index), self._device):
+        before = Snapshot(slice_runner.learner.roots(), self._by_value(), slice_runner.learner.untracked)
+        result = slice_runner.run_slice(work, index, batch.content)
+        if source := drawn_on_the_host(slice_runner.slice_seed(work, index), self._device):
             self._run_eagerly(f"the step draws from {source}")
         elif changed := before.changes():
             self._run_eagerly(f"the step changes {changed[0]}")
@@ -156,7 +156,7 @@ class GraphExecutor(Executor):
         batch, is_first = self._batch(work, index), not self._lanes
         self._process.emit("uses_graphs", value=True)  # From here on, the supervisor puts a failure down to them.
         try:
-            if name := cuda.kept_in_autograd(self._contributor.parameters):
+            if name := cuda.kept_in_autograd(self._slice_runner.parameters):
                 raise Uncapturable(f"a tensor made from {name.removeprefix('model.')} is kept without detach()")
             first = Lane(cuda.Stream(self._device)) if is_first else self._lanes[0]
             self._dry_run(first, batch, watches_copies=True)
@@ -167,7 +167,7 @@ class GraphExecutor(Executor):
             return self._run_eagerly(str(obstacle))
         for lane in self._lanes:
             self._process.at("capturing a graph")
-            graph = Graph(self._contributor, lane, batch, self._multiplier)
+            graph = Graph(self._slice_runner, lane, batch, self._multiplier)
             lane.graphs[batch.shape].append(graph)
         self._unproven.add(graph.number)
         if is_first and self._process.member.rank == 0:
@@ -192,13 +192,13 @@ class GraphExecutor(Executor):
         seed_all(0, self._device)  # After a seeding, cuDNN's dropout waits for the GPU.
         with cuda.trying(self._device):
             copy = batch.copy()
-            compute = partial(capturable_pass, self._contributor, copy, self._multiplier, Capture(copy.tensors))
+            compute = partial(capturable_pass, self._slice_runner, copy, self._multiplier, Capture(copy.tensors))
             lane.stream.dry_run(compute, watches_copies)
 
     def _compare(self, work: Work, index: int, replayed: Pass, eager: Pass) -> None:
         span = (index, index + 1)
         ours, theirs = (
-            vars(self._contributor.start_reading(work, {span: one.gradients}, {index: one})()[span])
+            vars(self._slice_runner.start_reading(work, {span: one.gradients}, {index: one})()[span])
             for one in (replayed, eager)
         )
         if difference := first_difference(ours, theirs):
@@ -218,7 +218,7 @@ class GraphExecutor(Executor):
 
     def _by_value(self) -> Any:
         """A mark for tensors that leaves out the model's own, which are watched elsewhere."""
-        own = set(map(id, [*self._contributor.parameters.values(), *self._contributor.buffers.current().values()]))
+        own = set(map(id, [*self._slice_runner.parameters.values(), *self._slice_runner.buffers.current().values()]))
         return lambda value: None if id(value) in own else digest(value)
 
     def _snapshot(self) -> Snapshot:
@@ -226,7 +226,7 @@ class GraphExecutor(Executor):
             trained = (value.requires_grad, gradient_hooks(value)) if isinstance(value, Tensor) else None
             return graph_mark(self._device, value), trained
 
-        return Snapshot(self._contributor.learner.roots(), mark, self._contributor.learner.untracked)
+        return Snapshot(self._slice_runner.learner.roots(), mark, self._slice_runner.learner.untracked)
 
     def _owned(self, sums: dict[tree.Span, Tensors], passes: dict[int, Pass]) -> Computed:
         """With copies of the tensors that the next replay would overwrite."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from runner.engine.device.capture import Capture, Guard, Uncapturable, UnknownIndex
 from runner.engine.device.transfer import ask_host, clones, copy_all, host_values, remember_original
 from runner.engine.graphs.cuda import Stream
-from runner.engine.step.contribution import Contributor, Pass, Tensors
+from runner.engine.step.contribution import Pass, SliceRunner, Tensors
 
 
 class Batch:
@@ -63,11 +63,11 @@ class Lane:
 
 
 class Graph:
-    def __init__(self, contributor: Contributor, lane: Lane, batch: Batch, multiplier: Tensor) -> None:
+    def __init__(self, slice_runner: SliceRunner, lane: Lane, batch: Batch, multiplier: Tensor) -> None:
         self._lane, self.inputs, self.number = lane, batch.copy(), lane.count
 
         def compute() -> Pass:
-            result = capturable_pass(contributor, self.inputs, multiplier, capture)
+            result = capturable_pass(slice_runner, self.inputs, multiplier, capture)
             known = [name for name in result.gradients if name in lane.gradients]
             copy_all([lane.gradients[name] for name in known], [result.gradients[name] for name in known])
             gradients = {name: lane.gradients.setdefault(name, value) for name, value in result.gradients.items()}
@@ -87,12 +87,12 @@ class Graph:
         return self._result
 
 
-def capturable_pass(contributor: Contributor, batch: Batch, multiplier: Tensor, capture: Capture) -> Pass:
+def capturable_pass(slice_runner: SliceRunner, batch: Batch, multiplier: Tensor, capture: Capture) -> Pass:
     """A slice that shares nothing it writes with other slices, and that raises for what a graph would freeze."""
     index: Any = UnknownIndex()
     try:
-        with capture.active(), contributor.buffers.private() as buffers:
-            measure, gradients = contributor.differentiate(batch.content, index, batch.rows, multiplier)
+        with capture.active(), slice_runner.buffers.private() as buffers:
+            measure, gradients = slice_runner.differentiate(batch.content, index, batch.rows, multiplier)
             return Pass(measure.detached(), gradients, buffers.take(), {})
     finally:
-        contributor.clear_gradients()
+        slice_runner.clear_gradients()

@@ -3,15 +3,15 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-MOST_STREAMS = 8
-MOST_SHAPES = 32
-MOST_REMEMBERED = 64 * MOST_SHAPES
+MAX_STREAMS = 8
+MAX_SHAPES = 32
+MAX_REMEMBERED = 64 * MAX_SHAPES
 USABLE_SHARE = 0.8
 # Slices that together take less than this share of the GPU are too small to fill it.
 SMALL_SHARE = 0.1
 # A capture costs about this many eager steps.
 WORTHWHILE_STEPS = 10
-MOST_WASTED_CAPTURES = 3
+MAX_WASTED_CAPTURES = 3
 
 
 class Memory(NamedTuple):
@@ -38,7 +38,7 @@ def concurrency(held: int, memory: Memory) -> int:
     """How many of a replica's `held` slices to run at once. 0 if graphs do not fit."""
     # A graph keeps its memory, and an audit or a slice of another shape needs as much again.
     fitting = int(USABLE_SHARE * memory.free // max(1, memory.slice)) - 1
-    streams = min(held, MOST_STREAMS)
+    streams = min(held, MAX_STREAMS)
     if streams * memory.slice > SMALL_SHARE * memory.total:
         # Large slices gain little from the second half, which would take more memory than one pass over all rows.
         streams = min(streams, max(1, held // 2))
@@ -55,9 +55,9 @@ class Shapes:
         self._first_step: dict[Hashable, int] = {}
 
     def is_due(self, shape: Hashable, step: int, captured: int) -> bool:
-        if len(self._first_step) > MOST_REMEMBERED:
+        if len(self._first_step) > MAX_REMEMBERED:
             self._first_step.clear()
-        return self._first_step.setdefault(shape, step) != step and captured < MOST_SHAPES
+        return self._first_step.setdefault(shape, step) != step and captured < MAX_SHAPES
 
 
 class Recaptures:
@@ -69,4 +69,4 @@ class Recaptures:
     def is_worthwhile(self, steps_replayed: int) -> bool:
         """Asked when graphs are dropped after that many steps."""
         self._wasted = 0 if steps_replayed >= WORTHWHILE_STEPS else self._wasted + 1
-        return self._wasted < MOST_WASTED_CAPTURES
+        return self._wasted < MAX_WASTED_CAPTURES

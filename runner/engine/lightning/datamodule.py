@@ -183,7 +183,7 @@ class Loaded(Splits):
     @contextmanager
     def reading(self, number: int) -> Iterator[None]:
         """A batch sees its own step and epoch, however far ahead and in whichever process it is read."""
-        place = self.proxy.calendar.place(number)
+        place = self.proxy.accumulation_schedule.place(number)
         self.proxy.place = place.step - 1, place.epoch
         try:
             yield

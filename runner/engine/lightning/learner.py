@@ -78,7 +78,7 @@ class LightningLearner:
         proxy.real, proxy.is_in_slice = trainer_of(self.module), is_in_slice
         proxy.split = "sanity" if proxy.real and proxy.real.sanity_checking else split
         # Lightning counts the updates that are done, and `step` includes the one that is being computed.
-        proxy.place = max(0, step - 1) if split == "train" else step, proxy.calendar.epoch_of(step)
+        proxy.place = max(0, step - 1) if split == "train" else step, proxy.accumulation_schedule.epoch_of(step)
         self.module.trainer = proxy  # type: ignore[assignment]
         try:
             yield

@@ -54,7 +54,8 @@ def _configure(own: Callable[[], Any], learner: LightningLearner, batching: Batc
     scales = recipe.lr != batching.base.lr
     if (schedulers and scales) or (recipe.warmup_steps and (schedulers or is_manual or not optimizers)):
         raise InputError(
-            f"This scaling rule changes the rate, and {name}'s own {'scheduler' if schedulers else 'step'} sets it.\n"
+            f"This scaling rule changes the learning rate, and {name}'s own "
+            f"{'scheduler' if schedulers else 'step'} sets it.\n"
             "Set scaling=batch_only, and give the model the larger rate yourself."
         )
     if scales:

@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning import LightningModule
 
 from runner.contracts import Config
-from runner.engine.data.calendar import Calendar
+from runner.engine.data.accumulation import AccumulationSchedule
 from runner.engine.device.capture import prevent_capture
 from runner.engine.lightning.logging.logger import RunLogger
 from runner.engine.step.rates import Rates
@@ -41,7 +41,7 @@ class TrainerProxy:
         if script is not None:
             self._limits = {name: getattr(script, name) for name in ("max_epochs", "max_steps")}
             self.logger, self.loggers, self.fast_dev_run = script.logger, script.loggers, script.fast_dev_run
-        self.set_length(0, Calendar(1, {}))
+        self.set_length(0, AccumulationSchedule(1, {}))
         self.split = "train"
         self.place: tuple[int, int] | None = None
         """The step and the epoch, where they are not those that the process has reached."""
@@ -70,10 +70,15 @@ class TrainerProxy:
         """Outside its steps, a script's code may work out its batch or schedule for the devices that it asks for."""
         self.world_size = self.num_devices = count
 
-    def set_length(self, total_steps: int, calendar: Calendar) -> None:
+    def set_length(self, total_steps: int, accumulation_schedule: AccumulationSchedule) -> None:
         self.max_steps = self.estimated_stepping_batches = total_steps
-        self.calendar, self.num_training_batches = calendar, calendar.batches_per_epoch
-        self.max_epochs = math.ceil(calendar.batches_in(total_steps) / calendar.batches_per_epoch)
+        self.accumulation_schedule, self.num_training_batches = (
+            accumulation_schedule,
+            accumulation_schedule.batches_per_epoch,
+        )
+        self.max_epochs = math.ceil(
+            accumulation_schedule.batches_in(total_steps) / accumulation_schedule.batches_per_epoch
+        )
         vars(self).update(self._limits)
 
     @property
@@ -89,7 +94,7 @@ class TrainerProxy:
 
     @property
     def accumulate_grad_batches(self) -> int:
-        return self.calendar.place(self._place()[1] * self.num_training_batches).accumulation
+        return self.accumulation_schedule.place(self._place()[1] * self.num_training_batches).accumulation
 
     @property
     def training(self) -> bool:
@@ -131,7 +136,7 @@ class TrainerProxy:
 
     def _place(self) -> tuple[int, int]:
         step = Process.current.step if Process.current else 0
-        return self.place or (step, self.calendar.epoch_of(step))
+        return self.place or (step, self.accumulation_schedule.epoch_of(step))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "real" not in vars(self):

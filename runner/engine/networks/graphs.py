@@ -244,7 +244,7 @@ class NetworkExecutor(Executor):
             self._step, self._calls = call.work.number, Counter()
         self._calls[key := call.key()] += 1
         key = key, self._calls[key]
-        if len(self._backwards) > policy.MOST_REMEMBERED:
+        if len(self._backwards) > policy.MAX_REMEMBERED:
             self._backwards.clear()
         call.backwards = self._backwards[key]
         if key in self._graphs and not self._graphs[key].is_stale and (changed := self._graphs[key].changes()):
@@ -266,7 +266,7 @@ class NetworkExecutor(Executor):
         self._process.emit("uses_graphs", value=True)  # From here on, the supervisor puts a failure down to them.
         self._process.at("preparing a graph")
         wanted, held = self._settings["concurrent_slices"], call.held
-        count = min(len(held), policy.MOST_STREAMS if wanted == "auto" else wanted)
+        count = min(len(held), policy.MAX_STREAMS if wanted == "auto" else wanted)
         self._streams += [cuda.Stream(self._device) for _ in range(count - len(self._streams))]
         streams = {index: self._streams[number % count] for number, index in enumerate(held)}
         with cuda.trying(self._device):

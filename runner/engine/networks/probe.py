@@ -24,7 +24,7 @@ from runner.engine.networks.network import Call, Swaps, swapped
 from runner.engine.state.calls import outline, replace_tensors
 from runner.engine.state.snapshot import PLAIN, Snapshot
 from runner.engine.step.logger_calls import SliceCalls
-from runner.engine.step.rewrites import WriteSpy, storage_of
+from runner.engine.step.mutations import WriteSpy, storage_of
 from runner.errors import first_line
 from runner.internals.torch import Dropout, NormBase, custom_function, has_global_hooks, has_hooks, own_buffers, version
 
@@ -91,7 +91,7 @@ class Probe:
                     self._draws |= bool(getattr(layer, rate, 0))
                     if kind is NormBase or type(layer).forward.__module__.startswith(TRUSTED):
                         self._modes.append((vars(layer), "training", False))
-        self._varied: dict[Tensor, Any] = {
+        self._varied = {
             tensor: varied
             for number, tensor in enumerate([*call.weights, *(tensor for *_, tensor in self._buffers())])
             if (varied := _varied(tensor, number)) is not None
@@ -100,6 +100,9 @@ class Probe:
     def _buffers(self) -> Swaps:
         holders = map(own_buffers, self._call.layers)
         return [(held, key, one) for held in holders for key, one in held.items() if one is not None]
+
+    def _as_varied(self, tensor: Tensor) -> Tensor:
+        return self._varied.get(tensor, tensor)
 
     def verdict(self, slices: Sequence[range]) -> Verdict:
         everything = range(self._call.rows)
@@ -136,7 +139,7 @@ class Probe:
         inputs, aliases = call.leaves(rows), call.aliases()
         for alias, weight in zip(aliases, call.weights, strict=True):
             alias.data = self._varied.get(weight, alias.data)
-        copies: Swaps = [(held, key, self._varied.get(one, one).clone()) for held, key, one in self._buffers()]
+        copies: Swaps = [(held, key, self._as_varied(one).clone()) for held, key, one in self._buffers()]
         spy = Spy(rows, call.rows, kept)
         inputs = [spy.spoil(one) if has_rows else one for one, has_rows in zip(inputs, call.has_rows, strict=True)]
         arguments, generators = call.arguments_with(inputs), digest(generator_states())
@@ -153,7 +156,7 @@ class Probe:
         finally:
             self._state.restore()
             given.restore()
-        changed += [key for held, key, copy in copies if not torch.equal(copy, self._varied.get(held[key], held[key]))]
+        changed += [key for held, key, copy in copies if not torch.equal(copy, self._as_varied(held[key]))]
         if changed:
             raise Unsliceable(f"changes {changed[0]}")
         if generators != digest(generator_states()):

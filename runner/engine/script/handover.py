@@ -14,7 +14,7 @@ from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
 from runner.contracts import Config
-from runner.engine.build.live import Live
+from runner.engine.assembly.live import Live
 from runner.engine.checkpoint import pickles
 from runner.engine.checkpoint.archives import OURS
 from runner.engine.device.transfer import to_host

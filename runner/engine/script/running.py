@@ -27,7 +27,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from runner.comm import Message
 from runner.config.script import left_to_the_script
 from runner.contracts import Config
-from runner.engine.build.live import deals_rows
+from runner.engine.assembly.live import deals_rows
 from runner.engine.checkpoint.files import save
 from runner.engine.device import machine
 from runner.engine.device.randomness import seed_all

@@ -22,9 +22,9 @@ from runner.engine.state.code import is_users, names_used
 from runner.internals.torch import MODULE_HOOKS, MODULE_PARTS, own_buffers
 
 # A longer container is known by its length and a sample, and a larger tensor or container cannot be put back.
-MOST_VISITED_ITEMS = 256
+MAX_VISITED_ITEMS = 256
 SAMPLED_ITEMS = 16
-MOST_COPIED = 2**16
+MAX_COPIED = 2**16
 # Counted from the nearest module or root.
 DEPTH = 8
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, torch.dtype, torch.device)
@@ -151,7 +151,7 @@ class Snapshot:
 
     def _visit_container(self, path: str, container: Any, depth: int) -> Any:
         """Returns its mark."""
-        if len(container) > MOST_VISITED_ITEMS:
+        if len(container) > MAX_VISITED_ITEMS:
             undo = partial(refill, container, container.copy()) if _is_copied(container) else None
             return self._watch(lambda: (len(container), list(map(_sketch, _sample(container)))), undo)
         self._watch_items(container)
@@ -259,11 +259,11 @@ def refill(container: Any, items: Any) -> None:
 def can_be_put_back(value: Any) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return _copy_back(value) is not None
-    return not isinstance(value, CONTAINERS) or len(value) <= MOST_COPIED
+    return not isinstance(value, CONTAINERS) or len(value) <= MAX_COPIED
 
 
 def _is_copied(container: Any) -> bool:
-    return len(container) <= MOST_COPIED and not isinstance(container, tuple | frozenset)
+    return len(container) <= MAX_COPIED and not isinstance(container, tuple | frozenset)
 
 
 def has_state(value: Any) -> bool:
@@ -286,8 +286,8 @@ def _sketch(item: Any) -> Any:
 
 def _copy_back(value: Tensor | np.ndarray) -> Callable[[], Any] | None:
     if isinstance(value, np.ndarray):
-        return partial(np.copyto, value, value.copy()) if value.size <= MOST_COPIED and value.flags.writeable else None
-    if value.numel() > MOST_COPIED or value.layout != torch.strided or not value.is_contiguous():
+        return partial(np.copyto, value, value.copy()) if value.size <= MAX_COPIED and value.flags.writeable else None
+    if value.numel() > MAX_COPIED or value.layout != torch.strided or not value.is_contiguous():
         return None
     return partial(value.detach().copy_, value.detach().clone())
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runner.engine.device.digests import digest
 from runner.engine.state.plain import NotPlain, freeze, thaw
-from runner.engine.state.snapshot import MOST_COPIED, MOST_VISITED_ITEMS, PLAIN, Slot, Snapshot
+from runner.engine.state.snapshot import MAX_COPIED, MAX_VISITED_ITEMS, PLAIN, Slot, Snapshot
 from runner.internals.torch import own_part, version
 
 SAMPLED_VALUES = 256
@@ -67,8 +67,8 @@ class TrackedState:
     def mark(self, value: Tensor | np.ndarray) -> Any:
         """Cheap enough to take at every step."""
         if isinstance(value, np.ndarray):
-            return digest(value if value.size <= MOST_COPIED else value.flat[:: value.size // SAMPLED_VALUES])
-        if value.is_cpu and value.layout == torch.strided and value.numel() <= MOST_COPIED:
+            return digest(value if value.size <= MAX_COPIED else value.flat[:: value.size // SAMPLED_VALUES])
+        if value.is_cpu and value.layout == torch.strided and value.numel() <= MAX_COPIED:
             return digest(value)
         return id(value), version(value)
 
@@ -191,10 +191,10 @@ class CallbackState(TrackedState):
 
 def _is_sampled(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return value.layout == torch.strided and (value.numel() > MOST_COPIED or not value.is_cpu)
+        return value.layout == torch.strided and (value.numel() > MAX_COPIED or not value.is_cpu)
     if isinstance(value, np.ndarray):
-        return value.size > MOST_COPIED and value.flags.writeable
-    return isinstance(value, list | dict) and len(value) > MOST_VISITED_ITEMS
+        return value.size > MAX_COPIED and value.flags.writeable
+    return isinstance(value, list | dict) and len(value) > MAX_VISITED_ITEMS
 
 
 def _storage(tensor: Tensor) -> int:

@@ -34,7 +34,7 @@ class Changes(NamedTuple):
 
 
 class Buffers:
-    """On a GPU, a large buffer is not copied until a slice is known to write to it. `Rewrites` watches for that."""
+    """On a GPU, a large buffer is not copied until `ParameterMutations` has seen a slice write to it."""
 
     def __init__(self, module: nn.Module) -> None:
         self._places = {

@@ -23,9 +23,9 @@ from runner.engine.step.casts import WeightCasts
 from runner.engine.step.gradients import dense, device_norms
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
+from runner.engine.step.mutations import ParameterMutations, Written, add_written
 from runner.engine.step.precision import Precision
 from runner.engine.step.reports import Report
-from runner.engine.step.rewrites import Rewrites, Written, add_written
 from runner.engine.step.tracing import Tracer
 from runner.internals.torch import add_each, default_group
 from runner.seeds import Purpose, derive
@@ -94,24 +94,24 @@ class Executor:
     communicates = False
     """Whether its passes sum gradients with other replicas. It then does not return those, and cannot repeat a step."""
 
-    def differentiation(self, contributor: Contributor, index: int) -> Differentiate:
+    def differentiation(self, slice_runner: SliceRunner, index: int) -> Differentiate:
         """What computes the forward and backward pass of a slice."""
-        return contributor.differentiate
+        return slice_runner.differentiate
 
-    def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
+    def compute(self, slice_runner: SliceRunner, work: Work, held: range) -> Computed:
         passes: dict[int, Pass] = {}
 
         def gradients_of(index: int) -> Tensors:
             if not len(work.slices[index]):
                 return {}
-            found = contributor.run_slice(work, index, contributor.fetch(work, index), self)
+            found = slice_runner.run_slice(work, index, slice_runner.fetch(work, index), self)
             passes[index] = found._replace(gradients={})
             return found.gradients
 
         count = len(work.slices)
         sums = {span: tree.fold(span, gradients_of, add_tensors) for span in tree.subtrees(held[:-1], count)}
         if held:
-            with contributor.around_last_slice(sums):
+            with slice_runner.around_last_slice(sums):
                 last = gradients_of(held[-1])
             sums[held[-1], held.stop] = last
         return {span: tree.finish(sums, count, add_tensors, span) for span in tree.subtrees(held, count)}, passes
@@ -123,7 +123,7 @@ class Executor:
         """The GPU's memory has run out. Raises `Restart` if the run can go on with less."""
 
 
-class Contributor:
+class SliceRunner:
     """Computes contributions, each a pure function of the weights, the batch and the slice."""
 
     def __init__(
@@ -133,7 +133,7 @@ class Contributor:
         self.learner, self.precision, self.seed, self.tick = learner, precision, seed, tick
         self.parameters = dict(learner.module.named_parameters())
         self.buffers = Buffers(learner.module)
-        self.rewrites = Rewrites(self.parameters, self.buffers, written)
+        self.mutations = ParameterMutations(self.parameters, self.buffers, written)
         self.executor = Executor()
         self.casts: WeightCasts | None = None
         self.sums_on_host = False
@@ -146,7 +146,7 @@ class Contributor:
     def begin_step(self) -> None:
         self.clear_gradients()
         self.buffers.begin_step()
-        self.rewrites.begin_step()
+        self.mutations.begin_step()
         if self.casts:
             self.casts.refresh()
 
@@ -193,7 +193,7 @@ class Contributor:
                 if norms:
                     bound = norms[span].sum().item()
                     part.reports = [report._replace(gradient_bound=bound) for report in part.reports]
-                if self.rewrites.names:
+                if self.mutations.names:
                     part.written = tree.fold(
                         span, lambda i: dict(passes[i].written) if i in passes else {}, add_written
                     )
@@ -226,13 +226,13 @@ class Contributor:
             with SliceCalls(counts=index == 0) as calls:
                 measure, gradients = differentiate(batch, work.index_in_epoch, rows, self.loss_multiplier(work.rows))
         finally:
-            taken, written = self.buffers.take(), self.rewrites.take(rows)
+            taken, written = self.buffers.take(), self.mutations.take(rows)
         if self.tracer:
             self.tracer.end_slice(measure, gradients, self.buffers.changed_by(taken))
         return Pass(calls.added_to(measure.detached()), gradients, taken, written)
 
     def differentiate(self, batch: Any, index: int, rows: int, multiplier: float | Tensor) -> tuple[Measure, Tensors]:
-        casts = self.casts.shared(self.rewrites.names) if self.casts else nullcontext()
+        casts = self.casts.shared(self.mutations.names) if self.casts else nullcontext()
         with self.precision.computing(), casts, self.alone():
             measure = self.learner.measure(batch, index, rows)
         if self.learner.model is self.learner.module:

@@ -7,12 +7,12 @@ from typing import NoReturn
 from torch import Tensor
 
 from runner.engine.data.loader import Work
-from runner.engine.step.contribution import Contributor, Executor
+from runner.engine.step.contribution import Executor, SliceRunner
 from runner.engine.step.gradients import norms, not_finite
 from runner.engine.step.reports import Report
 from runner.errors import RunError
 
-MOST_ROWS_SHOWN = 64
+MAX_ROWS_SHOWN = 64
 REMEDY = "Check those rows, or lower optimizer.lr, or set trainer.gradient_clip_val."
 ADVICE = f"{REMEDY} No weight was updated with it."
 
@@ -24,10 +24,10 @@ def check_losses(step: int, work: Work, reports: Sequence[Report]) -> None:
                 raise RunError(f"The {name} is not finite ({value}) at step {step}, {_place(work, report)}.\n{ADVICE}")
 
 
-def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, contributor: Contributor) -> NoReturn:
+def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, slice_runner: SliceRunner) -> NoReturn:
     """A contribution is a pure function, so the slices are computed again, one by one, to find the culprit."""
     for report in reports:
-        (part,) = contributor.contribute(work, range(report.slice, report.slice + 1), executor=Executor()).values()
+        (part,) = slice_runner.contribute(work, range(report.slice, report.slice + 1), executor=Executor()).values()
         for culprit in not_finite(norms(part.gradients)):
             tensor = culprit.removeprefix("model.")
             raise RunError(f"The gradient of {tensor} is not finite at step {step}, {_place(work, report)}.\n{ADVICE}")
@@ -55,5 +55,5 @@ def _place(work: Work, report: Report) -> str:
 
 
 def _rows(rows: Sequence[int]) -> str:
-    more = f" and {len(rows) - MOST_ROWS_SHOWN} more" if len(rows) > MOST_ROWS_SHOWN else ""
-    return ", ".join(map(str, rows[:MOST_ROWS_SHOWN])) + more
+    more = f" and {len(rows) - MAX_ROWS_SHOWN} more" if len(rows) > MAX_ROWS_SHOWN else ""
+    return ", ".join(map(str, rows[:MAX_ROWS_SHOWN])) + more

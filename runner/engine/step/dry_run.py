@@ -8,19 +8,19 @@ import torch
 from runner.engine.device.randomness import own_randomness
 from runner.engine.state.saved import SavedState
 from runner.engine.state.snapshot import Snapshot
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.logger_calls import SliceCalls
 
 
 @contextmanager
-def dry_run(contributor: Contributor, attributes: Snapshot | None = None) -> Iterator[None]:
+def dry_run(slice_runner: SliceRunner, attributes: Snapshot | None = None) -> Iterator[None]:
     """Leaves the weights, buffers, gradients and generators as they were, and any `attributes`. Nothing is logged."""
-    saved = SavedState(contributor.learner.module, attributes)
-    contributor.begin_step()
+    saved = SavedState(slice_runner.learner.module, attributes)
+    slice_runner.begin_step()
     try:
         with torch.enable_grad(), own_randomness(), SliceCalls(counts=False):
             yield
     finally:
-        contributor.buffers.take()
-        contributor.rewrites.take(0)
+        slice_runner.buffers.take()
+        slice_runner.mutations.take(0)
         saved.restore()

@@ -14,7 +14,7 @@ from runner.engine.device.transfer import to_device
 FIRST_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
 # Far below any scale that helps, so a gradient that still overflows here is really not finite.
-LEAST_SCALE = 2.0**-14
+MIN_SCALE = 2.0**-14
 TRUE_TYPES: dict[int | str, torch.dtype] = {64: torch.float64, "bf16-true": torch.bfloat16}
 
 
@@ -48,7 +48,7 @@ class Precision:
 
     @property
     def can_back_off(self) -> bool:
-        return self.scales and self.scale > LEAST_SCALE
+        return self.scales and self.scale > MIN_SCALE
 
     def update_scale(self, overflowed: bool) -> None:
         if not self.scales:

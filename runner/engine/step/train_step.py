@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from runner import tree
-from runner.engine.data.calendar import Place
+from runner.engine.data.accumulation import StepPosition
 from runner.engine.data.loader import Work
 from runner.engine.step import divergence, reports
-from runner.engine.step.contribution import Contribution, Contributor
+from runner.engine.step.contribution import Contribution, SliceRunner
 from runner.engine.step.gradients import Gradients, not_finite
 
 # No sum of values below this overflows, nor does the sum of their squares.
@@ -20,7 +20,7 @@ MAX_SAFE_VALUE = 1e12
 class Distribution(Protocol):
     """Where a step's slices are computed and summed. `SlicedStrategy` describes each part."""
 
-    contributor: Contributor
+    slice_runner: SliceRunner
     gradients: Gradients
 
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]: ...
@@ -52,7 +52,7 @@ class Hooks(Protocol):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Tensor]) -> None: ...
 
 
-def train_step(place: Place, planned: Work, strategy: Distribution, optimizer: Optimizer, hooks: Hooks) -> None:
+def train_step(place: StepPosition, planned: Work, strategy: Distribution, optimizer: Optimizer, hooks: Hooks) -> None:
     """For one batch. Where a step accumulates several, only its last makes the update."""
     earlier = {} if place.begins_step and place.learns else strategy.gradients.copies()
 
@@ -62,10 +62,10 @@ def train_step(place: Place, planned: Work, strategy: Distribution, optimizer: O
         # Combine: all slices, along one tree. An asynchronous server may answer with another batch's.
         work, total = strategy.combine(planned, ours)
         del ours
-        if not strategy.contributor.precision.can_back_off:  # Otherwise the update is skipped, as by GradScaler.
+        if not strategy.slice_runner.precision.can_back_off:  # Otherwise the update is skipped, as by GradScaler.
             divergence.check_losses(place.step, work, total.reports)
-        strategy.contributor.buffers.commit(total.buffers, total.buffer_rows, sum(one.rows for one in total.reports))
-        strategy.contributor.rewrites.commit(total.written)
+        strategy.slice_runner.buffers.commit(total.buffers, total.buffer_rows, sum(one.rows for one in total.reports))
+        strategy.slice_runner.mutations.commit(total.written)
         loss = hooks.after_sum(work, total)
         # Update: the gradients of the mean loss, clipped once.
         hooks.before_backward()
@@ -85,14 +85,14 @@ def train_step(place: Place, planned: Work, strategy: Distribution, optimizer: O
 
 
 def _assign_gradients(
-    place: Place, work: Work, total: Contribution, earlier: Mapping[str, Tensor], strategy: Distribution
+    place: StepPosition, work: Work, total: Contribution, earlier: Mapping[str, Tensor], strategy: Distribution
 ) -> dict[str, float] | None:
     """Returns their norms, if it read them. A batch of weight zero adds nothing, and an overflow leaves none."""
-    gradients, contributor, precision = strategy.gradients, strategy.contributor, strategy.contributor.precision
+    gradients, slice_runner, precision = strategy.gradients, strategy.slice_runner, strategy.slice_runner.precision
     gradients.assign(total.gradients)
     total.gradients, factor = {}, 0.0
     if place.learns and (weight := reports.total(report.weight for report in total.reports)):
-        mean = 1 if contributor.learner.summed else work.rows / weight
+        mean = 1 if slice_runner.learner.summed else work.rows / weight
         gradients.multiply(factor := mean / precision.scale / place.accumulation)
     else:
         gradients.drop()
@@ -107,7 +107,7 @@ def _assign_gradients(
     if overflowed := list(not_finite(norms or {})):
         if not precision.can_back_off:
             strategy.fetch_weights()
-            divergence.blame_gradient(place.step, work, total.reports, overflowed[0], contributor)
+            divergence.blame_gradient(place.step, work, total.reports, overflowed[0], slice_runner)
         gradients.drop()
     precision.update_scale(bool(overflowed))
     return {} if overflowed else norms

@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import ProgressBar
 from torch.optim import Optimizer
 
-from runner.engine.build.experiment import Experiment
+from runner.engine.assembly.experiment import Experiment
 from runner.engine.device.randomness import generator_states, set_generator_states
 from runner.engine.lightning.hooks import overrides
 from runner.engine.state.plain import freeze, thaw

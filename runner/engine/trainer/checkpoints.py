@@ -15,7 +15,7 @@ from torch import nn
 from runner.engine.checkpoint import hparams, pickles, shard_files
 from runner.engine.checkpoint.archives import OURS
 from runner.engine.checkpoint.files import save
-from runner.engine.checkpoint.origin import step_of
+from runner.engine.checkpoint.restore import step_of
 from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.hooks import names_in
 from runner.engine.networks.slicer import Slicer
@@ -91,8 +91,10 @@ class Checkpoints:
         return dict(self.process.shared("recorded", "waiting for the run's start to be recorded"))
 
     def _restore_our_part(self, trainer: pl.Trainer, state: dict[str, Any], step: int) -> None:
-        calendar = self.experiment.calendar
-        lightning.move_to(trainer, calendar.batches_in(step), calendar.batches_per_epoch, self._updates)
+        accumulation_schedule = self.experiment.accumulation_schedule
+        lightning.move_to(
+            trainer, accumulation_schedule.batches_in(step), accumulation_schedule.batches_per_epoch, self._updates
+        )
         self.strategy.gradients.add(
             {name: one.to(self.experiment.device) for name, one in state.get("gradients", {}).items()}
         )
@@ -135,7 +137,7 @@ class Checkpoints:
         if self.every or not self.process.is_leader:
             return False
         waited = time.monotonic() - (self._saved or self._began)
-        ends_epoch = self.experiment.calendar.batches_in(step) % self.experiment.plan.steps_per_epoch == 0
+        ends_epoch = self.experiment.accumulation_schedule.batches_in(step) % self.experiment.plan.steps_per_epoch == 0
         return waited > LONGEST_SECONDS or (ends_epoch and (self._saved is None or waited > EPOCH_SECONDS))
 
     def due(self, step: int, wanted: bool) -> list[Path]:
@@ -247,7 +249,7 @@ class Checkpoints:
     def _next_step_keeps_gradients(self) -> bool:
         """A manual step clears them when it likes. Lightning does not in the epoch that a callback adds."""
         experiment = self.experiment
-        has_added_epoch = experiment.calendar.epoch_of(experiment.total_steps) == experiment.epochs
+        has_added_epoch = experiment.accumulation_schedule.epoch_of(experiment.total_steps) == experiment.epochs
         return not experiment.module.automatic_optimization or has_added_epoch
 
     def _is_best(self, step: int) -> bool:

@@ -43,7 +43,7 @@ def compare_replicas(strategy: SlicedStrategy, step: int) -> None:
 
 def compare_frozen(strategy: SlicedStrategy) -> None:
     """Replicas that train other parameters would misread each other's gradients, or update only some shards."""
-    ours = sorted(name for name, weight in strategy.contributor.parameters.items() if not weight.requires_grad)
+    ours = sorted(name for name, weight in strategy.slice_runner.parameters.items() if not weight.requires_grad)
     if len(set(strategy.exchange(digest(ours)))) == 1:
         return
     frozen = strategy.gather(ours)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from runner import tree
-from runner.engine.build.experiment import Experiment
+from runner.engine.assembly.experiment import Experiment
 from runner.engine.data.splits import kind_of
 from runner.engine.device.digests import digest
 from runner.engine.device.randomness import generator_states, own_randomness, set_generator_states
@@ -102,8 +102,8 @@ class Evaluation:
     def _generate(self, split: str) -> None:
         """Before the scores, whose exchange is where the other replicas wait for the leader."""
         process = self._experiment.process
-        is_check = process.assignment.mode.evaluates or self._experiment.contributor.tracer
+        is_check = process.assignment.mode.evaluates or self._experiment.slice_runner.tracer
         if self._generator.serves(split) and not is_check:
             self._fetch_weights()
             if process.is_leader:
-                self._generator.log(split, self._experiment.contributor, self._experiment.state.snapshot())
+                self._generator.log(split, self._experiment.slice_runner, self._experiment.state.snapshot())

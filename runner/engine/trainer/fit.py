@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from pytorch_lightning.callbacks import StochasticWeightAveraging, Timer
 
-from runner.engine.build import slicing
-from runner.engine.build.live import Live
+from runner.engine.assembly import slicing
+from runner.engine.assembly.live import Live
 from runner.engine.checkpoint.files import save
-from runner.engine.data.calendar import Place
+from runner.engine.data.accumulation import StepPosition
 from runner.engine.data.loader import Epochs, Work
 from runner.engine.device.digests import digest_on_device, fingerprint
 from runner.engine.device.randomness import generator_states, seed_all, set_generator_states
@@ -57,17 +57,17 @@ class Fit:
 
     def __init__(self, strategy: SlicedStrategy) -> None:
         self.strategy, self.experiment, self.process = strategy, strategy.experiment, strategy.process
-        self.recorder, self.evaluation, self.calendar = (
+        self.recorder, self.evaluation, self.accumulation_schedule = (
             strategy.recorder,
             strategy.evaluation,
-            strategy.experiment.calendar,
+            strategy.experiment.accumulation_schedule,
         )
         experiment = self.experiment
         rows = slicing.batch_norm_rows(experiment.module, experiment.config, experiment.recipe)
         self._slicer = (
-            Slicer(experiment.module, strategy.contributor.parameters, strategy, rows) if experiment.is_whole else None
+            Slicer(experiment.module, strategy.slice_runner.parameters, strategy, rows) if experiment.is_whole else None
         )
-        if self._slicer and isinstance(executor := strategy.contributor.executor, NetworkExecutor):
+        if self._slicer and isinstance(executor := strategy.slice_runner.executor, NetworkExecutor):
             self._slicer.make_call = executor.make_call
         self.checkpoints = Checkpoints(strategy, self._slicer)
         strategy.local_flags = self._local_flags
@@ -81,7 +81,7 @@ class Fit:
         self.first_step = self.checkpoints.share_origin()
         self.trainer = trainer = make_trainer(strategy, is_resumed=bool(self.first_step))
         lightning.install(trainer, self)
-        self._number = self.calendar.batches_in(self.first_step)
+        self._number = self.accumulation_schedule.batches_in(self.first_step)
         """That of the next batch."""
         self._works = Epochs(strategy.stream(self.checkpoints.remaining_batches()), experiment.plan.steps_per_epoch)
         validation = evaluation.loaders(evaluation.validated)
@@ -151,7 +151,7 @@ class Fit:
     def after_start_hooks(self) -> None:
         self.checkpoints.restore_what_hooks_left()
         if self.first_step:
-            self.trainer.accumulate_grad_batches = self.calendar.place(self._number - 1).accumulation
+            self.trainer.accumulate_grad_batches = self.accumulation_schedule.place(self._number - 1).accumulation
             if averaging := of_kind(self.experiment.all_callbacks, StochasticWeightAveraging):
                 lightning.resume_averaging(averaging, self.trainer)
         self.strategy.begin_training()
@@ -191,7 +191,7 @@ class Fit:
     def _probe_model(self, work: Work) -> None:
         experiment = self.experiment
         if not experiment.is_sharded and len(work.slices) > 1:
-            found = slicing.later_obstacle(experiment.contributor, experiment.batches, work)
+            found = slicing.later_obstacle(experiment.slice_runner, experiment.batches, work)
             self._obstacle = next(filter(None, self.strategy.gather(found)), None)
 
     def validates(self) -> bool:
@@ -223,7 +223,11 @@ class Fit:
         return digest_on_device(self.experiment.module.state_dict())
 
     def _is_validation_due(self) -> bool:
-        settings, place, batches = self.experiment.config["trainer"], self._place, self.calendar.batches_per_epoch
+        settings, place, batches = (
+            self.experiment.config["trainer"],
+            self._place,
+            self.accumulation_schedule.batches_per_epoch,
+        )
         if every := settings["validate_every_n_steps"]:
             return place.ends_step and place.step % every == 0
         epochs, interval = settings["check_val_every_n_epoch"], settings["val_check_interval"] or batches
@@ -238,7 +242,7 @@ class Fit:
         if not (self._place.ends_step or last) or step != self._place.step:
             return
         flags = {*flags, "stop"} if self._pauses() else flags
-        if tracer := self.experiment.contributor.tracer:  # Before a difference between replicas can end the run.
+        if tracer := self.experiment.slice_runner.tracer:  # Before a difference between replicas can end the run.
             self.strategy.fetch_weights()
             tracer.weights(step, self.strategy.whole_tensor)
         self.recorder.end_step(step, last, self.strategy.logged_now)
@@ -265,8 +269,8 @@ class Fit:
         if not last:
             self.strategy.between_steps(lambda: self.checkpoints.for_a_newcomer(self.trainer))
 
-    def _next_place(self) -> Place:
-        place, self._number = self.calendar.place(self._number), self._number + 1
+    def _next_place(self) -> StepPosition:
+        place, self._number = self.accumulation_schedule.place(self._number), self._number + 1
         if self.trainer.accumulate_grad_batches != place.accumulation:
             raise InputError(
                 f"A hook has set trainer.accumulate_grad_batches={self.trainer.accumulate_grad_batches}, and the steps "
@@ -278,7 +282,9 @@ class Fit:
         """on_train_batch_start has returned -1. The skipped steps keep their numbers."""
         if not self.experiment.hooks_reach_slices:
             self.process.inexact("a hook skips batches, which the workers' global_step still counts")
-        left = min(-self._number % self.calendar.batches_per_epoch, self.experiment.total_batches - self._number)
+        left = min(
+            -self._number % self.accumulation_schedule.batches_per_epoch, self.experiment.total_batches - self._number
+        )
         for skipped in (work, *islice(self._works, left)):
             self.strategy.batches_done.add(skipped.number)
         self._number += left

@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 from torch import Tensor
 from torch.optim import Optimizer
 
-from runner.engine.data.calendar import Place
+from runner.engine.data.accumulation import StepPosition
 from runner.engine.data.loader import Work
 from runner.engine.device.digests import digest
 from runner.engine.device.randomness import own_randomness, seed_all
@@ -32,12 +32,12 @@ class Recording:
         self.may_draw = not all(type(one).__module__.startswith("torch.optim.") for one in trainer.optimizers)
         """Whether code between the slices may draw from the global generators."""
 
-    def before_batch(self, work: Work, place: Place) -> bool:
+    def before_batch(self, work: Work, place: StepPosition) -> bool:
         """Returns whether the epoch goes on."""
         self._place, self._is_recorded = place, False
         return True
 
-    def train(self, work: Work, place: Place) -> None:
+    def train(self, work: Work, place: StepPosition) -> None:
         train_step(place, work, self.strategy, self.trainer.optimizers[0], self)
         lightning.step_schedulers(self.trainer)
 
@@ -81,7 +81,7 @@ class Calling(Recording):
         self._may_change_batch = takes(module, callbacks, "on_train_batch_start", 0)
         self._gives_batch = self._may_change_batch or takes(module, callbacks, "on_train_batch_end", 1)
 
-    def before_batch(self, work: Work, place: Place) -> bool:
+    def before_batch(self, work: Work, place: StepPosition) -> bool:
         super().before_batch(work, place)
         self._loss, self.strategy.recorder.batch_rows = None, work.rows
         self._batch = batch = self._whole(work) if self._gives_batch else work

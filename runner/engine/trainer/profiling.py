@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.profiler import profile
 
-from runner.engine.build.experiment import Experiment
+from runner.engine.assembly.experiment import Experiment
 from runner.files import ours, write_text
 
 

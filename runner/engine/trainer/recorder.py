@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from runner.contracts import Member
-from runner.engine.build.experiment import Experiment
-from runner.engine.data.calendar import Place
+from runner.engine.assembly.experiment import Experiment
+from runner.engine.data.accumulation import StepPosition
 from runner.engine.data.splits import kind_of
 from runner.engine.lightning.logging.logger import RunLogger
 from runner.engine.lightning.optimizers import rate_of
@@ -86,12 +86,12 @@ class Recorder(RunLogger):
         }
         _add_new(record, self.health.since_last_line(span))
 
-    def add_batch(self, trainer: pl.Trainer, batch_reports: Sequence[Report], place: Place) -> Tensor:
+    def add_batch(self, trainer: pl.Trainer, batch_reports: Sequence[Report], place: StepPosition) -> Tensor:
         """Returns the batch's mean loss."""
         self.flush()
         self.health.add_batch(batch_reports)
         begins_step, is_last = place.begins_step, place.ends_step and place.step == self._experiment.total_steps
-        ends_epoch = is_last or place.batch_idx + 1 == self._experiment.calendar.batches_per_epoch
+        ends_epoch = is_last or place.batch_idx + 1 == self._experiment.accumulation_schedule.batches_per_epoch
         self.results, self._reports = {}, batch_reports if begins_step else [*self._reports, *batch_reports]
         for report in batch_reports:
             self.samples += report.rows
@@ -147,7 +147,12 @@ class Recorder(RunLogger):
         if not (is_shown or (logged and process.regroups)):
             return
         self._shown = time.monotonic()
-        record = {"step": step, "samples": self.samples, "epoch": self._experiment.calendar.epoch_of(step), **values}
+        record = {
+            "step": step,
+            "samples": self.samples,
+            "epoch": self._experiment.accumulation_schedule.epoch_of(step),
+            **values,
+        }
         _add_new(record, due)
         by_replica = attrgetter("replica")
         for replica, its_reports in groupby(sorted(self._reports, key=by_replica), by_replica):

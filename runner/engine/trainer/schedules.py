@@ -1,4 +1,4 @@
-"""What steers the rate and the end of a run: its schedulers, wherever they are kept, and early stopping."""
+"""What steers the learning rate and the end of a run: its schedulers, wherever they are kept, and early stopping."""
 
 import math
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from runner.engine.build.experiment import Experiment
+from runner.engine.assembly.experiment import Experiment
 from runner.engine.data.splits import kind_of
 from runner.engine.device.randomness import generator_states, set_generator_states
 from runner.engine.evaluation.monitor import Monitor

@@ -81,7 +81,7 @@ def make_trainer(strategy: SlicedStrategy, is_resumed: bool) -> pl.Trainer:
     )
     # By these two, ModelCheckpoint and EarlyStopping choose between the ends of epochs and those of validations.
     interval = settings["validate_every_n_steps"] or settings["val_check_interval"] or 1.0
-    crosses_epochs = settings["validate_every_n_steps"] or interval > experiment.calendar.batches_per_epoch
+    crosses_epochs = settings["validate_every_n_steps"] or interval > experiment.accumulation_schedule.batches_per_epoch
     trainer.val_check_interval = interval
     trainer.check_val_every_n_epoch = None if crosses_epochs else settings["check_val_every_n_epoch"]
     if experiment.live:

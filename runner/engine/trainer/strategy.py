@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
 from runner import tree
-from runner.engine.build.experiment import Experiment
+from runner.engine.assembly.experiment import Experiment
 from runner.engine.checkpoint.archives import OURS
 from runner.engine.checkpoint.batches_done import BatchesDone
-from runner.engine.checkpoint.origin import misfits
+from runner.engine.checkpoint.restore import state_dict_mismatches
 from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.device.transfer import move_all
@@ -57,9 +57,9 @@ class SlicedStrategy(Strategy):
         if experiment.is_whole:
             precision = (WholeMixedPrecision if experiment.precision.scales else WholePrecision)(experiment.precision)
         super().__init__(precision_plugin=precision, checkpoint_io=AtomicIO())
-        self.experiment, self.process, self.contributor = experiment, experiment.process, experiment.contributor
+        self.experiment, self.process, self.slice_runner = experiment, experiment.process, experiment.slice_runner
         self.recorder = Recorder(experiment)
-        self.gradients = Gradients(experiment.contributor.parameters)
+        self.gradients = Gradients(experiment.slice_runner.parameters)
         self.evaluation = Evaluation(experiment, self.recorder, self.scores, self.fetch_weights, self.gather)
         self.batches_done = BatchesDone()
         self.checkpoint: dict[str, Any] = {}
@@ -70,7 +70,7 @@ class SlicedStrategy(Strategy):
 
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
         """The sums of this process's own slices."""
-        return self.contributor.contribute(work, self.held(len(work.slices)), self.process.member.rank)
+        return self.slice_runner.contribute(work, self.held(len(work.slices)), self.process.member.rank)
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
         """The batch that this step trains on, and the sum over all its slices."""
@@ -133,7 +133,7 @@ class SlicedStrategy(Strategy):
 
     def check_graphs(self) -> None:
         """Before a checkpoint, have a process that computes slices make sure of its graphs."""
-        self.experiment.contributor.executor.audit()
+        self.experiment.slice_runner.executor.audit()
 
     def fetch_weights(self) -> None:
         """Bring this process's model up to date, where others hold parts of it."""
@@ -215,7 +215,7 @@ class SlicedStrategy(Strategy):
         if getattr(self.experiment.learner.model, "omits_base", False) and trainer.state.fn == "fit":
             average_without_drift(trainer)  # Or the base would change, and have to be stored.
         # The weights of init_from are in place, and the replicas' check of each other is still to come.
-        if (tracer := self.experiment.contributor.tracer) and trainer.state.fn == "fit":
+        if (tracer := self.experiment.slice_runner.tracer) and trainer.state.fn == "fit":
             tracer.begin(self.whole_tensor)
         # Only now, or Lightning would set it up a second time.
         trainer.datamodule = self.experiment.datamodule  # type: ignore[attr-defined]
@@ -223,7 +223,7 @@ class SlicedStrategy(Strategy):
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
         for optimizer in (one for one in self.optimizers if isinstance(one, SparseAdam)):
-            if self.contributor.executor.communicates:
+            if self.slice_runner.executor.communicates:
                 raise InputError(
                     "SparseAdam must know which rows a batch has used, and fsdp and parity=fast do not tell it.\n"
                     "Set strategy=ddp and parity=exact, or choose another optimizer."
@@ -256,7 +256,9 @@ class SlicedStrategy(Strategy):
         try:
             super().load_model_state_dict(checkpoint, strict)
         except RuntimeError as error:
-            if listed := misfits(checkpoint["state_dict"], self.experiment.module, checkpoint[OURS]["model_prefix"]):
+            if listed := state_dict_mismatches(
+                checkpoint["state_dict"], self.experiment.module, checkpoint[OURS]["model_prefix"]
+            ):
                 raise InputError(f"The checkpoint no longer fits the model:\n{listed}{USE_ITS_CODE}") from error
             raise
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from runner.contracts import Measure
-from runner.engine.data.calendar import Place
+from runner.engine.data.accumulation import StepPosition
 from runner.engine.data.loader import Work
 from runner.engine.device.determinism import is_repeatable
 from runner.engine.device.digests import digest
@@ -45,13 +45,13 @@ class WholeStep:
         strategy.run_step, strategy.on_backward = self._training_step, lambda loss: self._losses.append(loss.detach())
         lightning.watch_gradients(trainer, self._record_norms)
 
-    def before_batch(self, work: Work, place: Place) -> bool:
+    def before_batch(self, work: Work, place: StepPosition) -> bool:
         """Returns whether the epoch goes on."""
         experiment, strategy = self._experiment, self._strategy
         self._work, strategy.recorder.batch_rows = work, work.rows
         if place.batch_idx == 0 and place.epoch:
             experiment.draw_loader_seeds("train")
-        with own_randomness(), strategy.contributor.auditing(work, strategy.held(len(work.slices))):
+        with own_randomness(), strategy.slice_runner.auditing(work, strategy.held(len(work.slices))):
             batch = experiment.precision.prepare(self._fetch(work))
         if experiment.has_hooks and strategy.world_size > 1:
             strategy.repeatable(self._follow_the_leader)
@@ -59,10 +59,10 @@ class WholeStep:
         lightning.begin_logging(self._trainer, self._batch)
         return lightning.call_hook(self._trainer, "on_train_batch_start", self._batch, place.batch_idx) != -1
 
-    def train(self, work: Work, place: Place) -> None:
+    def train(self, work: Work, place: StepPosition) -> None:
         experiment, strategy = self._experiment, self._strategy
         self._process.at("computing a step")
-        if tracer := strategy.contributor.tracer:
+        if tracer := strategy.slice_runner.tracer:
             tracer.begin_slice(work.number + 1, 0, self._batch)
         self._losses: list[Tensor] = []
         self._measure = Measure(torch.zeros(()), 0)
@@ -73,7 +73,7 @@ class WholeStep:
             loss = torch.stack([loss.double().sum() for loss in self._losses]).sum()
             measure = measure._replace(loss=loss * work.rows, weight=work.rows)
         if tracer:
-            weights = strategy.contributor.parameters.items()
+            weights = strategy.slice_runner.parameters.items()
             tracer.end_slice(measure, {name: one.grad for name, one in weights if one.grad is not None}, {})
         read_report = reports.start_reading([(0, work.rows, measure)], 0)
         work.meanwhile()
@@ -133,7 +133,7 @@ class WholeStep:
         if marks.count(marks[0]) < len(marks):
             set_generator_states(thaw(strategy.broadcast(freeze(states)), CPU))
 
-    def _record(self, work: Work, place: Place, report: Report) -> None:
+    def _record(self, work: Work, place: StepPosition, report: Report) -> None:
         strategy, peak = self._strategy, peak_memory(self._experiment.device)
         ours = [repr(report.loss), list(strategy.local_flags()), self._process.member.rank, peak]
 
@@ -146,7 +146,7 @@ class WholeStep:
         if len(set(losses)) > 1:
             self._mend_or_refuse(place.step, losses)
         if not math.isfinite(report.loss):
-            divergence.check_weights(place.step, work, report.loss, strategy.contributor.parameters)
+            divergence.check_weights(place.step, work, report.loss, strategy.slice_runner.parameters)
         # Each replica's rows count as its own, and the first report has the loss and all that was logged.
         others = [Report(0, rank, count, 0.0, 0.0, {}, {}) for rank, count in zip(ranks, rows, strict=True) if count]
         first = report._replace(replica=others[0].replica, rows=others[0].rows, peak_memory=max(peaks))
@@ -166,7 +166,7 @@ class WholeStep:
         )
 
     def _describe(self) -> None:
-        slicer, weights = self._slicer, self._strategy.contributor.parameters.values()
+        slicer, weights = self._slicer, self._strategy.slice_runner.parameters.values()
         share = sum(map(Tensor.numel, slicer.sliced)) / max(1, sum(map(Tensor.numel, weights)))
         self._process.emit("summary", values={"sliced_parameters": share})
         text = f"The networks that are computed in slices hold {share:.0%} of the parameters."

@@ -13,13 +13,13 @@ from runner.comm.network import Network
 from runner.config.job import Job
 from runner.contracts import Config, Member
 from runner.launch.cluster import rendezvous
-from runner.launch.cluster.secret import Gate
+from runner.launch.cluster.secret import Authenticator
 from runner.launch.local.host import Host
 from runner.launch.local.spawner import Spawner
 from runner.runtime import instructions
 
 CLOSE_SECONDS = 2
-MOST_QUEUED = 32
+MAX_QUEUED = 32
 LONGEST_HOLD_SECONDS = 0.5
 
 
@@ -49,7 +49,7 @@ class Hosts:
         levels = instructions.own(job.environment), instructions.of_run(job.earlier), job.instructions
         self.instructions = instructions.lowest(*levels)
         """The vector instructions that processes are started with."""
-        self.gate = Gate(job)
+        self.authenticator = Authenticator(job)
         self._local = Host(job, task_members[0], spawner, self._report)
         self._agents: dict[int, Channel] = {}
         self._hellos: dict[int, rendezvous.Hello] = {}
@@ -117,7 +117,7 @@ class Hosts:
         """From now on, a task that arrives is told the same."""
         with self._lock:
             self._ending = code, f"{message} It ended before this task arrived, so there is nothing left to do."
-        self.gate.ready.set()
+        self.authenticator.ready.set()
         for task in list(self._agents):
             self.dismiss(task, code, message)
 
@@ -126,7 +126,7 @@ class Hosts:
         deadline = time.monotonic() + CLOSE_SECONDS
         while self._agents and time.monotonic() < deadline:
             time.sleep(0.01)
-        self.gate.close()
+        self.authenticator.close()
         if self._listener:
             with self._listener, suppress(OSError):
                 self._listener.shutdown(socket.SHUT_RDWR)
@@ -134,7 +134,7 @@ class Hosts:
     def _report(self, member: Member, message: Message) -> None:
         """Output waits for room, which slows a process that floods us, so that no other event queues behind it long."""
         deadline = time.monotonic() + LONGEST_HOLD_SECONDS
-        while message["kind"] == "output" and self.events.qsize() > MOST_QUEUED and time.monotonic() < deadline:
+        while message["kind"] == "output" and self.events.qsize() > MAX_QUEUED and time.monotonic() < deadline:
             time.sleep(0.002)
         self.events.put((member, message))
 
@@ -142,7 +142,7 @@ class Hosts:
         """Runs for as long as the task is connected."""
         assert self.placement
         channel = Channel(connection)
-        hello = rendezvous.await_hello(channel, self.placement, self.gate)
+        hello = rendezvous.await_hello(channel, self.placement, self.authenticator)
         task, name, members = hello.task, self.name(hello.task), self.task_members[hello.task]
         with self._lock:
             if reason := rendezvous.objection(hello, self._settings, self.placement.tasks):

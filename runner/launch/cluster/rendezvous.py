@@ -15,7 +15,7 @@ from runner.config.identity import declared, differences, experiment_settings, k
 from runner.config.job import Job
 from runner.contracts import Config, Placement
 from runner.errors import InputError
-from runner.launch.cluster.secret import Gate, prove, unprotected
+from runner.launch.cluster.secret import Authenticator, prove, unprotected
 from runner.runtime import instructions
 from runner.text import shown
 
@@ -129,15 +129,15 @@ def say_hello(channel: Channel, job: Job, placement: Placement, fault: str | Non
     channel.emit("hello", **identity, **host, **addresses, chosen=bool(interface), fault=fault)
 
 
-def await_hello(channel: Channel, placement: Placement, gate: Gate) -> Hello:
+def await_hello(channel: Channel, placement: Placement, authenticator: Authenticator) -> Hello:
     """Raises an OSError unless the peer is a task of this job."""
     channel.connection.settimeout(HELLO_SECONDS)
-    channel.emit("greeting", token=placement.token, protocol=PROTOCOL, **gate.terms())
-    knows_secret = gate.challenge(channel.connection)
+    channel.emit("greeting", token=placement.token, protocol=PROTOCOL, **authenticator.terms())
+    knows_secret = authenticator.challenge(channel.connection)
     with suppress(ValidationError):
         hello = Hello.model_validate(channel.receive())
         if hello.token == placement.token and 0 < hello.task < len(placement.tasks):
-            refusal = gate.enter(placement, hello.task, knows_secret, network.is_remote(channel.connection))
+            refusal = authenticator.enter(placement, hello.task, knows_secret, network.is_remote(channel.connection))
             hello.fault = hello.fault or refusal
             return hello
     raise ConnectionRefusedError

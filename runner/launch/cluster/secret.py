@@ -25,7 +25,7 @@ from runner.records.folder import SECRET, RunFolder
 REMEDY = f"Set {VARIABLE} to the same long random text for every task"
 
 
-class Gate:
+class Authenticator:
     """The first task's side.
 
     It cannot see whether the other hosts share its run folder. So, with no given secret, it hears a task that knows

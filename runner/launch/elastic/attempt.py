@@ -13,9 +13,9 @@ from runner.comm import Message
 from runner.contracts import Member
 from runner.launch.attempt import CAUSE_SECONDS, Attempt, Outcome, Restarts
 from runner.launch.cluster.hosts import Hosts
+from runner.launch.elastic.folder_writer import RunFolderWriter
+from runner.launch.elastic.membership import Membership
 from runner.launch.elastic.quorum import LeastReplicas
-from runner.launch.elastic.roster import Roster
-from runner.launch.elastic.scribe import Scribe
 from runner.launch.interruption import Interruption
 from runner.launch.watchdog import ProcessState
 from runner.records.run import Run
@@ -25,7 +25,7 @@ from runner.text import counted
 # Once enough replicas have loaded, a run waits this long for tasks that have never connected.
 LAST_CALL_SECONDS = 10
 # How often in one step the same replicas link up anew, before the fault counts as lasting.
-MOST_RENEWALS = 2
+MAX_RENEWALS = 2
 
 
 @dataclass
@@ -57,8 +57,8 @@ class ElasticAttempt(Attempt):
         if absences.left_out.issuperset(hosts.task_members[0]):  # Only there can the checkpoint be read.
             absences.left_out.remove(hosts.task_members[0][0])
         self.leader = next(member for member in hosts.task_members[0] if member not in absences.left_out)
-        self.roster = Roster(hosts, [], least)
-        self.scribe = Scribe(run, self.leader)
+        self.membership = Membership(hosts, [], least)
+        self.folder_writer = RunFolderWriter(run, self.leader)
         self.regroups = False
         self._due_again: set[Member] = set()
         """Those that are to be started again once their last process has ended."""
@@ -66,7 +66,7 @@ class ElasticAttempt(Attempt):
         """Those that have used up one of trainer.max_restarts, and have not trained since."""
         self._last_call: float | None = None
         self._failed_link: tuple[int, float, str] | None = None
-        """The roster's number, the time by which a lost replica would have explained it, and the message."""
+        """The membership's number, the time by which a lost replica would have explained it, and the message."""
         self._renewals: Counter[int] = Counter()
         self._resizing = ""
         """Why the replicas have been told to save and stop."""
@@ -78,7 +78,7 @@ class ElasticAttempt(Attempt):
         try:
             return super().watch()
         finally:
-            self.scribe.drop_unfinished_files()
+            self.folder_writer.drop_unfinished_files()
 
     # Starting.
 
@@ -103,14 +103,14 @@ class ElasticAttempt(Attempt):
     def _begin(self, leader: ProcessState) -> None:
         super()._begin(leader)
         self.regroups = leader.facts["regroups"]
-        self.roster.members = sorted(process.member for process in self._newcomers())
-        self.roster.without_state = set(self.roster.members)
+        self.membership.members = sorted(process.member for process in self._newcomers())
+        self.membership.without_state = set(self.membership.members)
         self.quorum.stop_waiting()
-        self.run.train_on(len(self.roster.members), leader.facts["first_step"])
+        self.run.train_on(len(self.membership.members), leader.facts["first_step"])
 
     def _let_train(self, process: ProcessState) -> None:
-        if process.member in self.roster.members or self.regroups:
-            self.hosts.send(process.member, "share", key="members", value=self.roster.members)
+        if process.member in self.membership.members or self.regroups:
+            self.hosts.send(process.member, "share", key="members", value=self.membership.members)
             super()._let_train(process)
         else:
             self._resize(f"{process} has arrived.")
@@ -120,7 +120,7 @@ class ElasticAttempt(Attempt):
         self._ask_to_stop()
 
     def _ask_to_stop(self) -> None:
-        for member in self.roster.members:  # The leader may be lost before it has passed this on.
+        for member in self.membership.members:  # The leader may be lost before it has passed this on.
             self.hosts.send(member, "stop")
 
     def _check(self) -> None:
@@ -133,7 +133,7 @@ class ElasticAttempt(Attempt):
             self._end("interrupted", self.interruption.code)
         if not (self.training or self.outcome):
             self._admit()
-        if self._failed_link and self._failed_link[0] != self.roster.number:
+        if self._failed_link and self._failed_link[0] != self.membership.number:
             self._failed_link = None
         if self._failed_link and time.monotonic() > self._failed_link[1]:
             self._renew_links(self._failed_link[2])
@@ -141,11 +141,11 @@ class ElasticAttempt(Attempt):
     def _renew_links(self, message: str) -> None:
         step = self.monitor.processes[self.leader].place["step"]
         self._renewals[step] += 1
-        if self._renewals[step] > MOST_RENEWALS:
+        if self._renewals[step] > MAX_RENEWALS:
             return self._end("failed", 1, f"{message}\nCheck that the hosts reach each other on any port.")
         self.run.console.end_progress()
         self.run.console.warn(f"Warning: {message}\nThe replicas connect again.")
-        self.roster.renew()
+        self.membership.renew()
 
     # Losing.
 
@@ -176,13 +176,13 @@ class ElasticAttempt(Attempt):
 
     def _is_needed(self, member: Member) -> bool:
         """Whether the others must go back to the checkpoint without it."""
-        roster = self.roster
+        membership = self.membership
         if not self.training:
             return member == self.leader
-        if member not in roster.members:
+        if member not in membership.members:
             return False
-        is_starting = member == self.leader and member in roster.without_state
-        return not self.regroups or is_starting or set(roster.members) - roster.without_state <= {member}
+        is_starting = member == self.leader and member in membership.without_state
+        return not self.regroups or is_starting or set(membership.members) - membership.without_state <= {member}
 
     def _leave_out(self, member: Member, is_needed: bool, code: int, message: str) -> bool:
         """Returns whether the run can go on."""
@@ -201,38 +201,38 @@ class ElasticAttempt(Attempt):
         return True
 
     def _go_on_without(self, member: Member, message: str) -> None:
-        roster, belonged = self.roster, member in self.roster.members
-        roster.remove(member)
+        membership, belonged = self.membership, member in self.membership.members
+        membership.remove(member)
         for process in self.monitor.living:
             if process.waiting:  # Perhaps for the whole timeout, which was no deadlock.
                 process.moved_at = time.monotonic()
         self.run.console.end_progress()
         if not belonged:
             return self.run.console.warn(f"Warning: {message}\nThe run goes on without {member}.")
-        if len(roster.members) < self.quorum.least:
+        if len(membership.members) < self.quorum.least:
             outlook = f"That is below strategy.min_replicas={self.quorum.least}, so the run saves and waits."
         else:
             outlook = "The run goes on."
-        self.run.console.warn(f"Warning: {message}\n{counted(len(roster.members), 'replica')} left. {outlook}")
-        step = max(self.monitor.processes[one].place["step"] for one in (member, *roster.members))
-        self.run.record_membership(step, len(roster.members), f"{member} left")
+        self.run.console.warn(f"Warning: {message}\n{counted(len(membership.members), 'replica')} left. {outlook}")
+        step = max(self.monitor.processes[one].place["step"] for one in (member, *membership.members))
+        self.run.record_membership(step, len(membership.members), f"{member} left")
         if member == self.leader:
-            self.leader = roster.members[0]
-            self._write(lambda: self.scribe.follow(self.leader))
+            self.leader = membership.members[0]
+            self._write(lambda: self.folder_writer.follow(self.leader))
 
     def _on_signalled(self, process: ProcessState, number: int) -> None:
         """Where replicas cannot regroup, one that is asked to leave first helps to save."""
-        others = [member for member in self.roster.members if member != process.member]
-        if self.regroups or self.interruption.number or process.member not in self.roster.members or not others:
+        others = [member for member in self.membership.members if member != process.member]
+        if self.regroups or self.interruption.number or process.member not in self.membership.members or not others:
             return super()._on_signalled(process, number)
         self.absences.left_out.add(process.member)
         self._resize(f"{process} was interrupted by signal {number}.")
 
     def _on_failed(self, process: ProcessState, message: Message) -> None:
         """A newcomer that cannot take up the state ends no run."""
-        roster, member = self.roster, process.member
-        is_joining = member not in roster.members or (
-            member in roster.without_state and self.leader not in roster.without_state
+        membership, member = self.membership, process.member
+        is_joining = member not in membership.members or (
+            member in membership.without_state and self.leader not in membership.without_state
         )
         if self.training and is_joining and not message["settings"]:
             self.run.log(member, message["text"])
@@ -247,22 +247,22 @@ class ElasticAttempt(Attempt):
             return
         match kind:
             case "listening":
-                self.roster.add_address(member, message["address"])
-            case "admit" if message["number"] == self.roster.number:
+                self.membership.add_address(member, message["address"])
+            case "admit" if message["number"] == self.membership.number:
                 self._let_in(message["step"])
-            case "link_failed" if message["number"] == self.roster.number:
-                if not self._failed_link or self._failed_link[0] != self.roster.number:
+            case "link_failed" if message["number"] == self.membership.number:
+                if not self._failed_link or self._failed_link[0] != self.membership.number:
                     text = f"{process} lost its link to another replica: {message['text']}."
                     self._failed_link = message["number"], time.monotonic() + CAUSE_SECONDS, text
             case "entered":
-                self.roster.without_state.discard(member)
+                self.membership.without_state.discard(member)
                 self._restarted.discard(member)
             case "paused":
-                self.quorum.is_waiting = len(self.roster.members) < self.quorum.least
+                self.quorum.is_waiting = len(self.membership.members) < self.quorum.least
             case "record" if self.regroups:
-                self._write(lambda: self.scribe.take_record(member, message))
+                self._write(lambda: self.folder_writer.take_record(member, message))
             case "folder":
-                self._write(lambda: self.scribe.serve(message))
+                self._write(lambda: self.folder_writer.serve(message))
                 if not self.outcome:
                     self.hosts.send(member, "answer")
             case "done" if self.regroups or member == self.leader:
@@ -271,7 +271,7 @@ class ElasticAttempt(Attempt):
                 super()._on_process_event(process, message)
 
     def _let_in(self, step: int) -> None:
-        admitted, count = self.roster.admit(), len(self.roster.members)
+        admitted, count = self.membership.admit(), len(self.membership.members)
         if count >= self.quorum.least:
             self.quorum.stop_waiting()
         for member in admitted:

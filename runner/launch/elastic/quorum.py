@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runner.launch.cluster.hosts import Hosts
-from runner.launch.quorum import MOST_NAMED, NOTICE_SECONDS, Quorum
+from runner.launch.quorum import MAX_NAMED, NOTICE_SECONDS, Quorum
 from runner.launch.watchdog import ProcessState
 from runner.records.terminal.console import Console
 from runner.text import counted, first_few
@@ -35,7 +35,7 @@ class LeastReplicas(Quorum):
         self._since = self._since or now
         missing = sorted(self.expendable - {process.member for process in living})
         tasks = dict.fromkeys(self.hosts.name(self.hosts.task_of[member]) for member in missing)
-        awaited = f"{counted(self.least - len(living), 'more replica')}, from {first_few(list(tasks), MOST_NAMED)}"
+        awaited = f"{counted(self.least - len(living), 'more replica')}, from {first_few(list(tasks), MAX_NAMED)}"
         key, seconds = self.hosts.patience
         if now - self._since > seconds:
             opening = f"Waited {key}={seconds:g} s in vain for {awaited}."

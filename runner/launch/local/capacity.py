@@ -8,7 +8,7 @@ import psutil
 from runner.contracts import Member
 from runner.errors import InputError
 
-MOST_PROCESSES = 1000  # The zygote watches them with select().
+MAX_PROCESSES = 1000  # The zygote watches them with select().
 # The least that each needs of its own, with the smallest model.
 PROCESS_BYTES, LOADER_WORKER_BYTES = 15 * 10**6, 10 * 10**6
 FILES_PER_PROCESS = 5
@@ -19,8 +19,8 @@ def check_capacity(members: Sequence[Member], loader_workers: int) -> None:
     loaders = loader_workers * sum(member.role == "replica" for member in members)
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     remedy = "Lower trainer.nodes or trainer.devices, or spread the run over more hosts."
-    if count > MOST_PROCESSES:
-        raise InputError(f"This host would run {count:,} processes, and a host can run {MOST_PROCESSES:,}.\n{remedy}")
+    if count > MAX_PROCESSES:
+        raise InputError(f"This host would run {count:,} processes, and a host can run {MAX_PROCESSES:,}.\n{remedy}")
     if (needed := count * PROCESS_BYTES + loaders * LOADER_WORKER_BYTES) > memory:
         raise InputError(
             f"This host would run {count + loaders:,} processes, which need at least {needed / 1e9:.1f} GB, and it has "

@@ -7,7 +7,7 @@ from runner.records.checks.base_model import base_difference
 from runner.runtime import instructions
 from runner.text import first_few
 
-MOST_FILES_NAMED = 12
+MAX_FILES_NAMED = 12
 
 
 def disagreement(leader: str, ours: Config, other: str, theirs: Config, known: Config) -> str | None:
@@ -49,7 +49,7 @@ def present(sources: Config) -> Config:
 
 
 def listed(files: list[str]) -> str:
-    return first_few(files, MOST_FILES_NAMED)
+    return first_few(files, MAX_FILES_NAMED)
 
 
 def data_difference(ours: Config, theirs: Config) -> str | None:

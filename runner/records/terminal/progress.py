@@ -10,7 +10,7 @@ from runner.records.terminal import report
 from runner.records.terminal.console import Console
 from runner.text import counted, number, shown_path
 
-MOST_REPLICAS_SHOWN = 8
+MAX_REPLICAS_SHOWN = 8
 SHOWN_OF_A_PROMPT = 80
 
 
@@ -66,7 +66,7 @@ class Progress:
             self._last_validation = f"  {monitor} {number(record[monitor])}"
         detail = f"loss {record['train/loss']:.4f}" if record.get("train/loss") is not None else ""
         losses = [value for key, value in record.items() if key.startswith("replica/") and key.endswith("/loss")]
-        if 1 < len(losses) <= MOST_REPLICAS_SHOWN:
+        if 1 < len(losses) <= MAX_REPLICAS_SHOWN:
             detail += f" (replicas {' '.join(f'{loss:.3f}' for loss in losses)})"
         detail += self._last_validation
         self._console.progress("Training", record["step"], summary["total_steps"], "step", detail)
@@ -102,7 +102,7 @@ def _outlasted_schedule(job: Job, batching: Batching, facts: Config) -> str | No
         return None
     return (
         f"The run now has {total:,} steps, and its schedule still ends at scheduler.total_steps={node['total_steps']}: "
-        f"after that the rate stays at its floor, {node['floor'] * batching.recipe.lr:g}.\n"
+        f"after that the learning rate stays at its floor, {node['floor'] * batching.recipe.lr:g}.\n"
         f"For a new schedule, start a new experiment from the run's weights with init_from={shown_path(job.folder)}, "
         f"or train again from the start with scheduler.total_steps={total}."
     )

@@ -14,7 +14,7 @@ from runner.shares import busy_share, even_ranges, even_sizes
 from runner.text import counted, number, shown_path, table
 
 MANY_CORES = 6
-MOST_LISTED_REPLICAS = 16
+MAX_LISTED_REPLICAS = 16
 # Shown at the end if the strategy has recorded them.
 NOTABLE = ("dropped_rows", "mean_staleness", "largest_staleness")
 
@@ -78,7 +78,7 @@ def idle_hardware(job: Job, batching: Batching, hardware: Config) -> str | None:
     if (devices := min(slices, cores // hardware["threads"])) > replicas:
         remedy = f"{strategy}trainer.devices={devices}, which changes no bit"
     else:
-        remedy = f"trainer.threads={cores // replicas}, which is another experiment"
+        remedy = f"trainer.threads={cores // replicas}, which changes the fingerprint"
     return f"This run uses {used} of {cores} cores. A large model trains faster with {remedy}."
 
 
@@ -94,7 +94,7 @@ def assignment(batching: Batching) -> str:
 
     rows = []
     # Among many replicas, neighbours with equal loads share a line.
-    for _, group in itertools.groupby(range(len(shares)), load if len(shares) > MOST_LISTED_REPLICAS else None):
+    for _, group in itertools.groupby(range(len(shares)), load if len(shares) > MAX_LISTED_REPLICAS else None):
         first, *others = group
         slices, size = load(first)
         if others:
@@ -107,7 +107,7 @@ def assignment(batching: Batching) -> str:
 
 def closing(summary: Config, folder: os.PathLike[str]) -> str:
     rows = metric_rows(summary["metrics"])
-    if len(read := summary.get("replica_rows", {})) > MOST_LISTED_REPLICAS:
+    if len(read := summary.get("replica_rows", {})) > MAX_LISTED_REPLICAS:
         rows.append(["rows read", f"{_spread(list(read.values()))} by each of {len(read):,} replicas"])
     elif len(read) > 1:
         rows.append(["rows read", ", ".join(f"replica {rank}: {count:,}" for rank, count in read.items())])
@@ -164,4 +164,5 @@ def _better_slices(batching: Batching) -> str:
         return ""
     growth = max(1, slices // batching.base.slices)  # batch.slices is the count before scaling.
     better = next(unscaled for unscaled in itertools.count(slices // growth) if unscaled * growth % replicas == 0)
-    return f"; the replicas are {share:.0%} busy. batch.slices={better} fills them, and is another experiment"
+    remedy = f"batch.slices={better} would use them fully, but changes the fingerprint"
+    return f"; the replicas are {share:.0%} busy. {remedy}"

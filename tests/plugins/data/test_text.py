@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from runner.errors import InputError
-from runner.plugins.data.text import MOST_BYTES, text
+from runner.plugins.data.text import MAX_BYTES, text
 from runner.plugins.models.gpt import GPT
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, shared_data
@@ -105,7 +105,7 @@ def test_a_guessed_charset_is_told_with_its_files(tmp_path):
 
 def test_too_much_text_is_refused(verse):
     with verse.open("ab") as file:
-        file.truncate(MOST_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(InputError, match="at most 256 MiB"):
         read(verse)
 

@@ -157,7 +157,7 @@ def test_every_private_name_is_still_there(library):
     private -= {"_target_", *OURS.get(library, ())}
 
     gone = sorted(name for name in private if not any(hasattr(owner, name) for owner in owners))
-    assert private and not gone, f"{library} no longer has {gone}. Mend runner/internals/{library}.py."
+    assert private and not gone, f"{library} no longer has {gone}. Fix runner/internals/{library}.py."
 
 
 def test_the_private_names_for_cuda_are_still_there():

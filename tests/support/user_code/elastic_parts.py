@@ -42,7 +42,9 @@ class Mortal(Faulty):
         _die_if_due("slice" if self.training else "validation")
         process = Process.current
         if self.training and _is_due("link"):
-            process.handlers["roster"].__self__._made.popitem()[1].popitem()[1].connection.shutdown(socket.SHUT_RDWR)
+            process.handlers["membership"].__self__._made.popitem()[1].popitem()[1].connection.shutdown(
+                socket.SHUT_RDWR
+            )
         if self.training and process.step >= int(os.environ.get("HOLD", 10**9)):
             time.sleep(0.1 * (len(process.assignment.members) < self.everyone))
         return super().forward(rows)

@@ -28,7 +28,7 @@ def test_codes_give_the_bits_and_the_hash_of_the_expanded_table(tmp_path, monkey
         for n, note in enumerate(words)
     ]
     expanded = loaded(tmp_path / "a.csv", lines)
-    monkeypatch.setattr(preparing, "MOST_EXPANDED", 0)
+    monkeypatch.setattr(preparing, "MAX_EXPANDED", 0)
     compact = loaded(tmp_path / "a.csv", lines)["train"]
     assert isinstance(compact, CompactRows) and expanded.encoding["gain"] < 1
     assert compact.content_hash() == expanded["train"].content_hash()

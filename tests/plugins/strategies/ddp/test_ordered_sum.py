@@ -77,7 +77,7 @@ def replicas():
 def a_bucket_for_each_layer(monkeypatch):
     for module in (mesh_transport, collective_transport):
         monkeypatch.setattr(module, "BUCKET_BYTES", 4 * WIDTH * WIDTH)
-    monkeypatch.setattr(mesh_transport, "LEAST_ROUTED_BYTES", 0)
+    monkeypatch.setattr(mesh_transport, "MIN_ROUTED_BYTES", 0)
     monkeypatch.setattr(collective_transport, "SEGMENT_BYTES", 0)
 
 
@@ -184,16 +184,16 @@ def gradients_of(forward, layers, step, index):
 
 def take_step(summing, forward, layers, step, slices, group):
     """As `Executor.compute`, which seeds the generators that threads share."""
-    contributor, spans = SimpleNamespace(around_last_slice=nullcontext), spans_of(slices, group.size)
+    slice_runner, spans = SimpleNamespace(around_last_slice=nullcontext), spans_of(slices, group.size)
     held, terms = even_ranges(slices, group.size)[group.rank], {}
 
     def sums(nodes):
         return {node: dict(in_pairs([terms[index] for index in range(*node)])) for node in nodes}
 
-    with summing.following(contributor, spans):
+    with summing.following(slice_runner, spans):
         for index in held:
             is_last = index == held[-1]
-            with contributor.around_last_slice(sums(tree.subtrees(held[:-1], slices))) if is_last else nullcontext():
+            with slice_runner.around_last_slice(sums(tree.subtrees(held[:-1], slices))) if is_last else nullcontext():
                 terms[index] = gradients_of(forward, layers, step, index)
     return summing.total(list(sums(spans[group.rank]).values()), spans)
 

@@ -4,7 +4,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from runner.config.composition.compose import Composer
-from runner.engine.build.sources import loader_batch
+from runner.engine.assembly.sources import loader_batch
 from runner.errors import InputError
 from tests.support.runs import ddp
 from tests.support.stand_ins.clusters import Cluster

@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 
 from runner.engine.checkpoint import pickles
-from runner.engine.checkpoint.origin import read_weights
+from runner.engine.checkpoint.restore import read_weights
 from runner.engine.trainer.plugins import AtomicIO
 from runner.errors import InputError, RunError
 from tests.support.resume_parts import resume, small

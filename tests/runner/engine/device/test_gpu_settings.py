@@ -100,7 +100,7 @@ def test_devices_auto_fills_each_task_of_a_cluster(monkeypatch):
         ([], {"device": "cuda", "gpus": 4}, "1 of 4 GPUs. To use all, set strategy=ddp trainer.devices=auto."),
         (ddp(1, 4), {"device": "cuda", "gpus": 4}, None),
         ([], {"cores": 32}, "1 of 32 cores. A large model trains faster with strategy=ddp trainer.devices=8,"),
-        (ddp(1, 8), {"cores": 32}, "trainer.threads=4, which is another experiment"),
+        (ddp(1, 8), {"cores": 32}, "trainer.threads=4, which changes the fingerprint"),
         ([], {"cores": 4}, None),
     ],
 )

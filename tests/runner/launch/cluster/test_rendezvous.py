@@ -11,7 +11,7 @@ from runner.config.job import Job
 from runner.contracts import Placement
 from runner.errors import InputError
 from runner.launch.cluster import rendezvous
-from runner.launch.cluster.secret import Gate
+from runner.launch.cluster.secret import Authenticator
 from tests.support.stand_ins.clusters import LOOPBACK
 
 JOB = Job({}, {}, [], "run", False, ".")
@@ -38,12 +38,12 @@ def test_a_task_names_what_answers_in_place_of_its_first_task(greeting, error, n
 
 
 def test_a_task_of_the_first_release_can_read_our_greeting():
-    (gate := Gate(JOB)).ready.set()
+    (authenticator := Authenticator(JOB)).ready.set()
     with socket.create_server((LOOPBACK, 0)) as listener:
         theirs, ours = socket.create_connection(listener.getsockname()), listener.accept()[0]
     with ours, theirs, theirs.makefile("rb") as reader:
         theirs.shutdown(socket.SHUT_WR)
         with pytest.raises(ConnectionError):
-            rendezvous.await_hello(Channel(ours), placement(1), gate)
+            rendezvous.await_hello(Channel(ours), placement(1), authenticator)
         greeting = json.loads(reader.readline())
     assert (greeting["kind"], greeting["token"]) == ("greeting", "ours") and greeting["protocol"] > 2

@@ -17,7 +17,7 @@ from runner.config.job import Job
 from runner.contracts import Placement
 from runner.errors import InputError
 from runner.launch.cluster import rendezvous
-from runner.launch.cluster.secret import Gate
+from runner.launch.cluster.secret import Authenticator
 from runner.records.folder import RunFolder
 from tests.support.stand_ins.clusters import LOCAL_SSH, LOOPBACK, Braked, Cluster, family, free_addresses, wait_for
 
@@ -34,12 +34,12 @@ class Meeting:
         self.root, self.warnings, self._hellos = root, [], queue.SimpleQueue()
         tasks, ports = [f"rank {n}" for n in range(4)], [listener.getsockname()[1]]
         self.placement = Placement("job", tasks, 0, [1] * 4, {}, LOOPBACK, ports, bind, "ours")
-        self.gate, self.folder = Gate(self._job("shared", "first")), root / "shared" / "first"
+        self.authenticator, self.folder = Authenticator(self._job("shared", "first")), root / "shared" / "first"
         self.folder.mkdir(parents=True, exist_ok=True)
         serve(listener, self._admit)
 
     def prepare(self):
-        self.gate.prepare(RunFolder(self.folder), self.warnings.append)
+        self.authenticator.prepare(RunFolder(self.folder), self.warnings.append)
         return self
 
     def join(self, index, home):
@@ -58,7 +58,7 @@ class Meeting:
 
     def _admit(self, connection):
         with connection:
-            self._hellos.put(rendezvous.await_hello(Channel(connection), self.placement, self.gate))
+            self._hellos.put(rendezvous.await_hello(Channel(connection), self.placement, self.authenticator))
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_a_shared_folder_holds_the_secret_for_as_long_as_the_run_lasts(meeting):
     with pytest.raises(InputError, match="read it from the run folder, and this one cannot"):
         run.join(2, "elsewhere")
     assert run.join(2, "shared")
-    run.gate.close()
+    run.authenticator.close()
     assert not file.exists()
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from runner.config.batching import Batching
 from runner.config.build import build
 from runner.contracts import Config
-from runner.engine.data.calendar import Calendar
+from runner.engine.data.accumulation import AccumulationSchedule
 from runner.engine.data.loader import Batches
 from runner.engine.data.plans import FirstBatches, Streamed, UnevenEvaluation
 from runner.engine.data.splits import Data, kind_of
@@ -21,7 +21,7 @@ from runner.plan import EvaluationPlan, OneBatch, Plan, RowPlan
 
 
 class Length(NamedTuple):
-    calendar: Calendar
+    accumulation_schedule: AccumulationSchedule
     steps: int
     epochs: int
     """Those that the config asks for."""
@@ -30,15 +30,15 @@ class Length(NamedTuple):
     def of(cls, trainer: Config, plan: Plan, accumulation: dict[int, int], adds_an_epoch: bool = False) -> "Length":
         batches, steps, epochs = plan.steps_per_epoch, trainer["max_steps"], trainer["max_epochs"]
         if epochs is None:
-            calendar = Calendar(batches, accumulation)
-            return cls(calendar, steps, -(-calendar.batches_in(steps) // batches))
+            accumulation_schedule = AccumulationSchedule(batches, accumulation)
+            return cls(accumulation_schedule, steps, -(-accumulation_schedule.batches_in(steps) // batches))
         if adds_an_epoch:
             accumulation = {first: size for first, size in accumulation.items() if first < epochs} | {
                 epochs: batches + 1
             }
-        calendar = Calendar(batches, accumulation)
-        whole = calendar.steps_in(epochs + adds_an_epoch)
-        return cls(calendar, whole if steps is None else min(steps, whole), epochs)
+        accumulation_schedule = AccumulationSchedule(batches, accumulation)
+        whole = accumulation_schedule.steps_in(epochs + adds_an_epoch)
+        return cls(accumulation_schedule, whole if steps is None else min(steps, whole), epochs)
 
 
 def final_length(config: Config, source: Any, learner: Learner, batches: Batches, everyone: Sequence[Any]) -> Length:
@@ -46,17 +46,17 @@ def final_length(config: Config, source: Any, learner: Learner, batches: Batches
     trainer, module = config["trainer"], learner.module
     accumulation = callbacks.accumulation(everyone, trainer["accumulate_grad_batches"])
     length = Length.of(trainer, batches.plan, accumulation, callbacks.adds_an_epoch(everyone, module))
-    if not module.automatic_optimization and (length.calendar.accumulates or trainer["gradient_clip_val"]):
+    if not module.automatic_optimization and (length.accumulation_schedule.accumulates or trainer["gradient_clip_val"]):
         raise InputError(
             "Under manual optimization, training_step itself accumulates and clips gradients.\n"
             "Leave out trainer.accumulate_grad_batches and trainer.gradient_clip_val."
         )
-    if length.calendar.accumulates and not Batching.of(config).strategy.shares_batches:
+    if length.accumulation_schedule.accumulates and not Batching.of(config).strategy.shares_batches:
         raise InputError("Asynchronous updates cannot accumulate batches. Raise batch.size instead.")
     if isinstance(learner, LightningLearner):  # Its estimate of the steps stays, as Lightning's does.
-        learner.proxy.calendar = length.calendar
+        learner.proxy.accumulation_schedule = length.accumulation_schedule
     if isinstance(source, Loaded):
-        source.proxy.set_length(length.steps, length.calendar)
+        source.proxy.set_length(length.steps, length.accumulation_schedule)
         batches.reading = source.reading
     return length
 

@@ -10,8 +10,8 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from runner.contracts import Config
 from runner.engine.checkpoint import hparams, pickles
 from runner.engine.checkpoint.archives import OURS, Checkpoint
-from runner.engine.checkpoint.origin import Origin
-from runner.engine.data.calendar import Calendar
+from runner.engine.checkpoint.restore import Origin
+from runner.engine.data.accumulation import AccumulationSchedule
 from runner.errors import InputError
 from runner.internals.lightning import batches_behind
 
@@ -52,7 +52,7 @@ class Live:
         watchers = [one for kind in kinds for one in self.callbacks if isinstance(one, kind) and one.monitor]
         return {"name": watchers[0].monitor, "higher_is_better": watchers[0].mode == "max"} if watchers else None
 
-    def begin(self, origin: Origin, calendar: Calendar, max_steps: int | None) -> None:
+    def begin(self, origin: Origin, accumulation_schedule: AccumulationSchedule, max_steps: int | None) -> None:
         """On the leader, where the run has no checkpoint of its own yet."""
         if self.read_checkpoint is None:
             origin.weights = origin.weights or self.module.state_dict()  # As Lightning's DDP, all take the leader's.
@@ -62,8 +62,8 @@ class Live:
         weights = checkpoint["state_dict"]
         for name in weights.keys() & self._built_types.keys():
             weights[name] = weights[name].to(self._built_types[name]).to(weights[name].dtype)
-        batches = batches_behind(checkpoint, calendar.batches_per_epoch)
-        origin.step, origin.weights = calendar.place(batches).step - 1, None
+        batches = batches_behind(checkpoint, accumulation_schedule.batches_per_epoch)
+        origin.step, origin.weights = accumulation_schedule.place(batches).step - 1, None
         if max_steps and origin.step != checkpoint["global_step"] and self.module.automatic_optimization:
             raise InputError(
                 f"The fit goes on from global_step={checkpoint['global_step']}, which this loader would not have "
@@ -71,7 +71,7 @@ class Live:
             )
         ours = {
             "step": origin.step,
-            "batches_done": {"below": calendar.batches_in(origin.step), "ahead": []},
+            "batches_done": {"below": accumulation_schedule.batches_in(origin.step), "ahead": []},
             "samples": 0,
             "totals": {},
             "callback_metrics": {},

@@ -14,7 +14,7 @@ from runner.config.build import build, locate
 from runner.config.composition.loader_batch import USUAL
 from runner.config.secrets import revealed
 from runner.contracts import Config
-from runner.engine.build.live import Live, deals_rows
+from runner.engine.assembly.live import Live, deals_rows
 from runner.engine.data.splits import kind_of
 from runner.engine.data.streams import Reading, Stream
 from runner.engine.device.digests import digest

@@ -8,12 +8,12 @@ from runner.engine.step.learner import Learner
 from runner.internals.torch import configure_compiler
 
 # Each shape is compiled for itself. A run has a handful: full and short slices, in training and in evaluation.
-MOST_SHAPES = 64
+MAX_SHAPES = 64
 
 
 def compile_model(learner: Learner, data: Data, device: torch.device) -> list[str]:
     """Compile in place, which keeps the tensors' names. Returns the reasons why bits may then follow the layout."""
-    is_deterministic = configure_compiler(MOST_SHAPES)
+    is_deterministic = configure_compiler(MAX_SHAPES)
     # A LightningModule's steps call its layers, rather than its forward.
     parts: list[nn.Module] = [learner.model]
     if learner.model is learner.module:
@@ -27,5 +27,5 @@ def compile_model(learner: Learner, data: Data, device: torch.device) -> list[st
     if device.type != "cpu" and not is_deterministic:
         return [f"trainer.compile picks GPU kernels by timing them, since torch {torch.__version__} has no other way"]
     if not all(split.is_read_in_bulk for split in data.splits.values()):
-        return [f"trainer.compile stops compiling after {MOST_SHAPES} shapes, and this data's rows may have many"]
+        return [f"trainer.compile stops compiling after {MAX_SHAPES} shapes, and this data's rows may have many"]
     return []

@@ -9,12 +9,12 @@ from pytorch_lightning.callbacks import Timer
 from runner.config.batching import Batching
 from runner.config.build import build, locate, parameters
 from runner.contracts import Config, Task
-from runner.engine.build import optimizers
-from runner.engine.build.length import Length
-from runner.engine.build.live import Live
-from runner.engine.build.models import build_model, convert, lazy_layers, materialize, show_output_to_task
-from runner.engine.build.slicing import has_own_model
-from runner.engine.build.sources import datamodule_of, draw_loader_seeds, own_module
+from runner.engine.assembly import optimizers
+from runner.engine.assembly.length import Length
+from runner.engine.assembly.live import Live
+from runner.engine.assembly.models import build_model, convert, lazy_layers, materialize, show_output_to_task
+from runner.engine.assembly.slicing import has_own_model
+from runner.engine.assembly.sources import datamodule_of, draw_loader_seeds, own_module
 from runner.engine.data.loader import Batches
 from runner.engine.data.splits import Data
 from runner.engine.device.randomness import own_randomness, seed_all
@@ -66,7 +66,7 @@ def build_learner(
         proxy = TrainerProxy(model, live and live.trainer)
         proxy.show_devices(live.devices if live else 1)
         length = Length.of(trainer, batches.plan, {0: trainer["accumulate_grad_batches"]})
-        proxy.set_length(length.steps, length.calendar)
+        proxy.set_length(length.steps, length.accumulation_schedule)
         proxy.describe(trainer, getattr(source, "given", {}), process.assignment.folder)
         proxy.datamodule = datamodule_of(source)
         learner = LightningLearner(model, proxy, process, data.splits, model is getattr(source, "source", None))

@@ -8,11 +8,11 @@ from pytorch_lightning import LightningDataModule
 
 from runner.config.batching import Batching
 from runner.contracts import Config
+from runner.engine.assembly.live import Live
+from runner.engine.assembly.sources import datamodule_of, draw_loader_seeds
 from runner.engine.audit.auditor import Auditor, has_custom_layers
-from runner.engine.build.live import Live
-from runner.engine.build.sources import datamodule_of, draw_loader_seeds
-from runner.engine.checkpoint.origin import Origin
-from runner.engine.data.calendar import Calendar
+from runner.engine.checkpoint.restore import Origin
+from runner.engine.data.accumulation import AccumulationSchedule
 from runner.engine.data.loader import Batches
 from runner.engine.data.splits import Data
 from runner.engine.evaluation.evaluator import Evaluator
@@ -21,7 +21,7 @@ from runner.engine.lightning import hooks
 from runner.engine.lightning.callbacks import planned_for_length
 from runner.engine.state.saved import SavedState
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.precision import Precision
 from runner.runtime.process import Process
 
@@ -36,10 +36,10 @@ class Experiment:
     """What the data's `_target_` returned."""
     data: Data
     batches: Batches
-    calendar: Calendar
+    accumulation_schedule: AccumulationSchedule
     total_steps: int
     epochs: int
-    contributor: Contributor
+    slice_runner: SliceRunner
     evaluator: Evaluator
     scored_splits: list[str]
     monitor: Monitor
@@ -65,10 +65,10 @@ class Experiment:
     live: Live | None = None
 
     def __post_init__(self) -> None:
-        self.learner, self.device = self.contributor.learner, self.precision.device
+        self.learner, self.device = self.slice_runner.learner, self.precision.device
         self.module = self.learner.module
         self.plan, self.recipe = self.batches.plan, self.batching.recipe
-        self.total_batches = self.calendar.batches_in(self.total_steps)
+        self.total_batches = self.accumulation_schedule.batches_in(self.total_steps)
         self.all_callbacks = [*self.callbacks, *getattr(self.learner, "callbacks", [])]
         self._is_custom = has_custom_layers(self.module)  # Before a strategy adds hooks of its own.
         self._audit()
@@ -87,7 +87,7 @@ class Experiment:
             "monitor": self.monitor.facts(),
             "total_steps": self.total_steps,
             "planned_for_length": planned_for_length(self.all_callbacks, self.module),
-            "steps_per_epoch": self.calendar.steps_in(1),
+            "steps_per_epoch": self.accumulation_schedule.steps_in(1),
         }
 
     def draw_loader_seeds(self, kind: str, is_first: bool = False) -> None:
@@ -95,19 +95,19 @@ class Experiment:
 
     def saved_state(self) -> SavedState:
         """With all that an evaluation may change."""
-        rewritten = [self.contributor.parameters[name] for name in self.contributor.rewrites.names]
+        rewritten = [self.slice_runner.parameters[name] for name in self.slice_runner.mutations.names]
         return SavedState(self.module, self.state.snapshot(), [*self.module.buffers(), *rewritten])
 
-    def compute_with(self, contributor: Contributor) -> None:
+    def compute_with(self, slice_runner: SliceRunner) -> None:
         """For a strategy that has given the model new parameters, ahead of the first step."""
-        self.contributor, self.evaluator.rewrites = contributor, contributor.rewrites
+        self.slice_runner, self.evaluator.mutations = slice_runner, slice_runner.mutations
         self.state.begin()
         self._audit()
 
     def _audit(self) -> None:
         auditor = Auditor(
             self.process,
-            self.contributor,
+            self.slice_runner,
             self.batches,
             self.state,
             hooks_read=hooks.names_in_hooks(self.module, self.all_callbacks) if self.has_hooks else None,
@@ -118,4 +118,4 @@ class Experiment:
             tries_objective=not self.findings["is_sum_over_rows"],
             is_slicing_auto=self.is_slicing_auto,
         )
-        self.contributor.auditing, self.evaluator.watching = auditor.around_step, auditor.around_slices
+        self.slice_runner.auditing, self.evaluator.watching = auditor.around_step, auditor.around_slices

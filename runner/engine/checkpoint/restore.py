@@ -21,7 +21,7 @@ from runner.records.remote.fetching import fetched_weights
 from runner.runtime.process import Process
 from runner.text import url_of
 
-MOST_MISFITS_SHOWN = 12
+MAX_MISFITS_SHOWN = 12
 
 
 @dataclass
@@ -124,7 +124,7 @@ def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]
     return read_all(unpacked(loaded, refuse))
 
 
-def misfits(saved: Mapping[str, Any], model: nn.Module, prefix: str = "") -> str:
+def state_dict_mismatches(saved: Mapping[str, Any], model: nn.Module, prefix: str = "") -> str:
     """An indented line for each tensor that does not fit, with its name after `prefix`."""
     # A model may leave a frozen parameter out of its state_dict, and still take it from one.
     ours = {name: one for name, one in model.named_parameters(remove_duplicate=False) if name in saved}
@@ -136,13 +136,13 @@ def misfits(saved: Mapping[str, Any], model: nn.Module, prefix: str = "") -> str
         for name, value in ours.items()
         if name in saved and isinstance(value, Tensor) and getattr(saved[name], "shape", None) != value.shape
     ]
-    if (more := len(found) - MOST_MISFITS_SHOWN) > 0:
-        found[MOST_MISFITS_SHOWN:] = [f"and {more} more"]
+    if (more := len(found) - MAX_MISFITS_SHOWN) > 0:
+        found[MAX_MISFITS_SHOWN:] = [f"and {more} more"]
     return "".join(f"  {line.removeprefix(prefix)}\n" for line in found)
 
 
 def _fitting(saved: Mapping[str, Any], model: nn.Module, source: str) -> dict[str, Tensor]:
-    if listed := misfits(saved, model):
+    if listed := state_dict_mismatches(saved, model):
         raise InputError(
             f"The weights in {source} do not fit the model:\n{listed}"
             "Use the model settings that they were trained with."

@@ -11,11 +11,11 @@ from runner import tree
 from runner.contracts import Measure
 from runner.engine import (
     Computed,
-    Contributor,
     Differentiate,
     Executor,
     Experiment,
     Pass,
+    SliceRunner,
     Tensors,
     Work,
     add_tensors,
@@ -29,15 +29,15 @@ from .sums import RunningSums, TreeSums
 from .units import OUTSIDE_ITS_UNIT, Units
 
 
-class ShardedContributor(Contributor):
+class ShardedContributor(SliceRunner):
     """`differentiate` serves audits, which compute a slice on one replica and only compare its gradients.
 
     No replica has room for those, so it gets a sketch of each: the sum of its shards, which every value reaches.
     """
 
     def __init__(self, experiment: Experiment, units: Units) -> None:
-        built = experiment.contributor
-        written = [*built.rewrites.known, *built.rewrites.names]
+        built = experiment.slice_runner
+        written = [*built.mutations.known, *built.mutations.names]
         super().__init__(built.learner, experiment.precision, built.seed, built.tick, written)
         self.units, self.collectives, self.tracer = units, units.collectives, built.tracer
 
@@ -82,20 +82,20 @@ class ShardedExecutor(Executor):
 
     communicates = True
 
-    def __init__(self, experiment: Experiment, contributor: ShardedContributor) -> None:
-        self._contributor, self.collectives = contributor, contributor.collectives
+    def __init__(self, experiment: Experiment, slice_runner: ShardedContributor) -> None:
+        self._slice_runner, self.collectives = slice_runner, slice_runner.collectives
         self._process, self._is_exact = experiment.process, experiment.config["parity"] == "exact"
 
-    def compute(self, contributor: Contributor, work: Work, held: range) -> Computed:
+    def compute(self, slice_runner: SliceRunner, work: Work, held: range) -> Computed:
         count, turns, replicas = len(work.slices), self.collectives.turns, held.step
         sums = self.collectives.sums = TreeSums(count, self._note_disorder) if self._is_exact else RunningSums()
         whole: dict[tree.Span, Tensors] = {(index, index + 1): {} for index in held}
         passes: dict[int, Pass] = {}
         turns.meet("begin a step")
-        with contributor.alone():
+        with slice_runner.alone():
             for first in range(0, count, replicas):
                 if (index := first + held.start) < count and len(work.slices[index]):
-                    found = contributor.run_slice(work, index, contributor.fetch(work, index))
+                    found = slice_runner.run_slice(work, index, slice_runner.fetch(work, index))
                     whole[index, index + 1], passes[index] = found.gradients, found._replace(gradients={})
                 turns.meet("end a slice")
                 sums.close(min(count, first + replicas))
@@ -106,11 +106,11 @@ class ShardedExecutor(Executor):
         sums, self.collectives.sums = self.collectives.sums, RunningSums()
         return sums.total()
 
-    def differentiation(self, contributor: Contributor, index: int) -> Differentiate:
-        return partial(self._contributor.both_passes, on_gradients=partial(self._reduce, index))
+    def differentiation(self, slice_runner: SliceRunner, index: int) -> Differentiate:
+        return partial(self._slice_runner.both_passes, on_gradients=partial(self._reduce, index))
 
     def _reduce(self, index: int, unit: Unit, gradients: Tensor) -> None:
-        if tracer := self._contributor.tracer:
+        if tracer := self._slice_runner.tracer:
             for name, shape, part in unit.columns(gradients, unit.used):
                 tracer.gradient(name, part.flatten()[: shape.numel()].view(shape))
         self.collectives.reduce(index, unit, gradients)

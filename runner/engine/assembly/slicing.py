@@ -23,7 +23,7 @@ from runner.engine.networks.probe import CHAINED, HOOKS, NAN, probe
 from runner.engine.state.calls import replace_tensors
 from runner.engine.state.code import comes_from, texts
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.dry_run import dry_run
 from runner.engine.step.learner import Learner
 from runner.errors import InputError, first_line
@@ -46,7 +46,7 @@ class Choice(NamedTuple):
 
 def choose(
     config: Config,
-    contributor: Contributor,
+    slice_runner: SliceRunner,
     batches: Batches,
     source: Any,
     state: TrackedState,
@@ -54,11 +54,11 @@ def choose(
     refuses: bool,
 ) -> Choice:
     """It depends on the experiment alone. With `refuses`, a strategy that cannot serve it is an error."""
-    learner: Any = contributor.learner
+    learner: Any = slice_runner.learner
     requirement, setting = requires_whole_step(learner.module, config, callbacks), config["batch"]["slicing"]
     choice = Choice(setting, requirement, False, False)
     has_standard_loss = getattr(getattr(learner, "task", None), "is_sum_over_rows", False)  # Before any trial.
-    if setting == "auto" and (cause := requirement or doubt(contributor, batches, source, state)):
+    if setting == "auto" and (cause := requirement or doubt(slice_runner, batches, source, state)):
         choice = Choice("networks", cause, False, False)
     elif setting == "auto":
         choice = Choice("step", None, has_own_model(learner), has_standard_loss)
@@ -114,9 +114,9 @@ def requires_whole_step(module: Any, config: Config, callbacks: Sequence[Any]) -
     return None
 
 
-def doubt(contributor: Contributor, batches: Batches, source: Any, state: TrackedState) -> str | None:
+def doubt(slice_runner: SliceRunner, batches: Batches, source: Any, state: TrackedState) -> str | None:
     """Why the step is not known to be a sum over rows."""
-    learner: Any = contributor.learner
+    learner: Any = slice_runner.learner
     is_lightning = learner.model is learner.module
     if is_lightning and "loss_weight" not in names_in([learner.module], ["training_step"], texts):
         return "training_step does not return a loss_weight"
@@ -129,13 +129,13 @@ def doubt(contributor: Contributor, batches: Batches, source: Any, state: Tracke
         return None
     rows = np.concatenate(batches.work(0).slices)[:PROBED_ROWS]
     try:
-        with dry_run(contributor, state.snapshot()), contributor.precision.computing():
-            batch = contributor.precision.prepare(batches.split.fetch(rows, seed=0))
+        with dry_run(slice_runner, state.snapshot()), slice_runner.precision.computing():
+            batch = slice_runner.precision.prepare(batches.split.fetch(rows, seed=0))
             if not is_built_in and (obstacle := model_obstacle(learner.model, batch)):
                 return f"the model {obstacle}"
             if not is_lightning and getattr(learner.task, "is_sum_over_rows", True):
                 return None
-            with torch.compiler.set_stance("force_eager"), contributor.rewrites.discovering():
+            with torch.compiler.set_stance("force_eager"), slice_runner.mutations.discovering():
                 learner.measure(batch, 0, len(rows))
     except InputError:
         raise
@@ -151,11 +151,11 @@ def has_own_model(learner: Learner) -> bool:
     return learner.model is not learner.module and not comes_from(type(learner.model), "runner")
 
 
-def later_obstacle(contributor: Contributor, batches: Batches, work: Work) -> str | None:
+def later_obstacle(slice_runner: SliceRunner, batches: Batches, work: Work) -> str | None:
     """For a run that `auto` has put on `step`. Neither a callback's hooks nor divergence shows that rows are mixed."""
-    with own_randomness(), contributor.precision.computing():
+    with own_randomness(), slice_runner.precision.computing():
         batch = replace_tensors(batches.whole(work), lambda one: one[:PROBED_ROWS] if one.ndim else one)
-        obstacle = model_obstacle(contributor.learner.model, contributor.precision.prepare(batch))
+        obstacle = model_obstacle(slice_runner.learner.model, slice_runner.precision.prepare(batch))
     return None if obstacle in (HOOKS, NAN) else obstacle
 
 

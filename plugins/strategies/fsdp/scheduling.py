@@ -18,7 +18,7 @@ Serve = Callable[[Any, Mapping[int, Any]], None]
 """Takes what was asked for, and each asking replica's detail by its rank."""
 
 
-class Turns:
+class CollectiveScheduler:
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group = group
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from runner.engine.build.blocks import repeated_blocks
+from runner.engine.assembly.blocks import repeated_blocks
 from runner.engine.device.determinism import is_strict
 from runner.engine.device.digests import digest_on_device
 from runner.engine.device.transfer import tensors_in

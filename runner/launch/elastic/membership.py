@@ -6,7 +6,7 @@ from runner.contracts import Member
 from runner.launch.cluster.hosts import Hosts
 
 
-class Roster:
+class Membership:
     """The replicas that train together, oldest first. They link up anew under each `number`."""
 
     def __init__(self, hosts: Hosts, members: list[Member], least: int) -> None:
@@ -47,7 +47,7 @@ class Roster:
 
     def _publish(self) -> None:
         if self._addresses.keys() >= set(self.members):
-            roster = {
+            membership = {
                 "number": self.number,
                 "members": self.members,
                 "addresses": [self._addresses[member] for member in self.members],
@@ -55,4 +55,4 @@ class Roster:
                 "is_short": len(self.members) < self._least,
             }
             for member in self.members:
-                self._hosts.send(member, "roster", **roster)
+                self._hosts.send(member, "membership", **membership)

@@ -20,7 +20,7 @@ from runner.engine.lightning.learner import is_lightning
 from runner.engine.state.saved import SavedState
 from runner.engine.state.snapshot import Snapshot
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.dry_run import dry_run
 from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
@@ -130,13 +130,13 @@ def max_norm_weights(module: nn.Module) -> list[str]:
     return [name for name, weight in module.named_parameters() if id(weight) in limited]
 
 
-def batch_norm_warnings(contributor: Contributor, batches: Batches, recipe: Recipe, is_whole: bool) -> list[str]:
+def batch_norm_warnings(slice_runner: SliceRunner, batches: Batches, recipe: Recipe, is_whole: bool) -> list[str]:
     """Refuse a slice that BatchNorm cannot normalise, and return a warning for one that it normalises badly."""
-    layers = [part for part in contributor.learner.model.modules() if not isinstance(part, nn.SyncBatchNorm)]
+    layers = [part for part in slice_runner.learner.model.modules() if not isinstance(part, nn.SyncBatchNorm)]
     if not any(isinstance(part, BatchNorm) and part.training for part in layers):
         return []
     usual, plan = recipe.size // recipe.slices, batches.plan
-    if plan.smallest_slice == 1 and not is_whole and not _normalises_one_row(contributor, batches):
+    if plan.smallest_slice == 1 and not is_whole and not _normalises_one_row(slice_runner, batches):
         if plan.rows_per_epoch == 1:
             cause, remedy = "An epoch has only 1 row", "Add training rows, or use a model without BatchNorm."
         elif usual > 1:
@@ -155,11 +155,11 @@ def batch_norm_warnings(contributor: Contributor, batches: Batches, recipe: Reci
     ]
 
 
-def _normalises_one_row(contributor: Contributor, batches: Batches) -> bool:
+def _normalises_one_row(slice_runner: SliceRunner, batches: Batches) -> bool:
     """BatchNorm needs two values per channel, which one image has and one vector has not."""
     try:
-        with dry_run(contributor), torch.no_grad(), contributor.precision.computing():
-            contributor.learner.measure(contributor.precision.prepare(batches.split.fetch(np.array([0]), 0)), 0, 1)
+        with dry_run(slice_runner), torch.no_grad(), slice_runner.precision.computing():
+            slice_runner.learner.measure(slice_runner.precision.prepare(batches.split.fetch(np.array([0]), 0)), 0, 1)
     except ValueError as error:
         if "more than 1 value per channel" not in str(error):
             raise

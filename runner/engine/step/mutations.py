@@ -21,7 +21,7 @@ Written = dict[str, tuple[Tensor, int]]
 """For each parameter that slices wrote to: their values, with NaN where none changed it, and their rows."""
 
 
-class Rewrites:
+class ParameterMutations:
     """`known` names the parameters, and the large buffers, that a step is known to write to."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], buffers: Buffers, known: Collection[str] = ()) -> None:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from runner.engine.build.recomputation import COMPILED, checkpoint_blocks
+from runner.engine.assembly.recomputation import COMPILED, checkpoint_blocks
 from runner.engine.device.randomness import seed_all
 from runner.errors import InputError
 from tests.support.layouts import parameter_server
@@ -208,7 +208,7 @@ def test_a_copy_has_its_own_weights_and_a_pickle_needs_no_lockstep():
     torch.save(model, file)
     nn.init.zeros_(model[1].layer.weight)
 
-    assert b"runner.engine.build.recomputation" not in file.getvalue()
+    assert b"runner.engine.assembly.recomputation" not in file.getvalue()
     for other in (copied, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert torch.equal(other(rows), expected)
 

@@ -6,15 +6,15 @@ import torch
 
 from runner.config.batching import Batching, check
 from runner.contracts import Config
-from runner.engine.build import learners, optimizers, slicing
-from runner.engine.build.compiling import compile_model
-from runner.engine.build.experiment import Experiment
-from runner.engine.build.length import evaluation_plans, final_length, training_batches
-from runner.engine.build.live import Live
-from runner.engine.build.models import batch_norm_warnings, described_base, max_norm_weights
-from runner.engine.build.recomputation import NO_BLOCKS, checkpoint_blocks
-from runner.engine.build.sources import datamodule_of, datasets
-from runner.engine.checkpoint import origin
+from runner.engine.assembly import learners, optimizers, slicing
+from runner.engine.assembly.compiling import compile_model
+from runner.engine.assembly.experiment import Experiment
+from runner.engine.assembly.length import evaluation_plans, final_length, training_batches
+from runner.engine.assembly.live import Live
+from runner.engine.assembly.models import batch_norm_warnings, described_base, max_norm_weights
+from runner.engine.assembly.recomputation import NO_BLOCKS, checkpoint_blocks
+from runner.engine.assembly.sources import datamodule_of, datasets
+from runner.engine.checkpoint import restore
 from runner.engine.checkpoint.archives import OURS
 from runner.engine.data.splits import Data
 from runner.engine.data.streams import Stream
@@ -30,7 +30,7 @@ from runner.engine.lightning.replacements import replace
 from runner.engine.networks.graphs import NetworkExecutor
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.casts import WeightCasts
-from runner.engine.step.contribution import Contributor
+from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.learner import Learner
 from runner.engine.step.precision import Precision
 from runner.engine.step.tracing import Tracer
@@ -69,14 +69,14 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
         batches = training_batches(config, source, data)
     learners.choose_optimizer(learner, config, facts)
     batching, generators = Batching.of(config), generator_states()
-    start = origin.find(process, config["init_from"], learner.model, mapped=is_sharded)
+    start = restore.find(process, config["init_from"], learner.model, mapped=is_sharded)
 
     inexact = _inexact(config, data) + (compile_model(learner, data, device) if trainer["compile"] else [])
     written = [*trainer["rewritten_parameters"], *max_norm_weights(learner.module)]
-    contributor = Contributor(learner, as_built, seed, lambda: process.at("computing a slice"), written)
-    evaluator, scored_splits = _evaluator(config, process, source, data, contributor, precision)
+    slice_runner = SliceRunner(learner, as_built, seed, lambda: process.at("computing a slice"), written)
+    evaluator, scored_splits = _evaluator(config, process, source, data, slice_runner, precision)
     recomputes = bool(setting := trainer["activation_checkpointing"]) and bool(
-        checkpoint_blocks(learner.module, setting, lambda: evaluator.rewrites.names, process.inexact)
+        checkpoint_blocks(learner.module, setting, lambda: evaluator.mutations.names, process.inexact)
     )
 
     seed_all(seed, device)
@@ -84,17 +84,17 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     callbacks = learners.configured_callbacks(config, own, live.callbacks if live else [], mode.evaluates)
     everyone, has_hooks = [*callbacks, *own], bool(callbacks or live) or learner.has_hooks
     learner.keeps_outputs = hooks.takes(learner.module, everyone, "on_train_batch_end", 0)
-    calendar, steps, epochs = final_length(config, source, learner, batches, everyone)
+    accumulation_schedule, steps, epochs = final_length(config, source, learner, batches, everyone)
     config["scheduler"] = optimizers.with_horizon(config["scheduler"], steps)
     if live and assignment.folder and not start.checkpoint and not mode.evaluates:
-        live.begin(start, calendar, trainer["max_steps"])
+        live.begin(start, accumulation_schedule, trainer["max_steps"])
     if mode.traced_steps:  # The schedule keeps the full run's horizon.
-        steps, contributor.tracer = min(steps, mode.traced_steps), Tracer(process, learner, data)
+        steps, slice_runner.tracer = min(steps, mode.traced_steps), Tracer(process, learner, data)
 
     hooks_reach_slices = strategy.lets_slices_meet or strategy.shards_model
     row_hashes = _checked_rows(data, start)
     state = _tracked_state(source, data, learner, device, has_hooks, hooks_reach_slices)
-    choice = slicing.choose(config, contributor, batches, source, state, everyone, refuses=not mode.evaluates)
+    choice = slicing.choose(config, slice_runner, batches, source, state, everyone, refuses=not mode.evaluates)
     config["batch"] = config["batch"] | {"slicing": choice.slicing}
     is_whole = evaluator.keeps_changes = choice.slicing == "networks" and strategy.lets_slices_meet
     batches.collates_whole = is_whole and not data.train.is_read_in_bulk
@@ -102,13 +102,13 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     warnings += slicing.choose_collation(config, batches, source, state)
     warnings += evaluator.memory.foresee(getattr(learner, "task", None), data, scored_splits)
     if steps and not trainer["sync_batchnorm"]:
-        warnings += batch_norm_warnings(contributor, batches, batching.recipe, is_whole)
+        warnings += batch_norm_warnings(slice_runner, batches, batching.recipe, is_whole)
     if trainer["graphs"] is True and device.type == "cpu":
         warnings.append("trainer.graphs=true has no effect on a CPU.")
     data.rewind()
 
     facts |= _facts(process, source, data, batches.plan, learner, device) | {
-        "epochs": epochs if calendar.accumulates and trainer["max_steps"] != steps else None,
+        "epochs": epochs if accumulation_schedule.accumulates and trainer["max_steps"] != steps else None,
         "slicing_cause": choice.cause,
         "is_sum_over_rows": choice.is_known_sum,
         "warnings": warnings,
@@ -122,10 +122,10 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
         source=source,
         data=data,
         batches=batches,
-        calendar=calendar,
+        accumulation_schedule=accumulation_schedule,
         total_steps=steps,
         epochs=epochs,
-        contributor=contributor,
+        slice_runner=slice_runner,
         evaluator=evaluator,
         scored_splits=scored_splits,
         monitor=monitor,
@@ -153,11 +153,11 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
 
 
 def _evaluator(
-    config: Config, process: Process, source: Any, data: Data, contributor: Contributor, precision: Precision
+    config: Config, process: Process, source: Any, data: Data, slice_runner: SliceRunner, precision: Precision
 ) -> tuple[Evaluator, list[str]]:
     """With the splits that it is to score."""
-    learner, mode, plans = contributor.learner, process.assignment.mode, evaluation_plans(config, source, data)
-    evaluator = Evaluator(learner, data, plans, precision, config["seed"], process, contributor.rewrites)
+    learner, mode, plans = slice_runner.learner, process.assignment.mode, evaluation_plans(config, source, data)
+    evaluator = Evaluator(learner, data, plans, precision, config["seed"], process, slice_runner.mutations)
     splits = [name for name in plans if name != "train" and plans[name].count and learner.can_score(name)]
     if not mode.evaluates:
         return evaluator, splits
@@ -186,7 +186,7 @@ def _tracked_state(
     return TrackedState(roots, learner.untracked, learner.module, device)
 
 
-def _checked_rows(data: Data, start: origin.Origin) -> dict[str, str]:
+def _checked_rows(data: Data, start: restore.Origin) -> dict[str, str]:
     """The hashes that checkpoints keep of the training rows, beyond the one in the summary."""
     stored = (start.checkpoint[OURS].get("between_steps") or {}).get("rows", {}) if start.checkpoint else {}
     data.rewind()
@@ -230,26 +230,26 @@ def _facts(process: Process, source: Any, data: Data, plan: Plan, learner: Learn
 
 def _use_the_gpu(experiment: Experiment, recomputes: bool) -> None:
     """Choose the executor, and what is kept on the device or fetched ahead."""
-    process, contributor, device = experiment.process, experiment.contributor, experiment.device
+    process, slice_runner, device = experiment.process, experiment.slice_runner, experiment.device
     trainer, is_exact = experiment.config["trainer"], experiment.config["parity"] == "exact"
-    wants_graphs = trainer["graphs"] and is_exact and not contributor.tracer
+    wants_graphs = trainer["graphs"] and is_exact and not slice_runner.tracer
     if experiment.is_sharded:
         process.emit("graphs", streams=0, reason="they wait for the other replicas' shards")
     elif recomputes:  # A graph could not put the generator back for a block's second run.
         process.emit("graphs", streams=0, reason="trainer.activation_checkpointing computes blocks again")
     elif wants_graphs and not experiment.is_whole:
-        contributor.executor = GraphExecutor(contributor, process, trainer, experiment.has_hooks)
+        slice_runner.executor = GraphExecutor(slice_runner, process, trainer, experiment.has_hooks)
     elif wants_graphs and trainer["compile"]:  # A compiled backward pass cannot retain its graph.
         process.emit("graphs", streams=0, reason="trainer.compile is set under batch.slicing=networks")
     elif wants_graphs:
-        contributor.executor = NetworkExecutor(process, device, trainer, experiment.has_hooks)
+        slice_runner.executor = NetworkExecutor(process, device, trainer, experiment.has_hooks)
     if experiment.is_whole:  # No rows are fetched ahead, since the step itself may change them.
         return keep_attention_strict() if is_exact else None
     if experiment.total_steps and hasattr(experiment.learner.model, "input_encoder"):
         experiment.batches.encode = cast(Any, experiment.learner.model).input_encoder()
     # The compiler casts inside its own kernels.
     if (dtype := experiment.precision.autocast_dtype) and not (trainer["compile"] or experiment.is_sharded):
-        contributor.casts = WeightCasts(contributor.parameters, dtype, device)
+        slice_runner.casts = WeightCasts(slice_runner.parameters, dtype, device)
     if experiment.total_steps and not experiment.has_hooks:  # A hook may change the rows that are still to come.
         experiment.batches.prefetch_to = device
         if not trainer["loader_workers"]:

@@ -14,7 +14,7 @@ from runner.records.metrics import add_line
 from runner.records.run import Run
 
 
-class Scribe:
+class RunFolderWriter:
     """Its methods raise an OSError or a RunError where the folder cannot be written."""
 
     def __init__(self, run: Run, leader: Member) -> None:

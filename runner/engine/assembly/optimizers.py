@@ -75,7 +75,7 @@ def configure(config: Config, recipe: Recipe, module: nn.Module) -> dict[str, An
         scheduler = build("scheduler", node, optimizer=optimizer)
         if recipe.warmup_steps:
             raise InputError(
-                f"scaling's warm-up cannot be combined with {node['_target_']}, which sets the rate itself.\n"
+                f"scaling's warm-up cannot be combined with {node['_target_']}, which sets the learning rate itself.\n"
                 "Set scaling.warmup_steps=0, or choose scheduler=constant, cosine or step."
             )
         if _distinct_rates(optimizer) == 1 < rates:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 UNENDING = 2**62
 
 
-class Place(NamedTuple):
+class StepPosition(NamedTuple):
     step: int
     """From 1."""
     epoch: int
@@ -20,7 +20,7 @@ class Place(NamedTuple):
     """False where the batch only renews BatchNorm's statistics."""
 
 
-class Calendar:
+class AccumulationSchedule:
     """`accumulation` gives the batches of a step, from each of its epochs on. No step crosses an epoch's end."""
 
     def __init__(self, batches_per_epoch: int, accumulation: Mapping[int, int]) -> None:
@@ -45,13 +45,13 @@ class Calendar:
     def epoch_of(self, step: int) -> int:
         return self.batches_in(max(0, step - 1)) // self.batches_per_epoch
 
-    def place(self, number: int) -> Place:
+    def place(self, number: int) -> StepPosition:
         epoch, index = divmod(number, self.batches_per_epoch)
         if len(self.accumulation) == 1 == self.accumulation[0]:
-            return Place(number + 1, epoch, index, 1, True, True)
+            return StepPosition(number + 1, epoch, index, 1, True, True)
         size = self.accumulation[max(start for start in self.accumulation if start <= epoch)]
         ends = (index + 1) % size == 0 or index + 1 == self.batches_per_epoch
-        return Place(self.steps_in(epoch) + index // size + 1, epoch, index, size, index % size == 0, ends)
+        return StepPosition(self.steps_in(epoch) + index // size + 1, epoch, index, size, index % size == 0, ends)
 
     def _stretches(self) -> Iterator[tuple[int, int, int, int]]:
         """Epochs from and to, the batches of a step there, and the steps of an epoch."""
