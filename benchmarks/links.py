@@ -20,7 +20,7 @@ from benchmarks.common import show_heading, show_row, summary, verdict
 from runner import cli, tree
 from runner.launch.local.spawner import Spawner
 from runner.plan import even_ranges
-from runner.plugins.strategies.ddp.routes import busiest, lightest_routes
+from runner.plugins.strategies.ddp.reduction.routes import busiest, lightest_routes
 from tests.support.runs import records, wait_until
 from tests.support.stand_ins.hosts import Host, UnavailableError, hosts
 

@@ -10,11 +10,11 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
-from runner.config.lightning_alias import alias_if_missing
 from runner.config.secrets import concealed, map_text, revealed
 from runner.contracts import Config
 from runner.errors import InputError, suggest
 from runner.internals.hydra import mappings_passed_as
+from runner.internals.lightning_alias import alias_if_missing
 
 HYDRA_KEYS = frozenset({"_target_", "_partial_", "_recursive_", "_convert_", "_args_"})
 # These stand in a plugin's node, and are none of its arguments.

@@ -15,7 +15,6 @@ import pytorch_lightning
 import torch
 
 from runner.comm.channel import Channel
-from runner.config.lightning_alias import alias_always
 from runner.config.script import is_script
 from runner.contracts import Config
 from runner.engine import debugger
@@ -29,6 +28,7 @@ from runner.engine.lightning.logging.logger import pass_for_lightnings_logger
 from runner.engine.lightning.logging.wandb_globals import serve_wandb
 from runner.engine.script.running import Script
 from runner.errors import InputError, Restart, RunError, first_line, is_full_disk, unwritable
+from runner.internals.lightning_alias import alias_always
 from runner.runtime.assignment import Assignment
 from runner.runtime.heartbeat import LOADING, Heartbeat
 from runner.runtime.process import Process

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runner.config.lightning_alias import alias_withdrawn_afterwards
 from runner.internals.hydra import own_hydra as own_hydra
+from runner.internals.lightning_alias import alias_withdrawn_afterwards
 
 # Hydra's state and the import path belong to the whole process.
 turn = threading.RLock()

@@ -14,8 +14,8 @@ from runner.errors import InputError
 from runner.progress import still_working
 
 from ..opening import check_lines, chunks, opened
-from ..table.json_rows import as_json_text, json_object
-from ..table.reading import without_index
+from ..table.formats.json_rows import as_json_text, json_object
+from ..table.formats.reading import without_index
 from .listing import PARQUET, Place
 
 BUFFER_BYTES = 1 << 16

@@ -2,7 +2,7 @@
 
 from .columns import MISSING, Spelling
 from .encoding import Encoded, Options, describe, encode, fit
-from .reading import read_table
-from .sniffing import Dialect
+from .formats.reading import read_table
+from .formats.sniffing import Dialect
 
 __all__ = ["MISSING", "Dialect", "Encoded", "Options", "Spelling", "describe", "encode", "fit", "read_table"]

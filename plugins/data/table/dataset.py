@@ -20,8 +20,8 @@ from ..releases import EARLIER
 from .columns import Spelling
 from .compact import CompactFeatures
 from .encoding import Encoded, Options
+from .formats.sniffing import Dialect
 from .preparing import Files
-from .sniffing import Dialect
 from .targets import class_names
 
 VALUES_HASHED_AT_ONCE = 2**20

@@ -18,8 +18,8 @@ from .columns import Cells, Spelling, find_column
 from .compact import CompactFeatures
 from .encoding import Encoded, Options, chosen_kinds, describe, encode, fit
 from .features import numbered, refuse_new_categories
-from .reading import read_table, renamed
-from .sniffing import Dialect
+from .formats.reading import read_table, renamed
+from .formats.sniffing import Dialect
 from .splitting import split, split_groups, strata_of_numbers
 from .targets import choose_task, labels, missing_targets
 

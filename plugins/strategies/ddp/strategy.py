@@ -20,11 +20,11 @@ from runner.engine import (
 from runner.internals.torch import default_group
 from runner.plan import even_ranges
 
-from .early_sum import EarlySum
 from .group import Group
-from .ordered_sum import OrderedSum
 from .overlapped import OverlappedExecutor
-from .routes import Spans
+from .reduction.early_sum import EarlySum
+from .reduction.ordered_sum import OrderedSum
+from .reduction.routes import Spans
 
 # Each sliced network has buffers of its own for its sum.
 MAX_KEPT_SUMS = 128

@@ -5,9 +5,9 @@ import traceback
 from pathlib import Path, PurePath
 from typing import Any
 
-from runner.config.lightning_alias import alias_if_missing
 from runner.errors import InputError
 from runner.internals.hydra import resolvers_replaced
+from runner.internals.lightning_alias import alias_if_missing
 
 FILE = "resolvers.py"
 

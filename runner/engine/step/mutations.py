@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runner.engine.device.transfer import to_host
+from runner.engine.device.write_detection import Sampler, Watch, same
 from runner.engine.step.buffers import Buffers
-from runner.engine.step.write_detection import Sampler, Watch, same
 from runner.errors import Restart
 from runner.internals.torch import is_sharded
 from runner.progress import warn

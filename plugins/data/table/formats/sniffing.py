@@ -11,8 +11,8 @@ import numpy as np
 
 from runner.errors import InputError
 
-from .dates import ORDERS, parse_date
-from .numbers import MARKS, parse_number
+from ..dates import ORDERS, parse_date
+from ..numbers import MARKS, parse_number
 
 SEPARATORS = ("\t", ";", "|", ",")
 SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}

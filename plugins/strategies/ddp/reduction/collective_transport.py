@@ -14,10 +14,10 @@ from torch import Tensor
 
 from runner import tree
 
+from ..group import Group
+from ..waiting import SUMMING
 from .buckets import Bucket
-from .group import Group
 from .routes import Spans, root_of
-from .waiting import SUMMING
 
 # DistributedDataParallel's size.
 BUCKET_BYTES = 25 * 2**20

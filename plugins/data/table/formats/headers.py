@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from runner.errors import InputError
 
-from .columns import look
+from ..columns import look
 from .sniffing import SAMPLE_ROWS, is_value
 
 TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from runner.engine import Tensors
 
+from ..group import Group
 from .buckets import Bucket, in_buckets
 from .collective_transport import CollectiveTransport
-from .group import Group
 from .mesh_transport import MeshTransport
 from .routes import MAX_PLANNED_REPLICAS, Spans
 

@@ -10,9 +10,9 @@ from zipfile import ZipFile
 from runner.errors import InputError, suggest
 from runner.progress import still_working
 
-from ..releases import EARLIER
-from ..urls import check_expansion
-from .encoding import MAX_COLUMNS
+from ...releases import EARLIER
+from ...urls import check_expansion
+from ..encoding import MAX_COLUMNS
 from .sniffing import Dialect
 
 SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")

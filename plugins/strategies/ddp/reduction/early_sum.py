@@ -13,8 +13,8 @@ from torch import Tensor
 from runner import tree
 from runner.engine import SliceRunner, Tensors
 
+from ..group import Group
 from .buckets import Bucket, Flat
-from .group import Group
 from .ordered_sum import OrderedSum
 from .routes import Spans
 

@@ -15,12 +15,12 @@ import pyarrow.csv
 from runner.errors import InputError
 from runner.progress import still_working
 
-from ..charsets import decode, doubting_guesses
-from ..opening import MAX_BYTES, PARQUET, check_lines, parquet_table, read
-from ..releases import EARLIER, FIRST
+from ...charsets import decode, doubting_guesses
+from ...opening import MAX_BYTES, PARQUET, check_lines, parquet_table, read
+from ...releases import EARLIER, FIRST
+from ..columns import MISSING, plain_name
+from ..encoding import check_names, check_width
 from . import sniffing, workbooks
-from .columns import MISSING, plain_name
-from .encoding import check_names, check_width
 from .headers import refuse_other_rows, without_further_headers
 from .json_rows import json_table
 from .sniffing import Dialect

@@ -74,7 +74,7 @@ def test_every_name_of_the_real_package_leads_to_its_twin():
     script = """
 import sys, importlib, lightning as real
 names = [name for name in sys.modules if name.startswith(("lightning.pytorch", "lightning.fabric"))]
-from runner.config.lightning_alias import alias_always
+from runner.internals.lightning_alias import alias_always
 alias_always()
 import lightning, pytorch_lightning
 assert sorted(lightning.__all__) == sorted(real.__all__) and lightning.Trainer is pytorch_lightning.Trainer
@@ -92,8 +92,8 @@ def test_a_users_own_module_of_that_name_is_left_alone(tmp_path, file):
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text("print('thunder')")
     script = (
-        f"import sys; sys.path.insert(1, {str(REPOSITORY)!r}); from runner.config.lightning_alias import alias_always;"
-        "alias_always(); import lightning"
+        f"import sys; sys.path.insert(1, {str(REPOSITORY)!r});"
+        "from runner.internals.lightning_alias import alias_always; alias_always(); import lightning"
     )
 
     assert call(sys.executable, "-c", script, cwd=tmp_path) == "thunder\n"

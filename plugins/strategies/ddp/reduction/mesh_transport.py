@@ -13,11 +13,11 @@ from torch import Tensor
 from runner import tree
 from runner.comm import Channel
 
+from ..group import Group
+from ..mesh import Mesh
+from ..waiting import SUMMING
 from .buckets import Bucket
-from .group import Group
-from .mesh import Mesh
 from .routes import Spans, direct_routes, in_order, lightest_routes, root_of
-from .waiting import SUMMING
 
 # 17 ms on a link of 1 Gbit/s, which is long beside the pause between two buckets.
 BUCKET_BYTES = 2**21

@@ -10,8 +10,8 @@ import pyarrow.json
 
 from runner.errors import InputError
 
-from ..nesting import check_nesting
-from .encoding import check_names
+from ...nesting import check_nesting
+from ..encoding import check_names
 
 COMMENT = r"(?://|#|/\*|--)"
 # Comments are no JSON, but a file that starts with some should be told so, and not be taken for a CSV.
