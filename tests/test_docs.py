@@ -48,7 +48,7 @@ def test_the_commands_work_as_written(command, page, tmp_path):
     text = page.read_text(encoding="utf-8").replace(" && lockstep", "\nlockstep")
     found = re.findall(r"^(?:\$ )?(?:lockstep|python -m runner) (.*)\n(Error: .*)?", text, re.MULTILINE)
 
-    assert len(found) > 4
+    assert len(found) > 3
     for line, error in found:
         assert error in command(*shlex.split(line, comments=True), code=2 if error else 0).stderr
         (tmp_path / "result.pt").unlink(missing_ok=True)

@@ -175,7 +175,7 @@ def test_the_guides_commands_give_one_fingerprint(command, tmp_path):
     assert (tmp_path / "conf/experiment/project.yaml").read_text() in guide
 
     outputs = [
-        command(*shlex.split(line)).stdout for line in re.findall(r"^python -m runner (.*)", guide, re.MULTILINE)
+        command(*shlex.split(line)).stdout for line in re.findall(r"^lockstep (?!.* -- )([^#\n]*)", guide, re.MULTILINE)
     ]
 
     assert "3 replicas" in outputs[1]
