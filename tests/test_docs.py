@@ -46,6 +46,8 @@ def test_the_commands_work_as_written(command, page, tmp_path):
     shutil.copy(REPOSITORY / "tests/support/scripts/with_argparse.py", tmp_path / "train.py")
     (tmp_path / "my.csv").write_text("x,label\n" + "".join(f"{row / 7},{'ab'[row > 50]}\n" for row in range(100)))
     text = page.read_text(encoding="utf-8").replace(" && lockstep", "\nlockstep")
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/mine.yaml").write_text("".join(re.findall(r"(?s)```yaml\n(.*?)```", text)))
     found = re.findall(r"^(?:\$ )?(?:lockstep|python -m runner) (.*)\n(Error: .*)?", text, re.MULTILINE)
 
     assert len(found) > 3

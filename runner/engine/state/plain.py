@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.engine.device.transfer import to_device
 from runner.engine.state import generators
 from runner.engine.state.snapshot import ABSENT, refill
 from runner.internals.torch import is_sharded
@@ -53,7 +54,8 @@ def thaw(frozen: Any, device: torch.device, old: Any = ABSENT) -> Any:
         if "trained" in more and type(old) is Tensor and old.requires_grad and old.shape == content.shape:
             old.detach().copy_(content)  # An optimizer may hold it.
             return old
-        return content.to("cpu" if more[0] else device, copy=True).requires_grad_("trained" in more)
+        moved = to_device(content, torch.device("cpu") if more[0] else device)
+        return (moved.clone() if moved is content else moved).requires_grad_("trained" in more)
     if kind == "array":
         array = content.numpy().view(more[0]).reshape(more[1]).copy()
         return array if more[1] else array[()]

@@ -176,7 +176,9 @@ class Fit:
     def _refuse_too_few_updates(self, batches: int) -> None:
         """A run plans a batch for each of trainer.max_steps, which a step that accumulates by hand would use up."""
         trainer, is_manual = self.trainer, not self.experiment.module.automatic_optimization
-        if is_manual and trainer.max_steps == self.experiment.total_steps and trainer.global_step <= batches * 3 / 4:
+        epochs, planned = self.experiment.config["trainer"]["max_epochs"], self.experiment.total_steps
+        ends_by_epochs = bool(epochs) and 0 < epochs * self.accumulation_schedule.batches_per_epoch <= planned
+        if is_manual and trainer.max_steps == planned and not ends_by_epochs and trainer.global_step <= batches * 3 / 4:
             raise InputError(
                 f"trainer.max_steps={trainer.max_steps} would end the run after as many batches, short of as many "
                 f"updates: training_step has made {trainer.global_step} in {batches} batches.\n"

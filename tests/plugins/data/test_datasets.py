@@ -64,7 +64,7 @@ def test_chats_and_text_are_known_by_their_columns(library, tmp_path):
     turns = [[{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": f"a{n}"}] for n in range(9)]
     (tmp_path / "chats" / "train.jsonl").write_text("".join(json.dumps({"messages": one}) + "\n" for one in turns))
     chats = datasets(str(tmp_path / "chats"), **OWN, val_size=0, test_size=0)["train"]  # Through load_dataset.
-    assert len(chats) == 9 and chats.decode(chats[3][1][chats[3][1] >= 0].tolist()).startswith("a3")
+    assert len(chats) == 9 and chats.decode(chats[3][1][chats[3][1] >= 0].tolist()) == " a3\x03"
 
     library.Dataset.from_dict({"text": ["ab", "cd\n"]}).save_to_disk(tmp_path / "text")
     text = datasets(str(tmp_path / "text"), **OWN, val_size=0, test_size=0, context=6)["train"]

@@ -5,9 +5,8 @@ from runner.config.build import build
 from runner.errors import InputError
 from tests.support.user_code.plugin_parts import choices
 
-MODELS = {
-    name: node for name, node in choices("model").items() if name not in ("gpt", "huggingface")
-}  # They read text.
+# Two read text, and one stands for a script's own model.
+MODELS = {name: node for name, node in choices("model").items() if name not in ("gpt", "huggingface", "script")}
 every_model = pytest.mark.parametrize("name", MODELS)
 
 

@@ -41,7 +41,11 @@ class Classifier(L.LightningModule):
     def __init__(self, lr: float = 0.05, dropout: float = 0.0):
         super().__init__()
         self.save_hyperparameters()
-        self.net, self.example_input_array = network(dropout=dropout), ([torch.ones(2, 6)],)
+        self.net = network(dropout=dropout)
+
+    @property
+    def example_input_array(self):
+        return ([torch.ones(2, 6, dtype=self.dtype)],)
 
     def forward(self, batch):
         return self.net(batch[0])

@@ -430,6 +430,9 @@ class Counting(Classifier):
 class PlateauByHand(Manual):
     """Its hook halves the rate after every validation but the first."""
 
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, 1)  # Each batch makes an update.
+
     def on_validation_epoch_end(self):
         self.lr_schedulers().step(1.0)
 

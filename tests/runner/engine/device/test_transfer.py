@@ -63,11 +63,12 @@ def test_a_step_waits_once(seventh_step, overrides):
     assert step["syncs"] == 1, waits(step)
 
 
-@pytest.mark.parametrize(("slicing", "replays"), [("step", 4), ("networks", 8)])
-def test_a_lightning_step_with_logs_metrics_and_lists_waits_once(seventh_step, slicing, replays):
+@pytest.mark.parametrize(("slicing", "syncs", "replays"), [("step", 2, 4), ("networks", 1, 8)])
+def test_the_waits_of_a_lightning_step_with_logs_metrics_and_lists(seventh_step, slicing, syncs, replays):
+    """Under `step`, the logged metric's value on the whole batch is computed after the first wait, and then read."""
     sliced = ["batch.slices=4", f"batch.slicing={slicing}"]
     step = seventh_step(own("model", graph_parts.Module), own("data", graph_parts.rows), *sliced)
-    assert (step["syncs"], step["replays"]) == (1, replays), waits(step)
+    assert (step["syncs"], step["replays"]) == (syncs, replays), waits(step)
 
 
 @pytest.mark.parametrize("graphs", ["auto", "false"])

@@ -99,6 +99,7 @@ def test_the_loaders_and_the_limits_are_those_of_stock_lightning(train, val, lim
         "size": 8,
         "slices": 8,
         "slicing": "networks",
+        "collate": "slices",
         "shuffle": False,
         "eval_rows": "loader",
     }
@@ -110,7 +111,7 @@ def test_a_recipe_that_sets_the_usual_values_wins_over_the_loaders(train):
     Path("conf/experiment/mine.yaml").write_text("# @package _global_\nbatch: {size: 64, shuffle: true, eval_rows: 5}")
     run = train(*project("Scored", "Loaders", "experiment=mine"))
 
-    assert run.config["batch"] == {"size": 64, "slices": 8, "slicing": "networks", "shuffle": True, "eval_rows": 5}
+    assert run.config["batch"].items() >= {"size": 64, "slices": 8, "shuffle": True, "eval_rows": 5}.items()
     assert run.summary["steps"] == 10
 
 

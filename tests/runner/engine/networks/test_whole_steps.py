@@ -154,7 +154,7 @@ def test_under_step_a_collate_function_pads_the_whole_batch(train, command):
     assert (run.summary["slicing"], run.config["batch"]["collate"]) == ("step", "whole")
     assert_as_stock(run, padded)
     assert_one_fingerprint(train, command, run, padded.overrides)
-    assert train(*padded.overrides, "batch.collate=slices").fingerprint != run.fingerprint
+    assert train(*padded.overrides, "batch.slicing=step", "batch.collate=slices").fingerprint != run.fingerprint
 
 
 def test_with_in_batch_negatives_each_of_two_replicas_computes_half_of_the_rows(train, tmp_path):
