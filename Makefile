@@ -66,8 +66,8 @@ bench: install
 
 # Us against stock Lightning on one GPU, which nothing else should be using.
 bench-gpu: install
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu.timing
 
 # What only a real GPU can settle, and a short bench-gpu, in under 9 minutes. It writes check-gpu.md.
 check-gpu: install
-	$(BIN)/python -m benchmarks.check_gpu
+	$(BIN)/python -m benchmarks.gpu.check

@@ -14,7 +14,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.common import REPOSITORY, WARM_UP_STEPS, Runs, records, runs, show_heading, show_row, verdict
-from benchmarks.programs import Peer, Program
+from benchmarks.peers.programs import Peer, Program
 
 DATA = Path(os.environ.get("LOCKSTEP_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 SWEEP_JOBS = 8

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.programs import Peer
+from benchmarks.peers.programs import Peer
 
 
 @pytest.mark.slow

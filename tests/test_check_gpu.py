@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from benchmarks.check_gpu import LOG_VARIABLE, run_tests
+from benchmarks.gpu.check import LOG_VARIABLE, run_tests
 
 TESTS = """
 import os, time, pytest

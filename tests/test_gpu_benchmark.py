@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from benchmarks.gpu import step_time, validation_time
-from benchmarks.gpu_jobs import JOBS, PARTS, short, tiny
+from benchmarks.gpu.jobs import JOBS, PARTS, short, tiny
+from benchmarks.gpu.timing import step_time, validation_time
 from benchmarks.peers import models
 from tests.support import simulated_cuda
 from tests.support.runs import REPOSITORY
@@ -56,7 +56,7 @@ def test_the_timed_steps_begin_and_end_on_logged_ones(job):
 
 @pytest.mark.slow
 def test_we_and_lightning_train_the_same_tiny_job_after_another_has_failed(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--json", tmp_path / "results.json"]
+    command = [sys.executable, "-m", "benchmarks.gpu.timing", "--tiny", "--json", tmp_path / "results.json"]
     command += ["--jobs", "mnist_cnn", "gpt2", "--measures", "exact", "memory", "evaluation"]
     command += ["--set", "trainer.accelerator=cpu", "trainer.precision=32", "batch.shuffle=false"]
     command += ["++model.dropout=0"]  # The CNN has no such argument.
@@ -77,7 +77,7 @@ def test_we_and_lightning_train_the_same_tiny_job_after_another_has_failed(tmp_p
 @pytest.mark.slow
 @pytest.mark.skipif(simulated_cuda.has_a_real_gpu(), reason="needs the simulated device")
 def test_a_default_step_launches_no_more_than_lightnings_and_waits_once_at_most():
-    command = [sys.executable, "-m", "benchmarks.launches", "--details"]
+    command = [sys.executable, "-m", "benchmarks.gpu.launches", "--details"]
     done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=500, check=False)
 
     rows = re.findall(r"^\| .+? \| (\d+), \d+ \| (\d+), (\d+) \|", re.sub(r",(?=\d)", "", done.stdout), re.MULTILINE)

@@ -164,6 +164,6 @@ def test_a_logger_that_cannot_go_back_fails_the_suite(tmp_path):
 def test_a_strategy_that_drops_the_control_flags_fails_the_suite(tmp_path):
     contract = testing.StrategyContract()
     contract.choice, contract.nodes = "single", [1]
-    contract.overrides = ["strategy._target_=tests.support.user_code.deaf_strategy.Deaf"]
+    contract.overrides = ["strategy._target_=tests.support.user_code.faulty.deaf_strategy.Deaf"]
     with pytest.raises(pytest.fail.Exception, match="DID NOT RAISE"):
         contract.test_a_run_that_is_asked_to_stop_saves_and_resumes(tmp_path)

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from runner.runtime.process import Process
 from tests.support.runs import REPOSITORY, Result
 from tests.support.user_code import parts, server_parts
-from tests.support.user_code.faults import Faulty
+from tests.support.user_code.faulty.faults import Faulty
 from tests.support.user_code.parts import own
 
 EVERY_STEP = "trainer.log_every_n_steps=1"

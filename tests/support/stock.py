@@ -56,8 +56,14 @@ class Project:
             "_target_": f"pytorch_lightning.callbacks.{self.callback['_target_']}"
         }
         return {
-            "model": {"_target_": f"tests.support.user_code.{self.module}.{self.model}", **self.model_settings},
-            "data": {"_target_": f"tests.support.user_code.{self.module}.{self.data}", **self.data_settings},
+            "model": {
+                "_target_": f"tests.support.user_code.lightning_code.{self.module}.{self.model}",
+                **self.model_settings,
+            },
+            "data": {
+                "_target_": f"tests.support.user_code.lightning_code.{self.module}.{self.data}",
+                **self.data_settings,
+            },
             "callbacks.own": callback or {},
             "trainer": {"max_epochs": 3, "precision": "64-true", **self.trainer},
         }

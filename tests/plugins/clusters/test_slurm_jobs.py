@@ -173,7 +173,9 @@ def test_a_submitted_job_resumes_after_a_requeue_and_after_its_time_limit(slurm,
 
 
 def test_a_cancelled_and_a_failed_job_fail_the_sweep_and_spare_the_rest(slurm, fingerprint, launch, tmp_path):
-    (tmp_path / "conf/model/broken.yaml").write_text("_target_: tests.support.user_code.faults.Faulty\nfault: raises\n")
+    (tmp_path / "conf/model/broken.yaml").write_text(
+        "_target_: tests.support.user_code.faulty.faults.Faulty\nfault: raises\n"
+    )
     blocker = slurm.sbatch(tmp_path, ["-N3", "--exclusive"], "sleep", "600")
     # strategy=single has one replica whatever trainer.nodes is, so these are one array of one-node jobs.
     sweep = launch(*SUBMIT[:-1], "model=mlp,broken,braked", "trainer.nodes=2", plain=True, prefix=slurm.prefix)

@@ -14,10 +14,10 @@ from runner.plugins.loggers.wandb import values
 from runner.records.tracker import Tracker
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp
-from tests.support.user_code.logging_parts import PIXELS
+from tests.support.user_code.lightning_code.logging_parts import PIXELS
 from tests.support.wandb_files import entries, of_type, offline_runs, overview, table
 
-PARTS = "tests.support.user_code.logging_parts"
+PARTS = "tests.support.user_code.lightning_code.logging_parts"
 # Two epochs of two steps. The first slices begin with rows 0 and 16, and the fourth of a validation with row 15.
 SETTINGS = ["batch.size=16", "batch.slices=4", "batch.shuffle=false", "batch.eval_rows=5", "trainer.max_steps=4"]
 

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.devices import gpu_count
 from tests.support.runs import ddp
-from tests.support.user_code.diagnosis_parts import SERVER, GpuFault, Line, part, rows, zeroing_link
+from tests.support.user_code.faulty.diagnosis_parts import SERVER, GpuFault, Line, part, rows, zeroing_link
 
 CPU = "trainer.accelerator=cpu"
 # The values that cross before training are 64 KiB, and those that the doctor times are 8 MiB.

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from runner.engine.device.digests import fingerprint
 from tests.support.resume_parts import contents, released_run
 from tests.support.runs import REPOSITORY
-from tests.support.user_code.lightning_parts import Full, Points
+from tests.support.user_code.lightning_code.lightning_parts import Full, Points
 from tests.support.user_code.parts import own
 
 RELEASED = REPOSITORY / "tests/fixtures/guessed-charsets"

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-PARTS = "tests.support.user_code.verify_parts"
+PARTS = "tests.support.user_code.faulty.verify_parts"
 slow = pytest.mark.slow
 
 

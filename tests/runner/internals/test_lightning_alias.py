@@ -9,7 +9,7 @@ import pytest
 import runner
 from tests.support.runs import REPOSITORY, call, ddp
 
-PARTS = "tests.support.user_code.both_packages"
+PARTS = "tests.support.user_code.lightning_code.both_packages"
 DATA = [f"data._target_={PARTS}.Points", "batch.size=16", "batch.shuffle=false", "trainer.precision=64"]
 PROJECT = [f"model._target_={PARTS}.Line", *DATA, f"callbacks.halving._target_={PARTS}.Halving", "trainer.max_epochs=3"]
 INSTALLED = Path(importlib.util.find_spec("pytorch_lightning").origin).parents[1]
@@ -32,7 +32,7 @@ def test_a_project_trains_as_under_its_own_trainer_which_can_take_the_result(tra
     import lightning as L
     import torch
 
-    from tests.support.user_code.both_packages import Halving, Line, Points
+    from tests.support.user_code.lightning_code.both_packages import Halving, Line, Points
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
     torch.manual_seed(0)

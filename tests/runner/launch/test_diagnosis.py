@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tests.support.runs import ddp
-from tests.support.user_code.diagnosis_parts import SERVER, Line, Signalled, part, rows
-from tests.support.user_code.faults import faulty
+from tests.support.user_code.faulty.diagnosis_parts import SERVER, Line, Signalled, part, rows
+from tests.support.user_code.faulty.faults import faulty
 
 slow = pytest.mark.slow
 TIMEOUT = 4

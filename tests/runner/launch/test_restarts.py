@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, is_alive, processes, records, wait_until
-from tests.support.user_code.faults import faulty
+from tests.support.user_code.faulty.faults import faulty
 
 STEPS = 12
 EXPERIMENT = [

@@ -9,7 +9,7 @@ import pytest
 from runner.launch.interruption import Interruption
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, is_alive, processes, wait_until
-from tests.support.user_code.faults import faulty
+from tests.support.user_code.faulty.faults import faulty
 
 STEPS = 30
 EXPERIMENT = ["optimizer=adam", "batch.slices=2", f"trainer.max_steps={STEPS}", "trainer.log_every_n_steps=1"]

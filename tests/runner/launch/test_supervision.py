@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.support.runs import ddp, is_alive, processes, wait_until
-from tests.support.user_code.faults import faulty
+from tests.support.user_code.faulty.faults import faulty
 
 
 def none_left(folder):

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-PROJECTS = "tests.support.user_code.projects"
+PROJECTS = "tests.support.user_code.lightning_code.projects"
 
 
 def project(model):

@@ -14,10 +14,10 @@ from runner.launch.supervisor import supervise
 from runner.sweep.jobs import Sweep
 from tests.support.resume_parts import contents, released_run
 from tests.support.runs import ddp, records
-from tests.support.user_code.faults import faulty
+from tests.support.user_code.faulty.faults import faulty
 
 SHORT = ["trainer.max_steps=2"]
-PARTS = "tests.support.user_code.sweep_parts"
+PARTS = "tests.support.user_code.lightning_code.sweep_parts"
 HALVING = ["hydra.launcher.halving=3", "task.monitor=val/loss"]
 
 

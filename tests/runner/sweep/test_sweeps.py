@@ -13,7 +13,7 @@ from runner.sweep.jobs import Sweep
 from tests.support import wandb_files
 from tests.support.resume_parts import contents
 from tests.support.runs import records, wait_until
-from tests.support.user_code.faults import faulty
+from tests.support.user_code.faulty.faults import faulty
 
 SHORT = ["trainer.max_steps=4", "trainer.log_every_n_steps=1"]
 

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from runner.runtime.process import Process
 from tests.support.runs import wait_until
-from tests.support.user_code.faults import Faulty
+from tests.support.user_code.faulty.faults import Faulty
 
 
 def is_first(name):

@@ -10,7 +10,7 @@ import torch
 from tests.support import resume_parts
 from tests.support.layouts import fsdp
 from tests.support.runs import REPOSITORY, ddp
-from tests.support.user_code.faults import faulty
+from tests.support.user_code.faulty.faults import faulty
 
 pytestmark = pytest.mark.slow
 

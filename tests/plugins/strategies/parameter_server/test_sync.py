@@ -9,7 +9,7 @@ from tests.support.layouts import parameter_server
 from tests.support.oracle import history, outcome
 from tests.support.runs import is_alive, wait_until
 from tests.support.user_code import parts
-from tests.support.user_code.faults import Faulty, faulty
+from tests.support.user_code.faulty.faults import Faulty, faulty
 from tests.support.user_code.parts import own
 from tests.support.user_code.server_parts import LosesServer, Meddler, Relieved, Struck
 

@@ -8,9 +8,9 @@ from runner.engine.assembly.sources import loader_batch
 from runner.errors import InputError
 from tests.support.runs import ddp
 from tests.support.stand_ins.clusters import Cluster
-from tests.support.user_code import projects
+from tests.support.user_code.lightning_code import projects
 
-PROJECTS = "tests.support.user_code.projects"
+PROJECTS = "tests.support.user_code.lightning_code.projects"
 MODEL = f"model._target_={PROJECTS}.Classifier"
 SIZED = [MODEL, f"data._target_={__name__}.Sized", "+data.rows=12", "trainer.precision=64", "trainer.max_epochs=1"]
 LOADER = "batch.size=loader"

@@ -9,7 +9,11 @@ from torch import nn
 import runner
 
 HERE = "tests.runner.engine.checkpoint.test_hparams"
-DATA = ["data._target_=tests.support.user_code.both_packages.Points", "batch.size=16", "trainer.max_epochs=1"]
+DATA = [
+    "data._target_=tests.support.user_code.lightning_code.both_packages.Points",
+    "batch.size=16",
+    "trainer.max_epochs=1",
+]
 SHAPE = "{layer:{width:4},optimizer:{_target_:torch.optim.SGD,lr:0.1}}"
 LAST = "checkpoints/step-000000002.ckpt"
 

@@ -6,8 +6,8 @@ import torch
 
 from tests.support.runs import ddp
 from tests.support.stock import QUIET, History, resumed
-from tests.support.user_code import every_metric
-from tests.support.user_code.every_metric import EXCUSED, EveryMetric, loaders, shipped, stand_ins
+from tests.support.user_code.lightning_code import every_metric
+from tests.support.user_code.lightning_code.every_metric import EXCUSED, EveryMetric, loaders, shipped, stand_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EPOCHS = 2

@@ -12,7 +12,7 @@ from runner.migrations.metric_states import restore_merged
 from tests.support.runs import ddp
 from tests.support.stock import QUIET
 from tests.support.user_code import parts
-from tests.support.user_code.every_metric import Features
+from tests.support.user_code.lightning_code.every_metric import Features
 from tests.support.user_code.parts import own
 
 

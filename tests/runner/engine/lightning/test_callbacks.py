@@ -12,11 +12,11 @@ from pytorch_lightning import callbacks
 from runner.engine.lightning.callbacks import refuse_unservable
 from runner.errors import InputError
 from tests.support.runs import ddp
-from tests.support.user_code import projects
+from tests.support.user_code.lightning_code import projects
 
 HERE = "tests.runner.engine.lightning.test_callbacks"
 PROJECT = [
-    "data._target_=tests.support.user_code.projects.Data",
+    "data._target_=tests.support.user_code.lightning_code.projects.Data",
     "batch.size=16",
     "batch.shuffle=false",
     "trainer.max_epochs=2",
@@ -89,7 +89,7 @@ def test_one_that_cannot_be_served_is_refused_with_a_remedy(name):
 
 @pytest.mark.slow
 def test_those_that_only_watch_change_no_bit_and_the_module_can_be_copied(train):
-    plain = train("model._target_=tests.support.user_code.projects.Classifier", *PROJECT)
+    plain = train("model._target_=tests.support.user_code.lightning_code.projects.Classifier", *PROJECT)
     watched = train(f"model._target_={HERE}.Observed", *PROJECT, *ddp(2))
 
     assert (watched.fingerprint, watched.summary["exact"]) == (plain.fingerprint, True), watched.output

@@ -11,9 +11,9 @@ import torch
 from runner.engine.lightning.effects.attributes import Attributes
 from tests.support.layouts import parameter_server
 from tests.support.runs import REPOSITORY, ddp
-from tests.support.user_code.lightning_parts import Bare, Full, Points
+from tests.support.user_code.lightning_code.lightning_parts import Bare, Full, Points
 
-PARTS = "tests.support.user_code.lightning_parts"
+PARTS = "tests.support.user_code.lightning_code.lightning_parts"
 HERE = "tests.runner.engine.lightning.test_lightning"
 SETTINGS = ["batch.size=16", "batch.shuffle=false", "batch.eval_rows=5", "trainer.log_every_n_steps=1"]
 STEP = "batch.slicing=step"

@@ -14,7 +14,7 @@ from runner.errors import InputError
 from runner.resume.stored import resumed_job
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp
-from tests.support.user_code import projects
+from tests.support.user_code.lightning_code import projects
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 

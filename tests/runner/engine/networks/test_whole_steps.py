@@ -10,7 +10,7 @@ from tests.support.layouts import fsdp, parameter_server
 from tests.support.oracle import batches, history
 from tests.support.runs import ddp
 from tests.support.stock import Project, assert_as_stock, resumed
-from tests.support.user_code import whole_steps
+from tests.support.user_code.lightning_code import whole_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

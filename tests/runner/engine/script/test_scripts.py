@@ -17,12 +17,12 @@ from tests.support.stock import resumed, run_script
 SCRIPTS = REPOSITORY / "tests/support/scripts"
 ARGUMENTS = {
     "with_argparse": ["--epochs", "3"],
-    "cli": ["fit", "--config", SCRIPTS / "configs/cli.yaml"],
-    "with_hydra": ["model.lr=${rate}"],
+    "configured/cli": ["fit", "--config", SCRIPTS / "configured/cli.yaml"],
+    "configured/with_hydra": ["model.lr=${rate}"],
     "four_devices": ["4"],
 }
 AS_STOCK = (
-    *("with_argparse", "old_package", "best_checkpoint", "with_hydra", "two_fits", "same_trainer"),
+    *("with_argparse", "old_package", "best_checkpoint", "configured/with_hydra", "two_fits", "same_trainer"),
     *("from_checkpoint", "four_devices", "gan", "folds", "own_hooks", "stream", "fast_dev_run"),
 )
 
@@ -79,7 +79,7 @@ def assert_same_result(folder, expected):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("name", ["cli", *(pytest.param(name, marks=pytest.mark.slow) for name in AS_STOCK)])
+@pytest.mark.parametrize("name", ["configured/cli", *(pytest.param(name, marks=pytest.mark.slow) for name in AS_STOCK)])
 def test_a_script_leaves_what_it_leaves_under_python_on_any_layout(script, tmp_path, name):
     stock = under_python(tmp_path, name, ["1"] if name == "four_devices" else ARGUMENTS.get(name, []))
     one, three = script(name), script(name, *ddp(3))

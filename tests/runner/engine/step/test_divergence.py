@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.runs import ddp
-from tests.support.user_code.diagnosis_parts import SERVER, SMALL, Line, Root, part, rows
+from tests.support.user_code.faulty.diagnosis_parts import SERVER, SMALL, Line, Root, part, rows
 
 STEPS = [*SMALL, "trainer.max_steps=4", "trainer.checkpoint_every_n_steps=1"]
 LAYOUTS = [

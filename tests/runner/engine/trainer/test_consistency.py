@@ -2,9 +2,9 @@ import pytest
 import pytorch_lightning as pl
 
 from tests.support.runs import ddp
-from tests.support.user_code import diagnosis_parts
-from tests.support.user_code.diagnosis_parts import SMALL, Line, part, rows
-from tests.support.user_code.faults import faulty
+from tests.support.user_code.faulty import diagnosis_parts
+from tests.support.user_code.faulty.diagnosis_parts import SMALL, Line, part, rows
+from tests.support.user_code.faulty.faults import faulty
 
 
 class FreezesOnTheLeader(pl.Callback):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.runs import ddp
-from tests.support.user_code import elastic_parts
+from tests.support.user_code.faulty import elastic_parts
 
 pytestmark = pytest.mark.slow
 

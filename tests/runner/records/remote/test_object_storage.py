@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import runner
-from benchmarks.bucket import serving
+from benchmarks.storage.bucket import serving
 from runner.config.places import working_path
 from runner.launch.local.spawner import Spawner
 from runner.records.remote import lease

@@ -21,9 +21,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import records, show_heading, show_row, summary, verdict
-from benchmarks.faults import LAYOUTS, OUTSIDERS, STEPS, TIMEOUT, Fault, Saboteur, Trial, draw, is_alive, is_zygote
-from benchmarks.host_faults import HostFault, Outcome, draw_for_hosts, inflict_on_hosts, why_no_hosts
-from benchmarks.store_faults import StoreFault, draw_for_store, inflict_on_store
+from benchmarks.soak.faults import LAYOUTS, OUTSIDERS, STEPS, TIMEOUT, Fault, Saboteur, Trial, draw, is_alive, is_zygote
+from benchmarks.soak.host_faults import HostFault, Outcome, draw_for_hosts, inflict_on_hosts, why_no_hosts
+from benchmarks.soak.store_faults import StoreFault, draw_for_store, inflict_on_store
 from runner import cli
 from runner.launch.local.spawner import Spawner
 

@@ -3,10 +3,11 @@ from pathlib import Path
 import hydra
 import lightning as L
 from hydra.core.hydra_config import HydraConfig
-from parts import keep
+
+from tests.support.scripts.parts import keep
 
 
-@hydra.main(version_base="1.3", config_path="configs", config_name="train")
+@hydra.main(version_base="1.3", config_path=".", config_name="train")
 def main(config):
     L.seed_everything(config.seed, workers=True)
     model, data, trainer = (hydra.utils.instantiate(config[name]) for name in ("model", "data", "trainer"))

@@ -14,7 +14,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from runner.comm import Channel
 from runner.runtime.process import Process
-from tests.support.user_code.faults import Faulty
+from tests.support.user_code.faulty.faults import Faulty
 
 
 class Mortal(Faulty):

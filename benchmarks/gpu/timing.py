@@ -1,6 +1,6 @@
 """Us against stock Lightning on one GPU, on the same models, batches and settings, with rows that start on the host.
 
-Run it from the repository's root: python -m benchmarks.gpu
+Run it from the repository's root: python -m benchmarks.gpu.timing
 """
 
 import argparse
@@ -18,8 +18,8 @@ from statistics import mean, median
 from typing import Any, NamedTuple
 
 from benchmarks.common import Runs, records, resolved, runs, show_heading, show_row, summary, verdict
-from benchmarks.gpu_jobs import JOBS, PARTS, Job, TextJob, short, tiny
-from benchmarks.programs import OneDevicePeer
+from benchmarks.gpu.jobs import JOBS, PARTS, Job, TextJob, short, tiny
+from benchmarks.peers.programs import OneDevicePeer
 from runner.contracts import Config
 
 VALIDATE_EVERY = 5

@@ -1,5 +1,6 @@
 from lightning.pytorch.cli import LightningCLI
-from parts import Classifier, Data, keep
+
+from tests.support.scripts.parts import Classifier, Data, keep
 
 if __name__ == "__main__":
     cli = LightningCLI(Classifier, Data)

@@ -1,6 +1,6 @@
 """The tests that only a real GPU can settle and a short benchmark, in under 9 minutes and with one report.
 
-Run it from the repository's root: python -m benchmarks.check_gpu
+Run it from the repository's root: python -m benchmarks.gpu.check
 
 It is also the pytest plugin that writes down each test's start and outcome, so that a crash or a hang costs one test.
 """
@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import REPOSITORY
-from benchmarks.gpu import EXACT, HEADING
-from benchmarks.programs import Program
+from benchmarks.gpu.timing import EXACT, HEADING
+from benchmarks.peers.programs import Program
 from tests.support import simulated_cuda
 
 # In seconds from the start. The benchmark gets whatever the tests leave.
@@ -83,7 +83,7 @@ def run_tests(files: Sequence[Path], folder: Path, end: float, max_test_seconds:
     """pytest is started again for the tests that a crash or a hang has left. `end` is a time.time()."""
     log = folder / "tests.jsonl"
     os.environ[LOG_VARIABLE] = str(log)
-    command = ["pytest", "-p", "benchmarks.check_gpu", "-m", "check_gpu", "--continue-on-collection-errors"]
+    command = ["pytest", "-p", "benchmarks.gpu.check", "-m", "check_gpu", "--continue-on-collection-errors"]
     command += ["--tb=short", *map(str, files)]
     while True:
         log.touch()  # Its age is that of the present test.
@@ -103,7 +103,7 @@ def run_benchmark(folder: Path, end: float, is_real: bool) -> Iterator[tuple[lis
     """Each row's cells, and the output if its job failed. A job may take twice its share of the time that is left."""
     for done, job in enumerate(EXACT):
         limit = min(end, time.time() + 2 * (end - time.time()) / (len(EXACT) - done))
-        command = ["benchmarks.gpu", "--short", "--jobs", job, *([] if is_real else ["--tiny"])]
+        command = ["benchmarks.gpu.timing", "--short", "--jobs", job, *([] if is_real else ["--tiny"])]
         code, output = _run(command, folder, lambda limit=limit: time.time() > limit)
         rows = [line[2:-2].split(" | ") for line in output.splitlines() if line.startswith("| ")][2:]
         rows = [cells for cells in rows if len(cells) == len(HEADING)]

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryAUROC
 
-from tests.support.user_code.projects import BATCH, Classifier, Data, mlp, table
+from tests.support.user_code.lightning_code.projects import BATCH, Classifier, Data, mlp, table
 
 
 class Step(Classifier):

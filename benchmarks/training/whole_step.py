@@ -1,4 +1,4 @@
-"""Steps under batch.slicing=networks, against the stock Trainer: python -m benchmarks.whole_step"""
+"""Steps under batch.slicing=networks, against the stock Trainer: python -m benchmarks.training.whole_step"""
 
 import argparse
 import sys
@@ -136,7 +136,9 @@ def main() -> int:
     with runs() as train:
 
         def our_seconds(kind: str, *layout: str) -> float:
-            model = [f"{group}._target_=benchmarks.whole_step.{JOBS[kind].module}" for group in ("model", "data")]
+            model = [
+                f"{group}._target_=benchmarks.training.whole_step.{JOBS[kind].module}" for group in ("model", "data")
+            ]
             folder = train(
                 *model, f"+model.kind={kind}", "trainer.max_epochs=1", "trainer.log_every_n_steps=1", *layout
             )

@@ -1,7 +1,7 @@
 seed: 2
 rate: 0.02
-model: {_target_: parts.Classifier, lr: 0.1}
-data: {_target_: parts.Data}
+model: {_target_: tests.support.scripts.parts.Classifier, lr: 0.1}
+data: {_target_: tests.support.scripts.parts.Data}
 trainer:
   _target_: lightning.Trainer
   default_root_dir: ${hydra:runtime.output_dir}

@@ -1,6 +1,6 @@
 """CPU seconds of each data format, task and command, at a usual size and at ten times it, beside pandas and Lightning.
 
-Run it from the repository's root: python -m benchmarks.features
+Run it from the repository's root: python -m benchmarks.training.features
 """
 
 import argparse
@@ -20,7 +20,7 @@ import psutil
 import runner
 from benchmarks import listing
 from benchmarks.common import resolved, runs, show_heading, show_row, verdict
-from benchmarks.peers import feature_jobs as jobs
+from benchmarks.training import feature_jobs as jobs
 from runner.cli import main as command
 
 MAX_GROWTH, DEADLINE = 11, 1800

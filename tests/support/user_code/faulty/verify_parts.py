@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
-from tests.support.user_code.diagnosis_parts import rank
+from tests.support.user_code.faulty.diagnosis_parts import rank
 
 
 def seeded(seed):

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from benchmarks.bucket import NAME, Bucket, serving
-from benchmarks.faults import STEPS, listed
+from benchmarks.soak.faults import STEPS, listed
+from benchmarks.storage.bucket import NAME, Bucket, serving
 from runner import cli
 from runner.config.places import working_path
 from runner.launch.local.spawner import Spawner

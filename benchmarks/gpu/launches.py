@@ -1,6 +1,6 @@
 """How many operations a step launches and how often it waits, for us and stock Lightning, on the simulated device.
 
-These are counts, not timings. Run it from the repository's root: python -m benchmarks.launches
+These are counts, not timings. Run it from the repository's root: python -m benchmarks.gpu.launches
 """
 
 import argparse
@@ -13,8 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.common import resolved, runs, show_heading, show_row, verdict
-from benchmarks.gpu_jobs import JOBS, tiny
-from benchmarks.programs import OneDevicePeer
+from benchmarks.gpu.jobs import JOBS, tiny
+from benchmarks.peers.programs import OneDevicePeer
 from tests.support import simulated_cuda
 
 WHOLE = "lightning_module"

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from statistics import fmean
 
-from benchmarks.bucket import NAME, serving
 from benchmarks.common import runs, show_heading, show_row, verdict
+from benchmarks.storage.bucket import NAME, serving
 
 # 25 million weights, with no optimizer state. Its steps mostly wait, as they do for a GPU.
 EXPERIMENT = [
@@ -29,7 +29,7 @@ def serve(parent: Connection) -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = ArgumentParser("python -m benchmarks.mirroring", description=__doc__)
+    parser = ArgumentParser("python -m benchmarks.storage.mirroring", description=__doc__)
     parser.add_argument("--saves", type=int, default=30)
     parser.add_argument("--pairs", type=int, default=2)
     options = parser.parse_args(arguments)

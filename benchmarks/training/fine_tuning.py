@@ -1,4 +1,4 @@
-"""A LoRA step and the preparation of chats, against the usual code: python -m benchmarks.fine_tuning"""
+"""A LoRA step and the preparation of chats, against the usual code: python -m benchmarks.training.fine_tuning"""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from benchmarks.common import runs, show_heading, show_row, verdict
-from benchmarks.whole_step import step_seconds
+from benchmarks.training.whole_step import step_seconds
 from runner.plugins.data.conversations.dataset import conversations
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -83,7 +83,7 @@ def lora(folder: Path, name: str | None, rounds: int) -> bool:
     settings = ["model=huggingface", f"model.name={name}", f"model.lora.r={RANK}", "data=conversations"]
     settings += [f"data.path={path}", "data.val_size=0", "data.test_size=0", f"batch.size={BATCH}"]
     settings += [f"batch.slices={SLICES}", "batch.shuffle=false", "trainer.max_epochs=1"]
-    settings += [f"+callbacks.clock={{_target_:benchmarks.fine_tuning.CpuClock,path:'{clock}'}}"]
+    settings += [f"+callbacks.clock={{_target_:benchmarks.training.fine_tuning.CpuClock,path:'{clock}'}}"]
     passes = BATCH, BATCH // SLICES
     with runs() as train:
 

@@ -1,0 +1,1 @@
+"""Parts with planted faults, which Lockstep must report or survive."""

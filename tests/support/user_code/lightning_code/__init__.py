@@ -1,0 +1,1 @@
+"""Projects that are written for the stock Lightning Trainer."""
