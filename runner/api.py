@@ -1,4 +1,4 @@
-"""Training from Python. `import runner` imports this, so all that is slow is imported on first use."""
+"""`runner.run` and `runner.load`. `import runner` imports this module, so slow imports are inside the functions."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ import signal
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from runner.errors import InputError, error_for
 from runner.text import url_of
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from runner.launch.local.spawner import Spawner
 
 
@@ -57,6 +59,22 @@ def run(
         message = ended.summary.get("error") or f"The run in {folder} ended with exit status {ended.code}."
         raise error_for(ended.code, message)
     return {**json.loads(to_json(ended.summary)), "folder": folder}
+
+
+def load(folder: str | os.PathLike[str], weights: Literal["final", "best"] = "final") -> nn.Module:
+    """A run's trained model, on the CPU and in evaluation mode. This imports the code that its config names."""
+    from runner.records.remote.fetching import stored_run
+    from runner.records.weights import weights_file
+    from runner.trained.isolation import turn
+
+    stored = stored_run(os.fspath(folder), os.fspath(folder))
+    path = weights_file(stored, weights, ("final", "best"), option="weights=")
+
+    # Only now, so that a wrong folder is refused without waiting for torch.
+    from runner.trained.rebuild import trained_model
+
+    with turn:
+        return trained_model(stored, path)
 
 
 @cache

@@ -1,6 +1,0 @@
-"""Lockstep from Python."""
-
-from runner.api.loading import load
-from runner.api.training import run
-
-__all__ = ["load", "run"]
