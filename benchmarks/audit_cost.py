@@ -24,11 +24,12 @@ class Timed(Single):
     def run(self, experiment: Any) -> None:
         from runner.engine import SlicedStrategy, fit
         from runner.engine.audit.auditor import Auditor
-        from runner.engine.step.mutations import Rewrites
+        from runner.engine.step.mutations import ParameterMutations
 
         self._seconds, self._depth = {"audit_seconds": 0.0, "check_seconds": 0.0}, 0
         Auditor._audit = self._timing(Auditor._audit, "audit_seconds")
-        for owner, name in ((Rewrites, "_begin"), (Rewrites, "_check"), (Auditor, "_note_changes")):
+        checks = (ParameterMutations, "_watch"), (ParameterMutations, "_check"), (Auditor, "_note_changes")
+        for owner, name in checks:
             setattr(owner, name, self._timing(getattr(owner, name), "check_seconds"))
         strategy = SlicedStrategy(experiment)
         strategy.summary = lambda: self._seconds

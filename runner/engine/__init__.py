@@ -10,11 +10,14 @@ from runner.engine.checkpoint.sharing import share
 from runner.engine.data.loader import Work
 from runner.engine.data.splits import Data, Splits, TensorRows
 from runner.engine.device.digests import Pieces, checksum, digest
-from runner.engine.device.machine import release_freed_memory
+from runner.engine.device.memory import release_freed_memory
 from runner.engine.device.transfer import ask_host, clones, on_host, to_device, to_host
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.evaluation.generation import Prompt
-from runner.engine.step.contribution import (
+from runner.engine.step.gradients import Gradients, device_norms, norms
+from runner.engine.step.mutations import sets_data, written_by
+from runner.engine.step.reports import Report
+from runner.engine.step.slice_runner import (
     Computed,
     Contribution,
     Differentiate,
@@ -24,9 +27,6 @@ from runner.engine.step.contribution import (
     Tensors,
     add_tensors,
 )
-from runner.engine.step.gradients import Gradients, device_norms, norms
-from runner.engine.step.mutations import sets_data, written_by
-from runner.engine.step.reports import Report
 from runner.engine.trainer.consistency import compare_frozen, compare_replicas
 from runner.engine.trainer.fit import fit
 from runner.engine.trainer.strategy import SlicedStrategy

@@ -66,9 +66,9 @@ def _report(process: Process, error: BaseException) -> None:
     if isinstance(error, BdbQuit):
         error = RunError("You have quit the debugger.")
     explained = isinstance(error, InputError | RunError)
-    text, config = str(error) if explained else _from_the_users_code(error), process.assignment.config
+    text, config = str(error) if explained else _short_traceback(error), process.assignment.config
     if config["debug"]["pdb"] and error.__traceback__ and not (process.lost_peer or isinstance(error, Restart)):
-        debugger.post_mortem(process, error, text, _is_users)
+        debugger.post_mortem(process, error, text, _is_outside_framework)
         text, explained = first_line(error), True
     process.emit(
         "failed",
@@ -116,7 +116,7 @@ def _run(process: Process, source_files: SourceFiles, live: Live | None = None, 
         process.at(LOADING)
         experiment = build_experiment(process, live)
     if assignment.mode.checks_links:
-        _examine(experiment, facts)
+        _run_doctor(experiment, facts)
     else:
         try:
             experiment.batching.strategy.run(experiment)
@@ -130,7 +130,7 @@ def _run(process: Process, source_files: SourceFiles, live: Live | None = None, 
             raise
 
 
-def _examine(experiment: Experiment, facts: Config) -> None:
+def _run_doctor(experiment: Experiment, facts: Config) -> None:
     """The doctor's work, in place of training."""
     process, assignment = experiment.process, experiment.process.assignment
     process.find(
@@ -152,14 +152,14 @@ def _examine(experiment: Experiment, facts: Config) -> None:
         process.emit("result", complete=True, summary={})
 
 
-def _from_the_users_code(error: BaseException) -> str:
+def _short_traceback(error: BaseException) -> str:
     """The traceback without the dozens of frames that lead through the engine and Lightning to the user's code."""
     frames = traceback.extract_tb(error.__traceback__)
-    first = next((number for number, frame in enumerate(frames) if _is_users(frame.filename)), 0)
+    first = next((number for number, frame in enumerate(frames) if _is_outside_framework(frame.filename)), 0)
     return "".join(traceback.format_exception(error, limit=first - len(frames))).rstrip()  # It keeps the last frames.
 
 
-def _is_users(file: str) -> bool:
+def _is_outside_framework(file: str) -> bool:
     packages = (Path(__file__).parents[1], *(Path(str(part.__file__)).parent for part in (pytorch_lightning, torch)))
     strategies = Path(__file__).parents[2] / "plugins" / "strategies"  # In a checkout, it lies outside runner.
     is_pythons = file.startswith("<frozen") or Path(file).parent == Path(traceback.__file__).parent

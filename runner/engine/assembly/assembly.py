@@ -7,11 +7,11 @@ import torch
 from runner.config.batching import Batching, check
 from runner.contracts import Config
 from runner.engine.assembly import learners, optimizers, slicing
-from runner.engine.assembly.compiling import compile_model
+from runner.engine.assembly.batch_norm import batch_norm_warnings, slices_for_batch_norm
 from runner.engine.assembly.experiment import Experiment
 from runner.engine.assembly.length import evaluation_plans, final_length, training_batches
 from runner.engine.assembly.live import Live
-from runner.engine.assembly.models import batch_norm_warnings, described_base, max_norm_weights
+from runner.engine.assembly.models import compile_model, described_base, max_norm_weights
 from runner.engine.assembly.recomputation import NO_BLOCKS, checkpoint_blocks
 from runner.engine.assembly.sources import datamodule_of, datasets
 from runner.engine.checkpoint import restore
@@ -21,6 +21,7 @@ from runner.engine.data.streams import Stream
 from runner.engine.device import machine
 from runner.engine.device.determinism import keep_attention_strict
 from runner.engine.device.digests import digest
+from runner.engine.device.memory import keep_freed_memory
 from runner.engine.device.randomness import generator_states, seed_all, set_generator_states
 from runner.engine.evaluation.evaluator import Evaluator
 from runner.engine.graphs.executor import GraphExecutor
@@ -30,9 +31,9 @@ from runner.engine.lightning.replacements import replace
 from runner.engine.networks.graphs import NetworkExecutor
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.casts import WeightCasts
-from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.learner import Learner
 from runner.engine.step.precision import Precision
+from runner.engine.step.slice_runner import SliceRunner
 from runner.engine.step.tracing import Tracer
 from runner.errors import InputError, suggest
 from runner.plan import Plan, last_batch
@@ -63,7 +64,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     learner, monitor, built_dtype, facts = learners.build_learner(
         config, process, source, data, batches, as_built, live
     )
-    if slices := slicing.slices_for_batch_norm(learner.module, config, assignment.unset, batches):
+    if slices := slices_for_batch_norm(learner.module, config, assignment.unset, batches):
         config["batch"], facts["slices_follow_batch_norm"] = config["batch"] | {"slices": slices}, True
         check(config, allow_idle=True)
         batches = training_batches(config, source, data)
@@ -146,7 +147,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     if device.type != "cpu":
         _use_the_gpu(experiment, recomputes)
     elif is_whole:
-        machine.keep_freed_memory()
+        keep_freed_memory()
     if is_whole:  # The step draws on from where building the model left off, as in a script.
         set_generator_states(generators)
     return experiment

@@ -21,8 +21,8 @@ from runner.engine.lightning import hooks
 from runner.engine.lightning.callbacks import planned_for_length
 from runner.engine.state.saved import SavedState
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.precision import Precision
+from runner.engine.step.slice_runner import SliceRunner
 from runner.runtime.process import Process
 
 
@@ -71,7 +71,7 @@ class Experiment:
         self.total_batches = self.accumulation_schedule.batches_in(self.total_steps)
         self.all_callbacks = [*self.callbacks, *getattr(self.learner, "callbacks", [])]
         self._is_custom = has_custom_layers(self.module)  # Before a strategy adds hooks of its own.
-        self._audit()
+        self._attach_auditor()
 
     @property
     def datamodule(self) -> LightningDataModule | None:
@@ -102,14 +102,14 @@ class Experiment:
         """For a strategy that has given the model new parameters, ahead of the first step."""
         self.slice_runner, self.evaluator.mutations = slice_runner, slice_runner.mutations
         self.state.begin()
-        self._audit()
+        self._attach_auditor()
 
-    def _audit(self) -> None:
+    def _attach_auditor(self) -> None:
         auditor = Auditor(
-            self.process,
-            self.slice_runner,
-            self.batches,
-            self.state,
+            process=self.process,
+            slice_runner=self.slice_runner,
+            batches=self.batches,
+            state=self.state,
             hooks_read=hooks.names_in_hooks(self.module, self.all_callbacks) if self.has_hooks else None,
             total_batches=self.total_batches,
             is_exact=not self.findings["inexact"],

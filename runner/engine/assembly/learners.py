@@ -66,7 +66,7 @@ def build_learner(
         proxy = TrainerProxy(model, live and live.trainer)
         proxy.show_devices(live.devices if live else 1)
         length = Length.of(trainer, batches.plan, {0: trainer["accumulate_grad_batches"]})
-        proxy.set_length(length.steps, length.accumulation_schedule)
+        proxy.set_length(length.steps, length.schedule)
         proxy.describe(trainer, getattr(source, "given", {}), process.assignment.folder)
         proxy.datamodule = datamodule_of(source)
         learner = LightningLearner(model, proxy, process, data.splits, model is getattr(source, "source", None))

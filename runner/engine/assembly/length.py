@@ -21,7 +21,7 @@ from runner.plan import EvaluationPlan, OneBatch, Plan, RowPlan
 
 
 class Length(NamedTuple):
-    accumulation_schedule: AccumulationSchedule
+    schedule: AccumulationSchedule
     steps: int
     epochs: int
     """Those that the config asks for."""
@@ -30,15 +30,14 @@ class Length(NamedTuple):
     def of(cls, trainer: Config, plan: Plan, accumulation: dict[int, int], adds_an_epoch: bool = False) -> "Length":
         batches, steps, epochs = plan.steps_per_epoch, trainer["max_steps"], trainer["max_epochs"]
         if epochs is None:
-            accumulation_schedule = AccumulationSchedule(batches, accumulation)
-            return cls(accumulation_schedule, steps, -(-accumulation_schedule.batches_in(steps) // batches))
+            schedule = AccumulationSchedule(batches, accumulation)
+            return cls(schedule, steps, -(-schedule.batches_in(steps) // batches))
         if adds_an_epoch:
-            accumulation = {first: size for first, size in accumulation.items() if first < epochs} | {
-                epochs: batches + 1
-            }
-        accumulation_schedule = AccumulationSchedule(batches, accumulation)
-        whole = accumulation_schedule.steps_in(epochs + adds_an_epoch)
-        return cls(accumulation_schedule, whole if steps is None else min(steps, whole), epochs)
+            accumulation = {first: size for first, size in accumulation.items() if first < epochs}
+            accumulation[epochs] = batches + 1
+        schedule = AccumulationSchedule(batches, accumulation)
+        whole = schedule.steps_in(epochs + adds_an_epoch)
+        return cls(schedule, whole if steps is None else min(steps, whole), epochs)
 
 
 def final_length(config: Config, source: Any, learner: Learner, batches: Batches, everyone: Sequence[Any]) -> Length:
@@ -46,17 +45,17 @@ def final_length(config: Config, source: Any, learner: Learner, batches: Batches
     trainer, module = config["trainer"], learner.module
     accumulation = callbacks.accumulation(everyone, trainer["accumulate_grad_batches"])
     length = Length.of(trainer, batches.plan, accumulation, callbacks.adds_an_epoch(everyone, module))
-    if not module.automatic_optimization and (length.accumulation_schedule.accumulates or trainer["gradient_clip_val"]):
+    if not module.automatic_optimization and (length.schedule.accumulates or trainer["gradient_clip_val"]):
         raise InputError(
             "Under manual optimization, training_step itself accumulates and clips gradients.\n"
             "Leave out trainer.accumulate_grad_batches and trainer.gradient_clip_val."
         )
-    if length.accumulation_schedule.accumulates and not Batching.of(config).strategy.shares_batches:
+    if length.schedule.accumulates and not Batching.of(config).strategy.shares_batches:
         raise InputError("Asynchronous updates cannot accumulate batches. Raise batch.size instead.")
     if isinstance(learner, LightningLearner):  # Its estimate of the steps stays, as Lightning's does.
-        learner.proxy.accumulation_schedule = length.accumulation_schedule
+        learner.proxy.accumulation_schedule = length.schedule
     if isinstance(source, Loaded):
-        source.proxy.set_length(length.steps, length.accumulation_schedule)
+        source.proxy.set_length(length.steps, length.schedule)
         batches.reading = source.reading
     return length
 

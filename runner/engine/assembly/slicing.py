@@ -1,6 +1,6 @@
 """batch.slicing=auto, which slices the whole step only where its loss is known to be a sum over independent rows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,8 @@ from pytorch_lightning.core.hooks import DataHooks
 from torch import nn
 from torch.utils.data import default_collate, default_convert
 
-from runner.config.batching import DEFAULT_SLICES, Batching
-from runner.contracts import Config, Recipe, Strategy
+from runner.config.batching import Batching
+from runner.contracts import Config, Strategy
 from runner.engine.data.cutting import NotRows, find_cut
 from runner.engine.data.loader import Batches, Work
 from runner.engine.data.rows import arguments_for
@@ -23,15 +23,13 @@ from runner.engine.networks.probe import CHAINED, HOOKS, NAN, probe
 from runner.engine.state.calls import replace_tensors
 from runner.engine.state.code import comes_from, texts
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.dry_run import dry_run
 from runner.engine.step.learner import Learner
+from runner.engine.step.slice_runner import SliceRunner
 from runner.errors import InputError, first_line
 from runner.internals.torch import BatchNorm
 from runner.shares import even_ranges
 
-# As in published DDP recipes. Normalising fewer rows together costs accuracy.
-MIN_BATCH_NORM_ROWS = 32
 PROBED_ROWS = 8
 
 
@@ -58,12 +56,12 @@ def choose(
     requirement, setting = requires_whole_step(learner.module, config, callbacks), config["batch"]["slicing"]
     choice = Choice(setting, requirement, False, False)
     has_standard_loss = getattr(getattr(learner, "task", None), "is_sum_over_rows", False)  # Before any trial.
-    if setting == "auto" and (cause := requirement or doubt(slice_runner, batches, source, state)):
+    if setting == "auto" and (cause := requirement or _why_not_a_row_sum(slice_runner, batches, source, state)):
         choice = Choice("networks", cause, False, False)
     elif setting == "auto":
         choice = Choice("step", None, has_own_model(learner), has_standard_loss)
     if refuses:
-        refuse_unserved(choice.slicing, requirement, choice.cause, Batching.of(config).strategy)
+        _check_supported(choice.slicing, requirement, choice.cause, Batching.of(config).strategy)
     return choice
 
 
@@ -85,23 +83,6 @@ def choose_collation(config: Config, batches: Batches, source: Any, state: Track
     return warnings
 
 
-def slices_for_batch_norm(module: nn.Module, config: Config, unset: Collection[str], batches: Batches) -> int | None:
-    """What an unset batch.slices is for a model whose BatchNorm normalises within each slice."""
-    layers = [one for one in module.modules() if isinstance(one, BatchNorm) and not isinstance(one, nn.SyncBatchNorm)]
-    is_unset = "slices" in unset and config["batch"]["slices"] and batches.plan.name != "file"
-    if not is_unset or config["trainer"]["sync_batchnorm"] or not any(layer.training for layer in layers):
-        return None
-    return int(max(1, min(DEFAULT_SLICES, config["batch"]["size"] // MIN_BATCH_NORM_ROWS)))
-
-
-def batch_norm_rows(module: nn.Module, config: Config, recipe: Recipe) -> int | None:
-    """The fewest rows that BatchNorm normalises together in a short batch, or once a hook has unfrozen it."""
-    if config["trainer"]["sync_batchnorm"]:
-        return None
-    is_training = any(isinstance(layer, BatchNorm) and layer.training for layer in module.modules())
-    return max(1, min(MIN_BATCH_NORM_ROWS, recipe.size // recipe.slices)) if is_training else MIN_BATCH_NORM_ROWS
-
-
 def requires_whole_step(module: Any, config: Config, callbacks: Sequence[Any]) -> str | None:
     """Why no slice could run the step by itself."""
     if not module.automatic_optimization:
@@ -114,7 +95,7 @@ def requires_whole_step(module: Any, config: Config, callbacks: Sequence[Any]) -
     return None
 
 
-def doubt(slice_runner: SliceRunner, batches: Batches, source: Any, state: TrackedState) -> str | None:
+def _why_not_a_row_sum(slice_runner: SliceRunner, batches: Batches, source: Any, state: TrackedState) -> str | None:
     """Why the step is not known to be a sum over rows."""
     learner: Any = slice_runner.learner
     is_lightning = learner.model is learner.module
@@ -167,7 +148,7 @@ def model_obstacle(model: nn.Module, batch: Any) -> str | None:
     return None if obstacle == CHAINED else obstacle  # A slice that runs the whole step joins no outputs.
 
 
-def refuse_unserved(slicing: str, requirement: str | None, cause: str | None, strategy: Strategy) -> None:
+def _check_supported(slicing: str, requirement: str | None, cause: str | None, strategy: Strategy) -> None:
     if slicing == "step" and requirement:
         raise InputError(
             f"batch.slicing=step runs each slice's step by itself, and {requirement}.\n"

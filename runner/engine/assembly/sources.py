@@ -155,8 +155,8 @@ def _stream(config: Config, split: str, dataset: Any, collate: Callable[[Any], A
     eval_rows = size if config["batch"]["eval_rows"] == "loader" else config["batch"]["eval_rows"]
     block = ours if split == "train" or size is None else eval_rows or ours
     most = None if batches is None else batches * (ours if split == "train" else size or ours)
-    return Stream(dataset, collate, Reading(config["seed"], block, most, trainer["timeout"]), _undoing)
+    return Stream(dataset, collate, Reading(config["seed"], block, most, trainer["timeout"]), _restorer)
 
 
-def _undoing(dataset: Any) -> Callable[[], None]:
+def _restorer(dataset: Any) -> Callable[[], None]:
     return Snapshot({"stream": dataset}, digest, engine_attributes).restore

@@ -3,20 +3,20 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from runner.engine.audit.objective import Objective
 from runner.engine.audit.purity import Purity
-from runner.engine.audit.replay import replay, replay_rows
 from runner.engine.data.loader import Batches, Work
 from runner.engine.device.memory import ran_out_of_memory
 from runner.engine.device.randomness import own_randomness
 from runner.engine.state.code import comes_from
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.dry_run import dry_run
+from runner.engine.step.slice_runner import SliceRunner
 from runner.errors import InputError, first_line
 from runner.internals.torch import has_own_code
 from runner.runtime.process import Process
@@ -33,72 +33,70 @@ def _is_custom(layer: nn.Module) -> bool:
     return not comes_from(type(layer), "runner", "torch.nn", "torchmetrics") or has_own_code(layer)
 
 
+@dataclass(eq=False, kw_only=True)
 class Auditor:
-    """`hooks_read` holds the names that hooks read, or is None in a run without hooks.
+    """Wraps every step and evaluation, to notice state that would make the result depend on the layout.
 
-    Where the step runs whole, every replica has its effects and checkpoints carry them. Only the data is audited then.
+    Under batch.slicing=networks only the data is audited: all replicas run the step, and checkpoints save its effects.
     """
 
-    def __init__(
-        self,
-        process: Process,
-        slice_runner: SliceRunner,
-        batches: Batches,
-        state: TrackedState,
-        hooks_read: Collection[str] | None,
-        total_batches: int,
-        is_exact: bool,
-        is_custom: bool,
-        is_whole: bool,
-        tries_objective: bool,
-        is_slicing_auto: bool,
-    ) -> None:
-        self._process, self._slice_runner, self._batches, self._state = process, slice_runner, batches, state
-        self._hooks_read, self._total_batches, self._is_exact = hooks_read, total_batches, is_exact
-        self._is_whole, self._tries_objective, self._is_slicing_auto = is_whole, tries_objective, is_slicing_auto
+    process: Process
+    slice_runner: SliceRunner
+    batches: Batches
+    state: TrackedState
+    hooks_read: Collection[str] | None
+    """The attribute names that hooks read, or None in a run without hooks."""
+    total_batches: int
+    is_exact: bool
+    is_custom: bool
+    is_whole: bool
+    tries_objective: bool
+    is_slicing_auto: bool
+
+    def __post_init__(self) -> None:
         self._failed_trial: str | None = None
         # An audit winds its state back and forth, which a whole step's large attributes would not survive.
-        self._audited = state.without(slice_runner.learner.roots()) if is_whole else state
-        self._purity = Purity(batches, self._audited, slice_runner, replay_rows if is_whole else replay)
+        self._audited = self.state.without(self.slice_runner.learner.roots()) if self.is_whole else self.state
+        self._purity = Purity(self.batches, self._audited, self.slice_runner, data_only=self.is_whole)
         self._steps = self._changes = 0
-        self._may_write = hooks_read is not None or is_custom
+        self._may_write = self.hooks_read is not None or self.is_custom
         self._has_new_state = False
 
     @contextmanager
     def around_step(self, work: Work, held: range) -> Iterator[None]:
         """Around the slices `held`, which may be none."""
         self._steps += 1
-        with self.around_slices(runs_model=not self._is_whole):
+        with self.around_slices(runs_model=not self.is_whole):
             has_changed = self._note_changes(work) or self._has_new_state
-            if has_changed or is_audited(self._steps) or work.number + 1 == self._total_batches:
+            if has_changed or is_audited(self._steps) or work.number + 1 == self.total_batches:
                 filled = [index for index, rows in enumerate(work.slices) if len(rows)]
                 ours = [index for index in filled if index in held] or filled
-                self._process.at("computing a slice")
+                self.process.at("computing a slice")
                 with own_randomness():
                     self._audit(work, ours[work.number % len(ours)])
             yield
         if self._failed_trial:
-            self._process.note(self._failed_trial)
+            self.process.note(self._failed_trial)
 
     @contextmanager
     def around_slices(self, runs_model: bool = True) -> Iterator[None]:
         """With hooks, each change is put down to them or to the slices. Without, it can wait for the next audit."""
-        if self._hooks_read is not None:
-            self._state.note_hooks()
-        slice_runner, device = self._slice_runner, self._slice_runner.precision.device
+        if self.hooks_read is not None:
+            self.state.note_hooks()
+        slice_runner, device = self.slice_runner, self.slice_runner.precision.device
         is_guarded = self._may_write or (device.type == "cuda" and slice_runner.buffers.constants())
         with slice_runner.mutations.guarding() if is_guarded and runs_model else nullcontext():
             yield
-        if self._is_exact and ran_out_of_memory(device):
+        if self.is_exact and ran_out_of_memory(device):
             slice_runner.executor.give_up_memory()
             self._fail(
                 "the GPU's memory ran out and the error was caught, as cuDNN does before it takes another algorithm; "
                 "free some memory, or set trainer.activation_checkpointing=true"
             )
-        if self._hooks_read is not None:
-            for path in self._state.note_steps():
+        if self.hooks_read is not None:
+            for path in self.state.note_steps():
                 self._has_new_state = True
-                if re.sub(r"\[.*\]$", "", path).rpartition(".")[2] in self._hooks_read:
+                if re.sub(r"\[.*\]$", "", path).rpartition(".")[2] in self.hooks_read:
                     self._fail(
                         f"a step changes {path}, which each process keeps for itself, and a hook reads it; "
                         "use a buffer, a Metric or a list that is only appended to"
@@ -106,31 +104,31 @@ class Auditor:
 
     def _note_changes(self, work: Work) -> bool:
         """Returns whether what hooks have changed calls for an audit."""
-        news = [path for path in self._state.take_news() if not path.endswith(".training")]
-        roots = tuple(f"{root}." for root in self._slice_runner.learner.roots())
+        news = [path for path in self.state.take_news() if not path.endswith(".training")]
+        roots = tuple(f"{root}." for root in self.slice_runner.learner.roots())
         if any(not path.startswith(roots) for path in news):
-            self._batches.forget_fetched(work)
-        news = [path for path in news if not (self._is_whole and path.startswith(roots))]
+            self.batches.forget_fetched(work)
+        news = [path for path in news if not (self.is_whole and path.startswith(roots))]
         self._changes += bool(news)
         return bool(news) and is_audited(self._changes)
 
     def _audit(self, work: Work, index: int) -> None:
         self._has_new_state = False
-        if self._hooks_read is None:
-            self._state.note_whole_steps() if self._is_whole else self._state.note_steps()
-        if self._steps == 1 and not self._is_whole:
+        if self.hooks_read is None:
+            self.state.note_whole_steps() if self.is_whole else self.state.note_steps()
+        if self._steps == 1 and not self.is_whole:
             self._look_ahead(work, index)
-        if self._is_whole:
-            self._audited.follow(self._state)
-        if self._is_exact:
-            with self._slice_runner.mutations.guarding():  # A write that is about to be served is no fault.
+        if self.is_whole:
+            self._audited.follow(self.state)
+        if self.is_exact:
+            with self.slice_runner.mutations.guarding():  # A write that is about to be served is no fault.
                 fault = self._purity.fault(work, index)
             if fault:
                 self._fail(fault)
 
     def _look_ahead(self, work: Work, index: int) -> None:
         """Find the parameters that the step writes to, and whether its slices add up to the whole batch."""
-        slice_runner, before = self._slice_runner, self._state.snapshot()
+        slice_runner, before = self.slice_runner, self.state.snapshot()
         findings: list[str] = []
         try:
             with torch.compiler.set_stance("force_eager"):
@@ -139,18 +137,18 @@ class Auditor:
                     with slice_runner.mutations.discovering(), slice_runner.alone():
                         slice_runner.learner.measure(batch, work.index_in_epoch, len(work.slices[index]))
                 is_sliced = sum(len(rows) > 0 for rows in work.slices) > 1
-                if self._tries_objective and self._process.is_leader and work.number == 0 and is_sliced:
-                    findings = self._described(*Objective(slice_runner, self._batches, work, before).findings())
+                if self.tries_objective and self.process.is_leader and work.number == 0 and is_sliced:
+                    findings = self._described(*Objective(slice_runner, self.batches, work, before).findings())
         except Exception as error:  # A fault in the user's code is left for the step itself to raise.
             self._failed_trial = f"Whether slicing changes the objective could not be tried: {first_line(error)}"
         before.restore()
-        if findings and self._is_slicing_auto:
+        if findings and self.is_slicing_auto:
             raise InputError(
                 f"{findings[0]}\nThe loss was declared a sum over independent rows, by its weight. "
                 "Set batch.slicing=networks to train on whole batches, or batch.slicing=step to accept the difference."
             )
         for text in findings:
-            self._process.note(text)
+            self.process.note(text)
 
     def _described(self, change: dict[str, float] | None, buffers: list[str]) -> list[str]:
         texts = [
@@ -161,7 +159,7 @@ class Auditor:
         ]
         if not change:
             return texts
-        self._process.emit("summary", values={"slicing_changes_objective": change})
+        self.process.emit("summary", values={"slicing_changes_objective": change})
         return [
             f"Slicing changes the objective. On {change['rows']} rows the loss is {number(change['whole_loss'])} "
             f"when they are taken whole, and {number(change['sliced_loss'])} in {change['slices']} slices; the "
@@ -170,5 +168,5 @@ class Auditor:
         ]
 
     def _fail(self, reason: str) -> None:
-        self._is_exact = False
-        self._process.inexact(reason)
+        self.is_exact = False
+        self.process.inexact(reason)

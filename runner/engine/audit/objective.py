@@ -13,8 +13,8 @@ from runner.engine.data.loader import Batches, Work
 from runner.engine.device.randomness import seed_all
 from runner.engine.device.transfer import tensors_in
 from runner.engine.state.snapshot import Snapshot
-from runner.engine.step.contribution import SliceRunner, Tensors, add_tensors
 from runner.engine.step.dry_run import dry_run
+from runner.engine.step.slice_runner import SliceRunner, Tensors, add_tensors
 from runner.internals.torch import BatchNorm, Dropout
 from runner.shares import even_ranges
 

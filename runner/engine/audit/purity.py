@@ -4,15 +4,22 @@ A slice is computed twice: as the process stands, and as a process would stand t
 another slice first. State that a step only writes, or a cache of constants, passes. Any that reaches the result fails.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
-from runner.engine.audit.replay import Replay, layer_outputs
-from runner.engine.audit.unread import Unread, WasRead
+import torch
+from torch import nn
+
 from runner.engine.data.loader import Batches, Work
+from runner.engine.device.determinism import strictly
+from runner.engine.device.digests import digest_on_device
+from runner.engine.device.randomness import seed_all
 from runner.engine.state.snapshot import Slot, Snapshot, can_be_put_back
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.contribution import SliceRunner
+from runner.engine.step.dry_run import dry_run
+from runner.engine.step.slice_runner import SliceRunner
 from runner.errors import first_line
 from runner.progress import warn
 from runner.text import first_few
@@ -22,11 +29,18 @@ OF_STEPS = "keep it in a buffer, derive it from global_step, or draw from the gl
 OF_HOOKS = "keep it as tensors and plain data, which checkpoints and workers are given"
 
 
+class Replay(NamedTuple):
+    """Checksums of what reaches the weights. Logged values are left out, since a step may log the time."""
+
+    rows: str
+    result: str
+    appended: list[str]
+    """The lists of a LightningModule that the step appended to."""
+
+
 class Purity:
-    def __init__(
-        self, batches: Batches, state: TrackedState, slice_runner: SliceRunner, replay: Callable[..., Replay]
-    ) -> None:
-        self._replay = partial(replay, slice_runner)
+    def __init__(self, batches: Batches, state: TrackedState, slice_runner: SliceRunner, data_only: bool) -> None:
+        self._replay = partial(_replay_fetch if data_only else _replay_slice, slice_runner)
         self._slice_runner, self._batches, self._state = slice_runner, batches, state
         self._unread: set[str] = set()
 
@@ -77,7 +91,9 @@ class Purity:
         once = self._state.snapshot()
         self._replay(work, index)
         twice = self._state.snapshot()
-        slots = {path: _slot(twice, path) for path in once.changes(twice)}
+        slots = {
+            path: twice.entries[above].slot if (above := twice.settable(path)) else None for path in once.changes(twice)
+        }
         slots |= {f"self.{name}": Slot(vars(self._slice_runner.learner.module), name) for name in first.appended}
         for path, slot in slots.items():
             if path not in self._unread and (slot is None or self._is_read(work, index, slot)):
@@ -110,7 +126,7 @@ class Purity:
             return f"the training data gives other values when the same rows are read again; {OF_DATA}"
         passes = []
         for _ in range(2):
-            with layer_outputs(self._slice_runner.learner.model) as outputs:
+            with _layer_outputs(self._slice_runner.learner.model) as outputs:
                 self._replay(work, index)
             passes.append(outputs)
         layer = next((ours[0] for ours, theirs in zip(*passes, strict=False) if ours != theirs), None)
@@ -126,12 +142,62 @@ def _changed_by_steps(paths: Sequence[str], in_rows: bool = False) -> str:
     return f"a step changes and reads {first_few(paths)}, which each process keeps for itself; {OF_STEPS}"
 
 
-def _slot(snapshot: Snapshot, path: str) -> Slot | None:
-    while path in snapshot.entries and snapshot.entries[path].slot is None:
-        path = snapshot.entries[path].parent
-    return snapshot.entries[path].slot if path in snapshot.entries else None
-
-
 def _is_lost(snapshot: Snapshot, path: str) -> bool:
     """Too large to be put back, so that no replay can tell whether it matters."""
     return path in snapshot.entries and not can_be_put_back(snapshot.entries[path].value)
+
+
+def _replay_slice(slice_runner: SliceRunner, work: Work, index: int) -> Replay:
+    """Fetch included. It leaves the weights, the buffers and the gradients as they were."""
+
+    def compute() -> Replay:
+        batch, rows = slice_runner.precision.prepare(work.fetch(index)), len(work.slices[index])
+        fetched = digest_on_device(batch)
+        with dry_run(slice_runner):
+            seed_all(slice_runner.slice_seed(work, index), slice_runner.precision.device)
+            multiplier = slice_runner.loss_multiplier(work.rows)
+            measure, gradients = slice_runner.differentiate(batch, work.index_in_epoch, rows, multiplier)
+            left = [slice_runner.buffers.changed_by(slice_runner.buffers.take()), slice_runner.mutations.take(rows)]
+        result = digest_on_device([measure.loss, measure.weight, gradients, left])
+        return Replay(fetched, result, list(measure.extra.get("items", ())))
+
+    return strictly(compute)
+
+
+def _replay_fetch(slice_runner: SliceRunner, work: Work, index: int) -> Replay:
+    return Replay(digest_on_device(work.fetch(index)), "", [])
+
+
+@contextmanager
+def _layer_outputs(model: nn.Module) -> Iterator[list[tuple[str, str]]]:
+    """Each layer's name with a checksum of its output, in the order in which they finish."""
+    found: list[tuple[str, str]] = []
+
+    def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        found.append((name, digest_on_device(output)))
+
+    layers = [(name, layer) for name, layer in model.named_modules() if not isinstance(layer, torch.jit.ScriptModule)]
+    handles = [layer.register_forward_hook(partial(keep, name or type(layer).__name__)) for name, layer in layers]
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield found
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+class WasRead(BaseException):
+    """Not an Exception, so that the user's own handlers let it pass."""
+
+
+class Unread:
+    def _accept(self, *_: Any, **__: Any) -> "Unread":
+        return self
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise WasRead
+
+    __add__ = __radd__ = __iadd__ = __sub__ = __isub__ = __setitem__ = _accept
+    append = appendleft = extend = add = update = clear = add_ = copy_ = fill_ = zero_ = _accept
+    __getattr__ = __getitem__ = __len__ = __iter__ = __contains__ = __call__ = __bool__ = __hash__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __str__ = __format__ = _refuse

@@ -1,6 +1,5 @@
 """The device, the threads and the kernels of this process, and what we record of them."""
 
-import ctypes
 import os
 import platform
 import warnings
@@ -88,17 +87,3 @@ def _cpu_name() -> str:
         with info.open() as lines:
             name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def release_freed_memory() -> None:
-    """glibc keeps freed blocks that lie between live ones, and they count towards the process's peak."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def keep_freed_memory() -> None:
-    """Each slice allocates a whole gradient. glibc would give that back each time, and then fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**28)
-        libc.mallopt(mmap_threshold, 2**25)

@@ -3,6 +3,8 @@
 cuDNN's convolutions catch that error, try an algorithm that needs less, and keep using it. The bits then change.
 """
 
+import ctypes
+import platform
 import resource
 import sys
 
@@ -28,3 +30,17 @@ def excuse_failed_allocation() -> None:
     """For one whose exception has reached us, so that nothing went on in another way."""
     global _excused
     _excused += 1
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks that lie between live ones, and they count towards the process's peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Each slice allocates a whole gradient. glibc would give that back each time, and then fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**28)
+        libc.mallopt(mmap_threshold, 2**25)

@@ -13,6 +13,7 @@ import torch
 from runner.engine.device.digests import digest
 from runner.seeds import Purpose, derive
 
+GENERATOR_TYPES = (torch.Generator, np.random.RandomState, np.random.Generator)
 _entropy = [0, 0]
 """The last seed, and how many generators without one have been made since."""
 
@@ -84,3 +85,23 @@ def own_randomness() -> Iterator[None]:
         yield
     finally:
         set_generator_states(states)
+
+
+def is_generator(value: Any) -> bool:
+    # By its class, since isinstance is slow for torch's.
+    return issubclass(type(value), GENERATOR_TYPES) or type(value) is random.Random
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -14,8 +14,8 @@ from runner.contracts import Config
 from runner.engine.device.randomness import seed_all
 from runner.engine.evaluation.evaluator import Evaluator
 from runner.engine.state.snapshot import Snapshot
-from runner.engine.step.contribution import SliceRunner
 from runner.engine.step.dry_run import dry_run
+from runner.engine.step.slice_runner import SliceRunner
 from runner.errors import RunError
 
 PHASE = "generating samples"

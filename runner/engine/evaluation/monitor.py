@@ -5,19 +5,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from runner.contracts import Config
 from runner.engine.data.splits import Data, kind_of
-from runner.engine.device.randomness import own_randomness
 from runner.engine.evaluation.metric_calls import Call
-from runner.engine.state.saved import SavedState
-from runner.engine.state.tracked import TrackedState
+from runner.engine.step.dry_run import evaluation_dry_run
 from runner.engine.step.learner import Learner
-from runner.engine.step.logger_calls import SliceCalls
 from runner.engine.step.precision import Precision
 from runner.errors import InputError, suggest
-from runner.internals.torch import default_group
 from runner.runtime.assignment import Assignment
 
 TRIAL_ROWS = 8
@@ -93,12 +88,9 @@ def _logged_under(
     parts, path = dict(module.named_modules()), name.replace("/", "_")
     if all(getattr(part, "higher_is_better", None) is None for part in parts.values()):
         return None
-    state = TrackedState({**learner.roots(), "datamodule": datamodule}, learner.untracked, module, precision.device)
-    saved = SavedState(module, state.snapshot(), [*module.parameters(), *module.buffers()])
-    module.eval()
     for split in splits:
         # The step may need what a hook has yet to set up. A real fault is raised again when it validates.
-        with suppress(Exception), torch.no_grad(), own_randomness(), SliceCalls(counts=False), default_group(None):
+        with evaluation_dry_run(learner, precision.device, datamodule=datamodule), suppress(Exception):
             rows = np.arange(min(TRIAL_ROWS, data.splits[split].rows))
             batch = precision.prepare(data.splits[split].fetch(rows, seed=0))
             with precision.computing():
@@ -107,6 +99,5 @@ def _logged_under(
                 path = "" if origin[1] else Call(*extra["calls"][origin[0]]).path[1:]
             elif name in extra["how"] and (logged := extra["how"][name].reduction).startswith("."):
                 path = logged[1:]
-    saved.restore()
     data.rewind()
     return parts.get(path) if path else None

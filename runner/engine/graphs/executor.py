@@ -21,8 +21,8 @@ from runner.engine.graphs.cuda import NO_GRAPHS
 from runner.engine.graphs.graph import Batch, Graph, Lane, capturable_pass
 from runner.engine.graphs.static import graph_mark
 from runner.engine.state.snapshot import Snapshot
-from runner.engine.step.contribution import Computed, Executor, Pass, SliceRunner, Tensors
 from runner.engine.step.dry_run import dry_run
+from runner.engine.step.slice_runner import Computed, Executor, Pass, SliceRunner, Tensors
 from runner.errors import Restart
 from runner.internals.cuda import on_freeing_cublas_workspaces
 from runner.internals.torch import add_each, gradient_hooks

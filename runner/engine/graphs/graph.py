@@ -12,7 +12,7 @@ from torch import Tensor
 from runner.engine.device.capture import Capture, Guard, Uncapturable, UnknownIndex
 from runner.engine.device.transfer import ask_host, clones, copy_all, host_values, remember_original
 from runner.engine.graphs.cuda import Stream
-from runner.engine.step.contribution import Pass, SliceRunner, Tensors
+from runner.engine.step.slice_runner import Pass, SliceRunner, Tensors
 
 
 class Batch:

@@ -11,7 +11,7 @@ from runner.contracts import Config
 from runner.engine.data.accumulation import AccumulationSchedule
 from runner.engine.device.capture import prevent_capture
 from runner.engine.lightning.logging.logger import RunLogger
-from runner.engine.step.rates import Rates
+from runner.engine.state.optimizers import SavedParamGroups
 from runner.errors import InputError
 from runner.runtime.process import Process
 
@@ -47,7 +47,7 @@ class TrainerProxy:
         """The step and the epoch, where they are not those that the process has reached."""
         self.real: Any = None
         """The Trainer, in a process that has one."""
-        self.rates: Rates | None = None
+        self.rates: SavedParamGroups | None = None
         """As they were when a slice first reached the Trainer."""
         self._module = module
         self.strategy = StrategyProxy(self, module)
@@ -131,7 +131,7 @@ class TrainerProxy:
             )
         prevent_capture(f"the step reads trainer.{name}")
         if self.is_in_slice and not self.rates:
-            self.rates = Rates(self.real.optimizers)
+            self.rates = SavedParamGroups(self.real.optimizers)
         return getattr(self.real, name)
 
     def _place(self) -> tuple[int, int]:

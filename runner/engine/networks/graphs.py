@@ -26,7 +26,7 @@ from runner.engine.lightning.hooks import names_in
 from runner.engine.networks.sliced_call import Slice, SlicedCall
 from runner.engine.state.calls import outline
 from runner.engine.state.snapshot import PLAIN, Snapshot
-from runner.engine.step.contribution import Executor, Tensors
+from runner.engine.step.slice_runner import Executor, Tensors
 from runner.errors import Restart
 from runner.internals.cuda import on_freeing_cublas_workspaces
 from runner.internals.torch import entry_point, has_global_hooks, version

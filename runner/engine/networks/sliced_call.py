@@ -16,7 +16,7 @@ from runner.engine.device.transfer import move_all, to_device
 from runner.engine.networks.network import Call, RunningStatistics, Swaps, swapped
 from runner.engine.networks.probe import Unsliceable, Verdict
 from runner.engine.state.calls import replace_tensors
-from runner.engine.step.contribution import Tensors, add_tensors, take_gradients
+from runner.engine.step.slice_runner import Tensors, add_tensors, take_gradients
 from runner.errors import RunError, first_line
 from runner.internals.torch import keeps_graph
 from runner.seeds import derive

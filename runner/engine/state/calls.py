@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.engine.device.randomness import generator_states, own_randomness, set_generator_states
-from runner.engine.state.generators import is_generator
+from runner.engine.device.randomness import generator_states, is_generator, own_randomness, set_generator_states
 from runner.engine.state.snapshot import has_state
 from runner.internals.torch import BUFFERS, MODULE_PARTS, version
 

@@ -75,9 +75,8 @@ def loads_argument(function: Callable[..., Any], position: int) -> bool:
         return True
     position += inspect.ismethod(function)
     # Beyond the named ones, it is among the *arguments, which follow those that only a keyword gives.
-    name = code.co_varnames[position if position < code.co_argcount else code.co_argcount + code.co_kwonlyargcount :][
-        :1
-    ]
+    position = position if position < code.co_argcount else code.co_argcount + code.co_kwonlyargcount
+    name = code.co_varnames[position : position + 1]
     return any(
         one.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "STORE_FAST_LOAD"))
         and set(name) & set(one.argval if isinstance(one.argval, tuple) else [one.argval])

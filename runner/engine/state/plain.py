@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.engine.device.randomness import is_generator, set_state, state_of
 from runner.engine.device.transfer import to_device
-from runner.engine.state import generators
+from runner.engine.state.optimizers import parameters_of
 from runner.engine.state.snapshot import ABSENT, refill
 from runner.internals.torch import is_sharded
 
@@ -32,10 +33,10 @@ def freeze(value: Any) -> Any:
         return ["tensor", value.detach(), value.is_cpu, *["trained"] * (value.requires_grad and value.is_leaf)]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return ["array", torch.from_numpy(np.array(value, ndmin=1).view(np.uint8)), value.dtype.str, [*value.shape]]
-    if generators.is_generator(value):
-        return ["generator", freeze(generators.state_of(value))]
+    if is_generator(value):
+        return ["generator", freeze(state_of(value))]
     if isinstance(value, torch.optim.Optimizer):  # One inside another, whose state_dict leaves it out.
-        return ["optimizer", [freeze(value.state.get(weight, {})) for weight in _weights(value)]]
+        return ["optimizer", [freeze(value.state.get(weight, {})) for weight in parameters_of(value)]]
     if type(value) in SEQUENCES.values():
         return [type(value).__name__, list(map(freeze, value)), getattr(value, "maxlen", None)]
     if isinstance(value, dict):
@@ -60,12 +61,12 @@ def thaw(frozen: Any, device: torch.device, old: Any = ABSENT) -> Any:
         array = content.numpy().view(more[0]).reshape(more[1]).copy()
         return array if more[1] else array[()]
     if kind == "generator":
-        if not generators.is_generator(old):
+        if not is_generator(old):
             raise NotPlain("generator")
-        generators.set_state(old, thaw(content, device))
+        set_state(old, thaw(content, device))
         return old
     if kind == "optimizer":
-        for weight, state in zip(_weights(old), content, strict=True):
+        for weight, state in zip(parameters_of(old), content, strict=True):
             old.state[weight] = thaw(state, device)
         return old
     if kind in SEQUENCES:
@@ -77,7 +78,3 @@ def thaw(frozen: Any, device: torch.device, old: Any = ABSENT) -> Any:
         refill(old, items)
         return old
     return MAPPINGS[kind](items) if kind in MAPPINGS else new
-
-
-def _weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.engine.device.digests import digest
-from runner.engine.state import generators
+from runner.engine.device.randomness import is_generator, set_state, state_of
 from runner.engine.state.code import is_users, names_used
 from runner.internals.torch import MODULE_HOOKS, MODULE_PARTS, own_buffers
 
@@ -105,6 +105,12 @@ class Snapshot:
         changed = {path: new for path, new in theirs.items() if path not in ours or ours[path].mark != new.mark}
         return [path for path, entry in changed.items() if entry.parent not in changed]
 
+    def settable(self, path: str) -> str | None:
+        """`path`, or the nearest path above it whose value can be replaced."""
+        while path in self.entries and self.entries[path].slot is None:
+            path = self.entries[path].parent
+        return path if path in self.entries else None
+
     def restore(self) -> None:
         """Put back what has changed, as far as that can be done."""
         for container in self._empty:
@@ -122,9 +128,9 @@ class Snapshot:
         if isinstance(value, Tensor | np.ndarray):
             mark = self._mark(value)
             return enter(mark and self._watch(partial(self._mark, value), _copy_back(value), mark))
-        if generators.is_generator(value):
-            undo = partial(generators.set_state, value, generators.state_of(value))
-            return enter(self._watch(lambda: digest(generators.state_of(value)), undo))
+        if is_generator(value):
+            undo = partial(set_state, value, state_of(value))
+            return enter(self._watch(lambda: digest(state_of(value)), undo))
         if isinstance(value, torch.optim.Optimizer) and parent:
             return enter(("optimizer", len(value.state)))
         enter(type(value))

@@ -1,6 +1,6 @@
 """Who has changed the state since the process loaded it. What hooks change is carried to checkpoints and workers."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from runner.engine.device.digests import digest
 from runner.engine.state.plain import NotPlain, freeze, thaw
 from runner.engine.state.snapshot import MAX_COPIED, MAX_VISITED_ITEMS, PLAIN, Slot, Snapshot
 from runner.internals.torch import own_part, version
+from runner.migrations.module_attributes import restore_format_1
 
 SAMPLED_VALUES = 256
 
@@ -93,7 +94,7 @@ class TrackedState:
         """What has changed and is no plain data, and iterators, whose changes cannot be seen."""
         entries = self._latest.entries
         changed = [path for path in since.changes(self._latest) if path in self.by_hooks and path not in self.by_steps]
-        lost = [path for path in changed if self._settable(path) not in captured["values"]]
+        lost = [path for path in changed if self._latest.settable(path) not in captured["values"]]
         return lost + [path for path, entry in entries.items() if isinstance(entry.value, Iterator)]
 
     def digests_of_sampled(self, names: Collection[str]) -> set[tuple[str, str]]:
@@ -133,7 +134,7 @@ class TrackedState:
         """What hooks have changed, as far as it is plain data."""
         self.note_hooks()
         values = {}
-        for path in filter(None, map(self._settable, (path for path in self.by_hooks if path not in without))):
+        for path in filter(None, map(self._latest.settable, (path for path in self.by_hooks if path not in without))):
             entry = self._latest.entries[path]
             with suppress(NotPlain):
                 assert entry.slot
@@ -157,22 +158,9 @@ class TrackedState:
             if slot:
                 with suppress(NotPlain):
                     slot.set(thaw(value, self._device, slot.get()))
-        self._apply_first_format(captured.get("attributes", ()))
+        restore_format_1(self._module, captured, self._device)
         for name in captured.get("lists", ()):  # A step may append to one that a hook has made.
             vars(self._module).setdefault(name, [])
-
-    def _apply_first_format(self, attributes: Iterable[tuple[str, str, Any]]) -> None:
-        for owner, name, value in attributes:
-            layer: Any = self._module.get_submodule(owner)
-            holder = layer.hparams if name.startswith("hparams.") else vars(layer)
-            holder[name.removeprefix("hparams.")] = value.to(self._device) if isinstance(value, Tensor) else value
-
-    def _settable(self, path: str) -> str | None:
-        """The path, or the nearest above it whose value can be replaced."""
-        entries = self._latest.entries
-        while path in entries and entries[path].slot is None:
-            path = entries[path].parent
-        return path if path in entries else None
 
 
 class CallbackState(TrackedState):
@@ -184,7 +172,9 @@ class CallbackState(TrackedState):
     def unsaved_tensors(self, captured: Mapping[str, Any]) -> list[str]:
         """What has changed, holds tensors and is no plain data, such as a copy of the model."""
         entries = self._latest.entries
-        lost = [path for path in self.by_hooks if path in entries and self._settable(path) not in captured["values"]]
+        lost = [
+            path for path in self.by_hooks if path in entries and self._latest.settable(path) not in captured["values"]
+        ]
         holders = [path for path, entry in entries.items() if isinstance(entry.value, Tensor) and entry.mark]
         return [path for path in lost if any(inner.startswith(path) for inner in holders)]
 

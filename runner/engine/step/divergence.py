@@ -7,9 +7,9 @@ from typing import NoReturn
 from torch import Tensor
 
 from runner.engine.data.loader import Work
-from runner.engine.step.contribution import Executor, SliceRunner
 from runner.engine.step.gradients import norms, not_finite
 from runner.engine.step.reports import Report
+from runner.engine.step.slice_runner import Executor, SliceRunner
 from runner.errors import RunError
 
 MAX_ROWS_SHOWN = 64
@@ -21,7 +21,9 @@ def check_losses(step: int, work: Work, reports: Sequence[Report]) -> None:
     for report in reports:
         for name, value in (("loss", report.loss), ("loss's weight", report.weight)):
             if not math.isfinite(value):
-                raise RunError(f"The {name} is not finite ({value}) at step {step}, {_place(work, report)}.\n{ADVICE}")
+                raise RunError(
+                    f"The {name} is not finite ({value}) at step {step}, {_slice_and_rows(work, report)}.\n{ADVICE}"
+                )
 
 
 def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, slice_runner: SliceRunner) -> NoReturn:
@@ -30,7 +32,9 @@ def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, 
         (part,) = slice_runner.contribute(work, range(report.slice, report.slice + 1), executor=Executor()).values()
         for culprit in not_finite(norms(part.gradients)):
             tensor = culprit.removeprefix("model.")
-            raise RunError(f"The gradient of {tensor} is not finite at step {step}, {_place(work, report)}.\n{ADVICE}")
+            raise RunError(
+                f"The gradient of {tensor} is not finite at step {step}, {_slice_and_rows(work, report)}.\n{ADVICE}"
+            )
     raise RunError(
         f"The gradient of {name.removeprefix('model.')} is not finite at step {step}, although no slice's is when "
         f"computed again. {_batch(work)}\n{ADVICE}"
@@ -49,7 +53,7 @@ def _batch(work: Work) -> str:
     return f"The batch has the training rows {_rows([row for rows in work.slices for row in rows])}."
 
 
-def _place(work: Work, report: Report) -> str:
+def _slice_and_rows(work: Work, report: Report) -> str:
     rows = _rows(list(work.slices[report.slice]))
     return f"in slice {report.slice} on replica {report.replica}, which has the training rows {rows}"
 

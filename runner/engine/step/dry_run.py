@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch import nn
 
 from runner.engine.device.randomness import own_randomness
 from runner.engine.state.saved import SavedState
 from runner.engine.state.snapshot import Snapshot
-from runner.engine.step.contribution import SliceRunner
+from runner.engine.state.tracked import TrackedState
+from runner.engine.step.learner import Learner
 from runner.engine.step.logger_calls import SliceCalls
+from runner.engine.step.slice_runner import SliceRunner
+from runner.internals.torch import default_group
 
 
 @contextmanager
@@ -24,3 +29,29 @@ def dry_run(slice_runner: SliceRunner, attributes: Snapshot | None = None) -> It
         slice_runner.buffers.take()
         slice_runner.mutations.take(0)
         saved.restore()
+
+
+@contextmanager
+def evaluation_dry_run(learner: Learner, device: torch.device, **more_roots: Any) -> Iterator[None]:
+    """The same before a `SliceRunner` exists, in evaluation mode and without gradients. It copies all weights."""
+    module = learner.module
+    state = TrackedState({**learner.roots(), **more_roots}, learner.untracked, module, device)
+    saved = SavedState(module, state.snapshot(), [*module.parameters(), *module.buffers()])
+    try:
+        with evaluation_mode(module), own_randomness(), SliceCalls(counts=False), default_group(None):
+            yield
+    finally:
+        saved.restore()
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Each layer gets its own mode back afterwards."""
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training

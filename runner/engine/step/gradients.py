@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.engine.device.transfer import Readback, aligned, copy_all, for_each_dtype, move_all, to_device, to_host
+from runner.engine.state.optimizers import parameters_of
 from runner.internals.torch import add_each, multiply_each, norm_each, own_part
 
 
@@ -63,14 +64,14 @@ class Gradients:
         return type(self).norms is Gradients.norms
 
     def clip(
-        self, largest: float, known: Mapping[str, float] | None = None, only: Collection[str] | None = None
+        self, max_norm: float, known: Mapping[str, float] | None = None, only: Collection[str] | None = None
     ) -> None:
         """As torch's clip_grad_norm_, with a result that does not depend on where each gradient is held.
 
         `known` has the norms, if they have been read. With `only`, just those gradients count for the total.
         """
         device, counted = self._device(), [name for name in self.parameters if only is None or name in only]
-        if known is None and (device.type == "cpu" or type(self).norms is not Gradients.norms):
+        if known is None and (device.type == "cpu" or not self._holds_all()):
             known = self.norms()
         if known is None:  # All are here, so the GPU need not be waited for.
             held = self._held()
@@ -80,8 +81,8 @@ class Gradients:
             each = to_device(torch.tensor(values, dtype=torch.float64), device)
         else:
             norm = math.sqrt(math.fsum(known[name] * known[name] for name in counted if name in known))
-            return self.multiply(min(1.0, largest / (norm + 1e-6)))
-        self.multiply((largest / (torch.linalg.vector_norm(each) + 1e-6)).clamp_(max=1))
+            return self.multiply(min(1.0, max_norm / (norm + 1e-6)))
+        self.multiply((max_norm / (torch.linalg.vector_norm(each) + 1e-6)).clamp_(max=1))
 
     def _device(self) -> torch.device:
         return next((weight.device for weight in self.parameters.values()), torch.device("cpu"))
@@ -125,7 +126,7 @@ def give_sparse_gradients(optimizer: Optimizer, arguments: tuple[Any, ...], name
 
     def then_convert() -> Any:
         loss = closure() if closure else None
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        for weight in parameters_of(optimizer):
             if (gradient := weight.grad) is not None and not gradient.is_sparse:
                 used = (~(gradient.signbit() & (gradient == 0))).reshape(len(gradient), -1).any(1).nonzero().T
                 weight.grad = torch.sparse_coo_tensor(used, gradient[used[0]], gradient.shape, check_invariants=False)

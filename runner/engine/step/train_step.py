@@ -10,14 +10,14 @@ from runner import tree
 from runner.engine.data.accumulation import StepPosition
 from runner.engine.data.loader import Work
 from runner.engine.step import divergence, reports
-from runner.engine.step.contribution import Contribution, SliceRunner
 from runner.engine.step.gradients import Gradients, not_finite
+from runner.engine.step.slice_runner import Contribution, SliceRunner
 
 # No sum of values below this overflows, nor does the sum of their squares.
 MAX_SAFE_VALUE = 1e12
 
 
-class Distribution(Protocol):
+class StepStrategy(Protocol):
     """Where a step's slices are computed and summed. `SlicedStrategy` describes each part."""
 
     slice_runner: SliceRunner
@@ -35,7 +35,7 @@ class Distribution(Protocol):
 class Hooks(Protocol):
     """Where the Trainer's records and a user's callbacks see the step."""
 
-    largest_norm: float | None
+    max_norm: float | None
     """None if there is no clipping, or if `optimizer_step` sees to it."""
 
     def after_sum(self, work: Work, total: Contribution) -> Tensor:
@@ -52,9 +52,11 @@ class Hooks(Protocol):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Tensor]) -> None: ...
 
 
-def train_step(place: StepPosition, planned: Work, strategy: Distribution, optimizer: Optimizer, hooks: Hooks) -> None:
+def train_step(
+    position: StepPosition, planned: Work, strategy: StepStrategy, optimizer: Optimizer, hooks: Hooks
+) -> None:
     """For one batch. Where a step accumulates several, only its last makes the update."""
-    earlier = {} if place.begins_step and place.learns else strategy.gradients.copies()
+    earlier = {} if position.begins_step and position.learns else strategy.gradients.copies()
 
     def closure() -> Tensor:
         # Contribute: one forward and backward pass for each of this process's slices.
@@ -63,21 +65,21 @@ def train_step(place: StepPosition, planned: Work, strategy: Distribution, optim
         work, total = strategy.combine(planned, ours)
         del ours
         if not strategy.slice_runner.precision.can_back_off:  # Otherwise the update is skipped, as by GradScaler.
-            divergence.check_losses(place.step, work, total.reports)
+            divergence.check_losses(position.step, work, total.reports)
         strategy.slice_runner.buffers.commit(total.buffers, total.buffer_rows, sum(one.rows for one in total.reports))
         strategy.slice_runner.mutations.commit(total.written)
         loss = hooks.after_sum(work, total)
         # Update: the gradients of the mean loss, clipped once.
         hooks.before_backward()
-        norms = _assign_gradients(place, work, total, earlier, strategy)
-        if place.ends_step:
+        norms = _assign_gradients(position, work, total, earlier, strategy)
+        if position.ends_step:
             hooks.record_norms(norms)
         hooks.after_backward()
-        if hooks.largest_norm and place.ends_step:
-            strategy.gradients.clip(hooks.largest_norm, norms)
+        if hooks.max_norm and position.ends_step:
+            strategy.gradients.clip(hooks.max_norm, norms)
         return loss
 
-    if place.ends_step:
+    if position.ends_step:
         hooks.optimizer_step(optimizer, closure)
         strategy.after_update(optimizer)
     else:
@@ -85,21 +87,21 @@ def train_step(place: StepPosition, planned: Work, strategy: Distribution, optim
 
 
 def _assign_gradients(
-    place: StepPosition, work: Work, total: Contribution, earlier: Mapping[str, Tensor], strategy: Distribution
+    position: StepPosition, work: Work, total: Contribution, earlier: Mapping[str, Tensor], strategy: StepStrategy
 ) -> dict[str, float] | None:
     """Returns their norms, if it read them. A batch of weight zero adds nothing, and an overflow leaves none."""
     gradients, slice_runner, precision = strategy.gradients, strategy.slice_runner, strategy.slice_runner.precision
     gradients.assign(total.gradients)
     total.gradients, factor = {}, 0.0
-    if place.learns and (weight := reports.total(report.weight for report in total.reports)):
+    if position.learns and (weight := reports.total(report.weight for report in total.reports)):
         mean = 1 if slice_runner.learner.summed else work.rows / weight
-        gradients.multiply(factor := mean / precision.scale / place.accumulation)
+        gradients.multiply(factor := mean / precision.scale / position.accumulation)
     else:
         gradients.drop()
         if not earlier:
             return {}
     gradients.add(earlier)
-    if precision.scales and not place.ends_step:  # An overflow stays in the sum, and skips the whole step.
+    if precision.scales and not position.ends_step:  # An overflow stays in the sum, and skips the whole step.
         return {}
     # The bounds came with the losses, so that a GPU is not waited for again. They say nothing of earlier batches.
     bound = max(1, abs(factor)) * sum(report.gradient_bound for report in total.reports)
@@ -107,7 +109,7 @@ def _assign_gradients(
     if overflowed := list(not_finite(norms or {})):
         if not precision.can_back_off:
             strategy.fetch_weights()
-            divergence.blame_gradient(place.step, work, total.reports, overflowed[0], slice_runner)
+            divergence.blame_gradient(position.step, work, total.reports, overflowed[0], slice_runner)
         gradients.drop()
     precision.update_scale(bool(overflowed))
     return {} if overflowed else norms

@@ -28,9 +28,8 @@ class BetweenSteps:
         self._has_own_optimizer = bool(roots)
         for callback in trainer.callbacks:
             if not overrides(callback, "state_dict", pl.Callback) and not isinstance(callback, ProgressBar):
-                roots[type(callback).__name__ + "'" * sum(type(one) is type(callback) for one in roots.values())] = (
-                    callback
-                )
+                repeats = sum(type(one) is type(callback) for one in roots.values())
+                roots[type(callback).__name__ + "'" * repeats] = callback
         self._state = CallbackState(roots, self._skips, module, module.device) if roots else None
 
     def capture(self, experiment: Experiment) -> dict[str, Any]:

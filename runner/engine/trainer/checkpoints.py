@@ -27,6 +27,7 @@ from runner.errors import InputError, RunError, suggest
 from runner.files import PARTIAL, flush, is_ours, ours, remove, rename
 from runner.internals import lightning
 from runner.internals.torch import own_part
+from runner.migrations.module_attributes import restore_kept_schedulers
 from runner.records.folder import (
     BEST,
     CHECKPOINTS,
@@ -38,8 +39,8 @@ from runner.records.folder import (
 )
 
 # Unless the user counts steps: at an epoch's end once the first has passed, and anywhere once the second has.
-EPOCH_SECONDS = 10
-LONGEST_SECONDS = 300
+MIN_INTERVAL_SECONDS = 10
+MAX_INTERVAL_SECONDS = 300
 
 
 class Checkpoints:
@@ -91,10 +92,8 @@ class Checkpoints:
         return dict(self.process.shared("recorded", "waiting for the run's start to be recorded"))
 
     def _restore_our_part(self, trainer: pl.Trainer, state: dict[str, Any], step: int) -> None:
-        accumulation_schedule = self.experiment.accumulation_schedule
-        lightning.move_to(
-            trainer, accumulation_schedule.batches_in(step), accumulation_schedule.batches_per_epoch, self._updates
-        )
+        schedule = self.experiment.accumulation_schedule
+        lightning.move_to(trainer, schedule.batches_in(step), schedule.batches_per_epoch, self._updates)
         self.strategy.gradients.add(
             {name: one.to(self.experiment.device) for name, one in state.get("gradients", {}).items()}
         )
@@ -124,8 +123,7 @@ class Checkpoints:
         self.between_steps.restore(state.get("between_steps"))
         if self._slicer and state.get("networks"):
             self._slicer.restore(state["networks"])
-        for path, its_state in state.get("kept_schedulers", {}).items():  # Only runs with virtual ranks have these.
-            kept_schedulers(self.experiment.state, self.experiment.module.trainer)[path].load_state_dict(its_state)
+        restore_kept_schedulers(state, partial(kept_schedulers, self.experiment.state, self.experiment.module.trainer))
 
     def remaining_batches(self) -> list[int] | range:
         if self._restored:
@@ -138,7 +136,7 @@ class Checkpoints:
             return False
         waited = time.monotonic() - (self._saved or self._began)
         ends_epoch = self.experiment.accumulation_schedule.batches_in(step) % self.experiment.plan.steps_per_epoch == 0
-        return waited > LONGEST_SECONDS or (ends_epoch and (self._saved is None or waited > EPOCH_SECONDS))
+        return waited > MAX_INTERVAL_SECONDS or (ends_epoch and (self._saved is None or waited > MIN_INTERVAL_SECONDS))
 
     def due(self, step: int, wanted: bool) -> list[Path]:
         """The files to write after `step`. Every replica gets the same answer."""

@@ -10,6 +10,7 @@ import torch
 from pytorch_lightning.callbacks import StochasticWeightAveraging, Timer
 
 from runner.engine.assembly import slicing
+from runner.engine.assembly.batch_norm import batch_norm_rows
 from runner.engine.assembly.live import Live
 from runner.engine.checkpoint.files import save
 from runner.engine.data.accumulation import StepPosition
@@ -20,13 +21,14 @@ from runner.engine.lightning.callbacks import of_kind
 from runner.engine.networks.graphs import NetworkExecutor
 from runner.engine.networks.slicer import Slicer
 from runner.engine.state import pruning
+from runner.engine.state.optimizers import parameters_of
 from runner.engine.state.plain import freeze, thaw
 from runner.engine.trainer.checkpoints import Checkpoints
 from runner.engine.trainer.consistency import EVERY_N_STEPS, compare_replicas
-from runner.engine.trainer.hooks import Calling, Recording
 from runner.engine.trainer.profiling import profiled
-from runner.engine.trainer.schedules import take_over_plateau, undoing
+from runner.engine.trainer.schedules import save_before_validation, take_over_plateau
 from runner.engine.trainer.setup import make_trainer
+from runner.engine.trainer.sliced_step import SlicedStep, SlicedStepWithHooks
 from runner.engine.trainer.strategy import SlicedStrategy
 from runner.engine.trainer.whole_step import WholeStep
 from runner.errors import InputError
@@ -57,18 +59,14 @@ class Fit:
 
     def __init__(self, strategy: SlicedStrategy) -> None:
         self.strategy, self.experiment, self.process = strategy, strategy.experiment, strategy.process
-        self.recorder, self.evaluation, self.accumulation_schedule = (
-            strategy.recorder,
-            strategy.evaluation,
-            strategy.experiment.accumulation_schedule,
-        )
-        experiment = self.experiment
-        rows = slicing.batch_norm_rows(experiment.module, experiment.config, experiment.recipe)
-        self._slicer = (
-            Slicer(experiment.module, strategy.slice_runner.parameters, strategy, rows) if experiment.is_whole else None
-        )
-        if self._slicer and isinstance(executor := strategy.slice_runner.executor, NetworkExecutor):
-            self._slicer.make_call = executor.make_call
+        self.recorder, self.evaluation, experiment = strategy.recorder, strategy.evaluation, strategy.experiment
+        self._schedule = experiment.accumulation_schedule
+        self._slicer: Slicer | None = None
+        if experiment.is_whole:
+            rows = batch_norm_rows(experiment.module, experiment.config, experiment.recipe)
+            self._slicer = Slicer(experiment.module, strategy.slice_runner.parameters, strategy, rows)
+            if isinstance(executor := strategy.slice_runner.executor, NetworkExecutor):
+                self._slicer.make_call = executor.make_call
         self.checkpoints = Checkpoints(strategy, self._slicer)
         strategy.local_flags = self._local_flags
         self._undo: Callable[[], None] | None = None
@@ -81,7 +79,7 @@ class Fit:
         self.first_step = self.checkpoints.share_origin()
         self.trainer = trainer = make_trainer(strategy, is_resumed=bool(self.first_step))
         lightning.install(trainer, self)
-        self._number = self.accumulation_schedule.batches_in(self.first_step)
+        self._next_batch = self._schedule.batches_in(self.first_step)
         """That of the next batch."""
         self._works = Epochs(strategy.stream(self.checkpoints.remaining_batches()), experiment.plan.steps_per_epoch)
         validation = evaluation.loaders(evaluation.validated)
@@ -111,28 +109,6 @@ class Fit:
         compare_replicas(strategy, self.process.step)
         strategy.recording(self._save_results)
 
-    def _end_scripts_fit(self, live: Live) -> None:
-        """Nothing more is evaluated. Every replica goes on in the script with the same generators."""
-        experiment, strategy = self.experiment, self.strategy
-        strategy.fetch_weights()
-        compare_replicas(strategy, self.process.step)
-        if not experiment.is_whole:
-            seed_all(derive(experiment.config["seed"], Purpose.UPDATE, self.process.step + 1), experiment.device)
-        set_generator_states(thaw(strategy.broadcast(freeze(generator_states())), torch.device("cpu")))
-        ended = strategy.whole({**self.checkpoints.present(self.trainer), "state_dict": {}})
-        live.end(ended if self.process.is_leader else None, *self._save_results())
-
-    def _save_results(self) -> tuple[Mapping[str, Any] | None, str | None]:
-        """The leader returns the weights and their fingerprint."""
-        self.process.at("saving the weights")
-        weights = self.strategy.final_weights()
-        if not self.process.is_leader or weights is None:
-            return None, None
-        self._save_predictions()
-        metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
-        self._report(complete=True, fingerprint=(saved := self._save_weights(weights)), metrics=metrics)
-        return weights, saved
-
     def after_restore(self) -> None:
         trainer = self.trainer
         self.checkpoints.restore(trainer)
@@ -141,17 +117,17 @@ class Fit:
         compare_replicas(self.strategy, self.first_step)
         # An installed package may add callbacks.
         needs_hooks = self.experiment.has_hooks or trainer.callbacks or not self._clips_all_by_norm()  # type: ignore[attr-defined]
-        self.hooks: Recording | WholeStep
+        self._step: SlicedStep | WholeStep
         if self._slicer:
-            self.hooks = WholeStep(trainer, self.strategy, self._slicer)
+            self._step = WholeStep(trainer, self.strategy, self._slicer)
             self.experiment.draw_loader_seeds("train", is_first=True)
         else:
-            self.hooks = (Calling if needs_hooks else Recording)(trainer, self.strategy)
+            self._step = (SlicedStepWithHooks if needs_hooks else SlicedStep)(trainer, self.strategy)
 
     def after_start_hooks(self) -> None:
         self.checkpoints.restore_what_hooks_left()
         if self.first_step:
-            self.trainer.accumulate_grad_batches = self.accumulation_schedule.place(self._number - 1).accumulation
+            self.trainer.accumulate_grad_batches = self._schedule.place(self._next_batch - 1).accumulation
             if averaging := of_kind(self.experiment.all_callbacks, StochasticWeightAveraging):
                 lightning.resume_averaging(averaging, self.trainer)
         self.strategy.begin_training()
@@ -159,42 +135,19 @@ class Fit:
             self.checkpoints.refuse_unsavable(self.trainer)
 
     def train_batch(self, work: Work, index: int) -> None:
-        self._place = place = self._next_place()
-        if not self.hooks.before_batch(work, place):
+        self._position = position = self._next_position()
+        if not self._step.before_batch(work, position):
             self._skip_to_the_epochs_end(work)
             lightning.end_epoch_early(self.trainer)
-        self.process.at("starting a step", step=place.step)
+        self.process.at("starting a step", step=position.step)
         self.recorder.health.wants_norm = self._is_sure_to_be_logged()
-        self.hooks.train(work, place)
+        self._step.train(work, position)
         lightning.count_batch(self.trainer)
-        self.hooks.after_batch(work)
-        if place.step == min(COUNTED_BATCHES, self.experiment.total_steps) and self.experiment.is_slicing_auto:
-            self._refuse_too_few_updates(place.step)
-        if self.experiment.probes_model and place.ends_step and is_audited(place.step):
+        self._step.after_batch(work)
+        if position.step == min(COUNTED_BATCHES, self.experiment.total_steps) and self.experiment.is_slicing_auto:
+            self._refuse_too_few_updates(position.step)
+        if self.experiment.probes_model and position.ends_step and is_audited(position.step):
             self._probe_model(work)
-
-    def _refuse_too_few_updates(self, batches: int) -> None:
-        """A run plans a batch for each of trainer.max_steps, which a step that accumulates by hand would use up."""
-        trainer, is_manual = self.trainer, not self.experiment.module.automatic_optimization
-        epochs, planned = self.experiment.config["trainer"]["max_epochs"], self.experiment.total_steps
-        ends_by_epochs = bool(epochs) and 0 < epochs * self.accumulation_schedule.batches_per_epoch <= planned
-        if is_manual and trainer.max_steps == planned and not ends_by_epochs and trainer.global_step <= batches * 3 / 4:
-            raise InputError(
-                f"trainer.max_steps={trainer.max_steps} would end the run after as many batches, short of as many "
-                f"updates: training_step has made {trainer.global_step} in {batches} batches.\n"
-                "Set trainer.max_steps=null, and give the length in trainer.max_epochs and trainer.limit_train_batches."
-            )
-
-    def _is_sure_to_be_logged(self) -> bool:
-        is_regular = self._place.step % self.experiment.config["trainer"]["log_every_n_steps"] == 0
-        is_last = self._number >= self.experiment.total_batches
-        return is_regular or is_last or bool(self.evaluation.validated and self._is_validation_due())
-
-    def _probe_model(self, work: Work) -> None:
-        experiment = self.experiment
-        if not experiment.is_sharded and len(work.slices) > 1:
-            found = slicing.later_obstacle(experiment.slice_runner, experiment.batches, work)
-            self._obstacle = next(filter(None, self.strategy.gather(found)), None)
 
     def validates(self) -> bool:
         if not self.evaluation.validated:
@@ -208,7 +161,7 @@ class Fit:
         if is_last and not is_due and (experiment.has_hooks or experiment.is_whole) and not self.trainer.should_stop:
             # A longer run does not validate here, and this one may yet be made longer.
             self.strategy.fetch_weights()
-            self._undo = undoing(experiment, self.trainer)
+            self._undo = save_before_validation(experiment, self.trainer)
         return is_last or is_due
 
     def after_validation(self) -> None:
@@ -220,28 +173,9 @@ class Fit:
         if self.recorder.results and self.experiment.has_hooks:
             self._validated_weights = self._weights_digest()
 
-    def _weights_digest(self) -> str:
-        self.strategy.fetch_weights()
-        return digest_on_device(self.experiment.module.state_dict())
-
-    def _is_validation_due(self) -> bool:
-        settings, place, batches = (
-            self.experiment.config["trainer"],
-            self._place,
-            self.accumulation_schedule.batches_per_epoch,
-        )
-        if every := settings["validate_every_n_steps"]:
-            return place.ends_step and place.step % every == 0
-        epochs, interval = settings["check_val_every_n_epoch"], settings["val_check_interval"] or batches
-        if isinstance(interval, float):
-            interval = max(1, int(batches * interval))
-        if epochs is None or interval > batches:  # Batches are then counted through the epochs.
-            return self._number % interval == 0
-        return (place.epoch + 1) % epochs == 0 and (place.batch_idx + 1) % interval == 0
-
     def end_step(self) -> None:
         step, last, flags = self.process.step, self._is_last_step(), self.strategy.flags
-        if not (self._place.ends_step or last) or step != self._place.step:
+        if not (self._position.ends_step or last) or step != self._position.step:
             return
         flags = {*flags, "stop"} if self._pauses() else flags
         if tracer := self.experiment.slice_runner.tracer:  # Before a difference between replicas can end the run.
@@ -271,34 +205,70 @@ class Fit:
         if not last:
             self.strategy.between_steps(lambda: self.checkpoints.for_a_newcomer(self.trainer))
 
-    def _next_place(self) -> StepPosition:
-        place, self._number = self.accumulation_schedule.place(self._number), self._number + 1
-        if self.trainer.accumulate_grad_batches != place.accumulation:
+    def _weights_digest(self) -> str:
+        self.strategy.fetch_weights()
+        return digest_on_device(self.experiment.module.state_dict())
+
+    def _is_validation_due(self) -> bool:
+        settings, position = self.experiment.config["trainer"], self._position
+        batches = self._schedule.batches_per_epoch
+        if every := settings["validate_every_n_steps"]:
+            return position.ends_step and position.step % every == 0
+        epochs, interval = settings["check_val_every_n_epoch"], settings["val_check_interval"] or batches
+        if isinstance(interval, float):
+            interval = max(1, int(batches * interval))
+        if epochs is None or interval > batches:  # Batches are then counted through the epochs.
+            return self._next_batch % interval == 0
+        return (position.epoch + 1) % epochs == 0 and (position.batch_idx + 1) % interval == 0
+
+    def _refuse_too_few_updates(self, batches: int) -> None:
+        """A run plans a batch for each of trainer.max_steps, which a step that accumulates by hand would use up."""
+        trainer, is_manual = self.trainer, not self.experiment.module.automatic_optimization
+        epochs, planned = self.experiment.config["trainer"]["max_epochs"], self.experiment.total_steps
+        ends_by_epochs = bool(epochs) and 0 < epochs * self._schedule.batches_per_epoch <= planned
+        if is_manual and trainer.max_steps == planned and not ends_by_epochs and trainer.global_step <= batches * 3 / 4:
+            raise InputError(
+                f"trainer.max_steps={trainer.max_steps} would end the run after as many batches, short of as many "
+                f"updates: training_step has made {trainer.global_step} in {batches} batches.\n"
+                "Set trainer.max_steps=null, and give the length in trainer.max_epochs and trainer.limit_train_batches."
+            )
+
+    def _is_sure_to_be_logged(self) -> bool:
+        is_regular = self._position.step % self.experiment.config["trainer"]["log_every_n_steps"] == 0
+        is_last = self._next_batch >= self.experiment.total_batches
+        return is_regular or is_last or bool(self.evaluation.validated and self._is_validation_due())
+
+    def _probe_model(self, work: Work) -> None:
+        experiment = self.experiment
+        if not experiment.is_sharded and len(work.slices) > 1:
+            found = slicing.later_obstacle(experiment.slice_runner, experiment.batches, work)
+            self._obstacle = next(filter(None, self.strategy.gather(found)), None)
+
+    def _next_position(self) -> StepPosition:
+        position, self._next_batch = self._schedule.place(self._next_batch), self._next_batch + 1
+        if self.trainer.accumulate_grad_batches != position.accumulation:
             raise InputError(
                 f"A hook has set trainer.accumulate_grad_batches={self.trainer.accumulate_grad_batches}, and the steps "
                 "of a run are planned at its start.\nUse the callback GradientAccumulationScheduler."
             )
-        return place._replace(learns=False) if lightning.skips_backward(self.trainer) else place
+        return position._replace(learns=False) if lightning.skips_backward(self.trainer) else position
 
     def _skip_to_the_epochs_end(self, work: Work) -> None:
         """on_train_batch_start has returned -1. The skipped steps keep their numbers."""
         if not self.experiment.hooks_reach_slices:
             self.process.inexact("a hook skips batches, which the workers' global_step still counts")
         left = min(
-            -self._number % self.accumulation_schedule.batches_per_epoch, self.experiment.total_batches - self._number
+            -self._next_batch % self._schedule.batches_per_epoch, self.experiment.total_batches - self._next_batch
         )
         for skipped in (work, *islice(self._works, left)):
             self.strategy.batches_done.add(skipped.number)
-        self._number += left
+        self._next_batch += left
 
     def _clips_all_by_norm(self) -> bool:
         if not self.trainer.gradient_clip_val:
             return True
-        updated = {
-            weight for one in self.trainer.optimizers for group in one.param_groups for weight in group["params"]
-        }
         trained = {weight for weight in self.experiment.module.parameters() if weight.requires_grad}
-        return self.trainer.gradient_clip_algorithm is None and trained <= updated
+        return self.trainer.gradient_clip_algorithm is None and trained <= set(parameters_of(*self.trainer.optimizers))
 
     def _local_flags(self) -> set[str]:
         if self.process.stopping:
@@ -311,13 +281,41 @@ class Fit:
             trainer.should_stop = self.strategy.reduce_boolean_decision(trainer.should_stop, all=False)
         is_stopped = trainer.should_stop and lightning.may_stop(trainer)
         return (
-            is_stopped or self._number >= self.experiment.total_batches or 0 <= trainer.max_steps <= trainer.global_step
+            is_stopped
+            or self._next_batch >= self.experiment.total_batches
+            or 0 <= trainer.max_steps <= trainer.global_step
         )
 
     def _pauses(self) -> bool:
         """Whether the run has reached a sweep's rung, where it validates, saves and stops."""
-        share, place = self.process.assignment.mode.pause_at, self._place
-        return share is not None and place.ends_step and place.step >= math.ceil(share * self.experiment.total_steps)
+        share, position = self.process.assignment.mode.pause_at, self._position
+        return (
+            share is not None and position.ends_step and position.step >= math.ceil(share * self.experiment.total_steps)
+        )
+
+    def _end_scripts_fit(self, live: Live) -> None:
+        """Nothing more is evaluated. Every replica goes on in the script with the same generators."""
+        experiment, strategy = self.experiment, self.strategy
+        strategy.fetch_weights()
+        compare_replicas(strategy, self.process.step)
+        if not experiment.is_whole:
+            seed_all(derive(experiment.config["seed"], Purpose.UPDATE, self.process.step + 1), experiment.device)
+        set_generator_states(thaw(strategy.broadcast(freeze(generator_states())), torch.device("cpu")))
+        ended = strategy.whole({**self.checkpoints.present(self.trainer), "state_dict": {}})
+        live.end(ended if self.process.is_leader else None, *self._save_results())
+
+    def _save_results(self) -> tuple[Mapping[str, Any] | None, str | None]:
+        """The leader returns the weights and their fingerprint."""
+        self.process.at("saving the weights")
+        weights = self.strategy.final_weights()
+        if not self.process.is_leader or weights is None:
+            return None, None
+        self._save_predictions()
+        metrics = {name: value for results in self.recorder.results.values() for name, value in results.items()}
+        self.process.at("saving the weights")
+        save(weights, ours(self.checkpoints.folder / WEIGHTS))
+        self._report(complete=True, fingerprint=(saved := fingerprint(weights)), metrics=metrics)
+        return weights, saved
 
     def _note_an_early_end(self) -> None:
         trainer, timer = self.trainer, of_kind(self.experiment.all_callbacks, Timer)
@@ -330,11 +328,6 @@ class Fit:
                 f"only {trainer.global_step} updates. Lightning would go on: raise it, or set trainer.max_epochs."
             )
 
-    def _save_weights(self, state: Mapping[str, Any]) -> str:
-        self.process.at("saving the weights")
-        save(state, ours(self.checkpoints.folder / WEIGHTS))
-        return fingerprint(state)
-
     def _save_predictions(self) -> None:
         if columns := self.experiment.evaluator.predictions:
             self.process.at("saving the predictions")
@@ -342,16 +335,13 @@ class Fit:
             write_table(Path(str(self.process.assignment.mode.predictions)), ["row", *columns], rows)
 
     def _report(self, complete: bool, **results: Any) -> None:
-        if self.process.is_leader:
-            recorder = self.recorder
-            rows = dict(sorted(recorder.replica_rows.items()))
-            summary = {
-                "steps": self.process.step,
-                "samples": recorder.samples,
-                "replica_rows": rows,
-                "best": self.checkpoints.best,
-                **results,
-            }
-            self.process.emit(
-                "result", complete=complete, summary={**summary, **recorder.totals, **self.strategy.summary()}
-            )
+        if not self.process.is_leader:
+            return
+        summary = {
+            "steps": self.process.step,
+            "samples": self.recorder.samples,
+            "replica_rows": dict(sorted(self.recorder.replica_rows.items())),
+            "best": self.checkpoints.best,
+        }
+        summary |= {**results, **self.recorder.totals, **self.strategy.summary()}
+        self.process.emit("result", complete=complete, summary=summary)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from runner.engine.device.memory import peak_memory
 from runner.engine.device.transfer import Readback
+from runner.engine.state.optimizers import parameters_of
 from runner.engine.step import reports
 from runner.engine.step.gradients import device_norms
 from runner.engine.step.reports import Report
@@ -38,7 +39,7 @@ class Health:
     def add_optimizer(self, optimizer: Optimizer, scale: float) -> None:
         """Before its update. Its gradients are still multiplied by `scale`."""
         if self.wants_norm and optimizer not in self._norms:
-            held = [one.grad for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+            held = [one.grad for one in parameters_of(optimizer) if one.grad is not None]
             norms = device_norms({str(number): _stored_values(one.detach()) for number, one in enumerate(held)})
             self._norms[optimizer] = Readback(norms if scale == 1 else norms / scale)
 

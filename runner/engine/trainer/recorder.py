@@ -86,12 +86,15 @@ class Recorder(RunLogger):
         }
         _add_new(record, self.health.since_last_line(span))
 
-    def add_batch(self, trainer: pl.Trainer, batch_reports: Sequence[Report], place: StepPosition) -> Tensor:
+    def add_batch(self, trainer: pl.Trainer, batch_reports: Sequence[Report], position: StepPosition) -> Tensor:
         """Returns the batch's mean loss."""
         self.flush()
         self.health.add_batch(batch_reports)
-        begins_step, is_last = place.begins_step, place.ends_step and place.step == self._experiment.total_steps
-        ends_epoch = is_last or place.batch_idx + 1 == self._experiment.accumulation_schedule.batches_per_epoch
+        begins_step, is_last = (
+            position.begins_step,
+            position.ends_step and position.step == self._experiment.total_steps,
+        )
+        ends_epoch = is_last or position.batch_idx + 1 == self._experiment.accumulation_schedule.batches_per_epoch
         self.results, self._reports = {}, batch_reports if begins_step else [*self._reports, *batch_reports]
         for report in batch_reports:
             self.samples += report.rows

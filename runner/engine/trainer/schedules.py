@@ -13,8 +13,8 @@ from runner.engine.data.splits import kind_of
 from runner.engine.device.randomness import generator_states, set_generator_states
 from runner.engine.evaluation.monitor import Monitor
 from runner.engine.lightning.hooks import overrides
+from runner.engine.state.optimizers import SavedParamGroups
 from runner.engine.state.tracked import TrackedState
-from runner.engine.step.rates import Rates
 from runner.errors import InputError, suggest
 
 
@@ -59,18 +59,15 @@ def kept_schedulers(state: TrackedState, trainer: Any) -> dict[str, LRScheduler]
     return {path: one for path, one in values.items() if isinstance(one, LRScheduler) and one not in given}
 
 
-def all_schedulers(state: TrackedState, trainer: Any) -> list[Any]:
-    return [*(config.scheduler for config in trainer.lr_scheduler_configs), *kept_schedulers(state, trainer).values()]
-
-
-def undoing(experiment: Experiment, trainer: Any) -> Callable[[], None]:
+def save_before_validation(experiment: Experiment, trainer: Any) -> Callable[[], None]:
     """A function that undoes what a validation does to the module, the callbacks, the schedulers and the generators."""
     # A checkpoint callback must remember the files that it has written.
     callbacks = {str(at): one for at, one in enumerate(trainer.callbacks) if not isinstance(one, Checkpoint)}
     attributes = TrackedState(callbacks, experiment.learner.untracked, experiment.module, experiment.device).initial
-    saved = experiment.saved_state(), attributes, Rates(trainer.optimizers)
+    saved = experiment.saved_state(), attributes, SavedParamGroups(trainer.optimizers)
     stoppers = [one for one in trainer.callbacks if isinstance(one, EarlyStopping)]
-    states = [(one, dict(one.state_dict())) for one in (*all_schedulers(experiment.state, trainer), *stoppers)]
+    given, kept = [one.scheduler for one in trainer.lr_scheduler_configs], kept_schedulers(experiment.state, trainer)
+    states = [(one, dict(one.state_dict())) for one in (*given, *kept.values(), *stoppers)]
     stops, generators = trainer.should_stop, generator_states()
 
     def undo() -> None:

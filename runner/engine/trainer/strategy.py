@@ -22,8 +22,9 @@ from runner.engine.data.loader import Work
 from runner.engine.device.transfer import move_all
 from runner.engine.evaluation.evaluator import Scores
 from runner.engine.lightning.callbacks import keep_checkpoint_folders
-from runner.engine.step.contribution import Contribution, Tensors, add_tensors
+from runner.engine.state.optimizers import parameters_of
 from runner.engine.step.gradients import Gradients, give_sparse_gradients
+from runner.engine.step.slice_runner import Contribution, Tensors, add_tensors
 from runner.engine.trainer.evaluation import Evaluation
 from runner.engine.trainer.plugins import AtomicIO, SlicedPrecision, WholeMixedPrecision, WholePrecision
 from runner.engine.trainer.recorder import Recorder
@@ -105,10 +106,10 @@ class SlicedStrategy(Strategy):
     def pre_backward(self, closure_loss: Tensor) -> None:
         self.on_backward(closure_loss)
 
-    def _clip(self, optimizer: Optimizer, largest: float) -> None:
+    def _clip(self, optimizer: Optimizer, max_norm: float) -> None:
         """By the norm of the optimizer's own gradients."""
-        weights = {weight for group in optimizer.param_groups for weight in group["params"]}
-        self.gradients.clip(largest, only={name for name, one in self.gradients.parameters.items() if one in weights})
+        weights = set(parameters_of(optimizer))
+        self.gradients.clip(max_norm, only={name for name, one in self.gradients.parameters.items() if one in weights})
 
     def validation_step(self, *_: Any) -> Any:
         return self.evaluation.step()

@@ -45,28 +45,28 @@ class WholeStep:
         strategy.run_step, strategy.on_backward = self._training_step, lambda loss: self._losses.append(loss.detach())
         lightning.watch_gradients(trainer, self._record_norms)
 
-    def before_batch(self, work: Work, place: StepPosition) -> bool:
+    def before_batch(self, work: Work, position: StepPosition) -> bool:
         """Returns whether the epoch goes on."""
         experiment, strategy = self._experiment, self._strategy
         self._work, strategy.recorder.batch_rows = work, work.rows
-        if place.batch_idx == 0 and place.epoch:
+        if position.batch_idx == 0 and position.epoch:
             experiment.draw_loader_seeds("train")
         with own_randomness(), strategy.slice_runner.auditing(work, strategy.held(len(work.slices))):
             batch = experiment.precision.prepare(self._fetch(work))
         if experiment.has_hooks and strategy.world_size > 1:
-            strategy.repeatable(self._follow_the_leader)
+            strategy.repeatable(self._sync_with_leader)
         self._batch = whole_batch.with_its_plan(experiment.learner.transferred(batch, "train"), work)
         lightning.begin_logging(self._trainer, self._batch)
-        return lightning.call_hook(self._trainer, "on_train_batch_start", self._batch, place.batch_idx) != -1
+        return lightning.call_hook(self._trainer, "on_train_batch_start", self._batch, position.batch_idx) != -1
 
-    def train(self, work: Work, place: StepPosition) -> None:
+    def train(self, work: Work, position: StepPosition) -> None:
         experiment, strategy = self._experiment, self._strategy
         self._process.at("computing a step")
         if tracer := strategy.slice_runner.tracer:
             tracer.begin_slice(work.number + 1, 0, self._batch)
         self._losses: list[Tensor] = []
         self._measure = Measure(torch.zeros(()), 0)
-        self._outputs = lightning.optimize(self._trainer, self._batch, place.batch_idx)
+        self._outputs = lightning.optimize(self._trainer, self._batch, position.batch_idx)
         measure = self._measure
         if self._losses and not experiment.module.automatic_optimization and not measure.weight:
             # For the record, since such a step seldom returns a loss.
@@ -77,7 +77,7 @@ class WholeStep:
             tracer.end_slice(measure, {name: one.grad for name, one in weights if one.grad is not None}, {})
         read_report = reports.start_reading([(0, work.rows, measure)], 0)
         work.meanwhile()
-        self._record(work, place, *read_report())
+        self._record(work, position, *read_report())
         if experiment.module.automatic_optimization:
             lightning.step_schedulers(self._trainer)
 
@@ -125,7 +125,7 @@ class WholeStep:
         # Rows that have crossed between replicas have lost their strides.
         return replace_tensors(batch, lambda tensor: tensor.contiguous() if tensor.layout == torch.strided else tensor)
 
-    def _follow_the_leader(self) -> None:
+    def _sync_with_leader(self) -> None:
         """A hook may have drawn random numbers on replica 0 alone."""
         strategy, states = self._strategy, generator_states()
         compare_frozen(strategy)
@@ -133,7 +133,7 @@ class WholeStep:
         if marks.count(marks[0]) < len(marks):
             set_generator_states(thaw(strategy.broadcast(freeze(states)), CPU))
 
-    def _record(self, work: Work, place: StepPosition, report: Report) -> None:
+    def _record(self, work: Work, position: StepPosition, report: Report) -> None:
         strategy, peak = self._strategy, peak_memory(self._experiment.device)
         ours = [repr(report.loss), list(strategy.local_flags()), self._process.member.rank, peak]
 
@@ -144,19 +144,19 @@ class WholeStep:
         losses, flags, ranks, peaks, rows = zip(*strategy.repeatable(agree), strict=True)
         strategy.flags = {flag for theirs in flags for flag in theirs}
         if len(set(losses)) > 1:
-            self._mend_or_refuse(place.step, losses)
+            self._handle_different_losses(position.step, losses)
         if not math.isfinite(report.loss):
-            divergence.check_weights(place.step, work, report.loss, strategy.slice_runner.parameters)
+            divergence.check_weights(position.step, work, report.loss, strategy.slice_runner.parameters)
         # Each replica's rows count as its own, and the first report has the loss and all that was logged.
         others = [Report(0, rank, count, 0.0, 0.0, {}, {}) for rank, count in zip(ranks, rows, strict=True) if count]
         first = report._replace(replica=others[0].replica, rows=others[0].rows, peak_memory=max(peaks))
         strategy.batches_done.add(work.number)
-        strategy.recorder.add_batch(self._trainer, [first, *others[1:]], place)
+        strategy.recorder.add_batch(self._trainer, [first, *others[1:]], position)
         if self._is_first and self._process.is_leader and len(work.slices) > 1:
             self._describe()
         self._is_first = False
 
-    def _mend_or_refuse(self, step: int, losses: tuple[str, ...]) -> None:
+    def _handle_different_losses(self, step: int, losses: tuple[str, ...]) -> None:
         if not is_repeatable(self._experiment.device):
             return compare_replicas(self._strategy, step)
         odd = next(rank for rank, loss in enumerate(losses) if loss != losses[0])

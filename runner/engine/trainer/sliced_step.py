@@ -14,7 +14,7 @@ from runner.engine.device.randomness import own_randomness, seed_all
 from runner.engine.device.transfer import move_all, to_device
 from runner.engine.lightning import whole_batch
 from runner.engine.lightning.hooks import TRANSFER_HOOKS, overrides, takes
-from runner.engine.step.contribution import Contribution
+from runner.engine.step.slice_runner import Contribution
 from runner.engine.step.train_step import train_step
 from runner.engine.trainer.recorder import mean_loss
 from runner.engine.trainer.strategy import SlicedStrategy
@@ -23,35 +23,35 @@ from runner.internals import lightning
 from runner.seeds import Purpose, derive
 
 
-class Recording:
+class SlicedStep:
     """Only records the step. Lightning's twenty hook calls would cost more than a small model's whole step."""
 
     def __init__(self, trainer: pl.Trainer, strategy: SlicedStrategy) -> None:
         self.trainer, self.strategy, self.process = trainer, strategy, strategy.process
-        self.largest_norm = trainer.gradient_clip_val
+        self.max_norm = trainer.gradient_clip_val
         self.may_draw = not all(type(one).__module__.startswith("torch.optim.") for one in trainer.optimizers)
         """Whether code between the slices may draw from the global generators."""
 
-    def before_batch(self, work: Work, place: StepPosition) -> bool:
+    def before_batch(self, work: Work, position: StepPosition) -> bool:
         """Returns whether the epoch goes on."""
-        self._place, self._is_recorded = place, False
+        self._position, self._is_recorded = position, False
         return True
 
-    def train(self, work: Work, place: StepPosition) -> None:
-        train_step(place, work, self.strategy, self.trainer.optimizers[0], self)
+    def train(self, work: Work, position: StepPosition) -> None:
+        train_step(position, work, self.strategy, self.trainer.optimizers[0], self)
         lightning.step_schedulers(self.trainer)
 
     def after_sum(self, work: Work, total: Contribution) -> Tensor:
         self.process.at("updating the weights")
-        strategy, place = self.strategy, self._place
+        strategy, position = self.strategy, self._position
         if self.may_draw:  # The generators now hold the state of this replica's last slice.
-            seed = derive(strategy.experiment.config["seed"], Purpose.UPDATE, place.step)
-            seed_all(seed if place.begins_step else derive(seed, place.batch_idx), strategy.experiment.device)
+            seed = derive(strategy.experiment.config["seed"], Purpose.UPDATE, position.step)
+            seed_all(seed if position.begins_step else derive(seed, position.batch_idx), strategy.experiment.device)
         if self._is_recorded:  # An optimizer such as LBFGS computes a batch several times.
             return mean_loss(total.reports)
         self._is_recorded = True
         strategy.batches_done.add(work.number)
-        return strategy.recorder.add_batch(self.trainer, total.reports, place)
+        return strategy.recorder.add_batch(self.trainer, total.reports, position)
 
     def before_backward(self) -> None:
         pass
@@ -70,24 +70,24 @@ class Recording:
         pass
 
 
-class Calling(Recording):
+class SlicedStepWithHooks(SlicedStep):
     """Also calls the callbacks' and the module's hooks, in Lightning's order."""
 
     def __init__(self, trainer: pl.Trainer, strategy: SlicedStrategy) -> None:
         super().__init__(trainer, strategy)
-        self.largest_norm, self.may_draw = None, True
+        self.max_norm, self.may_draw = None, True
         self._loss: Tensor | None = None
         module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
         self._may_change_batch = takes(module, callbacks, "on_train_batch_start", 0)
         self._gives_batch = self._may_change_batch or takes(module, callbacks, "on_train_batch_end", 1)
 
-    def before_batch(self, work: Work, place: StepPosition) -> bool:
-        super().before_batch(work, place)
+    def before_batch(self, work: Work, position: StepPosition) -> bool:
+        super().before_batch(work, position)
         self._loss, self.strategy.recorder.batch_rows = None, work.rows
         self._batch = batch = self._whole(work) if self._gives_batch else work
         before = digest(batch) if self._may_change_batch else None
         lightning.begin_logging(self.trainer, batch)
-        goes_on = lightning.call_hook(self.trainer, "on_train_batch_start", batch, place.batch_idx) != -1
+        goes_on = lightning.call_hook(self.trainer, "on_train_batch_start", batch, position.batch_idx) != -1
         if before and digest(batch) != before:
             self._train_on(batch, work)
         return goes_on
@@ -110,24 +110,24 @@ class Calling(Recording):
 
     def after_sum(self, work: Work, total: Contribution) -> Tensor:
         loss = super().after_sum(work, total)
-        self._loss = to_device(loss / self._place.accumulation, self.strategy.root_device)
+        self._loss = to_device(loss / self._position.accumulation, self.strategy.root_device)
         self._reports = total.reports
         return loss
 
     def before_backward(self) -> None:
-        if self._place.begins_step and self._place.learns:
-            lightning.zero_grad(self.trainer, self._place.batch_idx, self.trainer.optimizers[0])
+        if self._position.begins_step and self._position.learns:
+            lightning.zero_grad(self.trainer, self._position.batch_idx, self.trainer.optimizers[0])
         lightning.call_hook(self.trainer, "on_before_backward", self._loss)
 
     def after_backward(self) -> None:
         lightning.call_hook(self.trainer, "on_after_backward")
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Tensor]) -> None:
-        lightning.optimizer_step(self.trainer, self._place.batch_idx, closure)
+        lightning.optimizer_step(self.trainer, self._position.batch_idx, closure)
         if self._loss is None:
             raise InputError("optimizer_step did not call its closure. Pass that to optimizer.step, or call it.")
 
     def after_batch(self, work: Work) -> None:
         outputs = {**move_all(whole_batch.joined_outputs(self._reports), self.strategy.root_device), "loss": self._loss}
-        lightning.call_hook(self.trainer, "on_train_batch_end", outputs, self._batch, self._place.batch_idx)
+        lightning.call_hook(self.trainer, "on_train_batch_end", outputs, self._batch, self._position.batch_idx)
         lightning.end_logging(self.trainer)

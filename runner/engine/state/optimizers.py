@@ -1,12 +1,17 @@
-"""The optimizers' settings, such as their learning rates."""
+"""Reading and restoring the parameter groups of optimizers."""
 
 from collections.abc import Sequence
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 
-class Rates:
-    """As they are now."""
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
+    return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+
+
+class SavedParamGroups:
+    """A copy of the optimizers' current settings, such as their learning rates."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._pairs = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
