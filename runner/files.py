@@ -39,7 +39,7 @@ RUN_FILES = (
 SWEEP_FILES = ("multirun.yaml", "sweep.csv", "means.csv", "optimization_results.yaml")
 
 
-def in_the_way(folder: Path, names: Iterable[str]) -> list[Path]:
+def conflicting_paths(folder: Path, names: Iterable[str]) -> list[Path]:
     """What keeps a run or a sweep that writes these `names` from claiming `folder`."""
     return [path for name in names for glob in (name, name + PARTIAL) for path in sorted(folder.glob(glob))]
 

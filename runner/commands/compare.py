@@ -10,8 +10,7 @@ from runner.compare.text import MAX_DETAILED_RUNS, TABLE_SUFFIXES, as_text, writ
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.files import to_json
-from runner.records.outputs import add_outputs, claimed_outputs, output_file, write_output
-from runner.records.tables import write_table
+from runner.records.outputs import add_outputs, claimed_outputs, output_file, write_output, write_table
 from runner.records.terminal.console import Console
 
 SUFFIXES = {"table": TABLE_SUFFIXES, "figure": (".svg", ".pdf", ".png")}

@@ -15,8 +15,7 @@ from runner.errors import InputError
 from runner.files import to_json
 from runner.launch.dry_run import ask_loader
 from runner.launch.supervisor import run_in_scratch
-from runner.records.checks.base_model import base_difference
-from runner.records.checks.facts import changed_files, listed
+from runner.records.checks.facts import base_difference, changed_files, listed
 from runner.records.folder import CONFIG, ENCODING, WEIGHTS, StoredRun
 from runner.records.outputs import add_outputs, claimed_outputs, write_output
 from runner.records.remote.fetching import stored_run
@@ -43,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _evaluate(job: Job, stored: StoredRun, options: Namespace) -> int:
-    _score_only(job, stored, options)
+    _make_evaluation_job(job, stored, options)
     ended = run_in_scratch(job)
     if ended.code:
         return ended.code
@@ -74,7 +73,7 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     return parser.parse_intermixed_args(arguments)
 
 
-def _score_only(job: Job, stored: StoredRun, options: Namespace) -> None:
+def _make_evaluation_job(job: Job, stored: StoredRun, options: Namespace) -> None:
     """Make `job` a run of no steps from the chosen weights, which leaves only its final evaluation."""
     weights = weights_file(stored, options.weights, WEIGHTS_CHOICES, option="--weights ")
     predictions = str(options.predictions.absolute()) if options.predictions else None

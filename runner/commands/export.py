@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from runner.errors import InputError
-from runner.files import PARTIAL, discard, in_the_way, make_folder
+from runner.files import PARTIAL, conflicting_paths, discard, make_folder
 from runner.records.outputs import output_path
 from runner.records.remote.fetching import stored_run
 from runner.records.terminal.console import Console
@@ -46,12 +46,12 @@ def _staged(out: Path) -> Iterator[Path]:
     """A folder whose files move into `out` if the block ends well. Otherwise nothing is left behind."""
     made: list[Path] = []
     try:
-        if out.exists() and (not out.is_dir() or in_the_way(out, ["*"])):
+        if out.exists() and (not out.is_dir() or conflicting_paths(out, ["*"])):
             raise InputError(f"{out} already exists, and is no empty folder. Name another, or remove it.")
         made = make_folder(out)
         with tempfile.TemporaryDirectory(PARTIAL, ".", out.absolute()) as staging:
             yield Path(staging)
-            _share_as_usual(Path(staging))
+            _apply_default_permissions(Path(staging))
             for path in list(Path(staging).iterdir()):
                 path.rename(out / path.name)
     except (OSError, SafetensorError) as error:
@@ -61,7 +61,7 @@ def _staged(out: Path) -> Iterator[Path]:
         discard(made)  # Unless they hold the export.
 
 
-def _share_as_usual(folder: Path) -> None:
+def _apply_default_permissions(folder: Path) -> None:
     """safetensors lets only their owner read its files, whatever the umask."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         (usual := Path(scratch, "file")).touch()

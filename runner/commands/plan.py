@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from runner.cli import experiment_parser
 from runner.commands.train import prepare
 from runner.config.batching import Batching
-from runner.config.composition.chosen import void_settings
+from runner.config.composition.chosen import unused_settings_error
 from runner.config.composition.compose import Composer
 from runner.errors import InputError
 from runner.launch.dry_run import ask_loader, dry_run
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     console = Console()
     with Spawner.kept() as spawner:
         facts = dry_run(job, spawner, console)
-    if refusal := void_settings(job, facts):
+    if refusal := unused_settings_error(job, facts):
         raise InputError(refusal)
     job.config |= {group: facts["config"][group] for group in ("batch", "scaling")}
     batching = Batching.of(job.config)

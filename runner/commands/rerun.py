@@ -6,10 +6,10 @@ from runner.cli import experiment_parser
 from runner.commands.train import train
 from runner.compare.reproduction import verdict
 from runner.config.composition.chosen import is_read
-from runner.config.composition.compose import Composer, completed
-from runner.config.identity import differences, experiment_settings, is_layout, key_of
+from runner.config.composition.compose import Composer
+from runner.config.identity import Changes, experiment_changes, is_layout, key_of
 from runner.config.job import Job
-from runner.config.secrets import spelt_as, stored_override
+from runner.config.secrets import stored_override
 from runner.errors import InputError
 from runner.launch.dry_run import ask_loader
 from runner.records.checks.provenance import edited
@@ -19,7 +19,7 @@ from runner.records.summary import overrides_in_force
 from runner.records.terminal.console import Console
 from runner.records.tracker import for_a_rerun
 from runner.resume import interpolations
-from runner.resume.edits import Changes, edits
+from runner.resume.edits import edits
 from runner.resume.follower import follower
 from runner.resume.stored import stored_job
 
@@ -52,7 +52,6 @@ def main(arguments: Sequence[str]) -> int:
 def _changes(stored: StoredRun, job: Job, overrides: Sequence[str]) -> Changes:
     """What the overrides do to the experiment. The config may also have been migrated, which is no change."""
     keys = [key for key in map(key_of, overrides) if not is_layout(key, job.config)]
-    earlier = completed(stored.config)
-    changes = differences(experiment_settings(earlier), experiment_settings(spelt_as(earlier, job.config)))
+    changes = experiment_changes(stored.config, job.config)
     groups, readers = {key.partition(".")[0] for key in keys}, interpolations.in_force(stored, overrides)
     return {key: pair for key, pair in changes.items() if key.partition(".")[0] in groups or is_read(key, readers)}

@@ -12,11 +12,9 @@ from runner.compare import listing
 from runner.compare.listing import ListedRun
 from runner.errors import InputError
 from runner.files import to_json
-from runner.records.finding import runs_below
-from runner.records.folder import CONFIG, SUMMARY
-from runner.records.outputs import add_outputs, claimed_outputs, write_output
+from runner.records.folder import CONFIG, SUMMARY, runs_below
+from runner.records.outputs import add_outputs, claimed_outputs, write_output, write_table
 from runner.records.remote.fetching import fetched
-from runner.records.tables import write_table
 from runner.records.terminal.console import Console
 from runner.text import counted, table
 

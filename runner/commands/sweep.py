@@ -19,7 +19,7 @@ from runner.config.composition.compose import Composer, opened, overrides_of
 from runner.config.composition.explain import explained, reworded
 from runner.config.composition.placement import is_first_task
 from runner.errors import InputError
-from runner.files import SWEEP_FILES, discard, in_the_way, ours, remove, replacing
+from runner.files import SWEEP_FILES, conflicting_paths, discard, ours, remove, replacing
 from runner.internals.hydra import Callbacks
 from runner.launch.interruption import Interruption
 from runner.launch.local.spawner import Spawner
@@ -117,12 +117,12 @@ def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
             yield
         return
     record = folder / "multirun.yaml"
-    if not (record.exists() or leaderboard.has_table(folder)) and (found := in_the_way(folder, SWEEP_FILES)):
+    if not (record.exists() or leaderboard.has_table(folder)) and (found := conflicting_paths(folder, SWEEP_FILES)):
         raise InputError(f"{found[0]} is no sweep's file, and would be replaced. Set hydra.sweep.dir to a new folder.")
     earlier = record.read_bytes() if record.is_file() else None
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
 
-    def leave_no_trace() -> None:
+    def undo() -> None:
         with suppress(OSError):
             if earlier is None:
                 remove([record])
@@ -135,10 +135,10 @@ def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
         yield
     except Exception:
         if not any(entry.ended for entry in sweep.entries):
-            leave_no_trace()
+            undo()
         raise
     if not sweep.entries:  # It was stopped while its first jobs were checked.
-        leave_no_trace()
+        undo()
     send(folder, SWEEP_FILES)
 
 

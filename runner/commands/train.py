@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
         raise InputError("--experimental-rerun is not supported. Give the run's overrides again.")
     folders = [folder for folder in (options.config_path, options.config_dir) if folder]
     composer = Composer(folders, options.config_name, ask_loader)
-    if _inform(composer, parser, options):
+    if _show_information(composer, parser, options):
         return 0
     if options.multirun or "hydra.mode=MULTIRUN" in options.overrides:
         return sweep.run(composer, options.overrides)
@@ -88,7 +88,7 @@ def _asks_for_a_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
     return composer.hydra.get_mode(composer.config_name, opened(overrides)) == RunMode.MULTIRUN
 
 
-def _inform(composer: Composer, parser: ArgumentParser, options: Namespace) -> bool:
+def _show_information(composer: Composer, parser: ArgumentParser, options: Namespace) -> bool:
     """Serve the flags that show something in place of running. Returns whether one was given."""
     hydra, name = composer.hydra, composer.config_name
     overrides = opened(options.overrides)

@@ -14,7 +14,7 @@ from runner.text import counted, first_few
 def answer(results: Results) -> list[str]:
     """The first sentence names the winner."""
     metric = results.criterion.metric
-    rows, inert = results.scored, inert_keys(results)
+    rows, inert = results.scored, keys_without_effect(results)
     if not rows:
         return [f"No run has finished with a {metric}.", *_left_out(results)]
     ties = grouped(rows, lambda row: row.outcome)
@@ -25,12 +25,12 @@ def answer(results: Results) -> list[str]:
     if len(ties) == 1 and len(rows) == len(results.settings):
         subject = "All settings gave the same weights, with" if len(rows) > 1 else "The runs have"
         return [f"{subject} {score}.", *_speed(results), *_left_out(results)]
-    is_level = len(ties) > 1 and _is_level(results, leader, ties[1][0])
-    sentences, rivals = [f"{name} {'shares the lead' if is_level else 'is best'}, with {score}."], []
+    is_tied = len(ties) > 1 and _is_tied(results, leader, ties[1][0])
+    sentences, rivals = [f"{name} {'shares the lead' if is_tied else 'is best'}, with {score}."], []
     for key in results.keys:
         if key in inert:
             sentences.append(_no_difference(key, rows, ties))
-        for ahead, behind in _telling_pairs(results, key, rows):
+        for ahead, behind in _pairs_to_report(results, key, rows):
             rivals.append({ahead.outcome, behind.outcome})
             lead = f"{key}={ahead.labels[key]} {_lead(results, ahead, behind, behind.labels[key])}."
             sentences.append(_within(ahead.labels | dict.fromkeys([key, *inert], ""), lead))
@@ -47,10 +47,10 @@ def tie_name(rows: list[Row], inert: Sequence[str]) -> str:
     return name_of(shared) or first_few([row.name for row in rows], 2)
 
 
-def inert_keys(results: Results) -> list[str]:
+def keys_without_effect(results: Results) -> list[str]:
     """The swept keys that made no difference to the weights."""
     ties = grouped(results.scored, lambda row: row.outcome)
-    return [key for key in results.keys if _is_inert(key, results.scored, ties)]
+    return [key for key in results.keys if _has_no_effect(key, results.scored, ties)]
 
 
 def mean_and_spread(metric: Config | None) -> str:
@@ -71,7 +71,7 @@ def _neighbours(key: str, rows: list[Row]) -> list[list[Row]]:
     return grouped(having, lambda row: tuple(value for other, value in row.labels.items() if other != key))
 
 
-def _is_inert(key: str, rows: list[Row], ties: list[list[Row]]) -> bool:
+def _has_no_effect(key: str, rows: list[Row], ties: list[list[Row]]) -> bool:
     """Whether all of its values give each outcome, but those that take a key of one value's own, as async does."""
     values = {row.labels[key] for row in rows} - {""}
     blanks = {row: list(row.labels.values()).count("") for row in rows if row.labels[key]}
@@ -95,7 +95,7 @@ def _pairs(key: str, rows: list[Row]) -> Iterator[tuple[Row, Row]]:
     return ((best, row) for best, *others in _neighbours(key, rows) for row in others if row.outcome != best.outcome)
 
 
-def _telling_pairs(results: Results, key: str, rows: list[Row]) -> list[tuple[Row, Row]]:
+def _pairs_to_report(results: Results, key: str, rows: list[Row]) -> list[tuple[Row, Row]]:
     """The best pair. If noise could explain its margin, also one with the same two values, or leader, where not."""
     pairs = list(_pairs(key, rows))
     alike = [pair for pair in pairs if {row.labels[key] for row in pair} == {row.labels[key] for row in pairs[0]}]
@@ -104,13 +104,13 @@ def _telling_pairs(results: Results, key: str, rows: list[Row]) -> list[tuple[Ro
     return list(dict.fromkeys([*alike[:1], *clear[:1]]))
 
 
-def _is_level(results: Results, ahead: Row, behind: Row) -> bool:
+def _is_tied(results: Results, ahead: Row, behind: Row) -> bool:
     scores = (results.score(row)["mean"] for row in (ahead, behind))
     return ahead.failed_share == behind.failed_share and math.isclose(*scores)
 
 
 def _lead(results: Results, ahead: Row, behind: Row, name: str) -> str:
-    if _is_level(results, ahead, behind):
+    if _is_tied(results, ahead, behind):
         return f"is level with {name}"
     if behind.failed_share > ahead.failed_share:
         return f"leads {name}, of whose {counted(len(behind.runs), 'run')} {behind.failed} failed"

@@ -10,7 +10,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from runner.compare.answer import inert_keys, tie_name
+from runner.compare.answer import keys_without_effect, tie_name
 from runner.compare.experiments import grouped
 from runner.compare.results import Results, Row
 from runner.compare.runs import ComparedRun, meaning
@@ -61,7 +61,7 @@ def default_view(results: Results) -> tuple[str, str]:
 def curves(results: Results, metric: str, axis: str) -> Chart:
     """The best settings' mean curves. Those with the same weights share one, unless it is by time."""
     ties = grouped(results.settings, lambda row: row if axis == "seconds" else row.outcome)
-    inert, best = [] if axis == "seconds" else inert_keys(results), ties[: len(COLOURS)]
+    inert, best = [] if axis == "seconds" else keys_without_effect(results), ties[: len(COLOURS)]
     lines = [_mean_curve(tie_name(tie, inert), tie[0].counted or tie[0].runs, metric, axis) for tie in best]
     return Chart(AXES[axis], metric, [line for line in lines if line], _note(len(ties)))
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from runner.compare.runs import ComparedRun
-from runner.config.comparable import BASE_HASH
-from runner.config.identity import ABSENT, ADDED, is_layout
+from runner.config.identity import ABSENT, BASE_HASH, is_layout
 from runner.contracts import Config
+from runner.migrations.settings import ADDED
 
 Group = list[ComparedRun]
 Item = TypeVar("Item")

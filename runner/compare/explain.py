@@ -23,7 +23,7 @@ class Cause(NamedTuple):
 
 def difference(reference: ComparedRun, run: ComparedRun) -> Config:
     """One entry of an experiment's `differences`. It is `pinned` if the step before the first that differs agrees."""
-    step, key, agreed = _parting(reference, run)
+    step, key, agreed = _first_difference(reference, run)
     both_finished = reference.finished and run.finished
     pinned = step is not None and step == (agreed or 0) + 1
     if step is not None:
@@ -60,7 +60,7 @@ def unfinished(run: ComparedRun) -> str:
     return text + (f" of {total}" if total else "") + (f": {error.splitlines()[0]}" if error else ".")
 
 
-def _parting(ours: ComparedRun, theirs: ComparedRun) -> tuple[int | None, str, int | None]:
+def _first_difference(ours: ComparedRun, theirs: ComparedRun) -> tuple[int | None, str, int | None]:
     """The first step that differs, the value that shows it, and the last step before it that agrees."""
     agreed = None
     for step in sorted(ours.records.keys() & theirs.records.keys()):
@@ -85,7 +85,7 @@ def _causes(reference: ComparedRun, run: ComparedRun) -> Iterator[Cause]:
             yield Cause("staleness", f"{one.name} applied stale gradients: {age}.")
         if rows := one.summary.get("dropped_rows"):
             yield Cause("dropped_slices", f"{one.name} dropped slices that came late, {rows:,} rows in all.")
-    yield from _other_surroundings(pair)
+    yield from _environment_differences(pair)
     if len(set(compiled := [one.written.get("trainer.compile") or False for one in pair])) > 1:
         yield Cause("compile", f"trainer.compile is {_contrast(compiled, pair)}.")
     for one in pair:
@@ -94,7 +94,7 @@ def _causes(reference: ComparedRun, run: ComparedRun) -> Iterator[Cause]:
                 yield Cause("inexact", f"{one.name} is not exact: {reason}.")
 
 
-def _other_surroundings(pair: Sequence[ComparedRun]) -> Iterator[Cause]:
+def _environment_differences(pair: Sequence[ComparedRun]) -> Iterator[Cause]:
     """Differences in hardware, libraries and code, where both runs recorded them."""
 
     def differing(section: str, key: str) -> list[Any] | None:

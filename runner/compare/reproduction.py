@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from runner.compare.explain import difference
 from runner.compare.runs import ComparedRun, load
-from runner.records.checks.base_model import base_difference
-from runner.records.checks.facts import data_difference
-from runner.resume.edits import Changes
-from runner.text import shown
+from runner.config.identity import Changes, change_lines
+from runner.records.checks.facts import base_difference, data_difference
 
 
 class Verdict(NamedTuple):
@@ -22,7 +20,7 @@ def verdict(stored: str | Path, repeated: str | Path, changes: Changes) -> Verdi
     first, again = load([stored, repeated])
     first.name, again.name = "the stored run", "the new run"
     ours, theirs = again.summary["fingerprint"], first.summary["fingerprint"]
-    inputs = [f"Other setting: {key} was {shown(old)}, and is {shown(new)}." for key, (old, new) in changes.items()]
+    inputs = [f"Other setting: {line}." for line in change_lines(changes)]
     inputs += _other_inputs(first, again)
     if first.finished and ours == theirs:
         return Verdict(_listed(f"Reproduced: both runs have the fingerprint {ours}.", inputs), False)

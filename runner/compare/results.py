@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from runner.compare.experiments import fill_gaps, grouped
 from runner.compare.runs import ComparedRun
 from runner.compare.settings import Setting, metric_names, settings_of, spread
-from runner.config.comparable import ARITHMETIC_KEYS, REPEATS
-from runner.config.identity import is_layout
+from runner.config.identity import ARITHMETIC_KEYS, REPEATS, is_layout
 from runner.contracts import Config
 from runner.errors import InputError, suggest
 

@@ -8,12 +8,10 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from runner.config.comparable import resolved_experiment
-from runner.config.identity import flattened, key_of
+from runner.config.identity import flattened, key_of, resolved_experiment
 from runner.contracts import Config
 from runner.errors import InputError
-from runner.records.finding import runs_below
-from runner.records.folder import CONFIG, METRICS, SUMMARY, StoredRun
+from runner.records.folder import CONFIG, METRICS, SUMMARY, StoredRun, runs_below
 from runner.records.metrics import damage, lines
 from runner.records.remote.fetching import fetched
 from runner.records.summary import overrides_in_force

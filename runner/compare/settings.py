@@ -7,13 +7,12 @@ from statistics import fmean, stdev
 
 from runner.compare.experiments import Group, differing, frozen, grouped, layout
 from runner.compare.runs import ComparedRun, meaning
-from runner.config.comparable import ARITHMETIC_KEYS, REPEATS, names_a_setting
-from runner.config.identity import LENGTH
+from runner.config.identity import ARITHMETIC_KEYS, LENGTH, REPEATS, is_setting_key
 from runner.contracts import Config
 from runner.records.checks.facts import differing_sources
 from runner.text import shown
 
-FOLLOW_THE_ROWS = ("scheduler.total_steps", "scaling.warmup_steps")
+DEPEND_ON_ROW_COUNT = ("scheduler.total_steps", "scaling.warmup_steps")
 
 
 @dataclass(eq=False)
@@ -39,7 +38,7 @@ def settings_of(runs: Sequence[ComparedRun]) -> list[Setting]:
     """Where what was typed does not tell two settings apart, the keys that do are added to all labels."""
     fullest_first = sorted(runs, key=lambda run: -len(run.typed.values))
     typed = {key: None for run in fullest_first for key in run.typed.values}
-    keys = [key for key in filter(names_a_setting, typed) if _varies(key, runs)]
+    keys = [key for key in filter(is_setting_key, typed) if _varies(key, runs)]
     found: list[tuple[Group, Config]] = []
     more: Config = {}
     for alike in grouped(runs, lambda run: tuple(meaning(run.typed[key]) for key in keys)):
@@ -77,7 +76,7 @@ def _split(alike: Group) -> list[tuple[Group, Config]]:
     }
 
     def values(run: ComparedRun, same_rows: bool) -> Config:
-        found = run.settings if same_rows else _whatever_the_rows(run)
+        found = run.settings if same_rows else _settings_apart_from_rows(run)
         found = found | layout(run) | {key: run.written.get(key) for key in (*ARITHMETIC_KEYS, "trainer.accelerator")}
         return {key: value for key, value in found.items() if key not in repeated} | code[run]
 
@@ -103,11 +102,11 @@ def _repeated_keys(runs: Group) -> set[str]:
     return found
 
 
-def _whatever_the_rows(run: ComparedRun) -> Config:
+def _settings_apart_from_rows(run: ComparedRun) -> Config:
     """Each fold has rows of its own, and so its own hashes and steps. The written paths and length stand for those."""
     written = {key: value for key, value in run.written.items() if key in LENGTH or key.startswith("data.")}
     hashes = [key for key in run.settings if key.startswith("data.") and key.endswith(" (hash)")]
-    return run.settings | dict.fromkeys([*FOLLOW_THE_ROWS, *hashes]) | written
+    return run.settings | dict.fromkeys([*DEPEND_ON_ROW_COUNT, *hashes]) | written
 
 
 def _has_changed_rows(runs: Group) -> bool:
@@ -133,7 +132,7 @@ def families(runs: Sequence[ComparedRun], over: str) -> list[Config]:
     key, found = REPEATS[over], []
 
     def family_of(run: ComparedRun) -> tuple[object, object]:
-        settings = run.settings if over == "seeds" else _whatever_the_rows(run)
+        settings = run.settings if over == "seeds" else _settings_apart_from_rows(run)
         # Where a run is not exact its layout shapes the result, so it is no mere repeat of the others.
         inexact = None if run.summary.get("exact") else (frozen(layout(run)), str(run.summary.get("inexact_because")))
         return frozen(settings | {key: None}), inexact

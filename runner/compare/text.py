@@ -10,11 +10,10 @@ from runner.compare.comparison import run_table
 from runner.compare.experiments import grouped
 from runner.compare.results import Results
 from runner.compare.settings import name_of, shared_labels
-from runner.config.comparable import REPEATS
+from runner.config.identity import REPEATS
 from runner.contracts import Config
 from runner.records.checks.facts import listed
-from runner.records.outputs import write_output
-from runner.records.tables import write_table
+from runner.records.outputs import write_output, write_table
 from runner.text import counted, first_few, shown, table
 
 Table = list[list[str]]

@@ -47,7 +47,7 @@ class Plugin:
 def installed() -> list[Plugin]:
     """By the name of the distribution, so that the order is the same on every host."""
     found: dict[str, list[Plugin]] = {}
-    for path in _declaring():
+    for path in _declaring_folders():
         from importlib.metadata import PathDistribution
 
         distribution = PathDistribution(path)
@@ -85,7 +85,7 @@ def check_source(config: str, user: Sequence[Path], plugins: Sequence[Plugin], b
     return None
 
 
-def _declaring() -> Iterator[Path]:
+def _declaring_folders() -> Iterator[Path]:
     """The metadata folders that mention our group. `entry_points()` would parse those of every distribution."""
     for entry in sys.path:
         with suppress(OSError):

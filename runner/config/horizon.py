@@ -8,7 +8,7 @@ from runner.text import shown_path
 HORIZONS = ("total_steps", "T_max")
 
 
-def refusal_to_lengthen(job: Job, facts: Config) -> str | None:
+def lengthening_error(job: Job, facts: Config) -> str | None:
     """`facts` are those of the loaded experiment. A cosine with a floor goes on there, as its config says."""
     before, now = (job.earlier or {}).get("total_steps"), facts["total_steps"]
     if before is None or now <= before:

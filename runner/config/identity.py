@@ -1,5 +1,6 @@
 """Which settings make the experiment, and which only say where and how it runs."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -7,12 +8,16 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from runner.config.batching import Batching
+from runner.config.batching import Batching, with_defaults
 from runner.config.schema import DataSchema
+from runner.config.secrets import with_spelling_of
 from runner.config.validate import GROUPS, schema_of, schemas, validated_group
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.files import to_json
+from runner.migrations.runs import keep_earlier_hash, upgraded_settings
+from runner.migrations.settings import ADDED, counts_as_absent
+from runner.text import shown
 
 LAYOUT_GROUPS = ("strategy", "cluster", "logger")
 LAYOUT_KEYS = (
@@ -42,88 +47,30 @@ TEMPLATE_PLACES = re.compile(r"paths\..+|data\.data_dir|callbacks\.[^.]+\.dirpat
 LENGTH = ("trainer.max_steps", "trainer.max_epochs")
 VALIDATION_TIMES = ("trainer.validate_every_n_steps", "trainer.val_check_interval", "trainer.check_val_every_n_epoch")
 ABSENT = "(not set)"
-# Settings that the first release lacked, each with the value that does what it did. At that value one counts as absent,
-# so that it changes neither the identity of a stored run nor its resume.
-ADDED: Config = {
-    "trainer.matmul_precision": "highest",
-    "trainer.channels_last": False,
-    "trainer.sync_batchnorm": False,
-    "batch.slicing": "step",
-    "batch.collate": "slices",
-    "trainer.min_epochs": None,
-    "trainer.max_time": None,
-    "trainer.accumulate_grad_batches": 1,
-    "trainer.limit_train_batches": None,
-    "trainer.limit_val_batches": None,
-    "trainer.limit_test_batches": None,
-    "trainer.num_sanity_val_steps": 0,
-    "trainer.gradient_clip_algorithm": "norm",
-    "trainer.check_val_every_n_epoch": 1,
-    "trainer.val_check_interval": None,
-    "task.monitor_mode": None,
-    "optimizer.fused": None,
-    "data._recursive_": False,
-    "data.labels": None,
-    "data.target": None,
-    "data.transform": None,
-    "data.folds": None,
-    "data.fold": None,
-    "data.group": None,
-    "data.sheet": None,
-    "data.numeric": [],
-    "model.balancing_loss": False,
-    "model.lora.r": 0,
-    "model.lora.alpha": 8,
-    "model.lora.dropout": 0.0,
-    "model.lora.target_modules": None,
-}
+
+Changes = dict[str, tuple[Any, Any]]
+"""The old and the new value of each setting that differs, by dotted key."""
+# The same experiment can give other bits under these, which is how a comparison explains a difference.
+ARITHMETIC_KEYS = ("parity", "trainer.threads", "trainer.compile")
+BASE_HASH = "model (hash)"
+REPEATS = {"seeds": "seed", "folds": "data.fold"}
+RESOLVED_AWAY = ("scaling._target_", "scaling.factor", "sharding.", "trainer.max_epochs")
+# Only through a callback can these reach the weights.
+EVALUATION_KEYS = ("task.metrics.", "task.monitor", "batch.eval_rows", "debug.eval_slices", *VALIDATION_TIMES)
+
+
+def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in nested dicts, with its dotted key. `key` is that of `node` itself."""
+    if isinstance(node, dict):
+        for name, value in node.items():
+            yield from leaves(value, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, node
 
 
 def flattened(config: Config) -> Config:
-    def leaves(node: Config, prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, value in node.items():
-            if isinstance(value, dict):
-                yield from leaves(value, f"{prefix}{key}.")
-            else:
-                yield f"{prefix}{key}", value
-
-    settings = dict(leaves(config, ""))
-
-    def is_absent(key: str) -> bool:
-        # A user's own model or data may always have had a setting of the same name.
-        group = key.partition(".")[0]
-        is_users = group in ("model", "data") and not str(settings.get(f"{group}._target_")).startswith("runner.")
-        return key in ADDED and settings[key] == ADDED[key] and not is_users
-
-    return {key: value for key, value in settings.items() if not is_absent(key)}
-
-
-def as_released(prefix: str, defaults: Config) -> Config:
-    """The defaults for a config that lacks them. Today's default of an added setting may do something new."""
-    return {
-        key: as_released(f"{prefix}{key}.", value) if isinstance(value, dict) else ADDED.get(f"{prefix}{key}", value)
-        for key, value in defaults.items()
-    }
-
-
-def steps_overrule_epochs(summary: Config, trainer: Any) -> bool:
-    """Until release 0.3, a run that had trainer.max_steps ignored trainer.max_epochs."""
-    return "ends_at_first_limit" not in summary and isinstance(trainer, dict) and trainer.get("max_steps") is not None
-
-
-def stored_monitor(summary: Config, config: Config) -> Config | None:
-    """A run keeps its monitor and direction. Until release 0.3, ReduceLROnPlateau was fed val/loss at each epoch."""
-    if "monitor" not in summary:  # It ended before its model was built.
-        return {"name": config["task"]["monitor"]} if "task.monitor" in map(key_of, summary["overrides"]) else None
-    feeds_loss = "ends_at_first_limit" not in summary and "Plateau" in config["scheduler"]["_target_"]
-    return dict(summary["monitor"]) | ({"plateau_reads_loss": True} if feeds_loss else {})
-
-
-def add_slicing(summary: Config, config: Any) -> None:
-    """Until release 0.3 there was no batch.slicing. A step was sliced whole, or else ran as virtual ranks."""
-    if "trainer" in config and "batch" in config and "slicing" not in config["batch"]:
-        config["trainer"].pop("virtual_ranks", None)
-        config["batch"]["slicing"] = "networks" if summary.get("virtual_ranks") else "step"
+    settings = dict(leaves(config))
+    return {key: value for key, value in settings.items() if not counts_as_absent(key, settings)}
 
 
 def is_layout(key: str, config: Config) -> bool:
@@ -175,10 +122,14 @@ def fixed_settings(config: Config) -> Config:
     return {key: value for key, value in settings.items() if key not in LENGTH}
 
 
-def changed_settings(fixed: Config, config: Config, summary: Config) -> dict[str, tuple[Any, Any]]:
+def experiment_changes(earlier: Config, config: Config) -> Changes:
+    """How `config` differs from `earlier` as an experiment. A variable's reference and its text count as equal."""
+    return differences(experiment_settings(earlier), experiment_settings(with_spelling_of(earlier, config)))
+
+
+def changed_settings(fixed: Config, config: Config, summary: Config) -> Changes:
     """Against `fixed_settings` as they were stored. A plugin may since have declared one of them layout."""
-    fixed = {"batch.slicing": "networks", **fixed} if summary.get("virtual_ranks") else fixed
-    kept = {key: value for key, value in fixed.items() if not is_layout(key, config)}
+    kept = {key: value for key, value in upgraded_settings(fixed, summary).items() if not is_layout(key, config)}
     return differences(kept, fixed_settings(config))
 
 
@@ -193,7 +144,7 @@ def with_own_places(config: Config, own: Config) -> Config:
     return {**config, "data": data}
 
 
-def differences(ours: Config, theirs: Config) -> dict[str, tuple[Any, Any]]:
+def differences(ours: Config, theirs: Config) -> Changes:
     """For flat settings. Where a group's `_target_` differs, its other keys are beside the point and are left out."""
     found = {
         key: (ours.get(key, ADDED.get(key, ABSENT)), theirs.get(key, ADDED.get(key, ABSENT)))
@@ -202,3 +153,50 @@ def differences(ours: Config, theirs: Config) -> dict[str, tuple[Any, Any]]:
     }
     replaced = tuple(key.removesuffix("_target_") for key in found if key.endswith("._target_"))
     return {key: pair for key, pair in found.items() if key.endswith("._target_") or not key.startswith(replaced)}
+
+
+def change_lines(changes: Changes, verb: str = "is") -> list[str]:
+    """One phrase for each change, such as "seed was 0, and is 1"."""
+    return [f"{key} was {shown(old)}, and {verb} {shown(new)}" for key, (old, new) in changes.items()]
+
+
+def is_setting_key(key: str) -> bool:
+    """Not so a key by which a setting's runs differ, or one that says where a run is recorded."""
+    return key not in REPEATS.values() and not re.match(r"(hydra|logger|resume)\b|resume_", key)
+
+
+def resolved_experiment(config: Config, summary: Config) -> Config:
+    """By dotted key. The batch and the learning rate are those after scaling, and the data is known by its hashes."""
+    exact = with_defaults({**config, "parity": "exact"})
+    ignored = (*ARITHMETIC_KEYS, *RESOLVED_AWAY, *(() if config["callbacks"] else EVALUATION_KEYS))
+    settings = {
+        key: value for key, value in flattened(exact).items() if not (is_layout(key, config) or key.startswith(ignored))
+    }
+    size, slices, lr = summary["global_batch"], summary["slices"], summary["lr"]
+    if config["batch"]["slices"] is None:
+        # Under parity=fast the slices follow the layout unless set, so count those that parity=exact would take.
+        slices = exact["batch"]["slices"] * max(1, size // config["batch"]["size"])
+    # A warm-up leads from the written rate to the scaled one, so it does nothing if they are equal.
+    warmup_steps = 0 if lr == config["optimizer"]["lr"] else config["scaling"].get("warmup_steps", 0)
+    settings |= {"batch.size": size, "batch.slices": slices, "optimizer.lr": float(lr)}
+    settings["scaling.warmup_steps"] = warmup_steps
+    for key in ("batch.slicing", "batch.collate"):
+        if settings.get(key) == "auto":  # The run ended before it chose.
+            del settings[key]
+    settings["sharding"] = summary.get("plan")
+    settings["trainer.max_steps"] = summary.get("total_steps")
+    keep_earlier_hash(settings, summary)
+    settings["init_from"] = summary.get("init_fingerprint")
+    if base := summary.get("base_model"):
+        settings[BASE_HASH] = base["hash"]
+    settings |= {f"${name} (hash)": checksum for name, checksum in summary.get("variables", {}).items()}
+    return settings | {f"data.{name} (hash)": split["hash"] for name, split in summary.get("data", {}).items()}
+
+
+def experiment_hash(config: Config, summary: Config, as_first_release: bool = False) -> str:
+    settings = resolved_experiment(config, summary)
+    settings.pop(BASE_HASH, None)  # Release 0.1 recorded none, and its runs keep their hashes.
+    if as_first_release:  # Release 0.1 counted these as part of the experiment.
+        settings |= {key: value for key, value in flattened(config).items() if is_template_place(key, config)}
+    text = json.dumps(settings, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

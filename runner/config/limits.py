@@ -19,7 +19,7 @@ MAX_SAMPLES = 100
 MAX_THREADS = MAX_LOADER_WORKERS = MAX_SERVERS = 1024
 MAX_LAYERS = 10_000
 MAX_WIDTH = 10_000_000
-LONGEST_TIMEOUT = 1e9  # 31 years. A longer one is cut to this, since the system's clocks cannot count it.
+MAX_TIMEOUT = 1e9  # 31 years. A longer one is cut to this, since the system's clocks cannot count it.
 
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 

@@ -124,7 +124,7 @@ class Trainer(Schema):
     checkpoint_every_n_steps: Count | None
     keep_checkpoints: Annotated[Count | Literal["all"], _should_be("a whole number from 1, or all")]
     max_restarts: Natural
-    timeout: Annotated[Positive, AfterValidator(lambda seconds: min(seconds, limits.LONGEST_TIMEOUT))]
+    timeout: Annotated[Positive, AfterValidator(lambda seconds: min(seconds, limits.MAX_TIMEOUT))]
 
 
 class Debug(Schema):

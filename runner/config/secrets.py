@@ -85,12 +85,12 @@ def revealed(value: Any, key: str | None = None) -> Any:
     return map_text(partial(REFERENCE.sub, lambda found: known.get(found[1], found[0])), value) if known else value
 
 
-def spelt_as(model: Any, value: Any) -> Any:
+def with_spelling_of(model: Any, value: Any) -> Any:
     """`value`, with the text of `model` wherever the two differ only in what is a reference."""
     if isinstance(model, dict) and isinstance(value, dict):
-        return {key: spelt_as(model.get(key), item) for key, item in value.items()}
+        return {key: with_spelling_of(model.get(key), item) for key, item in value.items()}
     if isinstance(model, list) and isinstance(value, list) and len(model) == len(value):
-        return list(map(spelt_as, model, value))
+        return list(map(with_spelling_of, model, value))
     is_same = isinstance(model, str) and (model == value or revealed(model) == revealed(value))
     return model if is_same else value
 

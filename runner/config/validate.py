@@ -95,7 +95,9 @@ def _checked_group(group: str, node: Any, faults: list[str]) -> Config:
 def _checked(schema: type[Schema], values: Config, prefix: str, faults: list[str]) -> Config:
     values = _with_typed_variables(schema, values) if secrets.names_in(values) else values
     try:
-        return secrets.spelt_as(values, schema.model_validate(secrets.revealed(values)).model_dump(exclude_unset=True))
+        return secrets.with_spelling_of(
+            values, schema.model_validate(secrets.revealed(values)).model_dump(exclude_unset=True)
+        )
     except ValidationError as error:
         faults.extend(map(secrets.concealed, _describe(schema, error, values, prefix)))
         return {}

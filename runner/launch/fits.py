@@ -13,7 +13,7 @@ from runner.errors import InputError
 from runner.records.folder import END_OF_FIT, SUMMARY, WEIGHTS, StoredRun, read_summary
 from runner.records.remote.fetching import fetch
 from runner.records.run import Ended, Run
-from runner.resume.changes import carry_on, is_complete
+from runner.resume.changes import continue_run, is_complete
 
 
 class Fits:
@@ -68,7 +68,7 @@ class Fits:
         job = replace(self._given, config=with_defaults(config), folder=str(folder), unset=unset, earlier=None)
         job.folder_is_default &= fit == 1
         if fit > 1 and (folder / SUMMARY).exists():
-            carry_on(job, StoredRun(folder, str(folder)))
+            continue_run(job, StoredRun(folder, str(folder)))
         return job
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 import yaml
 from filelock import SoftFileLease, Timeout
 
-from runner.config.identity import add_slicing, steps_overrule_epochs
 from runner.contracts import Config
 from runner.errors import InputError, first_line
 from runner.files import (
@@ -24,14 +23,15 @@ from runner.files import (
     RUN_FILES,
     STEP,
     append,
+    conflicting_paths,
     discard,
-    in_the_way,
     make_folder,
     ours,
     remove,
     to_json,
     write_text,
 )
+from runner.migrations.runs import upgraded_config
 from runner.text import first_few, url_of
 
 FORMAT = 2
@@ -54,7 +54,7 @@ NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 LEASE_SECONDS = 15.0
 STEP_FILES = f"{CHECKPOINTS}/step-{STEP}.ckpt"
 # The newest checkpoint, and one in case that is damaged.
-FALLBACKS = 2
+MIN_CHECKPOINTS = 2
 # Every release has written these.
 SUMMARY_KEYS = ("format", "status", "id", "steps", "overrides", "choices", "working_folder")
 CONFIG_KEYS = (
@@ -90,10 +90,7 @@ class StoredRun:
                 fault = f"has no {SUMMARY}" if self.path.is_dir() else "is a file"
             raise InputError(f"{argument} is no run folder: it {fault}. Name the folder that a run printed.")
         self.summary = self._read(SUMMARY, read_summary, SUMMARY_KEYS)
-        self.config = self._read(CONFIG, read_config, CONFIG_KEYS)
-        if steps_overrule_epochs(self.summary, self.config.get("trainer")):
-            self.config["trainer"]["max_epochs"] = None
-        add_slicing(self.summary, self.config)
+        self.config = upgraded_config(self._read(CONFIG, read_config, CONFIG_KEYS), self.summary)
 
     def _read(self, name: str, read: Callable[[Path], Config], keys: Sequence[str]) -> Config:
         try:
@@ -211,7 +208,7 @@ class RunFolder:
             )
 
     def _present(self, globs: Collection[str]) -> list[str]:
-        return [str(path.relative_to(self.path)) for path in in_the_way(self.path, globs)]
+        return [str(path.relative_to(self.path)) for path in conflicting_paths(self.path, globs)]
 
     def _was_opened_before(self) -> bool:
         return self.path / LOCK not in self._made
@@ -325,3 +322,24 @@ def _flock(descriptor: int) -> bool:
             return False
         raise
     return True
+
+
+def runs_below(top: Path, unreadable: Callable[[OSError], None]) -> Iterator[Path]:
+    """`top` itself if it is a run. Links are followed, and no folder is entered twice."""
+    seen = set()
+    for folder, children, files in os.walk(top, onerror=unreadable, followlinks=True):
+        place = os.stat(folder)
+        is_new = (place.st_dev, place.st_ino) not in seen
+        seen.add((place.st_dev, place.st_ino))
+        is_run = SUMMARY in files and CONFIG in files
+        if is_new and is_run:
+            yield Path(folder)
+        # A virtual environment has many folders and no runs.
+        entered = children if is_new and "pyvenv.cfg" not in files else []
+        entered = [name for name in entered if name.startswith("fit-")] if is_run else entered  # A script's later fits.
+        children[:] = sorted((name for name in entered if not name.startswith(".")), key=_in_order)
+
+
+def _in_order(name: str) -> str:
+    """A sweep numbers its jobs, and job 10 comes after job 9."""
+    return name.zfill(12) if name.isdigit() else name

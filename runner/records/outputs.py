@@ -1,16 +1,20 @@
 """Files that the user names for a command to write."""
 
+import csv
+import io
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from runner.config.places import local_path
 from runner.errors import InputError
-from runner.files import claimed_output, is_ours, replacing, to_bytes
+from runner.files import claimed_output, is_ours, replacing, to_bytes, to_json
 from runner.records.folder import CHECKPOINTS
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def output_path(typed: str) -> Path:
@@ -68,3 +72,29 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
 def write_output(path: Path, text: str) -> None:
     with output_file(path) as file:
         file.write(to_bytes(text))
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """The suffix decides the format: .jsonl, .tsv, and CSV for any other."""
+    with output_file(path) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        if path.suffix == ".jsonl":
+            text.writelines(to_json(dict(zip(header, row, strict=True))) for row in rows)
+        else:
+            writer = csv.writer(text, lineterminator="\n", delimiter="\t" if path.suffix == ".tsv" else ",")
+            writer.writerow(map(_cell, header))
+            writer.writerows(map(_cell, row) for row in rows)
+        text.detach()  # This flushes, and leaves the file open.
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula. A leading apostrophe makes it text."""
+    if isinstance(value, list | dict):
+        value = to_json(value).strip()
+    if not isinstance(value, str) or not value.lstrip(" ").startswith(FORMULA_STARTS):
+        return value
+    try:
+        float(value)  # Such as the label -1, which is no formula.
+    except ValueError:
+        return f"'{value}"
+    return value

@@ -9,28 +9,21 @@ from dataclasses import dataclass, field
 
 from runner.comm import Message
 from runner.config.batching import Batching
-from runner.config.comparable import experiment_hash
-from runner.config.composition.chosen import void_settings
-from runner.config.horizon import refusal_to_lengthen
-from runner.config.identity import fixed_settings
+from runner.config.composition.chosen import unused_settings_error
+from runner.config.horizon import lengthening_error
+from runner.config.identity import experiment_hash, fixed_settings
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.errors import RunError, unwritable
+from runner.migrations.runs import has_corrected_test_split, resume_virtual_ranks
 from runner.records.checks.facts import differences_in_arithmetic
 from runner.records.checks.provenance import foreign_checkpoint, missing_checkpoints
 from runner.records.checks.sources import Sources
 from runner.records.code import Code
 from runner.records.folder import SUMMARY
-from runner.records.images import Images
 from runner.records.run_files import RunFiles
-from runner.records.samples import add_samples, forget_samples_after
-from runner.records.summary import (
-    changed_inputs,
-    first_summary,
-    has_corrected_test_split,
-    recorded_facts,
-    replicas_at_end,
-)
+from runner.records.samples import Images, add_samples, forget_samples_after
+from runner.records.summary import changed_inputs, first_summary, recorded_facts, replicas_at_end
 from runner.records.terminal.console import Console
 from runner.records.terminal.progress import Progress
 from runner.records.tracker import Tracker, run_info
@@ -87,8 +80,8 @@ class Run:
     def objection(self, facts: Config) -> str | None:
         """Why the loaded experiment is not the one that this folder holds."""
         return (
-            void_settings(self.job, facts)
-            or refusal_to_lengthen(self.job, facts)
+            unused_settings_error(self.job, facts)
+            or lengthening_error(self.job, facts)
             or changed_inputs(self.summary, facts, self.job.config)
             or self.sources.objection(facts["sources"], self.started)
             or missing_checkpoints(self.summary, self.folder.path)
@@ -108,14 +101,9 @@ class Run:
                 self.mark_inexact(f"the run was resumed with {what} {now}, and began with {before}")
         if has_corrected_test_split(self.summary, facts):
             self.note("The run's earlier test rows overlapped its training rows. It is now tested on the others.")
-        if self.summary.get("virtual_ranks"):
-            facts["plan"] = self.summary["plan"]  # It is part of the run's hash.
-            if facts["first_step"] and "slicing" not in self.summary:
-                self.mark_inexact(
-                    f"the run began with virtual ranks, and its bits change at step {facts['first_step']}, from which "
-                    "it goes on under batch.slicing=networks"
-                )
-        self._keep_restored_rate(facts)
+        if reason := resume_virtual_ranks(self.summary, facts):
+            self.mark_inexact(reason)
+        self._keep_restored_lr(facts)
         self._adopt(facts)
         self._progress.opening(self.job, self.batching, facts)
         self.sources.adopt(facts["sources"], restarted=False)
@@ -247,7 +235,7 @@ class Run:
         if facts.get("has_wandb_run") and self.job.choices.get("logger") == "wandb":  # The script's is the job's one.
             self._tracker = Tracker({}, self._warn_of_logger)
 
-    def _keep_restored_rate(self, facts: Config) -> None:
+    def _keep_restored_lr(self, facts: Config) -> None:
         """The checkpoint's optimizer brings its own, whatever a LightningModule asks for now."""
         if (
             self.job.earlier
@@ -309,8 +297,8 @@ class Run:
 
     def _close_tracker(self, code: int, hurried: Callable[[], bool]) -> None:
         self._open_tracker()  # A run that failed before its start is logged too.
-        if farewell := self._tracker.close(self.summary, hurried):
-            self.console.say(farewell)
+        if final_message := self._tracker.close(self.summary, hurried):
+            self.console.say(final_message)
         for text in () if code == 1 else self._held_back:
             self.console.warn(text)
 

@@ -8,12 +8,12 @@ from runner.config.batching import Batching
 from runner.config.identity import declared, key_of
 from runner.config.job import Job
 from runner.contracts import Config
-from runner.records.checks.base_model import base_difference
-from runner.records.checks.facts import data_difference
+from runner.migrations.runs import has_corrected_test_split
+from runner.records.checks.facts import base_difference, data_difference
 from runner.records.folder import FORMAT
 
 # These would be untrue of a resumed run, which may have another layout.
-OF_ONE_START = ("error", "worker_shares", "graphs")
+PER_START_KEYS = ("error", "worker_shares", "graphs")
 RECORDED_FACTS = (
     "total_steps",
     "steps_per_epoch",
@@ -49,7 +49,7 @@ def first_summary(job: Job, batching: Batching) -> Config:
         **(job.recorded if job.earlier is None else {}),
     }
     if job.earlier is not None:
-        summary |= {key: value for key, value in job.earlier.items() if key not in OF_ONE_START}
+        summary |= {key: value for key, value in job.earlier.items() if key not in PER_START_KEYS}
         summary |= {"format": FORMAT, "status": "running"}  # Its next checkpoint has the present format.
         summary |= {"resumes": [*job.earlier.get("resumes", []), job.overrides]}
     return summary | {
@@ -116,10 +116,3 @@ def changed_inputs(summary: Config, facts: Config, config: Config) -> str | None
             f"Check {places}, or start a new experiment from the run's weights with init_from."
         )
     return None
-
-
-def has_corrected_test_split(summary: Config, facts: Config) -> bool:
-    """Release 0.1 let `setup("test")` split anew, so the test rows that it stored overlap those that it trained on."""
-    stored = summary.get("data", {}).get("test")
-    is_released = stored is not None and "settings" not in summary
-    return is_released and bool(facts.get("was_split_again")) and stored != facts["data"]["test"]

@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.config.build import build
-from runner.config.comparable import names_a_setting
-from runner.config.identity import key_of
+from runner.config.identity import is_setting_key, key_of
 from runner.config.job import Job
 from runner.config.secrets import REFERENCE, concealed, map_text
 from runner.contracts import ClientInfo, Config, Logger, RunInfo
@@ -24,7 +24,7 @@ LABELS = ("name", "group", "tags")
 def run_info(job: Job, summary: Config, folder: Path) -> RunInfo:
     name = job.name or " ".join(summary["overrides"]) or "default"
     sweep = _sweep_name(Path(job.sweep)) if job.sweep else None
-    shared = [item for item in summary["overrides"] if names_a_setting(key_of(item))]
+    shared = [item for item in summary["overrides"] if is_setting_key(key_of(item))]
     extra = {"setting": summary.get("setting") or " ".join(shared) or "default", "choices": job.choices}
     extra |= {"experiment_hash": summary["experiment_hash"]} if "experiment_hash" in summary else {}
     resumed = job.earlier is not None
@@ -76,10 +76,10 @@ class Tracker:
         self._sends_samples = node.get("log_samples") and hasattr(self._logger, "log_samples")
         self._warn: Callable[[str], None] = lambda text: warn(concealed(text))
         self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
-        self._early: list[Call] = []
-        """The user's calls from before the run is opened."""
+        self._first: Call
+        """It goes ahead of the queue, which may already hold the user's calls from before the run is opened."""
         self._refusals: set[type] = set()
-        self._farewell: str | None = None
+        self._final_message: str | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
 
     def client(self, run: RunInfo) -> ClientInfo | None:
@@ -92,10 +92,7 @@ class Tracker:
     def open(self, run: RunInfo) -> None:
         """Only the first call counts."""
         if self._logger is not None and self._thread.ident is None:
-            self._calls.put(Call("open", [run]))
-            while self._early:
-                self._calls.put(self._early.pop(0))
-            self._thread.start()
+            self._start(Call("open", [run]))
 
     def log(self, record: Config) -> None:
         if self._thread.is_alive():
@@ -107,14 +104,12 @@ class Tracker:
 
     def receive(self, text: str, step: int) -> None:
         """What the logger's client has sent."""
-        if self._thread.ident is None:
-            self._early.append(Call("receive", [text, step]))
-        elif self._thread.is_alive():
+        if self._thread.ident is None or self._thread.is_alive():
             self._calls.put(Call("receive", [text, step]))
 
     def close(self, summary: Config, hurried: Callable[[], bool]) -> str | None:
         self._calls.put(Call("close", [summary]))
-        return self._await_farewell(hurried)
+        return self._await_final_message(hurried)
 
     def publish_table(
         self, run: RunInfo, header: list[str], rows: list[list[Any]], hurried: Callable[[], bool]
@@ -122,17 +117,20 @@ class Tracker:
         """Add a sweep's table to `run`, one of its jobs that has ended."""
         if not hasattr(self._logger, "publish_table"):
             return None
-        self._calls.put(Call("publish_table", [run, header, rows]))
-        self._thread.start()
-        return self._await_farewell(hurried)
+        self._start(Call("publish_table", [run, header, rows]))
+        return self._await_final_message(hurried)
 
-    def _await_farewell(self, hurried: Callable[[], bool]) -> str | None:
+    def _start(self, first: Call) -> None:
+        self._first = first
+        self._thread.start()
+
+    def _await_final_message(self, hurried: Callable[[], bool]) -> str | None:
         deadline = time.monotonic() + CLOSE_SECONDS
         while self._thread.is_alive() and not hurried():
             if time.monotonic() > deadline:
                 return f"The logger did not finish within {CLOSE_SECONDS} s. The run folder holds everything."
             self._thread.join(0.1)
-        return self._farewell
+        return self._final_message
 
     def _receive(self, text: Any, step: Any) -> None:
         try:
@@ -144,13 +142,12 @@ class Tracker:
 
     def _work(self) -> None:
         warned = False
-        while True:
-            method, arguments = self._calls.get()
+        for method, arguments in chain([self._first], iter(self._calls.get, None)):
             if method == "receive":
                 self._receive(*arguments)
                 continue
             try:
-                self._farewell = getattr(self._logger, method)(*arguments)
+                self._final_message = getattr(self._logger, method)(*arguments)
             except Exception as error:
                 if not warned:
                     self._warn(f"The logger failed: {error}\nThe run goes on, and its folder holds everything.")

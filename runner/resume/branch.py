@@ -16,14 +16,14 @@ from runner.records.metrics import cut_back
 from runner.records.remote.fetching import checkpoint_steps, fetch
 from runner.records.remote.folder import open_folder
 from runner.records.samples import SAMPLES, forget_samples_after
-from runner.resume.changes import carry_on
+from runner.resume.changes import continue_run
 from runner.text import first_few, shown_path
 
 # What the old run came to later, or where it ran.
-OF_THE_OLD_RUN = ("best", "earlier_ends", "replica_rows", "error", "restarts", "cluster_job", "has_next_fit")
+NOT_INHERITED = ("best", "earlier_ends", "replica_rows", "error", "restarts", "cluster_job", "has_next_fit")
 
 
-def go_back(stored: StoredRun, step: int) -> None:
+def rewind(stored: StoredRun, step: int) -> None:
     """Give `stored` the summary of the new run. Nothing is written."""
     if is_script(stored.config) and stored.config["model"]["fit"] > 1:
         raise InputError(
@@ -37,7 +37,7 @@ def go_back(stored: StoredRun, step: int) -> None:
             "Name one that it has. A run keeps more with trainer.keep_checkpoints."
         )
     old = stored.summary
-    stored.summary = {key: value for key, value in old.items() if key not in OF_THE_OLD_RUN} | {
+    stored.summary = {key: value for key, value in old.items() if key not in NOT_INHERITED} | {
         # A logger takes it for another run, and the old run's checkpoints are still known as its own.
         "id": f"{old['id']}-{secrets.token_hex(2)}",
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -61,7 +61,7 @@ def make_branch(job: Job, warn: Callable[[str], None]) -> None:
     stored = StoredRun(job.folder, job.folder) if may_be_ours and Path(job.folder, SUMMARY).exists() else None
     if stored and stored.summary.get("branched_from") == origin:
         job.hydra_files = {}
-        return carry_on(job, stored)
+        return continue_run(job, stored)
     checkpoint = step_checkpoint(source, origin["step"])
     fetch(source, [str(checkpoint.relative_to(source)), f"{CHECKPOINTS}/{BEST}", SAMPLES, DIFF])
     folder = open_folder(job, warn, resumes=False)

@@ -1,17 +1,14 @@
 """What may change when a stored run is continued, and how far it has to go."""
 
-from typing import Any
-
-from runner.config.composition.compose import completed
-from runner.config.identity import LENGTH, differences, experiment_settings
+from runner.config.identity import LENGTH, Changes, change_lines, declared, experiment_changes, key_of
 from runner.config.job import Job
 from runner.config.script import left_to_the_script
-from runner.config.secrets import spelt_as
+from runner.config.secrets import with_spelling_of
 from runner.config.validate import schema_of
 from runner.contracts import Config
 from runner.errors import InputError
-from runner.migrations.pretrained import keep_earlier_recipe
-from runner.records.checks.base_model import pinned
+from runner.migrations.jobs import keep_earlier_recipe
+from runner.records.checks.facts import pinned
 from runner.records.checks.provenance import edited
 from runner.records.folder import StoredRun
 from runner.resume.edits import edits, planned_steps
@@ -31,10 +28,10 @@ def migrated_data(data: Config, stored: StoredRun, folder: str) -> Config:
     return data
 
 
-def carry_on(job: Job, stored: StoredRun) -> None:
+def continue_run(job: Job, stored: StoredRun) -> None:
     """Make `job` the continuation of a stored run, unless it is another experiment or a shorter one."""
-    earlier = completed(stored.config)
-    config = job.config = spelt_as(earlier, job.config)
+    earlier = stored.config
+    config = job.config = with_spelling_of(earlier, job.config)
     keep_earlier_recipe(job, earlier)
     if (changes := edits(stored)) is not None:
         raise InputError(edited(stored.shown, changes))
@@ -53,12 +50,12 @@ def carry_on(job: Job, stored: StoredRun) -> None:
             name: earlier["batch"][name] for name in stored.summary.get("unset", job.unset) if name in job.unset
         }
         job.unset = []
-    changes = differences(experiment_settings(earlier), experiment_settings(config))
+    changes = experiment_changes(earlier, config)
     if "task_candidates" in stored.summary:  # It may have been cut off between its settled config and its summary.
         unsettled = (*(f"batch.{name}" for name in job.unset), *["task."] * bool(job.tasks))
         changes = {key: pair for key, pair in changes.items() if not key.startswith(unsettled)}
     if refused := {key: pair for key, pair in changes.items() if key not in LENGTH}:
-        lines = [f"  {key} was {shown(old)}, and would be {shown(new)}" for key, (old, new) in refused.items()]
+        lines = [f"  {line}" for line in change_lines(refused, "would be")]
         raise InputError(
             "\n".join([f"{stored.shown} holds another experiment, so it cannot be continued:", *lines])
             + f"\nLeave that as it was, or start a new experiment from its weights with init_from={stored.shown}."
@@ -68,6 +65,15 @@ def carry_on(job: Job, stored: StoredRun) -> None:
     migrate(job, stored)
     job.earlier, job.chosen = stored.summary, {}  # It has no setting that the stored run lacked.
     _note_changed_variables(job, stored)
+
+
+def keep_scaling_factor(job: Job, stored: StoredRun) -> None:
+    """Keep the stored run's scaling on a different number of replicas, unless the user has typed a factor."""
+    if "scaling.factor" not in map(key_of, job.overrides):
+        for group in ("scaling", "sharding"):
+            # A user's own rule has no schema, and may follow the factor as the built-in ones do.
+            keys = {"factor", *declared("scaled", group, stored.config)} & job.config[group].keys()
+            job.config[group] |= {key: value for key, value in stored.config[group].items() if key in keys}
 
 
 def _note_changed_variables(job: Job, stored: StoredRun) -> None:
@@ -84,7 +90,7 @@ def _note_changed_variables(job: Job, stored: StoredRun) -> None:
             job.earlier = summary | {"exact": False, "inexact_because": reasons}
 
 
-def _refuse_shortening(changes: dict[str, tuple[Any, Any]], earlier: Config, config: Config, summary: Config) -> None:
+def _refuse_shortening(changes: Changes, earlier: Config, config: Config, summary: Config) -> None:
     """Also refuses a new limit that the other one leaves without effect."""
     old, new = planned_steps(earlier, summary), planned_steps(config, summary)
     if old is None or new is None or new > old:

@@ -1,20 +1,16 @@
 """Whether a stored run's config.yaml is still the one that the run wrote."""
 
-from typing import Any, cast
+from typing import cast
 
-from runner.config.comparable import experiment_hash
-from runner.config.composition.compose import completed
-from runner.config.identity import LENGTH, changed_settings
+from runner.config.identity import LENGTH, Changes, changed_settings, experiment_hash
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.records.folder import CONFIG, StoredRun
 
-Changes = dict[str, tuple[Any, Any]]
-
 
 def edits(stored: StoredRun) -> Changes | None:
     """None if there are none. Otherwise the old and the new value of each key that can be named."""
-    config, summary = completed(stored.config), stored.summary
+    config, summary = stored.config, stored.summary
     try:
         # A longer run is no other experiment.
         if (steps := planned_steps(config, summary)) is not None and steps < summary.get("total_steps", 0):
@@ -23,9 +19,8 @@ def edits(stored: StoredRun) -> Changes | None:
         if "settings" in summary:
             return changed_settings(summary["settings"], config, summary) or None
         # Release 0.1 stored only a hash, which names no key.
-        is_edited = "experiment_hash" in summary and summary["experiment_hash"] != experiment_hash(
-            config, summary, True
-        )
+        stored_hash = summary.get("experiment_hash")
+        is_edited = stored_hash and stored_hash != experiment_hash(config, summary, as_first_release=True)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"The {CONFIG} of {stored.shown} is incomplete: {error!r}. Put it back as it was.") from error
     return {} if is_edited else None

@@ -17,7 +17,7 @@ from runner.contracts import Strategy
 from runner.errors import InputError
 
 
-class Unknown(Strategy):
+class UnknownStrategy(Strategy):
     """Until the first task has named the run's strategy. It fits any cluster, with or without servers."""
 
     def __init__(self, servers: int) -> None:
@@ -35,7 +35,7 @@ def follower(composer: Composer, overrides: Sequence[str]) -> tuple[DictConfig, 
     """None for the first task, and outside a cluster."""
     own = [item for item in overrides if key_of(item).startswith(("cluster", "trainer.timeout", "trainer.devices"))]
     try:
-        composed = composer.compose([f"strategy._target_={__name__}.Unknown", "+strategy.servers=1", *own])
+        composed = composer.compose([f"strategy._target_={__name__}.UnknownStrategy", "+strategy.servers=1", *own])
     except InputError:
         if is_first_task(composer.compose([])):
             return None  # The settings may be those of the stored run's cluster, such as cluster.hosts.

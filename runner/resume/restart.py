@@ -4,13 +4,12 @@ import glob
 from itertools import count
 from pathlib import Path
 
-from runner.config.identity import declared, key_of
 from runner.config.job import Job
 from runner.config.script import fit_folder
 from runner.records.folder import SUMMARY, StoredRun, read_summary
 from runner.records.remote.fetching import fetch
 from runner.records.terminal.console import Console
-from runner.resume.changes import carry_on
+from runner.resume.changes import continue_run, keep_scaling_factor
 from runner.text import shown_path, url_of
 
 
@@ -37,13 +36,8 @@ def resume_if_restarted(job: Job, console: Console) -> None:
     elif restarted is False and job.folder_is_default:
         console.say(f"{shown_path(folder)} is this job's unfinished run. For a new one, set a new LOCKSTEP_JOB_ID.")
     job.folder = str(folder)
-    if "scaling.factor" not in map(key_of, job.overrides):
-        # An elastic job may come back with other nodes, and is still the same experiment.
-        for group in ("scaling", "sharding"):
-            # A user's own rule has no schema, and may follow the factor as the built-in ones do.
-            for key in {"factor", *declared("scaled", group, stored.config)} & stored.config[group].keys():
-                job.config[group][key] = stored.config[group][key]
-    carry_on(job, stored)
+    keep_scaling_factor(job, stored)  # An elastic job may come back with a different number of nodes.
+    continue_run(job, stored)
 
 
 def _finished_end(folder: Path) -> Path | None:

@@ -10,21 +10,23 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.build import escaped
-from runner.config.composition.compose import Composer, completed
+from runner.config.composition.chosen import keep_stored_monitor
+from runner.config.composition.compose import Composer
 from runner.config.composition.explain import explained
-from runner.config.identity import LENGTH, as_released, declared, is_layout, key_of, stored_monitor
+from runner.config.identity import LENGTH, declared, is_layout, key_of
 from runner.config.job import Job
 from runner.config.script import decided_settings, is_script, note_overridden
 from runner.config.secrets import stored_override
 from runner.config.validate import GROUPS
 from runner.contracts import Config
 from runner.errors import InputError
+from runner.migrations.settings import earlier_defaults
 from runner.records.folder import StoredRun
 from runner.records.remote.fetching import stored_run
 from runner.records.tracker import for_a_rerun
 from runner.resume import interpolations
-from runner.resume.branch import go_back
-from runner.resume.changes import carry_on, migrate
+from runner.resume.branch import rewind
+from runner.resume.changes import continue_run, migrate
 from runner.resume.follower import follower
 from runner.runtime import instructions
 
@@ -52,7 +54,7 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
     # A user may repeat the first command with resume= added.
     first = list(map(stored_override, stored.summary["overrides"]))
     may_change = [item for item in first if is_layout(key_of(item), stored.config) or key_of(item) in LENGTH]
-    if completed(stored.config)["trainer"]["max_epochs"] is None:  # Its length is in steps by now.
+    if stored.config["trainer"]["max_epochs"] is None:  # Its length is in steps by now.
         may_change = [item for item in may_change if key_of(item) != "trainer.max_epochs"]
     overrides = [item for item in overrides if item not in first or item in may_change]
     # A key that the first command added is in the stored config by now.
@@ -61,30 +63,26 @@ def resumed_job(composer: Composer, folder: str, overrides: Sequence[str]) -> tu
     if (step := job.config["resume_step"]) is None:
         job.folder, job.folder_is_default, job.hydra_files = str(stored.path), False, {}
     else:
-        go_back(stored, step)
+        rewind(stored, step)
         job.source = str(stored.path)
         job.config |= {"resume_step": None, "logger": for_a_rerun(job.config["logger"], stored.path)}
-    carry_on(job, stored)
+    continue_run(job, stored)
     return composed, job
 
 
 def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) -> tuple[DictConfig, Job]:
     """The stored config with these overrides. It needs none of the config files that the run was composed from."""
     known = interpolations.in_force(stored, overrides)
-    with _offered(composer, stored, overrides, known):
+    with _registered_with_hydra(composer, stored, overrides, known):
         composed = composer.compose(overrides, config_name=STORED)
     job = composer.job(composed, adaptable=True)
     job.recorded["interpolations"] |= known
     if is_script(job.config):
         note_overridden(job.config, decided_settings(stored.config), decided_settings(job.config), ())
     job.instructions = instructions.of_run(stored.summary)
-    job.choices = {
-        **job.choices,
-        **stored.summary["choices"],
-        **{k: v for k, v in job.choices.items() if v and v != STORED},
-    }
-    if not {"task", "task.monitor"} & set(map(key_of, overrides)):
-        job.monitor = stored_monitor(stored.summary, job.config)
+    chosen = {group: name for group, name in job.choices.items() if name and name != STORED}
+    job.choices = job.choices | stored.summary["choices"] | chosen
+    keep_stored_monitor(job, stored.summary, overrides)
     job.tasks = job.tasks or stored.summary.get("task_candidates", {})
     if "task_candidates" in stored.summary:  # It ended before its data was built.
         job.unset = [name for name in stored.summary.get("unset", ()) if f"batch.{name}" not in map(key_of, overrides)]
@@ -100,7 +98,9 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
 
 
 @contextmanager
-def _offered(composer: Composer, stored: StoredRun, overrides: Sequence[str], known: Config) -> Iterator[None]:
+def _registered_with_hydra(
+    composer: Composer, stored: StoredRun, overrides: Sequence[str], known: Config
+) -> Iterator[None]:
     """Offer Hydra the stored config, with each group's node as a choice, so that overrides work as they always do."""
 
     def defaults_of(name: str) -> Any:
@@ -117,14 +117,14 @@ def _offered(composer: Composer, stored: StoredRun, overrides: Sequence[str], kn
     for group in GROUPS:
         node, built_in = config.pop(group), defaults_of(f"{group}/{stored.summary['choices'].get(group)}")
         is_ours = built_in.get("_target_") == node.get("_target_") and str(node.get("_target_")).startswith("runner.")
-        store.store(STORED, {**as_released(f"{group}.", built_in), **node} if is_ours else node, group=group)
+        store.store(STORED, {**earlier_defaults(f"{group}.", built_in), **node} if is_ours else node, group=group)
     entries = [
         "_self_",
         *({group: STORED} for group in GROUPS),
         *({group: None} for group in ("callbacks", "experiment", "debug")),
     ]
     # An earlier resume's consent to changed code does not cover the next change.
-    store.store(STORED, {"defaults": entries, **completed(config), "resume_changed_code": False})
+    store.store(STORED, {"defaults": entries, **config, "resume_changed_code": False})
     try:
         yield
     finally:

@@ -22,16 +22,16 @@ class Checks:
         self._shown: set[str] = set()
         self._console = Console(bar=False)  # The running job has the bar.
 
-    def beforehand(self) -> Job:
+    def check_before_start(self) -> Job:
         """Check the next job. None has started, so a fault refuses the whole batch."""
         return self._check(self.pending.popleft())[1]
 
-    def meanwhile(self) -> None:
+    def check_in_background(self) -> None:
         if (entry := self.pending.popleft()) not in self._reached:
             self._checked(entry)
         self._console.progress("Checking", self._total - len(self.pending), self._total, "job")
 
-    def at_its_turn(self, entry: Entry) -> tuple[DictConfig, Job] | None:
+    def check_at_launch(self, entry: Entry) -> tuple[DictConfig, Job] | None:
         """The job to start. Composing it again costs less than keeping thousands, and sees its folder as it is now."""
         self._reached.add(entry)
         return self._checked(entry)

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from runner.compare.runs import ComparedRun, Typed, load
 from runner.compare.settings import name_of
-from runner.config.comparable import names_a_setting
-from runner.config.identity import LENGTH, declared, is_layout, key_of
+from runner.config.identity import LENGTH, is_layout, is_setting_key
 from runner.config.job import Job
 from runner.errors import InputError
-from runner.migrations.sweep_jobs import keep_earlier_defaults
+from runner.migrations.jobs import keep_earlier_defaults
 from runner.records.folder import SUMMARY, StoredRun
 from runner.records.terminal.console import Console
-from runner.resume.changes import carry_on
+from runner.resume.changes import continue_run, keep_scaling_factor
 
 # Layout that makes another job even where it is not swept: where it runs, and where its data lies.
 PLACES = ("strategy", "trainer.nodes", "trainer.devices", "trainer.accelerator", "data.")
@@ -52,13 +51,13 @@ class Folders:
 
     def setting(self, job: Job, swept: Collection[str]) -> str:
         """The name by which a logger groups the job with its repeats, and with no other run in the sweep's folder."""
-        ours, keys = Typed(job.overrides, job.choices, job.config), list(filter(names_a_setting, swept))
+        ours, keys = Typed(job.overrides, job.choices, job.config), list(filter(is_setting_key, swept))
         for name, run in {run.summary.get("setting"): run for run in self.stored}.items():
-            differing = list(filter(names_a_setting, ours.differs_from(run.typed)))
+            differing = list(filter(is_setting_key, ours.differs_from(run.typed)))
             if name and not differing:
                 return name
             keys += differing
-        return name_of({key: ours[key] for key in keys or filter(names_a_setting, ours.values)}) or "default"
+        return name_of({key: ours[key] for key in keys or filter(is_setting_key, ours.values)}) or "default"
 
     def _search(self, job: Job) -> None:
         """Only as deep as the job's own folder lies, since the sweep's folder may hold much else."""
@@ -101,24 +100,16 @@ def is_recording(job: Job) -> bool:
     return job.placement is None or job.placement.index == 0
 
 
-def take_up(job: Job) -> None:
+def resume_if_stored(job: Job) -> None:
     """A sweep that is run again into its folder continues the run that each job left there."""
     if not (is_recording(job) and (Path(job.folder) / SUMMARY).exists()):
         return
     try:
         stored = StoredRun(job.folder, job.folder)
         keep_earlier_defaults(job, stored.config, stored.summary)
-        _keep_factor(job, stored)
-        carry_on(job, stored)
+        # The default factor follows the layout, and an earlier release had a different default.
+        if job.config["scaling"].get("factor") == job.config["trainer"]["nodes"] * job.config["trainer"]["devices"]:
+            keep_scaling_factor(job, stored)
+        continue_run(job, stored)
     except InputError as error:
         raise InputError(f"{error}\nFor another sweep, set hydra.sweep.dir to a new folder.") from error
-
-
-def _keep_factor(job: Job, stored: StoredRun) -> None:
-    """An unset factor stays as the run began, on a cluster of another size or in a release with another default."""
-    trainer = job.config["trainer"]
-    is_default = job.config["scaling"].get("factor") == trainer["nodes"] * trainer["devices"]
-    if is_default and "scaling.factor" not in map(key_of, job.overrides):
-        for group in ("scaling", "sharding"):
-            keys = {"factor", *declared("scaled", group, stored.config)} & job.config[group].keys()
-            job.config[group] |= {key: value for key, value in stored.config[group].items() if key in keys}

@@ -17,7 +17,7 @@ from runner.errors import InputError
 from runner.internals.hydra import Loader
 
 # Counts rather than times, so that every task of a cluster refuses the same sweeps.
-MAX_CHECKED_WHOLE = 24
+MAX_CHECKED_UP_FRONT = 24
 CHECKED_FIRST = 10
 
 
@@ -104,7 +104,7 @@ def checking_order(jobs: Sequence[Sequence[str]]) -> list[int]:
 
     Each key's values are taken from both ends inwards, since a range that goes too far is wrong at an end.
     """
-    if len(jobs) <= MAX_CHECKED_WHOLE:
+    if len(jobs) <= MAX_CHECKED_UP_FRONT:
         return list(range(len(jobs)))
     places = {tuple(job): place for place, job in reversed(list(enumerate(jobs)))}
     columns = [_ends_first(list(dict.fromkeys(column))) for column in zip(*jobs, strict=False)]

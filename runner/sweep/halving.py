@@ -10,7 +10,7 @@ from statistics import fmean
 from runner.compare.experiments import grouped
 from runner.compare.results import Criterion
 from runner.compare.runs import load
-from runner.config.comparable import REPEATS
+from runner.config.identity import REPEATS
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.errors import RunError
@@ -51,7 +51,7 @@ def halve(entries: Sequence[Entry], factor: int, train: Callable[[Sequence[Entry
     train([entry for rival in rivals for entry in rival], None)
 
 
-def passed_earlier(job: Job) -> Ended | None:
+def already_past_rung(job: Job) -> Ended | None:
     """The job's end, if an earlier command took it to its rung. A signal may have stopped it just there."""
     if not (job.earlier and job.mode.pause_at and _has_passed(job, job.earlier, job.mode.pause_at)):
         return None

@@ -21,7 +21,7 @@ from runner.launch.interruption import Interruption
 from runner.launch.local.spawner import Spawner
 from runner.records.run import Ended
 from runner.sweep import grid
-from runner.sweep.folders import Folders, take_up
+from runner.sweep.folders import Folders, resume_if_stored
 from runner.sweep.objective import check_objective
 
 NOT_STARTED = "not started"
@@ -92,7 +92,7 @@ class Sweep:
             if entry.folder != job.folder or composed.hydra.job.num != entry.place:
                 composed, job = self._compose(entry)  # Its config may name its folder.
         job.recorded["setting"] = entry.setting
-        take_up(job)
+        resume_if_stored(job)
         return composed, job
 
     def _compose(self, entry: Entry) -> tuple[DictConfig, Job]:

@@ -22,12 +22,27 @@ from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.runtime.gpus import listed
 from runner.sweep.checks import Checks
-from runner.sweep.gpus import Gpus
-from runner.sweep.grid import CHECKED_FIRST, MAX_CHECKED_WHOLE
-from runner.sweep.halving import halve, passed_earlier
+from runner.sweep.grid import CHECKED_FIRST, MAX_CHECKED_UP_FRONT
+from runner.sweep.halving import already_past_rung, halve
 from runner.sweep.jobs import Entry, Sweep, failure, job_return
 
 POLL_SECONDS = 0.1
+
+
+class Gpus:
+    def __init__(self, names: list[str]) -> None:
+        self._all, self._free = names, list(names)
+
+    def take(self, replicas: int) -> list[str] | None:
+        """One for each replica, or all for a job that has more replicas. None until that many are free."""
+        count = min(replicas, len(self._all))
+        if count > len(self._free):
+            return None
+        taken, self._free = self._free[:count], self._free[count:]
+        return taken
+
+    def give_back(self, names: list[str]) -> None:
+        self._free = [name for name in self._all if name in names or name in self._free]
 
 
 class Running(NamedTuple):
@@ -58,12 +73,12 @@ class SweepLauncher(Launcher):
         proposed = sweep.proposed(job_overrides)
         entries = list(dict.fromkeys(proposed))
         checks = Checks(entries, partial(self._check, sweep))
-        now = len(entries) if len(entries) <= MAX_CHECKED_WHOLE else CHECKED_FIRST
+        now = len(entries) if len(entries) <= MAX_CHECKED_UP_FRONT else CHECKED_FIRST
         if now < len(entries):
             Console().say(f"Checking {len(entries):,} jobs: {now} now, and the rest while the first ones run.")
         jobs = []
         for _ in range(now):
-            jobs.append(checks.beforehand())
+            jobs.append(checks.check_before_start())
             sweep.stop_if_signalled()
         sweep.add(entries, jobs[0])
         returns: dict[Entry, JobReturn] = {}
@@ -105,7 +120,7 @@ class SweepLauncher(Launcher):
         with ThreadPoolExecutor(self.n_jobs) as threads:
             while running or (waiting and not sweep.interruption.number):
                 while waiting and len(running) < self.n_jobs and not sweep.interruption.number:
-                    if not (ready := ready or checks.at_its_turn(waiting[0])):
+                    if not (ready := ready or checks.check_at_launch(waiting[0])):
                         returns[waiting.popleft()] = JobReturn(status=JobStatus.COMPLETED)
                         break
                     composed, job = ready
@@ -124,7 +139,7 @@ class SweepLauncher(Launcher):
                     future = threads.submit(self._run, sweep, entry, job, stop)
                     running[future] = Running(entry, composed, stop, taken)
                 if is_checking := bool(checks.pending) and not sweep.interruption.number:
-                    checks.meanwhile()
+                    checks.check_in_background()
                 for future in wait(running, 0 if is_checking else POLL_SECONDS, FIRST_COMPLETED).done:
                     entry, composed, _, taken = running.pop(future)
                     entry.ended = future.result()
@@ -142,7 +157,7 @@ class SweepLauncher(Launcher):
     def _run(self, sweep: Sweep, entry: Entry, job: Job, stop: Interruption) -> Ended:
         console = Console(prefix=f"[{entry.number}] " if self.n_jobs > 1 else "")
         try:
-            if ended := passed_earlier(job):
+            if ended := already_past_rung(job):
                 return ended
             if self.n_jobs == 1:
                 console.say()

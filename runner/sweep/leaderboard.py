@@ -12,7 +12,7 @@ from runner.compare.text import results_text
 from runner.files import ours
 from runner.records.checks.facts import differing_sources, listed
 from runner.records.folder import SUMMARY
-from runner.records.tables import write_table
+from runner.records.outputs import write_table
 from runner.records.terminal.console import Console
 from runner.records.tracker import Tracker, run_info
 from runner.sweep.jobs import NOT_STARTED, Entry, Sweep

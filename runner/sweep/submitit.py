@@ -4,10 +4,11 @@ import copy
 import math
 import os
 import re
+import signal
 import subprocess
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -23,7 +24,7 @@ from runner.config.composition.compose import Composer, overrides_of, typed
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.errors import InputError, RunError
-from runner.files import RUN_FILES, in_the_way
+from runner.files import RUN_FILES, conflicting_paths
 from runner.internals.hydra import returned_value
 from runner.launch.dry_run import ask_loader
 from runner.launch.interruption import Interruption
@@ -32,12 +33,11 @@ from runner.launch.supervisor import supervise
 from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.resume.changes import is_complete
-from runner.sweep.folders import take_up
-from runner.sweep.grid import MAX_CHECKED_WHOLE, checking_order
+from runner.sweep.folders import resume_if_stored
+from runner.sweep.grid import MAX_CHECKED_UP_FRONT, checking_order
 from runner.sweep.jobs import Entry, Sweep, failure, job_return
-from runner.sweep.time_limit import saving_first
 
-USUAL_ARRAY_SIZE = 1001  # Slurm's default.
+DEFAULT_ARRAY_SIZE = 1001  # Slurm's default.
 
 
 @dataclass
@@ -59,12 +59,12 @@ class SubmittedJob:
             if "factor" in composed.scaling:
                 composed.scaling.factor = composed.scaling.factor  # Resolved, since it follows the nodes as typed.
             composed.trainer.nodes = 1  # A strategy with one replica was given one node.
-        with Interruption() as interruption, saving_first(interruption), Spawner.kept() as spawner:
+        with Interruption() as interruption, save_before_requeue(interruption), Spawner.kept() as spawner:
             try:
                 job = composer.job(composed, hydra.runtime.output_dir)
                 job.sweep, job.hydra_files = str(hydra.sweep.dir), {}  # Hydra has written those.
                 job.name, job.recorded["setting"] = self.names[hydra.job.num]
-                take_up(job)
+                resume_if_stored(job)
                 ended = supervise(job, spawner, console, interruption)
                 result = {"code": ended.code, "summary": ended.summary}
             except (InputError, RunError) as error:
@@ -124,14 +124,14 @@ class Submitter:
 
     def _check(self, entries: Sequence[Entry]) -> None:
         """All of them, since a submitted job cannot be held back when a later one turns out to be wrong."""
-        if is_large := len(entries) > MAX_CHECKED_WHOLE:
+        if is_large := len(entries) > MAX_CHECKED_UP_FRONT:
             self.console.say(f"Checking {len(entries):,} jobs before any is submitted.")
         try:
             for done, place in enumerate(checking_order([entry.overrides for entry in entries]), 1):
                 entry = entries[place]
                 self.composed[entry], self.jobs[entry] = self.sweep.check(entry)
                 # Hydra writes into the folder before the job itself can refuse it.
-                if not self.jobs[entry].earlier and (found := in_the_way(Path(str(entry.folder)), RUN_FILES)):
+                if not self.jobs[entry].earlier and (found := conflicting_paths(Path(str(entry.folder)), RUN_FILES)):
                     raise InputError(f"{found[0]} is in the way of job {entry.number}. Set hydra.sweep.dir to another.")
                 self.sweep.stop_if_signalled()
                 if is_large:
@@ -186,4 +186,38 @@ def array_size() -> int:
     with suppress(OSError, subprocess.SubprocessError):
         shown = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True, timeout=30).stdout
         sizes = [int(size) for size in re.findall(r"(?:MaxArraySize|max_array_tasks) *= *(\d+)", shown)]
-    return max(1, min(sizes, default=USUAL_ARRAY_SIZE))
+    return max(1, min(sizes, default=DEFAULT_ARRAY_SIZE))
+
+
+@contextmanager
+def save_before_requeue(interruption: Interruption) -> Iterator[None]:
+    """Let the run stop and save before submitit's own handler requeues the job, or gives it up, and raises."""
+    warning = signal.Signals["SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")]
+
+    def stop(number: int, _: object) -> None:
+        interruption.number = interruption.number or number
+
+    def requeue() -> None:
+        """The handler's exception waits for the block's end, so that the logger can still finish."""
+        if interruption.number == warning and callable(handler) and not raised:
+            try:
+                handler(warning, None)
+            except BaseException as error:
+                raised.append(error)
+
+    raised: list[BaseException] = []
+    handler, interruption.requeue = signal.signal(warning, stop), requeue
+    # Slurm signals every process of the job, and this signal would kill ours. They inherit the block below, while
+    # this thread, which is older than the block, takes the signal for this process.
+    over = threading.Event()
+    threading.Thread(target=over.wait, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [warning])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [warning])
+        over.set()
+        signal.signal(warning, handler)
+    requeue()
+    if raised:
+        raise raised[0]

@@ -21,8 +21,7 @@ from runner.engine.data.splits import Data
 from runner.engine.device.digests import fingerprint
 from runner.engine.device.randomness import own_randomness, seed_all
 from runner.errors import InputError
-from runner.records.checks.base_model import base_difference, pinned
-from runner.records.checks.facts import changed_files, listed
+from runner.records.checks.facts import base_difference, changed_files, listed, pinned
 from runner.records.folder import WEIGHTS, StoredRun
 from runner.resume.changes import migrated_data
 from runner.trained.isolation import own_import_path, without_hub_kernels

@@ -14,7 +14,7 @@ from runner.runtime.assignment import Mode
 from runner.text import counted
 
 # Three share the usual eight slices unevenly, which two would not try.
-USUAL_REPLICAS = 3
+DEFAULT_REPLICAS = 3
 SYNCHRONOUS = {"mode": "sync", "aggregate": None}
 
 
@@ -68,7 +68,7 @@ def one_device(composer: Composer) -> Layout:
 def distributed(composer: Composer, job: Job) -> list[Layout]:
     """DDP, a parameter server and any strategy of the user's own."""
     batching, trainer = Batching.of(job.config), job.config["trainer"]
-    wanted = batching.replicas if batching.replicas > 1 else USUAL_REPLICAS
+    wanted = batching.replicas if batching.replicas > 1 else DEFAULT_REPLICAS
     replicas = min(wanted, batching.recipe.slices)
     # The user's own nodes and devices are kept where they give that many.
     nodes, devices = (trainer["nodes"], trainer["devices"]) if replicas == batching.replicas > 1 else (replicas, 1)

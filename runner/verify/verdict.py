@@ -1,15 +1,49 @@
 """What a run's first difference from the reference means, and what to do about it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from runner.contracts import Config
 from runner.records.run import Ended
 from runner.text import counted
-from runner.verify.traces import Difference, differences
 
 DATA, START, PASS, UPDATE = "the data", "the starting weights", "the forward pass or gradients", "the update"
 UNSEEDED = "the process id, the time or a generator without a seed"
 GLOBAL_GENERATORS = "the global generators of torch, NumPy or random, which are seeded for you"
+STAGES = ("split", "batch", "loss", "buffers", "gradients", "weights")
+
+
+@dataclass(frozen=True)
+class Difference:
+    stage: str
+    step: int
+    """0 is before training."""
+    slice: int | None
+    member: str
+    names: list[str]
+    """Those that differ, in the model's order."""
+
+
+def differences(reference: Ended, other: Ended) -> Iterator[Difference]:
+    """In the order in which one device computes, so that the first is no consequence of another."""
+    expected: dict[tuple[float, ...], dict[str, str]] = {}
+    for record in _trace(reference):
+        expected.setdefault(_moment(record), dict(record["hashes"]))
+    for record in _trace(other):
+        ours, theirs = expected.get(_moment(record)), dict(record["hashes"])
+        if ours is not None and (names := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]):
+            yield Difference(record["stage"], record["step"], record["slice"], record["member"], names)
+
+
+def _trace(run: Ended) -> list[Config]:
+    return sorted(run.found("trace"), key=lambda record: (_moment(record), record["member"]))
+
+
+def _moment(record: Config) -> tuple[float, ...]:
+    """What is recorded of a whole step comes after all of its slices."""
+    index = float("inf") if record["slice"] is None else record["slice"]
+    return record["step"], index, STAGES.index(record["stage"])
 
 
 class Advice(NamedTuple):

@@ -71,7 +71,7 @@ def test_a_run_writes_only_claimed_names_and_leaves_the_users_files(train, comma
 
     found = {name: content for name, content in contents(Path("mine")).items() if content is not False}
     assert {found.pop(name) for name in (*theirs, *later)} == {b"the user's"}
-    claimed = {str(path.relative_to("mine")) for path in files.in_the_way(Path("mine"), files.RUN_FILES)}
+    claimed = {str(path.relative_to("mine")) for path in files.conflicting_paths(Path("mine"), files.RUN_FILES)}
     assert {name for name in found.keys() - claimed if not name.startswith(".hydra/")} == {".lock"}
 
 

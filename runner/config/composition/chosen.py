@@ -9,17 +9,33 @@ import yaml
 from hydra.core.default_element import GroupDefault
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from runner.config.identity import key_of
+from runner.config.identity import key_of, leaves
 from runner.config.job import Job
-from runner.config.validate import schemas
+from runner.config.validate import GROUPS, schemas
 from runner.contracts import Config
 from runner.internals.hydra import Loader
+from runner.migrations.runs import upgraded_monitor
 from runner.text import shown
 
 # The groups whose settings a LightningModule can make void.
 REPLACEABLE = ("optimizer", "scheduler", "task")
-USUAL_OPTIMIZER = "sgd"
+DEFAULT_OPTIMIZER = "sgd"
 REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w.]+)\s*[,}]")
+
+
+def choices_of(composed: DictConfig, config: Config, loader: Loader) -> dict[str, str]:
+    """A primary config may hold a group's node itself, as a run's saved one does. Hydra then knows of no choice."""
+    known = {group: name for group, name in composed.hydra.runtime.choices.items() if "/" not in group}
+    return known | {group: _option(group, config[group], loader) for group in GROUPS if not known.get(group)}
+
+
+def _option(group: str, node: Config, loader: Loader) -> str:
+    """The first that has the node's `_target_`, or else that target."""
+    for name in loader.get_group_options(group):
+        option = loader.repository.load_config(f"{group}/{name}")
+        if node and option and OmegaConf.select(option.config, "_target_") == node["_target_"]:
+            return name
+    return node.get("_target_", "none")
 
 
 def is_read(key: str, references: Collection[str]) -> bool:
@@ -34,7 +50,7 @@ def references(composed: DictConfig, without: Collection[str]) -> set[str]:
 
 def interpolations(unresolved: Any) -> Config:
     """The settings that have a ${…}, as they were written, by dotted key."""
-    settings = dict(_leaves(unresolved, ""))
+    settings = dict(leaves(unresolved))
     return {key: value for key, value in settings.items() if re.search(r"(?<!\\)\$\{", str(value))}
 
 
@@ -47,7 +63,7 @@ def chosen_settings(job: Job, composed: DictConfig, loader: Loader, primary: str
             for one in file.defaults_list or ()
             if isinstance(one, GroupDefault) and one.override
         ]
-        settings = dict(_leaves(OmegaConf.to_container(file.config), package))
+        settings = dict(leaves(OmegaConf.to_container(file.config), package))
         if path.removesuffix(".yaml") == primary.removesuffix(".yaml"):  # It may have to spell out our defaults.
             usual = [item for group in REPLACEABLE for item in _options(built_in, group)]
             settings = {key: value for key, value in settings.items() if (key, value) not in usual}
@@ -63,12 +79,12 @@ def apply_recipe(composed: DictConfig, overrides: Sequence[str], loader: Loader,
     """Give the config its model's `default_optimizer`, unless the user has chosen one. Returns what that supplied."""
     target = OmegaConf.select(composed, "model._target_", throw_on_resolution_failure=False)
     default = getattr(schemas().get(str(target)), "default_optimizer", None)
-    if default is None or composed.hydra.runtime.choices.get("optimizer") != USUAL_OPTIMIZER:
+    if default is None or composed.hydra.runtime.choices.get("optimizer") != DEFAULT_OPTIMIZER:
         return {}
     keys = list(map(key_of, overrides))
     for _, package, file in loader.latest_user_files():
         keys += [str(one.group).lstrip("/") for one in file.defaults_list or () if isinstance(one, GroupDefault)]
-        keys += dict(_leaves(OmegaConf.to_container(file.config), package))
+        keys += dict(leaves(OmegaConf.to_container(file.config), package))
     own = {f"{key}.".split(".")[1] for key in keys if _is_under(key, "optimizer")}
     name, settings = default(composed.model)
     recipe = yaml.safe_load((built_in / "optimizer" / f"{name}.yaml").read_bytes()) | settings
@@ -81,7 +97,18 @@ def apply_recipe(composed: DictConfig, overrides: Sequence[str], loader: Loader,
     return {key: value for key, value in recipe.items() if key not in own}
 
 
-def void_settings(job: Job, facts: Config) -> str | None:
+def keep_stored_monitor(job: Job, summary: Config, overrides: Sequence[str]) -> None:
+    """Give the job a stored run's monitored metric and direction, unless the overrides choose another."""
+    if {"task", "task.monitor"} & set(map(key_of, overrides)):
+        return
+    if "monitor" in summary:
+        job.monitor = upgraded_monitor(summary, job.config)
+    else:  # The run ended before its model was built.
+        was_typed = "task.monitor" in map(key_of, summary["overrides"])
+        job.monitor = {"name": job.config["task"]["monitor"]} if was_typed else None
+
+
+def unused_settings_error(job: Job, facts: Config) -> str | None:
     """A refusal, if the model has turned out to be a LightningModule that does without some of `job.chosen`."""
     unused = facts.get("unused_settings", ())
     void = {key: value for key, value in job.chosen.items() if any(_is_under(key, one) for one in unused)}
@@ -103,17 +130,9 @@ def _is_under(key: str, node: str) -> bool:
     return f"{key}.".startswith(f"{node}.")
 
 
-def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(node, dict):
-        yield key, node
-        return
-    for name, value in node.items():
-        yield from _leaves(value, f"{key}.{name}".lstrip("."))
-
-
 def _options(built_in: Path, group: str) -> Iterator[tuple[str, Any]]:
     for file in (built_in / group).glob("*.yaml"):
-        yield from _leaves(OmegaConf.to_container(OmegaConf.load(file)), group)
+        yield from leaves(OmegaConf.to_container(OmegaConf.load(file)), group)
 
 
 def _value(node: Any, key: str) -> Any:

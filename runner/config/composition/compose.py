@@ -30,22 +30,31 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from runner.config import discovery, limits, secrets
 from runner.config.batching import check, with_defaults
-from runner.config.composition import environment, resolvers, template, user_files
-from runner.config.composition.choices import choices_of
-from runner.config.composition.chosen import apply_recipe, chosen_settings, interpolations, is_read, references
+from runner.config.composition import environment, template, user_files
+from runner.config.composition.chosen import (
+    apply_recipe,
+    choices_of,
+    chosen_settings,
+    interpolations,
+    is_read,
+    keep_stored_monitor,
+    references,
+)
 from runner.config.composition.explain import explained
 from runner.config.composition.loader_batch import USUAL, AskLoader, LoaderBatches
 from runner.config.composition.placement import place
-from runner.config.identity import add_slicing, as_released, key_of, steps_overrule_epochs, stored_monitor
+from runner.config.identity import key_of
 from runner.config.job import Job
 from runner.config.places import working_path
-from runner.config.schema import Batch, Root
+from runner.config.schema import Batch
 from runner.config.script import decided_settings, is_script, note_overridden
 from runner.config.trainer_keys import equivalent
 from runner.config.validate import schema_of, schemas, validated
 from runner.contracts import Config
 from runner.errors import InputError
 from runner.internals.hydra import Hydra, create_config_search_path, get_omega_conf_dumper
+from runner.migrations.runs import add_slicing, steps_overrule_epochs
+from runner.migrations.settings import primary_defaults, with_missing_settings
 from runner.text import url_of
 
 PRIMARY = "lockstep"
@@ -99,10 +108,10 @@ class Composer:
         OmegaConf.register_new_resolver("oc.env", environment.variable, replace=True)
         secrets.begin_command()
         for path in reversed(self._user):  # So that the first folder wins, as it does with configs.
-            resolvers.register(path)
+            user_files.register_resolvers(path)
         GlobalHydra.instance().clear()
-        self._passed_over = [file for path in self._user for file in template.passed_over(path, built_in)]
-        self.loader = environment.SecretsLoader(search_path, user_files.check_text, self._passed_over)
+        self._ignored_files = [file for path in self._user for file in template.ignored_files(path, built_in)]
+        self.loader = environment.SecretsLoader(search_path, user_files.check_text, self._ignored_files)
         if any(map(template.has_stock_trainer, self._user)):  # Other projects add their group with +trainer=NAME.
             self.loader.repository.more_groups = {f"{PRIMARY}.yaml": ["trainer"]}
         self.hydra = Hydra(PRIMARY, self.loader)
@@ -122,7 +131,7 @@ class Composer:
         self._check_sources(composed)
         for warning in user_files.unused_settings(composed, self.loader):
             self._warn(warning)
-        for file in self._passed_over:
+        for file in self._ignored_files:
             if (choice := f"{file.parent.name}={file.stem}") in overrides:
                 self._warn(f"{choice} is the built-in choice. {file} is for Lightning's own Trainer, and is not read.")
         with explained(self.loader):
@@ -146,11 +155,7 @@ class Composer:
             folder_is_default = folder is None and "${now:" in _plain(composed.hydra.run)["dir"]
             folder = os.path.abspath(folder or working_path(str(composed.hydra.run.dir), "hydra.run.dir"))
             if folder_is_default and placement and placement.job_id:
-                # One job may run several commands, and each of them must find its own folder again.
-                command = hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]
-                dated = _plain(composed.hydra.run)["dir"].partition("${now:")[2].rstrip("/").count("/")
-                parent = Path(folder).parents[dated] if url_of(folder) else "outputs"
-                folder = os.path.abspath(f"{parent}/{get_valid_filename(placement.job_id)}-{command}")
+                folder = _cluster_job_folder(composed, folder, placement.job_id, overrides)
             with read_write(composed.hydra):
                 composed.hydra.runtime.output_dir = folder
             HydraConfig.instance().set_config(composed)
@@ -164,7 +169,7 @@ class Composer:
         is_users = job.config["data"]["_target_"] not in schemas()
         if as_composed:
             is_stored = job.config["model"]["overridden"] is not None
-            usual = as_composed if is_stored else decided_settings(_defaults())
+            usual = as_composed if is_stored else decided_settings(primary_defaults())
             note_overridden(job.config, usual, as_composed, list(map(key_of, overrides)))
         # Usually the run's own processes take the loaders' settings, which saves building the data twice.
         elif batch["size"] == "loader" or (is_users and self._needs_loader(composed, job.config, unset)):
@@ -176,8 +181,8 @@ class Composer:
         is_read_by_others = "task.monitor" in references(composed, ("hydra", "task"))
         if is_read_by_others or "task.monitor" in (*job.chosen, *map(key_of, overrides)):
             job.monitor = {"name": job.config["task"].get("monitor")}
-        if self._summary and not {"task", "task.monitor"} & set(map(key_of, overrides)):
-            job.monitor = stored_monitor(self._summary, job.config)
+        if self._summary:
+            keep_stored_monitor(job, self._summary, overrides)
         check(job.config, allow_idle=adaptable)
         for message in filter(None, (equivalent(key_of(item)) for item in overrides if not item.startswith("~"))):
             self._warn(message)  # Only a key that the template's trainer group has, and that is ignored, gets here.
@@ -216,7 +221,9 @@ class Composer:
     def _validated(self, composed: DictConfig, filled: Config) -> Config:
         _write(composed, filled)
         config = template.without_stock_trainer(environment.resolved(composed))
-        config = validated(completed(config) if self._user else config)  # The primary config may be the user's.
+        if self._user:  # The primary config may be the user's own, written for an earlier release.
+            config = with_missing_settings(config)
+        config = validated(config)
         return environment.settled(config) if secrets.names_in(config) else config
 
     def _check_sources(self, composed: DictConfig) -> None:
@@ -249,18 +256,12 @@ class Composer:
             job.config["task"], job.choices["task"] = job.tasks.pop(own), own
 
 
-def completed(config: Config) -> Config:
-    """With each of the engine's settings that `config` lacks, being from an earlier release."""
-    defaults = as_released("", _defaults())
-    added = {key: value for key, value in defaults.items() if key in Root.model_fields and key not in config}
-    for key in ("batch", "trainer", "debug"):
-        if isinstance(config.get(key), dict):
-            added[key] = defaults[key] | config[key]
-    return config | added
-
-
-def _defaults() -> Config:
-    return dict(yaml.safe_load((_built_in() / f"{PRIMARY}.yaml").read_bytes()))
+def _cluster_job_folder(composed: DictConfig, dated: str, job_id: str, overrides: list[str]) -> str:
+    """A default run folder that is named by the cluster job instead of the time, so that a restart finds it."""
+    command = hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]  # One job may run several commands.
+    depth = _plain(composed.hydra.run)["dir"].partition("${now:")[2].rstrip("/").count("/")
+    parent = Path(dated).parents[depth] if url_of(dated) else "outputs"
+    return os.path.abspath(f"{parent}/{get_valid_filename(job_id)}-{command}")
 
 
 def _setting(composed: DictConfig, key: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from runner.config import limits, secrets
-from runner.config.composition import resolvers, template
+from runner.config.composition import template, user_files
 from runner.config.composition.placement import COUNTS
 from runner.config.identity import experiment_settings
 from runner.contracts import Config
@@ -66,18 +66,18 @@ def resolved(composed: DictConfig) -> Config:
         if OmegaConf.is_config(value):
             value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         limits.check_depth(key, value)
-        config[key] = resolvers.as_plain(key, _referring(composed, key, key, ()) if _read else value)
+        config[key] = user_files.as_plain(key, _with_references(composed, key, key, ()) if _read else value)
     return secrets.map_text(secrets.without_credentials, config)
 
 
-def _referring(parent: Any, name: Any, key: str, outer: Collection[str]) -> Any:
+def _with_references(parent: Any, name: Any, key: str, outer: Collection[str]) -> Any:
     """Resolve one setting after another, to see which variables went into each. `outer` made its parent."""
     _read.clear()
     value, read = parent[name], set(_read)
     if isinstance(value, DictConfig | dict):
-        return {one: _referring(value, one, f"{key}.{one!s}", {*outer, *read}) for one in value}
+        return {one: _with_references(value, one, f"{key}.{one!s}", {*outer, *read}) for one in value}
     if isinstance(value, ListConfig | list | tuple):
-        return [_referring(value, one, f"{key}.{one}", {*outer, *read}) for one in range(len(value))]
+        return [_with_references(value, one, f"{key}.{one}", {*outer, *read}) for one in range(len(value))]
     # The cluster and ${replicas:} have read the counts already.
     if not isinstance(value, str) or key.endswith("_target_") or key in COUNTS:
         return value

@@ -67,11 +67,13 @@ def _explain(error: Exception, loader: Loader) -> str:
             f"The config {TOO_DEEP}, or holds itself through an interpolation or a defaults list.\n"
             "Flatten it, or break the circle."
         )
-    if isinstance(error, _TooMany):
-        return (
-            f"{error.full_key or 'A value'} cannot be resolved: {text.splitlines()[0]}.\n"
-            "Each use of a value resolves every ${…} in it again, and a long result counts as several. Use fewer."
-        )
+    if isinstance(error, InterpolationResolutionError):
+        remedy = "Name a setting that exists, or write \\${ to keep ${ as text."
+        if isinstance(error, _TooMany):
+            remedy = "Each use of a value resolves its ${…} again, and a long result counts as several. Use fewer."
+        elif isinstance(error, UnsupportedInterpolationType):
+            remedy = "Register that resolver in conf/resolvers.py, or in a resolvers.py in your --config-dir."
+        return f"{error.full_key or 'A value'} cannot be resolved: {text.splitlines()[0]}.\n{remedy}"
     if isinstance(error, MissingConfigException) and (extra := EXTRAS.get(str(error.missing_cfg_file))):
         choice = "=".join(str(error.missing_cfg_file).rsplit("/", 1))
         return (
@@ -97,16 +99,6 @@ def _explain(error: Exception, loader: Loader) -> str:
         return f"{match[1]}.yaml cannot choose the {match[2]}, since it applies only to its own group.\n{ADD_HEADER}"
     if match := re.match(r"Could not override '([^']+)'\.\s+To append to your config use", text):
         return _unknown_key(match[1], loader)
-    if isinstance(error, UnsupportedInterpolationType):
-        return (
-            f"{error.full_key or 'A value'} cannot be resolved: {text.splitlines()[0]}.\n"
-            "Register that resolver in conf/resolvers.py, or in a resolvers.py in your --config-dir."
-        )
-    if isinstance(error, InterpolationResolutionError):
-        return (
-            f"{error.full_key or 'A value'} cannot be resolved: {text.splitlines()[0]}.\n"
-            "Name a setting that exists, or write \\${ to keep ${ as text."
-        )
     if re.search(r"Could not override 'trainer'\..*No match in the defaults list", text, re.DOTALL):
         return (
             "trainer is no config group here. Leave out trainer=NAME, or a recipe's '- override /trainer: NAME'.\n"

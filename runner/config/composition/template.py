@@ -24,7 +24,7 @@ def has_stock_trainer(folder: Path) -> bool:
     return any(_has(file, rf"^_target_:{STOCK_TRAINER}\b") for file in folder.glob("trainer/*.yaml"))
 
 
-def passed_over(folder: Path, built_in: Path) -> list[Path]:
+def ignored_files(folder: Path, built_in: Path) -> list[Path]:
     """The files that bear the names of built-in choices, and cannot stand in for them."""
     if not has_stock_trainer(folder):
         return []

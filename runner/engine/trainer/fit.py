@@ -35,7 +35,7 @@ from runner.errors import InputError
 from runner.files import ours
 from runner.internals import lightning
 from runner.records.folder import WEIGHTS
-from runner.records.tables import write_table
+from runner.records.outputs import write_table
 from runner.schedule import is_audited
 from runner.seeds import Purpose, derive
 

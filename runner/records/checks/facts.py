@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from runner.contracts import Config
-from runner.records.checks.base_model import base_difference
 from runner.runtime import instructions
 from runner.text import first_few
 
@@ -71,3 +70,22 @@ def differences_in_arithmetic(ours: Config, theirs: Config) -> list[tuple[str, s
         if all(levels) and left["processor"] == right["processor"]:
             left["the instructions"], right["the instructions"] = map(instructions.described, levels)
     return [(name, str(right.get(name)), left[name]) for name in left if left[name] != right.get(name)]
+
+
+def pinned(node: Config, summary: Config) -> Config:
+    """The model's settings with the revision that the run had, since a model on a hub moves on."""
+    base = summary.get("base_model")
+    if base and node.get("name") == base["name"] and "revision" in node and node["revision"] is None:
+        return {**node, "revision": base["revision"]}
+    return node
+
+
+def base_difference(ours: Config, theirs: Config) -> str | None:
+    """Between two summaries or sets of facts, if both describe a base."""
+
+    def described(base: Config) -> str:
+        at = f" at revision {base['revision']}" if base["revision"] else ""
+        return f"{base['name']}{at} with hash {base['hash']}"
+
+    old, new = ours.get("base_model"), theirs.get("base_model")
+    return f"{described(new)}, against {described(old)}" if old and new and old["hash"] != new["hash"] else None

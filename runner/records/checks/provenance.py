@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from runner.config.identity import changed_settings
+from runner.config.identity import Changes, change_lines, changed_settings
 from runner.contracts import Config
 from runner.files import SHARD_FOLDERS
 from runner.records.folder import CHECKPOINTS, CONFIG, step_checkpoints
 from runner.text import first_few, shown, shown_path
 
 
-def edited(folder: str, changes: dict[str, tuple[Any, Any]]) -> str:
+def edited(folder: str, changes: Changes) -> str:
     """`changes` is empty where the run stored too little to name a key."""
-    listed = "".join(f"  {key} was {shown(old)}, and is {shown(new)}\n" for key, (old, new) in changes.items())
+    listed = "".join(f"  {line}\n" for line in change_lines(changes))
     return (
         f"The {CONFIG} of {folder} has been edited, and is no longer the run's experiment{':' if listed else '.'}\n"
         f"{listed}Put it back as it was. To change a setting, start a new experiment with init_from={folder}."

@@ -25,7 +25,7 @@ from runner.records.folder import (
     SUMMARY,
     StoredRun,
 )
-from runner.records.remote.store import WRITER, Store, reaching
+from runner.records.remote.store import WRITER, Store, store_errors
 from runner.text import WORKING_COPY, url_of
 
 RECORDS = (SUMMARY, CONFIG, METRICS, ENCODING, f".hydra/{CONFIG}", "wandb/mode")
@@ -42,7 +42,7 @@ def stored_run(place: str, argument: str) -> StoredRun:
 
 
 def checkpoint_steps(folder: Path) -> list[int]:
-    with reaching(folder):
+    with store_errors(folder):
         is_stored = url_of(folder) and not Store(folder).unsent()
         names = Store(folder).names() if is_stored else names_in(folder)
         return sorted(int(name.removesuffix(".ckpt")[-9:]) for name in names if fnmatchcase(name, STEP_FILES))
@@ -58,7 +58,7 @@ def fetched(place: str | os.PathLike[str], key: str, globs: Sequence[str] = RECO
 def fetched_weights(place: str, key: str, name: str) -> Path:
     """Likewise for a file with any shards that it names, or for a folder's file `name`."""
     if (path := working_path(place, key)) != Path(os.path.expanduser(place)) and url_of(path):
-        with reaching(path), exclusively(path):
+        with store_errors(path), cache_lock(path):
             if any((run / WRITER).is_file() and Store(run).unsent() for run in (path, *path.parents)):
                 return path
             file = path if Store(path.parent).is_file(path.name) else path / name
@@ -75,7 +75,7 @@ def fetched_weights(place: str, key: str, name: str) -> Path:
 def fetch(folder: Path, globs: Sequence[str] = RECORDS, newest: int | None = None, below: bool = False) -> None:
     """Does nothing for a folder that is no working copy."""
     if url_of(folder):
-        with reaching(folder), exclusively(folder):
+        with store_errors(folder), cache_lock(folder):
             pull(Store(folder), globs, newest, below)
 
 
@@ -124,14 +124,14 @@ def shards_named(folder: Path, names: Iterable[str], present: Iterable[str]) -> 
 def free_space(folder: Path) -> None:
     """Delete the weights and checkpoints of the runs here that the store has whole."""
     if url_of(folder):
-        with reaching(folder), exclusively(folder):
+        with store_errors(folder), cache_lock(folder):
             for run in (folder / name for name in runs_among(list(names_in(folder)))):
                 if not (run / WRITER).exists():
                     remove([*run.glob("weights*.pt"), *run.glob(f"{CHECKPOINTS}/**/*")])
 
 
 @contextmanager
-def exclusively(folder: Path) -> Iterator[None]:
+def cache_lock(folder: Path) -> Iterator[None]:
     """Among this host's commands. Only their user may enter the working copies, which hold samples of the data."""
     make_folder(root := root_of(folder))
     with suppress(OSError):  # Some file systems have no modes.

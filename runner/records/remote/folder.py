@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner.config.job import Job
 from runner.errors import InputError
-from runner.records.folder import FALLBACKS, RunFolder, read_summary
+from runner.records.folder import MIN_CHECKPOINTS, RunFolder, read_summary
 from runner.records.remote.fetching import names_in
 from runner.records.remote.mirror import Mirror
 from runner.records.remote.store import WRITER
@@ -26,7 +26,7 @@ class MirroredFolder(RunFolder):
         self._mirror = Mirror(self.path, self._trainer["timeout"], self._warn)
         # Checkpoints that are never to be deleted need not be here.
         self._stored = self._mirror.pull(
-            self._resumes, FALLBACKS if self._trainer["keep_checkpoints"] == "all" else None
+            self._resumes, MIN_CHECKPOINTS if self._trainer["keep_checkpoints"] == "all" else None
         )
 
     def unlock(self) -> None:

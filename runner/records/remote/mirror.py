@@ -17,12 +17,12 @@ from runner.records.folder import CHECKPOINTS, CONFIG, SUMMARY
 from runner.records.remote import fetching
 from runner.records.remote.fetching import SHARDS, is_checkpoint, shards_named
 from runner.records.remote.lease import Lease, Lost
-from runner.records.remote.store import WRITER, Store, cause_of, reaching
+from runner.records.remote.store import WRITER, Store, cause_of, store_errors
 
 POLL_SECONDS = 0.2
 # Between checkpoints, the history and the logs are sent this often.
 QUIET_SECONDS = 60
-LONGEST_PAUSE = 5
+MAX_PAUSE_SECONDS = 5
 
 Version = list[int]
 """A file's inode, size and time. Empty for an object that no local file stands for."""
@@ -42,19 +42,19 @@ class Mirror:
         self._queue: deque[Snapshot] = deque()
         self._numbers, self._lock, self._closed = count(), threading.RLock(), threading.Event()
         self._failure: str | None = None
-        self._moved, self._is_given_up = time.monotonic(), False
+        self._moved, self._has_given_up = time.monotonic(), False
         self._sent: dict[str, Version] = {}
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
-        with reaching(folder):
+        with store_errors(folder):
             self._store = Store(folder, self._note_progress)
             self._earlier = self._store.unsent()
             self.lease = Lease(self._store, (self._earlier or {}).get("token"), warn)
-        self._aside = fetching.root_of(folder) / "unsent" / f"{folder.name}-{self.lease.token}"
+        self._rescued = fetching.root_of(folder) / "unsent" / f"{folder.name}-{self.lease.token}"
         remove([folder / STAGING])
 
     def pull(self, resumes: bool, newest: int | None) -> list[str]:
         """Give the working copy the store's run, or for a new run empty it. Returns the names in the store."""
-        with reaching(self._folder), fetching.exclusively(self._folder):
+        with store_errors(self._folder), fetching.cache_lock(self._folder):
             if self._earlier:
                 self._sent = self._earlier["sent"]
                 return self._store.names()
@@ -81,12 +81,12 @@ class Mirror:
         if self.lease.is_lost:
             raise RunError(
                 f"Another command has taken over {self._store.url}, or has deleted it, so this one sends no more.\n"
-                f"What it has trained is kept in {self._aside}. To go on with that, give resume={self._aside}."
+                f"What it has trained is kept in {self._rescued}. To go on with that, give resume={self._rescued}."
             )
 
     def flush(self, hurried: Callable[[], bool] = lambda: False) -> None:
         """Wait until the store has everything. Raises a RunError after `timeout` with no headway."""
-        self._is_given_up, self._moved = True, time.monotonic()
+        self._has_given_up, self._moved = True, time.monotonic()
         self.commit()
         while self._queue:
             self.check()
@@ -97,22 +97,22 @@ class Mirror:
                     f"Once the store works, send it from this host with resume={self._store.url}."
                 )
             time.sleep(POLL_SECONDS / 10)
-        self._is_given_up = False
+        self._has_given_up = False
 
     def close(self) -> None:
         """Sends what has changed since `flush`, unless that has failed."""
         try:
-            if self._thread.ident and not self._is_given_up:
+            if self._thread.ident and not self._has_given_up:
                 self.flush()
         finally:
             self._closed.set()
-            is_whole = not self._is_given_up and bool(self._thread.ident or not self._earlier)
+            is_whole = not self._has_given_up and bool(self._thread.ident or not self._earlier)
             if is_whole:
                 with self._lock:
                     remove([self._folder / STAGING])
                     discard([self._folder / WRITER])
             elif self.lease.is_lost:  # The next command would make the working copy agree with the store.
-                move(self._folder, self._aside)
+                move(self._folder, self._rescued)
             self.lease.end(is_whole, has_written=bool(self._thread.ident))
 
     def _work(self) -> None:
@@ -135,7 +135,7 @@ class Mirror:
                     self._warn(
                         f"Warning: An upload to {self._store.url} failed, and is tried again: {cause_of(error)}."
                     )
-                self._failure, pause = cause_of(error), min(2 * pause, LONGEST_PAUSE)
+                self._failure, pause = cause_of(error), min(2 * pause, MAX_PAUSE_SECONDS)
 
     def _send(self, snapshot: Snapshot) -> None:
         """A checkpoint follows its shards and its history, the summary follows all, and only then is any deleted."""

@@ -85,7 +85,7 @@ class Store:
 
 def send(folder: Path, names: Iterable[str]) -> None:
     """Upload those of a few small files that exist. Does nothing for a folder that is no working copy."""
-    with reaching(folder):
+    with store_errors(folder):
         for name in (name for name in names if url_of(folder) and (folder / name).exists()):
             Store(folder).put(folder / name, name)
 
@@ -95,7 +95,7 @@ def cause_of(error: Exception) -> str:
 
 
 @contextmanager
-def reaching(folder: Path) -> Iterator[None]:
+def store_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except InputError:

@@ -11,7 +11,7 @@ from runner.records.terminal.console import Console
 from runner.text import counted, number, shown_path
 
 MAX_REPLICAS_SHOWN = 8
-SHOWN_OF_A_PROMPT = 80
+MAX_PROMPT_SHOWN = 80
 
 
 class Progress:
@@ -55,7 +55,7 @@ class Progress:
                 f"The experiment has {counted(batching.recipe.slices, 'slice')}, so {idle} of the replicas will idle."
                 + (remedy if facts.get("slices_follow_batch_norm") else "")
             )
-        if job.earlier and (text := _outlasted_schedule(job, batching, facts)):
+        if job.earlier and (text := _schedule_end_warning(job, batching, facts)):
             self.warn_once(text)
         for text in facts["warnings"]:
             self.warn_once(text)
@@ -75,7 +75,7 @@ class Progress:
         """Quoted as Python does, so that no line break or control sequence of the model's reaches the terminal."""
         lines = [f"Samples at step {step:,}:"]
         for sample in samples:
-            prompt = sample["prompt"][-SHOWN_OF_A_PROMPT:]
+            prompt = sample["prompt"][-MAX_PROMPT_SHOWN:]
             lines.append(f"  {'…' if prompt != sample['prompt'] else ''}{prompt!r} → {sample['generated']!r}")
         self._console.say("\n".join(lines))
 
@@ -94,7 +94,7 @@ class Progress:
             self._console.warn(f"Resume it with: {report.resume_command(folder)}")
 
 
-def _outlasted_schedule(job: Job, batching: Batching, facts: Config) -> str | None:
+def _schedule_end_warning(job: Job, batching: Batching, facts: Config) -> str | None:
     """A run that was made longer keeps its schedule, since another would have changed the steps that are done."""
     node, total = job.config["scheduler"], facts["total_steps"]
     is_longer = total > (job.earlier or {}).get("total_steps", total)

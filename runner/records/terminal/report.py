@@ -140,7 +140,7 @@ def _held(slices: range) -> str:
     return f"slice {slices[0]}" if len(slices) == 1 else f"slices {slices[0]}-{slices[-1]}"
 
 
-def _sharers(batching: Batching) -> int:
+def _replicas_per_batch(batching: Batching) -> int:
     """How many replicas divide one batch among them."""
     return batching.replicas if batching.strategy.shares_batches else 1
 
@@ -148,7 +148,9 @@ def _sharers(batching: Batching) -> int:
 def _batch(batching: Batching) -> str:
     recipe = batching.recipe
     sizes = even_sizes(recipe.size, recipe.slices)
-    per_replica = [sum(sizes[held.start : held.stop]) for held in even_ranges(recipe.slices, _sharers(batching))]
+    per_replica = [
+        sum(sizes[held.start : held.stop]) for held in even_ranges(recipe.slices, _replicas_per_batch(batching))
+    ]
     return f"global {recipe.size:,} rows, {_spread(per_replica)} per replica, {_spread(sizes)} per slice"
 
 
@@ -158,7 +160,7 @@ def _spread(sizes: Sequence[int]) -> str:
 
 def _better_slices(batching: Batching) -> str:
     """Where the slices do not go evenly round the replicas, the next batch.slices that does."""
-    slices, replicas = batching.recipe.slices, _sharers(batching)
+    slices, replicas = batching.recipe.slices, _replicas_per_batch(batching)
     share = busy_share(slices, replicas)
     if slices < replicas or share == 1:
         return ""

@@ -20,7 +20,7 @@ def visible(text: str) -> str:
     return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-class Tolerant:
+class TolerantStream:
     """A text stream whose output goes nowhere once it cannot be written."""
 
     def __init__(self, stream: Any) -> None:
@@ -51,11 +51,11 @@ class Tolerant:
                     os.write(2, f"Warning: the output cannot be written: {error.strerror}.\n".encode())
 
 
-class PlainText(Tolerant):
+class PlainText(TolerantStream):
     """Any text may come from a file or an override, so none of it commands the terminal. Only `raw` can do that."""
 
     def __init__(self, stream: Any) -> None:
-        self.raw: Any = stream.raw if isinstance(stream, PlainText) else Tolerant(stream)
+        self.raw: Any = stream.raw if isinstance(stream, PlainText) else TolerantStream(stream)
         super().__init__(self.raw)
 
     def write(self, text: str) -> int:

@@ -16,7 +16,7 @@ from runner.contracts import Export
 from runner.errors import InputError
 from runner.plugins.models.huggingface import HuggingFace
 from runner.plugins.tasks.language_model import LanguageModel
-from runner.records.checks.base_model import pinned
+from runner.records.checks.facts import pinned
 from tests.conftest import with_test_defaults
 from tests.support import pretrained
 from tests.support.devices import GPU

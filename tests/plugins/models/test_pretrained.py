@@ -9,7 +9,7 @@ import torch
 
 from runner.config.composition.compose import Composer
 from runner.contracts import Export
-from runner.migrations.pretrained import keep_earlier_recipe
+from runner.migrations.jobs import keep_earlier_recipe
 from runner.plugins.models.huggingface import HuggingFace
 from runner.plugins.tasks.language_model import LanguageModel
 from tests.support import chats, pretrained

@@ -1,10 +1,10 @@
 import pytest
 import yaml
 
-from runner.config import identity
 from runner.config.composition.compose import Composer
 from runner.config.identity import fixed_settings
 from runner.errors import InputError
+from runner.migrations.settings import ADDED
 from runner.resume.stored import resumed_job
 from tests.support.resume_parts import contents, edit_config, released_run, resume, small, steps
 
@@ -78,7 +78,7 @@ def test_every_setting_that_the_release_lacked_is_layout_or_keeps_its_behaviour(
 
 def test_a_missing_key_takes_its_released_value_and_not_todays_default(command, monkeypatch):
     run = released_run()
-    monkeypatch.setitem(identity.ADDED, "trainer.channels_last", True)  # As if the default had changed since.
+    monkeypatch.setitem(ADDED, "trainer.channels_last", True)  # As if the default had changed since.
     assert resumed_job(Composer(), str(run.folder), [])[1].config["trainer"]["channels_last"] is True
     with pytest.raises(InputError, match="channels_last was true, and would be false"):
         resumed_job(Composer(), str(run.folder), ["trainer.channels_last=false"])

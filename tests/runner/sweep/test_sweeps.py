@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runner.sweep.gpus import Gpus
-from runner.sweep.grid import CHECKED_FIRST, MAX_CHECKED_WHOLE, checking_order
+from runner.sweep.grid import CHECKED_FIRST, MAX_CHECKED_UP_FRONT, checking_order
 from runner.sweep.jobs import Sweep
+from runner.sweep.launcher import Gpus
 from tests.support import wandb_files
 from tests.support.resume_parts import contents
 from tests.support.runs import records, wait_until
@@ -175,7 +175,7 @@ def test_a_large_sweep_starts_after_a_few_checks(sweep, checked, tmp_path):
 
 def test_a_fault_that_is_found_late_is_shown_once_and_fails_only_its_jobs(sweep, monkeypatch):
     monkeypatch.setattr("runner.sweep.launcher.CHECKED_FIRST", 1)
-    monkeypatch.setattr("runner.sweep.launcher.MAX_CHECKED_WHOLE", 1)
+    monkeypatch.setattr("runner.sweep.launcher.MAX_CHECKED_UP_FRONT", 1)
     result = sweep(*SHORT, "seed=0,1", "batch.size=64,0", code=2)
 
     assert result.stderr.count("batch.size=0 is not valid") == 1
@@ -186,7 +186,7 @@ def test_a_fault_that_is_found_late_is_shown_once_and_fails_only_its_jobs(sweep,
 
 
 def test_a_small_sweep_is_refused_for_one_wrong_combination(sweep):
-    seeds = f"seed=range({MAX_CHECKED_WHOLE // 4})"
+    seeds = f"seed=range({MAX_CHECKED_UP_FRONT // 4})"
     result = sweep(seeds, "batch.size=64,4", "batch.slices=8,2", code=2)
 
     assert "batch.slices=8 is more than batch.size=4" in result.stderr

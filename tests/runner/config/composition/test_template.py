@@ -6,8 +6,7 @@ import sys
 import pytest
 import yaml
 
-from runner.config.comparable import experiment_hash
-from runner.config.identity import with_own_places
+from runner.config.identity import experiment_hash, with_own_places
 from tests.support.runs import REPOSITORY, call, ddp
 
 PROJECT = ["--config-dir", "configs", "model=tiny", "data=tiny"]
@@ -141,7 +140,9 @@ def test_a_release_run_keeps_its_hash_in_which_the_places_counted(job):
     here, there = (job(f"paths.data_dir={place}", "hydra.run.dir=run").config for place in ("here", "there"))
 
     assert experiment_hash(here, summary) == experiment_hash(there, summary)
-    assert experiment_hash(here, summary, as_released=True) != experiment_hash(there, summary, as_released=True)
+    assert experiment_hash(here, summary, as_first_release=True) != experiment_hash(
+        there, summary, as_first_release=True
+    )
 
 
 def test_resolvers_are_read_anew_by_each_command(shown, tmp_path):

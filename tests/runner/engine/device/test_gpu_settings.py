@@ -14,8 +14,8 @@ from torch.utils.data import Subset, TensorDataset
 
 from runner.config.batching import Batching
 from runner.config.build import build
-from runner.config.comparable import experiment_hash
 from runner.config.composition.compose import Composer
+from runner.config.identity import experiment_hash
 from runner.engine import Data
 from runner.engine.device import machine
 from runner.engine.device.transfer import on_host

@@ -10,7 +10,7 @@ from runner.launch.cluster.requeue import requeue_if_warned
 from runner.launch.interruption import Interruption
 from runner.plugins.clusters import slurm
 from runner.records.terminal.console import Console
-from runner.sweep.time_limit import saving_first
+from runner.sweep.submitit import save_before_requeue
 
 WARNED = 128 + signal.SIGUSR1
 
@@ -82,7 +82,7 @@ def test_submitits_handler_requeues_once_and_its_exit_waits_for_the_logger():
         raise SystemExit
 
     before = signal.signal(signal.SIGUSR2, handler)
-    with pytest.raises(SystemExit), Interruption() as interruption, saving_first(interruption):
+    with pytest.raises(SystemExit), Interruption() as interruption, save_before_requeue(interruption):
         interruption.number = signal.SIGUSR2
         interruption.requeue()
         events.append("logged")

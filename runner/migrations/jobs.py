@@ -1,4 +1,4 @@
-"""A sweep composes each job anew, with today's defaults, while a job that an earlier release began keeps its own."""
+"""The command that began a run on pretrained weights continues it, although the defaults for such weights are new."""
 
 from collections.abc import Collection
 from importlib.resources import files
@@ -11,6 +11,18 @@ from runner.config.job import Job
 from runner.contracts import Config
 
 GROUPS_WITH_NEW_DEFAULTS = ("data", "task", "callbacks")
+
+
+def keep_earlier_recipe(job: Job, earlier: Config) -> None:
+    """What the user has set stays, and so is still compared."""
+    optimizer, model = job.config["optimizer"], job.config["model"]
+    if job.recipe and earlier["optimizer"]["_target_"] == "torch.optim.SGD":
+        own = {key: value for key, value in optimizer.items() if key not in job.recipe}
+        job.config["optimizer"], job.recipe = earlier["optimizer"] | own, {}
+        job.choices["optimizer"] = "sgd"
+    is_default = model["_target_"].startswith("runner.") and "model.balancing_loss" not in map(key_of, job.overrides)
+    if is_default and "balancing_loss" in model:
+        model["balancing_loss"] = earlier["model"].get("balancing_loss", False)
 
 
 def keep_earlier_defaults(job: Job, config: Config, summary: Config) -> None:
