@@ -5,15 +5,15 @@ such a line, and so can refuse another release by name.
 """
 
 import json
+import os
 import select
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
-
-from runner.comm.pipes import Pipes
+from dataclasses import dataclass
+from typing import IO, Any
 
 Message = dict[str, Any]
 
@@ -22,6 +22,29 @@ LONGEST_LINE = 1 << 26
 LONGEST_CHUNK = 1 << 20
 SMALL_PIECE = 1 << 16
 READ_AHEAD = 1 << 13
+
+
+@dataclass
+class Pipes:
+    """The methods of a socket that a channel reads and writes with."""
+
+    reader: IO[bytes]
+    writer: IO[bytes]
+    timeout: float | None = None
+
+    def recv_into(self, memory: memoryview, *_: int) -> int:
+        return os.readv(self._ready(self.reader, select.POLLIN), [memory])
+
+    def sendall(self, data: bytes | memoryview) -> None:
+        while data:  # A longer write could block past the timeout.
+            data = memoryview(data)[os.write(self._ready(self.writer, select.POLLOUT), data[: select.PIPE_BUF]) :]
+
+    def _ready(self, pipe: IO[bytes], event: int) -> int:
+        poll = select.poll()
+        poll.register(pipe, event)
+        if not poll.poll(None if self.timeout is None else 1000 * min(self.timeout, 86400)):  # poll() takes an int32.
+            raise TimeoutError(f"no data has moved for {self.timeout:g} s")
+        return pipe.fileno()
 
 
 class Channel:

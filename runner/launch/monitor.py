@@ -34,6 +34,11 @@ class Monitor:
     def living(self) -> list[ProcessState]:
         return [process for process in self.processes.values() if not process.ended and not process.dropped]
 
+    @property
+    def newcomers(self) -> list[ProcessState]:
+        """The processes that have loaded the experiment, and are waiting for permission to train."""
+        return [process for process in self.living if process.facts and not process.admitted]
+
     def start(self, assignment: Assignment) -> ProcessState:
         member = assignment.member
         self.processes[member] = ProcessState(member, self.hosts.name(self.hosts.task_of[member]))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.comm import LOOPBACK, Channel, Message, handshake
-from runner.comm.pipes import Pipes
+from runner.comm.channel import Pipes
 from runner.config.job import Job
 from runner.config.places import working_path
 from runner.config.secrets import names_in

@@ -2,26 +2,28 @@
 
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from runner.config.batching import Batching
 from runner.config.job import Job
 from runner.contracts import Member
 from runner.errors import InputError
-from runner.launch.attempt import Attempt, Outcome, Restarts
+from runner.launch.attempt import Attempt
 from runner.launch.cluster.agent import Agent
-from runner.launch.cluster.hosts import Hosts
-from runner.launch.cluster.rank_assignment import task_members
+from runner.launch.cluster.hosts import Hosts, task_members
 from runner.launch.cluster.rendezvous import agreed_settings
 from runner.launch.cluster.requeue import requeue_if_warned
-from runner.launch.elastic.attempt import Absences, ElasticAttempt
+from runner.launch.elastic.policy import Absences, ElasticPolicy
 from runner.launch.fits import Fits
 from runner.launch.interruption import Interruption
 from runner.launch.local.capacity import check_capacity
 from runner.launch.local.spawner import Spawner
-from runner.launch.monitor import POLL_SECONDS
+from runner.launch.monitor import POLL_SECONDS, Monitor
+from runner.launch.policy import Outcome, Policy, Restarts
 from runner.launch.ssh.launcher import Launcher
 from runner.records.remote.fetching import free_space
 from runner.records.remote.folder import send_finished
@@ -119,11 +121,11 @@ def _attempt_until_over(run: Run, first_id: str | None, hosts: Hosts, interrupti
             assignment.run_folder, assignment.is_remote = str(run.folder.path), hosts.task_of[member] > 0
         return assignment
 
+    policy: Callable[[Monitor], Policy] = partial(Policy, run, interruption, assign)
+    if hosts.is_elastic:
+        policy = partial(ElasticPolicy, run, interruption, assign, restarts, absences)
     while True:
-        if hosts.is_elastic:
-            outcome = ElasticAttempt(run, hosts, interruption, assign, restarts, absences).watch()
-        else:
-            outcome = Attempt(run, hosts, interruption, assign).watch()
+        outcome = Attempt(hosts, policy).watch()
         if interruption.number:
             return replace(outcome, code=interruption.code) if outcome.starts_again else outcome
         if outcome.starts_again:

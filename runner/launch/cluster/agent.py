@@ -2,13 +2,13 @@
 
 import threading
 import time
+from dataclasses import replace
 
 from runner.comm import Channel, Message
 from runner.config.job import Job
-from runner.contracts import Member
+from runner.contracts import Member, Placement
 from runner.errors import RunError
 from runner.launch.cluster import rendezvous
-from runner.launch.cluster.rank_assignment import with_replicas
 from runner.launch.interruption import Interruption
 from runner.launch.local.host import Host
 from runner.launch.local.spawner import Spawner
@@ -118,3 +118,16 @@ class Agent:
                     break
         if is_welcome:
             self._welcomed_until = time.monotonic()
+
+
+def with_replicas(placement: Placement, replicas: list[int]) -> Placement:
+    """A later task's place, given the first task's counts. On a resume, only the first has read trainer.devices."""
+    assumed, actual = max(placement.replicas), max(replicas)
+    if assumed == actual:
+        return placement
+    return replace(
+        placement,
+        replicas=replicas,
+        first_device=placement.first_device // assumed * actual,
+        replicas_on_host=placement.replicas_on_host // assumed * actual,
+    )

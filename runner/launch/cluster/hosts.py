@@ -10,8 +10,9 @@ from typing import Any
 
 from runner.comm import Channel, Message, network
 from runner.comm.network import Network
+from runner.config.batching import Batching
 from runner.config.job import Job
-from runner.contracts import Config, Member
+from runner.contracts import Config, Member, Placement
 from runner.launch.cluster import rendezvous
 from runner.launch.cluster.secret import Authenticator
 from runner.launch.local.host import Host
@@ -21,6 +22,21 @@ from runner.runtime import instructions
 CLOSE_SECONDS = 2
 MAX_QUEUED = 32
 LONGEST_HOLD_SECONDS = 0.5
+
+
+def task_members(batching: Batching, placement: Placement | None) -> list[list[Member]]:
+    """The processes of each task. A local run has one task."""
+    members = batching.strategy.members(batching.replicas)
+    if placement is None:
+        return [members]
+    servers, replicas = members[: -batching.replicas], members[-batching.replicas :]
+    assigned: list[list[Member]] = [[] for _ in placement.tasks]
+    for number, server in enumerate(servers):
+        assigned[number % len(assigned)].append(server)
+    for task, count in zip(assigned, placement.replicas, strict=True):
+        task += replicas[:count]
+        del replicas[:count]
+    return assigned
 
 
 class Hosts:
@@ -69,7 +85,7 @@ class Hosts:
         return self.placement.tasks[task] if self.placement else "this host"
 
     @property
-    def patience(self) -> tuple[str, float]:
+    def wait_limit(self) -> tuple[str, float]:
         """The setting that says how long too few tasks are waited for, and its seconds."""
         return self._start_timeout if self.awaited else ("trainer.timeout", self.timeout)
 

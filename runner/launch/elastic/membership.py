@@ -9,11 +9,12 @@ from runner.launch.cluster.hosts import Hosts
 class Membership:
     """The replicas that train together, oldest first. They link up anew under each `number`."""
 
-    def __init__(self, hosts: Hosts, members: list[Member], least: int) -> None:
-        self.members, self.number = members, 0
-        self.without_state = set(members)
+    def __init__(self, hosts: Hosts, min_replicas: int) -> None:
+        self.members: list[Member] = []
+        self.number = 0
+        self.without_state: set[Member] = set()
         """Those that could not yet go on by themselves."""
-        self._hosts, self._least = hosts, least
+        self._hosts, self._min_replicas = hosts, min_replicas
         self._addresses: dict[Member, Any] = {}
 
     @property
@@ -52,7 +53,7 @@ class Membership:
                 "members": self.members,
                 "addresses": [self._addresses[member] for member in self.members],
                 "has_candidates": bool(self.candidates),
-                "is_short": len(self.members) < self._least,
+                "is_short": len(self.members) < self._min_replicas,
             }
             for member in self.members:
                 self._hosts.send(member, "membership", **membership)

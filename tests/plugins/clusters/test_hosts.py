@@ -248,7 +248,7 @@ def test_pods_gather_late_into_one_folder_and_resume_from_the_first_alone(hosts,
 def test_hosts_that_never_come_are_named(hosts):
     failed = hosts[0].launch(*DDP, "trainer.timeout=5", env=pod(0)).wait(1)
     assert "Waiting for rank" in failed.stdout
-    assert "in vain for" in failed.stderr
+    assert "s waiting for rank" in failed.stderr
     assert "rank 1 (worker 0), rank 2 (worker 1)" in failed.stderr
 
 

@@ -84,7 +84,7 @@ def test_a_task_that_is_alone_fails_and_names_what_it_waited_for(launch, tmp_pat
     server, worker = one.start("ps"), other.start("worker")
     assert f"{other.name('ps')} was not reached" in worker.wait(1).stderr
     run = server.wait(1)
-    assert f"timeout=3 s in vain for any worker ({one.name('worker', 0)}, {one.name('worker', 1)})" in run.stderr
+    assert f"timeout=3 s waiting for any worker ({one.name('worker', 0)}, {one.name('worker', 1)})" in run.stderr
     assert run.summary["status"] == "failed"
 
 
@@ -121,7 +121,7 @@ def test_a_server_gives_up_its_last_worker_and_tells_it_so(launch, tmp_path):
         server, worker = cluster.start("ps"), cluster.start("worker")
         cluster.wait_for_work(worker, "worker")
         with frozen(worker):
-            assert f"in vain for any worker ({cluster.name('worker')})" in server.wait(1).stderr
+            assert f"waiting for any worker ({cluster.name('worker')})" in server.wait(1).stderr
     assert "gave this task up: it has been silent" in worker.wait(1).stderr
 
 

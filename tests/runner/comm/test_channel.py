@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from runner.comm import Channel, exchange
+from runner.comm.channel import Pipes
 from runner.comm.network import listen
-from runner.comm.pipes import Pipes
 
 MORE_THAN_A_SOCKET_HOLDS = 2**25
 

@@ -9,7 +9,8 @@ from runner.config.batching import Batching
 from runner.config.composition.compose import Composer
 from runner.config.identity import with_own_places
 from runner.errors import InputError
-from runner.launch.cluster.rank_assignment import task_members, with_replicas
+from runner.launch.cluster.agent import with_replicas
+from runner.launch.cluster.hosts import task_members
 from runner.resume.stored import resumed_job
 from tests.support.runs import REPOSITORY
 from tests.support.stand_ins.clusters import tf_config

@@ -105,7 +105,8 @@ def test_a_manual_step_goes_on_from_its_middle(mortal, train):
 
 def test_below_the_least_a_run_saves_waits_and_stops(mortal, train, command):
     run = mortal("0:7:slice", *ddp(2), "strategy.min_replicas=2", "trainer.timeout=4", code=1)
-    assert "Waited trainer.timeout=4 s in vain for 1 more replica" in run.stderr
+    assert "trainer.timeout=4 s waiting for 1 more replica" in run.stderr
+    assert "lower strategy.min_replicas=2" in run.stderr
     assert (run.summary["status"], run.summary["steps"]) == ("failed", 7)
     resumed = command(f"resume={run.folder}", "trainer.nodes=1", folder=run.folder)
     assert "Resuming from step 7" in resumed.stdout

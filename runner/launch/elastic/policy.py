@@ -1,25 +1,22 @@
-"""An attempt that outlives its replicas.
+"""The policy of an elastic run, which survives the loss of replicas and takes in new ones.
 
-If they can regroup, the survivors go on from the step that they are in. Otherwise the attempt ends, and the next
-starts from the checkpoint with those that are left.
+If the strategy can regroup, the survivors continue from the current step. Otherwise the attempt ends, and the next one
+starts from the last checkpoint with the replicas that are left.
 """
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runner.comm import Message
 from runner.contracts import Member
-from runner.launch.attempt import CAUSE_SECONDS, Attempt, Outcome, Restarts
-from runner.launch.cluster.hosts import Hosts
 from runner.launch.elastic.folder_writer import RunFolderWriter
 from runner.launch.elastic.membership import Membership
-from runner.launch.elastic.quorum import LeastReplicas
 from runner.launch.interruption import Interruption
+from runner.launch.monitor import Monitor
+from runner.launch.policy import CAUSE_SECONDS, Assign, Outcome, Policy, Restarts
 from runner.launch.watchdog import ProcessState
 from runner.records.run import Run
-from runner.runtime.assignment import Assignment
 from runner.text import counted
 
 # Once enough replicas have loaded, a run waits this long for tasks that have never connected.
@@ -38,29 +35,28 @@ class Absences:
     """The step at which the first task last lost its only replica, which it needs to read a checkpoint."""
 
 
-class ElasticAttempt(Attempt):
-    quorum: LeastReplicas
+class ElasticPolicy(Policy):
+    """Any replica may be lost, even the leader, as long as strategy.min_replicas remain or return in time."""
 
     def __init__(
         self,
         run: Run,
-        hosts: Hosts,
         interruption: Interruption,
-        assign: Callable[[Member, list[Member]], Assignment],
+        assign: Assign,
         restarts: Restarts,
         absences: Absences,
+        monitor: Monitor,
     ) -> None:
-        super().__init__(run, hosts, interruption, assign)
-        self.restarts, self.absences = restarts, absences
-        least = min(run.batching.strategy.min_replicas or 1, run.batching.replicas)
-        self.quorum = LeastReplicas(hosts, least, run.console)
+        min_replicas = min(run.batching.strategy.min_replicas or 1, run.batching.replicas)
+        super().__init__(run, interruption, assign, monitor, min_replicas)
+        self.restarts, self.absences, hosts = restarts, absences, self.hosts
         if absences.left_out.issuperset(hosts.task_members[0]):  # Only there can the checkpoint be read.
             absences.left_out.remove(hosts.task_members[0][0])
         self.leader = next(member for member in hosts.task_members[0] if member not in absences.left_out)
-        self.membership = Membership(hosts, [], least)
+        self.membership = Membership(hosts, min_replicas)
         self.folder_writer = RunFolderWriter(run, self.leader)
         self.regroups = False
-        self._due_again: set[Member] = set()
+        self._to_restart: set[Member] = set()
         """Those that are to be started again once their last process has ended."""
         self._restarted: set[Member] = set()
         """Those that have used up one of trainer.max_restarts, and have not trained since."""
@@ -74,65 +70,56 @@ class ElasticAttempt(Attempt):
     def is_expendable(self, member: Member) -> bool:
         return True
 
-    def watch(self) -> Outcome:
-        try:
-            return super().watch()
-        finally:
-            self.folder_writer.drop_unfinished_files()
+    def close(self) -> None:
+        self.folder_writer.drop_unfinished_files()
 
     # Starting.
 
-    def _start(self, member: Member) -> None:
+    def start(self, member: Member) -> None:
         if member not in self.absences.left_out:
             # A process takes the first member for the leader.
             members = sorted(self.members, key=lambda other: other != self.leader)
             self.monitor.start(self.assign(member, members))
 
-    def _on_task_event(self, message: Message) -> None:
-        if message["kind"] == "joined":
-            self.absences.left_out.difference_update(self.hosts.task_members[message["task"]])
-        super()._on_task_event(message)
+    def on_join(self, task: int) -> None:
+        self.absences.left_out.difference_update(self.hosts.task_members[task])
 
-    def _can_train(self) -> bool:
-        loaded = self._newcomers()
-        if self.training or len(loaded) < len(self.monitor.living) or not self.quorum.suffices(loaded):
-            return self.training
-        self._last_call = self._last_call or time.monotonic() + min(LAST_CALL_SECONDS, self.timeout / 2)
+    def can_begin(self) -> bool:
+        loaded = self.monitor.newcomers
+        if len(loaded) < len(self.monitor.living) or not self.quorum.is_met_by(loaded):
+            return False
+        self._last_call = self._last_call or time.monotonic() + min(LAST_CALL_SECONDS, self.hosts.timeout / 2)
         return self.run.started or not self.hosts.awaited or time.monotonic() > self._last_call
 
-    def _begin(self, leader: ProcessState) -> None:
-        super()._begin(leader)
+    def begin(self, leader: ProcessState) -> None:
         self.regroups = leader.facts["regroups"]
-        self.membership.members = sorted(process.member for process in self._newcomers())
+        self.membership.members = sorted(process.member for process in self.monitor.newcomers)
         self.membership.without_state = set(self.membership.members)
-        self.quorum.stop_waiting()
+        self.quorum.stop_enforcing()
         self.run.train_on(len(self.membership.members), leader.facts["first_step"])
 
-    def _let_train(self, process: ProcessState) -> None:
+    def accept(self, process: ProcessState) -> bool:
         if process.member in self.membership.members or self.regroups:
             self.hosts.send(process.member, "share", key="members", value=self.membership.members)
-            super()._let_train(process)
-        else:
-            self._resize(f"{process} has arrived.")
+            return True
+        self._resize(f"{process} has arrived.")
+        return False
 
     def _resize(self, reason: str) -> None:
         self._resizing = self._resizing or reason
-        self._ask_to_stop()
+        self.request_stop()
 
-    def _ask_to_stop(self) -> None:
+    def request_stop(self) -> None:
         for member in self.membership.members:  # The leader may be lost before it has passed this on.
             self.hosts.send(member, "stop")
 
-    def _check(self) -> None:
-        super()._check()
-        for member in [member for member in self._due_again if self.monitor.processes[member].ended]:
-            self._due_again.remove(member)
+    def check(self) -> None:
+        for member in [member for member in self._to_restart if self.monitor.processes[member].ended]:
+            self._to_restart.remove(member)
             if self.outcome is None and self.hosts.is_present(self.hosts.task_of[member]):
-                self._start(member)
-        if self.stopping and self.quorum.is_waiting:  # The run is saved already.
-            self._end("interrupted", self.interruption.code)
-        if not (self.training or self.outcome):
-            self._admit()
+                self.start(member)
+        if self.stopping and self.quorum.is_enforced:  # The run is saved already.
+            self.end_as_interrupted()
         if self._failed_link and self._failed_link[0] != self.membership.number:
             self._failed_link = None
         if self._failed_link and time.monotonic() > self._failed_link[1]:
@@ -142,31 +129,23 @@ class ElasticAttempt(Attempt):
         step = self.monitor.processes[self.leader].place["step"]
         self._renewals[step] += 1
         if self._renewals[step] > MAX_RENEWALS:
-            return self._end("failed", 1, f"{message}\nCheck that the hosts reach each other on any port.")
+            return self.end("failed", 1, f"{message}\nCheck that the hosts reach each other on any port.")
         self.run.console.end_progress()
         self.run.console.warn(f"Warning: {message}\nThe replicas connect again.")
         self.membership.renew()
 
     # Losing.
 
-    def _lose(self, process: ProcessState, message: str, code: int = 1) -> None:
-        if self.outcome or process.dropped:
-            return
-        if self.interruption.number and not self.training:
-            return self._end("interrupted", self.interruption.code)
-        member, is_needed = process.member, self._is_needed(process.member)
+    def _after_loss(self, member: Member, message: str, code: int) -> None:
+        is_needed = self._is_needed(member)
         self._restarted.discard(member)
-        process.dropped = True
-        self.hosts.send(member, "kill")
-        self.quorum.lose(member, message)
-        self._list_processes()
         is_failure = code == 1 and self.hosts.is_present(self.hosts.task_of[member])
         if is_failure and not self.interruption.number and (count := self.restarts.take()):
-            self._due_again.add(member)
+            self._to_restart.add(member)
             self._restarted.add(member)
             message += f"\nIt is started again ({count})."
         elif not self._leave_out(member, is_needed, code, message):
-            return self._end("failed", 1, message)
+            return self.end("failed", 1, message)
         if is_needed:
             self.outcome = Outcome("failed", 1, message, is_resized=True)
             if self._restarted:  # One fault may have ended them all, and it costs one restart.
@@ -209,8 +188,8 @@ class ElasticAttempt(Attempt):
         self.run.console.end_progress()
         if not belonged:
             return self.run.console.warn(f"Warning: {message}\nThe run goes on without {member}.")
-        if len(membership.members) < self.quorum.least:
-            outlook = f"That is below strategy.min_replicas={self.quorum.least}, so the run saves and waits."
+        if len(membership.members) < self.quorum.minimum:
+            outlook = f"That is below strategy.min_replicas={self.quorum.minimum}, so the run saves and waits."
         else:
             outlook = "The run goes on."
         self.run.console.warn(f"Warning: {message}\n{counted(len(membership.members), 'replica')} left. {outlook}")
@@ -218,38 +197,25 @@ class ElasticAttempt(Attempt):
         self.run.record_membership(step, len(membership.members), f"{member} left")
         if member == self.leader:
             self.leader = membership.members[0]
-            self._write(lambda: self.folder_writer.follow(self.leader))
+            self.write(lambda: self.folder_writer.follow(self.leader))
 
-    def _on_signalled(self, process: ProcessState, number: int) -> None:
-        """Where replicas cannot regroup, one that is asked to leave first helps to save."""
-        others = [member for member in self.membership.members if member != process.member]
-        if self.regroups or self.interruption.number or process.member not in self.membership.members or not others:
-            return super()._on_signalled(process, number)
-        self.absences.left_out.add(process.member)
-        self._resize(f"{process} was interrupted by signal {number}.")
+    # Events.
 
-    def _on_failed(self, process: ProcessState, message: Message) -> None:
-        """A newcomer that cannot take up the state ends no run."""
-        membership, member = self.membership, process.member
-        is_joining = member not in membership.members or (
-            member in membership.without_state and self.leader not in membership.without_state
-        )
-        if self.training and is_joining and not message["settings"]:
-            self.run.log(member, message["text"])
-            return self._lose(process, f"{process} could not join:\n{message['text']}", message["code"])
-        super()._on_failed(process, message)
-
-    # What replicas that regroup send.
-
-    def _on_process_event(self, process: ProcessState, message: Message) -> None:
+    def handle(self, process: ProcessState, message: Message) -> bool:
         member, kind = process.member, message["kind"]
-        if process.dropped and kind != "output":
-            return
+        if process.dropped:
+            return kind != "output"
         match kind:
+            case "signalled" if self._must_save_before_leaving(member):
+                self.absences.left_out.add(member)
+                self._resize(f"{process} was interrupted by signal {message['number']}.")
+            case "failed" if self._is_joining(member) and not message["settings"]:  # This does not fail the run.
+                self.run.log(member, message["text"])
+                self.lose(process, f"{process} could not join:\n{message['text']}", message["code"])
             case "listening":
                 self.membership.add_address(member, message["address"])
             case "admit" if message["number"] == self.membership.number:
-                self._let_in(message["step"])
+                self._admit_candidates(message["step"])
             case "link_failed" if message["number"] == self.membership.number:
                 if not self._failed_link or self._failed_link[0] != self.membership.number:
                     text = f"{process} lost its link to another replica: {message['text']}."
@@ -258,22 +224,34 @@ class ElasticAttempt(Attempt):
                 self.membership.without_state.discard(member)
                 self._restarted.discard(member)
             case "paused":
-                self.quorum.is_waiting = len(self.membership.members) < self.quorum.least
+                self.quorum.is_enforced = len(self.membership.members) < self.quorum.minimum
             case "record" if self.regroups:
-                self._write(lambda: self.folder_writer.take_record(member, message))
+                self.write(lambda: self.folder_writer.take_record(member, message))
             case "folder":
-                self._write(lambda: self.folder_writer.serve(message))
+                self.write(lambda: self.folder_writer.serve(message))
                 if not self.outcome:
                     self.hosts.send(member, "answer")
             case "done" if self.regroups or member == self.leader:
                 self._on_done()
             case _:
-                super()._on_process_event(process, message)
+                return False
+        return True
 
-    def _let_in(self, step: int) -> None:
+    def _must_save_before_leaving(self, member: Member) -> bool:
+        """If the replicas cannot regroup, one that is asked to leave first helps the others to save a checkpoint."""
+        members = self.membership.members
+        return not (self.regroups or self.interruption.number) and member in members and len(members) > 1
+
+    def _is_joining(self, member: Member) -> bool:
+        """Whether it is a newcomer to a run that is already training, and has yet to load the training state."""
+        without_state = self.membership.without_state
+        is_loading = member in without_state and self.leader not in without_state
+        return self.training and (member not in self.membership.members or is_loading)
+
+    def _admit_candidates(self, step: int) -> None:
         admitted, count = self.membership.admit(), len(self.membership.members)
-        if count >= self.quorum.least:
-            self.quorum.stop_waiting()
+        if count >= self.quorum.minimum:
+            self.quorum.stop_enforcing()
         for member in admitted:
             self.run.console.end_progress()
             joined = f"{self.monitor.processes[member]} joins after step {step:,}"
@@ -283,9 +261,9 @@ class ElasticAttempt(Attempt):
     def _on_done(self) -> None:
         """Replicas that regroup get this far only once the leader's result has arrived."""
         if self.complete:
-            return self._end("finished")
+            return self.end("finished")
         if self.interruption.number or not self._resizing:
-            return self._end("interrupted", self.interruption.code)
+            return self.end_as_interrupted()
         self.outcome = self.outcome or Outcome("failed", 1, self._resizing, is_resized=True)
         for task, members in enumerate(self.hosts.task_members):
             if task and self.absences.left_out.issuperset(members):
