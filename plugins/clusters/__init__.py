@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from runner.comm import EVERYWHERE
 from runner.contracts import Placement
 
-from . import kubeflow, mpi, pet, slurm, tf_config, torchrun, unjoined
+from . import kubeflow, mpi, slurm, tf_config, torchrun, unjoined
 from .ssh import Ssh
 
 __all__ = ["Auto", "Local", "Ssh"]
 
 # A pod may wait for a node or for its image, and each pod that gives up on it costs the job a restart.
 PENDING_POD_SECONDS = 6 * 3600
+POD_READERS = (tf_config.read, kubeflow.read, kubeflow.read_pet)
 
 
 class Local:
@@ -33,13 +34,13 @@ class Auto:
 
     def join(self, wanted: Mapping[str, int]) -> Placement | None:
         # The innermost first: torchrun may run inside a Slurm job or a pod, and sets variables that a pod has too.
-        for system in (tf_config, torchrun, mpi, kubeflow, slurm, pet):
-            if placement := system.read(os.environ, wanted):
+        for read in (tf_config.read, torchrun.read, mpi.read, kubeflow.read, slurm.read, kubeflow.read_pet):
+            if placement := read(os.environ, wanted):
                 if name := os.environ.get("LOCKSTEP_JOB_ID"):
                     placement = replace(placement, job_id=f"job-{name}", restarted=placement.restarted or None, began=0)
                 if self.interface and placement.host == "localhost":  # Other hosts know this one by another name.
                     placement = replace(placement, bind=EVERYWHERE)
-                is_pod = "KUBERNETES_SERVICE_HOST" in os.environ and system in (tf_config, kubeflow, pet)
+                is_pod = "KUBERNETES_SERVICE_HOST" in os.environ and read in POD_READERS
                 if seconds := self.start_timeout or (is_pod and PENDING_POD_SECONDS):
                     placement = replace(placement, start_timeout=seconds)
                 return replace(placement, ports=[self.port]) if self.port else placement

@@ -8,7 +8,6 @@ import psutil
 
 from runner.comm import EVERYWHERE, LOOPBACK, is_loopback
 from runner.errors import InputError
-from runner.runtime import cores, gpus
 
 # Below the range from which Linux takes ports for outgoing connections.
 PORTS = range(20000, 29000)
@@ -37,22 +36,6 @@ def grid(tasks: int, nodes: int) -> dict[str, int]:
     """The counts for one task per replica. Where nodes have unequal shares, each task counts as a node."""
     even = nodes and tasks % nodes == 0
     return {"trainer.nodes": nodes if even else tasks, "trainer.devices": tasks // nodes if even else 1}
-
-
-def replicas_per_pod(environment: Mapping[str, str], wanted: Mapping[str, int]) -> int:
-    """PET_NPROC_PER_NODE, which is torchrun's --nproc-per-node. Unless it is a number, trainer.devices comes first."""
-    value = environment.get("PET_NPROC_PER_NODE", "")
-    if value.isdecimal() and int(value):
-        return int(value)
-    if "trainer.devices" in wanted:
-        return wanted["trainer.devices"]
-    if value == "cpu":
-        return cores.usable()
-    count = len(gpus.listed()) if value in ("auto", "gpu") else 0
-    if value == "gpu" and not count:
-        raise InputError("PET_NPROC_PER_NODE=gpu, but this pod has no GPU.\nAsk for GPUs, or set trainer.devices.")
-    # For auto, torchrun would take each core. But that is a PyTorchJob's default, and a pod sees all its node's cores.
-    return count or 1
 
 
 def launcher(variable: str) -> psutil.Process:

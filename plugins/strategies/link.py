@@ -5,9 +5,12 @@ It is a plain TCP socket: unlike a Gloo pair, one can be opened at any time and 
 
 import secrets
 import socket
+import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from runner.comm import Channel, Message, challenge, respond, serve
 from runner.contracts import Member
@@ -36,7 +39,7 @@ def listen(process: Process, handle: Callable[[Channel, Member], None]) -> Addre
         link = Channel(connection)
         challenge(connection, key + process.assignment.secret)
         connection.settimeout(None)
-        link.write(link.read(4 * probes.PROBE_VALUES), known_bytes(BACK))
+        link.write(link.read(4 * probes.PROBE_VALUES), _known_bytes(BACK))
         handle(link, Member(*link.receive()["member"]))
 
     serve(listener, admit)
@@ -58,22 +61,47 @@ def dial(process: Process, peer: Member, address: Address) -> Channel:
     connection.settimeout(None)
     link = Channel(connection)
     respond(connection, key + process.assignment.secret)
-    link.write(known_bytes(OUT))
+    link.write(_known_bytes(OUT))
     echoed, theirs = link.read(4 * probes.PROBE_VALUES), link.read(4 * probes.PROBE_VALUES)
     ends = str(peer), str(process.member)
-    if fault := fault_in(theirs, BACK):
+    if fault := _fault_in(theirs, BACK):
         probes.report_fault(process, *ends, fault, between_gpus=False)
-    elif fault := fault_in(echoed, OUT):
+    elif fault := _fault_in(echoed, OUT):
         probes.report_fault(process, *ends[::-1], fault, between_gpus=False)
     link.emit("hello", member=process.member)
     return link
 
 
-def known_bytes(direction: int, count: int = probes.PROBE_VALUES) -> bytes:
-    """They travel bare, since a faulty link would spoil a message's header too."""
-    return probes.known_values(direction, 0, torch.device("cpu"), count).numpy().tobytes()
+def time_link(
+    send: Callable[[Tensor], Any], receive: Callable[[Tensor], Any], ours: int, theirs: int, device: torch.device
+) -> tuple[list[float], str | None]:
+    """The doctor's test of one link, over any transport. Both ends call it, and the one with the lower number starts.
+
+    Returns the seconds of the fastest small and large round trip, and what was wrong with the large transfer, if any.
+    """
+    fastest = []
+    for count, repeats in ((1, probes.ROUND_TRIPS), (probes.BULK_VALUES, 2)):
+        outgoing, seconds = probes.known_values(ours, theirs, device, count), []
+        incoming = torch.zeros_like(outgoing)
+        for _ in range(repeats):
+            began = time.perf_counter()
+            if ours < theirs:
+                send(outgoing)
+            receive(incoming)
+            if ours > theirs:
+                send(outgoing)
+            incoming[0].item()  # Waits for a GPU.
+            seconds.append(time.perf_counter() - began)
+        fastest.append(min(seconds))
+    fault = probes.fault_in(incoming, probes.known_values(theirs, ours, device, len(incoming)))
+    return fastest, fault and f"in a large transfer, {fault}"
 
 
-def fault_in(received: bytearray, direction: int) -> str | None:
+def _known_bytes(direction: int) -> bytes:
+    """These are sent without a message header, which a faulty link would corrupt too."""
+    return probes.known_values(direction, 0, torch.device("cpu")).numpy().tobytes()
+
+
+def _fault_in(received: bytearray, direction: int) -> str | None:
     values = torch.frombuffer(received, dtype=torch.float32)
-    return probes.fault_in(values, probes.known_values(direction, 0, values.device, len(values)))
+    return probes.fault_in(values, probes.known_values(direction, 0, values.device))

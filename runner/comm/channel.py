@@ -18,8 +18,8 @@ from typing import IO, Any
 Message = dict[str, Any]
 
 PING_SECONDS = 0.5
-LONGEST_LINE = 1 << 26
-LONGEST_CHUNK = 1 << 20
+MAX_LINE_BYTES = 1 << 26
+MAX_CHUNK_BYTES = 1 << 20
 SMALL_PIECE = 1 << 16
 READ_AHEAD = 1 << 13
 
@@ -86,7 +86,7 @@ class Channel:
         while True:
             with suppress(ValueError, RecursionError):
                 match json.loads(self._read_line()):
-                    case {"kind": "chunk", "size": int(size)} as message if size <= LONGEST_CHUNK:
+                    case {"kind": "chunk", "size": int(size)} as message if size <= MAX_CHUNK_BYTES:
                         return {**message, "data": self.read(size)}
                     case {"kind": str()} as message:
                         return message
@@ -113,7 +113,7 @@ class Channel:
         from runner.comm import wire
 
         message = wire.empty(self.receive()["size"])
-        self._fill(message.numpy().data)
+        self.read_into(message.numpy().data)
         return wire.decode(message)
 
     def has_message(self, seconds: float = 0) -> bool:
@@ -136,8 +136,13 @@ class Channel:
 
     def read(self, size: int) -> bytearray:
         data = bytearray(size)
-        self._fill(memoryview(data))
+        self.read_into(memoryview(data))
         return data
+
+    def read_into(self, memory: memoryview) -> None:
+        memory = self._take_buffered(memory)
+        while memory:
+            memory = memory[_receive_into(self.connection, memory, socket.MSG_WAITALL) :]
 
     def write_some(self, memory: memoryview) -> int:
         """On a socket with no timeout: as many bare bytes as go without waiting. Returns how many."""
@@ -159,16 +164,11 @@ class Channel:
     def _read_line(self) -> bytearray:
         searched = 0
         while (end := self._buffer.find(b"\n", searched)) < 0:
-            if (searched := len(self._buffer)) > LONGEST_LINE:
+            if (searched := len(self._buffer)) > MAX_LINE_BYTES:
                 raise ConnectionError("the other process sent an endless line")
             piece = memoryview(bytearray(READ_AHEAD))
             self._buffer += piece[: _receive_into(self.connection, piece)]
         return self.read(end + 1)
-
-    def _fill(self, memory: memoryview) -> None:
-        memory = self._take_buffered(memory)
-        while memory:
-            memory = memory[_receive_into(self.connection, memory, socket.MSG_WAITALL) :]
 
     def _take_buffered(self, memory: memoryview) -> memoryview:
         """Returns the part of `memory` that is left to fill."""

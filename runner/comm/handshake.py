@@ -18,9 +18,9 @@ from secrets import token_bytes
 VARIABLE = "LOCKSTEP_SECRET"
 PIECE_BYTES = 32
 HANDSHAKE_SECONDS = 10
-MAX_UNPROVED = 1024
+MAX_UNAUTHENTICATED = 1024
 
-_unproved: dict[socket.socket, None] = {}
+_unauthenticated: dict[socket.socket, None] = {}
 """The connections that this process is challenging, oldest first."""
 _lock = threading.Lock()
 
@@ -36,7 +36,7 @@ def challenge(connection: socket.socket, *secrets: str) -> str:
     However slowly the peer sends, it has `HANDSHAKE_SECONDS` in all. The connection keeps its timeout.
     """
     timeout, deadline = connection.gettimeout(), time.monotonic() + HANDSHAKE_SECONDS
-    with _among_unproved(connection):
+    with _among_unauthenticated(connection):
         theirs, ours = _receive(connection, deadline), token_bytes(PIECE_BYTES)
         connection.sendall(ours)
         answer = _receive(connection, deadline)
@@ -75,17 +75,17 @@ def _receive(connection: socket.socket, deadline: float | None = None) -> bytes:
 
 
 @contextmanager
-def _among_unproved(connection: socket.socket) -> Iterator[None]:
+def _among_unauthenticated(connection: socket.socket) -> Iterator[None]:
     """Silent strangers must neither use up the descriptors nor keep a newcomer waiting, so the oldest makes room."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     with _lock:
-        if len(_unproved) >= min(descriptors // 4, MAX_UNPROVED):
-            del _unproved[oldest := next(iter(_unproved))]
+        if len(_unauthenticated) >= min(descriptors // 4, MAX_UNAUTHENTICATED):
+            del _unauthenticated[oldest := next(iter(_unauthenticated))]
             with suppress(OSError):
                 oldest.shutdown(socket.SHUT_RDWR)
-        _unproved[connection] = None
+        _unauthenticated[connection] = None
     try:
         yield
     finally:
         with _lock:
-            _unproved.pop(connection, None)
+            _unauthenticated.pop(connection, None)

@@ -78,8 +78,8 @@ class Attempt:
         if self.interruption.urgent or (self.policy.stopping and not self.policy.training):
             return self.policy.end_as_interrupted()
         for process in self.monitor.processes.values():
-            if process.suspicion and now > process.suspicion[0]:
-                self.policy.lose(process, process.suspicion[1])
+            if process.pending_failure and now > process.pending_failure[0]:
+                self.policy.lose(process, process.pending_failure[1])
         self._check_progress(now)
         self.policy.check()
         if not (self.policy.training or self.policy.outcome):  # The policy may have stopped waiting for late tasks.
@@ -243,7 +243,7 @@ class Attempt:
         if message["settings"]:
             self.policy.outcome = self.policy.outcome or Outcome("failed", 1, text, settings=message["settings"])
         elif message["lost_peer"]:
-            process.suspicion = time.monotonic() + CAUSE_SECONDS, text
+            process.pending_failure = time.monotonic() + CAUSE_SECONDS, text
         elif is_hosts_fault:
             self.policy.lose(process, text, message["code"])
         else:  # Any other process would meet the same exception.

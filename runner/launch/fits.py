@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
-from runner.comm.channel import LONGEST_LINE
+from runner.comm.channel import MAX_LINE_BYTES
 from runner.config.batching import with_defaults
 from runner.config.job import Job
 from runner.config.script import OF_ONE_FIT, fit_folder, is_script, left_to_the_script
@@ -82,6 +82,6 @@ def read_earlier_fit(job: Job, fit: int, name: str, start: int) -> str:
     try:
         with path.open("rb") as file:
             file.seek(start)
-            return base64.b64encode(file.read(LONGEST_LINE // 2)).decode()
+            return base64.b64encode(file.read(MAX_LINE_BYTES // 2)).decode()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Put it back, or run the script anew.") from error

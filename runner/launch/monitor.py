@@ -80,10 +80,10 @@ class Monitor:
         self._poll_until(lambda: all(process.stack for process in stuck), STACK_SECONDS)
         return "\n".join(process.diagnosis(time.monotonic(), self.hosts.timeout) for process in stuck)
 
-    def kill_all(self, seconds: float = KILL_SECONDS, hurried: Callable[[], bool] = lambda: False) -> None:
+    def kill_all(self, seconds: float = KILL_SECONDS, give_up: Callable[[], bool] = lambda: False) -> None:
         for process in self.living:
             self.hosts.send(process.member, "kill")
-        self._poll_until(lambda: hurried() or all(process.ended for process in self.processes.values()), seconds)
+        self._poll_until(lambda: give_up() or all(process.ended for process in self.processes.values()), seconds)
 
     def _poll_until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds

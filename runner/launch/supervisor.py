@@ -73,7 +73,7 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
             for member in hosts.kept:
                 hosts.send(member, "kill")
         if code == 0:
-            _answer_latecomers(hosts, console, interruption)
+            _dismiss_late_tasks(hosts, console, interruption)
     console.opened(folder := Path((ended := fits.result(ended)).job.folder))
     free_space(folder)
     return ended
@@ -157,7 +157,7 @@ def run_in_scratch(job: Job, console: Console | None = None) -> Ended:
         return supervise(job, spawner, console or Console(quiet=True), stop)
 
 
-def _answer_latecomers(hosts: Hosts, console: Console, interruption: Interruption) -> None:
+def _dismiss_late_tasks(hosts: Hosts, console: Console, interruption: Interruption) -> None:
     """A listed task that found nobody here could not tell a finished run from a broken network."""
     if awaited := ", ".join(map(hosts.name, sorted(hosts.awaited))):
         console.say(f"Waiting up to {hosts.timeout:g} s to tell {awaited} that the run is over.")

@@ -41,7 +41,7 @@ class ProcessState:
     is_lost: bool = False
     """Its host has gone."""
     uses_graphs: bool = False
-    suspicion: tuple[float, str] | None = None
+    pending_failure: tuple[float, str] | None = None
     """It has lost a peer. That is shown, with this message, only if no cause turns up before this time."""
     subscriptions: set[str] = field(default_factory=set)
     """The keys of the store that it has asked for."""
@@ -93,17 +93,19 @@ class ProcessState:
             case "exit":
                 self.ended, self.place = True, message
 
-    def patience(self, timeout: float) -> float:
+    def allowed_silence(self, timeout: float) -> float:
         if self.place["phase"] == STARTING:
             return max(timeout, STARTING_SECONDS)
         return timeout * LOADING_TIMEOUTS if self.place["phase"] in (LOADING, SCRIPT) else timeout
 
     def is_frozen(self, now: float, timeout: float) -> bool:
         # Loading may hold the interpreter's lock, which stops the heartbeat as well.
-        return now - self.beat_at > self.patience(timeout)
+        return now - self.beat_at > self.allowed_silence(timeout)
 
     def is_stuck(self, now: float, timeout: float) -> bool:
-        return self.is_frozen(now, timeout) or (not self.waiting and now - self.moved_at > self.patience(timeout))
+        return self.is_frozen(now, timeout) or (
+            not self.waiting and now - self.moved_at > self.allowed_silence(timeout)
+        )
 
     def exit_message(self, code: int | None) -> str:
         if code is None:

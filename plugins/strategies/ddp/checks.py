@@ -1,6 +1,6 @@
 """Known values between all replicas, through each collective that training uses."""
 
-import time
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.engine import Process, probes
 
+from ..link import time_link
 from .waiting import collective
 
 # Beyond this many replicas the doctor times only neighbours, since the pairs take turns.
@@ -58,30 +59,12 @@ def time_links(process: Process, group: Any, device: torch.device) -> None:
         other, fault = first + second - rank, None
         with process.waiting("timing the links"):
             if rank in (first, second):
-                _round_trips(other, group, device, 1, 1)  # The first use of a pair sets it up.
-                small, _ = _round_trips(other, group, device, 1, probes.ROUND_TRIPS)
-                large, fault = _round_trips(other, group, device, probes.BULK_VALUES, 2)
+                send, receive = partial(dist.send, dst=other, group=group), partial(dist.recv, src=other, group=group)
+                seconds, fault = time_link(send, receive, rank, other, device)
             dist.barrier()
         if fault:
             ends = f"replica {other}", f"replica {rank}"
-            probes.report_fault(process, *ends, f"in a large transfer, {fault}", between_gpus=device.type == "cuda")
+            probes.report_fault(process, *ends, fault, between_gpus=device.type == "cuda")
         if rank == first:
             transport = "NCCL" if device.type == "cuda" else "Gloo"
-            probes.report_speed(process, f"replica {first}", f"replica {second}", transport, small, large)
-
-
-def _round_trips(other: int, group: Any, device: torch.device, values: int, times: int) -> tuple[float, str | None]:
-    """The seconds of the quickest, and what was wrong with the last values to arrive."""
-    rank, quickest = dist.get_rank(), float("inf")
-    ours, theirs = probes.known_values(rank, other, device, values), torch.zeros(values, device=device).float()
-    for _ in range(times):
-        began = time.perf_counter()
-        if rank < other:
-            dist.send(ours, other, group)
-            dist.recv(theirs, other, group)
-        else:
-            dist.recv(theirs, other, group)
-            dist.send(ours, other, group)
-        theirs[0].item()  # Waits for a GPU.
-        quickest = min(quickest, time.perf_counter() - began)
-    return quickest, probes.fault_in(theirs, probes.known_values(other, rank, device, values))
+            probes.report_speed(process, f"replica {first}", f"replica {second}", transport, *seconds)

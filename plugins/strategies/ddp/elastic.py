@@ -81,13 +81,13 @@ class ElasticStrategy(ReplicaStrategy):
         if REGROUP in self.flags:
             self.flags = set()
             state = present_state() | {"progress": self.recorder.progress()}
-            self.group.atomically(lambda: self._hand_over(state))
+            self.group.atomically(lambda: self._transfer_state(state))
             compare_replicas(self, self.process.step)
 
     def share_origin(self, origin: dict[str, Any]) -> dict[str, Any]:
         if not self.group.is_newcomer:
             return self.group.atomically(partial(super().share_origin, origin))
-        state = self.group.atomically(lambda: self._hand_over({}))
+        state = self.group.atomically(lambda: self._transfer_state({}))
         self._progress = state["progress"]
         return state
 
@@ -104,13 +104,13 @@ class ElasticStrategy(ReplicaStrategy):
         membership = self.group.membership
         return self.process.is_leader and bool(membership["is_short"] or membership["has_candidates"])
 
-    def _hand_over(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _transfer_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """`state` is empty in a newcomer."""
         group = self.group
         # This also shows the leader that all are here, which is the only place where a newcomer can be added.
-        needy = [rank for rank, has_state in enumerate(group.gather(bool(state))) if not has_state]
+        newcomers = [rank for rank, has_state in enumerate(group.gather(bool(state))) if not has_state]
         if self.process.is_leader:
             group.admit_candidates()
-        if needy and (self.process.is_leader or not state):
-            return share(state, lambda piece: group.broadcast(piece, 0, needy), is_source=bool(state))
+        if newcomers and (self.process.is_leader or not state):
+            return share(state, lambda piece: group.broadcast(piece, 0, newcomers), is_source=bool(state))
         return state

@@ -19,7 +19,7 @@ from .interfaces import peer_variables, socket_variables
 from .mesh import Mesh
 
 # The supervisor's watchdog is the deadline. It can tell a long evaluation from a hang, and a collective cannot.
-PATIENCE = timedelta(days=7)
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 FIRST_CAPACITY = 512
 # Beyond this, a mesh would make each replica's connections grow, and the traffic of the step's message too.
 MAX_MESHED_REPLICAS = 8
@@ -34,7 +34,9 @@ class Group:
         os.environ.update(socket_variables(os.environ, process, device.type == "cuda"))
         store = self._store()
         with process.waiting("connecting to the other replicas"):
-            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
+            dist.init_process_group(
+                "gloo", store=store, rank=self.rank, world_size=self.size, timeout=COLLECTIVE_TIMEOUT
+            )
         self.world = dist.group.WORLD
         check_collectives(process, dist.group.WORLD, torch.device("cpu"))
         self._capacities: dict[str, int] = {}
@@ -54,7 +56,7 @@ class Group:
                 views = self.gather([socket.gethostname(), torch.cuda.device_count()])
                 os.environ.update(peer_variables(os.environ, views, process.note))
             with process.waiting("connecting the GPUs"):
-                self.device, self.tensors = device, dist.new_group(backend="nccl", timeout=PATIENCE)
+                self.device, self.tensors = device, dist.new_group(backend="nccl", timeout=COLLECTIVE_TIMEOUT)
             check_collectives(process, self.tensors, device)
         elif backend == "auto" and device.type == "cuda":
             process.note("The replicas outnumber the GPUs, so they share them and sum over Gloo rather than NCCL.")
@@ -86,6 +88,10 @@ class Group:
             if topic:
                 self._capacities[topic] = capacity
 
+    def exchange(self, value: Any, topic: str) -> list[Any]:
+        """A faster `gather` for a step's small messages. Never call it while gradients are summed over the mesh."""
+        return self.mesh.gather(value) if self.mesh else self.gather(value, topic)
+
     def broadcast(self, value: Any, source: int) -> Any:
         ours = self.rank == source
         message = torch.frombuffer(bytearray().join(encode(value if ours else None)), dtype=torch.uint8)
@@ -101,12 +107,17 @@ class Group:
         if self.rank:
             address, port = self.process.shared("store", "waiting for replica 0")
             with self.process.waiting("connecting to replica 0"):
-                return dist.TCPStore(address or network.leader, port, timeout=PATIENCE)
+                return dist.TCPStore(address or network.leader, port, timeout=COLLECTIVE_TIMEOUT)
         # Given only an address, TCPStore would listen on every interface.
         address, listener = network.bind or LOOPBACK, network.listen()
         port = listener.getsockname()[1]
         store = dist.TCPStore(
-            address, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+            address,
+            port,
+            is_master=True,
+            timeout=COLLECTIVE_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
         )
         self.process.share("store", [network.advertised, port])
         return store

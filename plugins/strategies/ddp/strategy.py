@@ -22,32 +22,63 @@ from runner.plan import even_ranges
 
 from .group import Group
 from .overlapped import OverlappedExecutor
-from .reduction.early_sum import EarlySum
-from .reduction.ordered_sum import OrderedSum
+from .reduction.ordered_sum import EarlySum, OrderedSum
 from .reduction.routes import Spans
 
 # Each sliced network has buffers of its own for its sum.
 MAX_KEPT_SUMS = 128
 
 
-class ReplicaStrategy(SlicedStrategy):
+class GroupStrategy(SlicedStrategy):
+    """The base of DDP and FSDP: every replica runs a Trainer, and they communicate through a `Group`."""
+
     def __init__(self, experiment: Experiment, group: Group) -> None:
         super().__init__(experiment)
         self.group = group
         self.global_rank, self.world_size = group.rank, group.size
         self.local_rank = experiment.process.assignment.local_rank
+        self._has_stepped = False
+
+    def scores(self, split: str) -> Mapping[tree.Span, Scores]:
+        count = self.experiment.evaluator.plans[split].count
+        ours = self.experiment.evaluator.score(split, even_ranges(count, self.world_size)[self.global_rank])
+        self._before_collective()
+        return _by_span(self._spans(count), self.group.gather([vars(part) for part in ours.values()], split), Scores)
+
+    def gather(self, value: Any) -> list[Any]:
+        self._before_collective()
+        return self.group.gather(value)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._before_collective()
+        return self.group.broadcast(obj, src)
+
+    def _before_collective(self) -> None:
+        """FSDP waits here until no other replica needs this one's shards."""
+
+    def _check_frozen_parameters(self) -> None:
+        # Once training has begun, only hooks can freeze or unfreeze parameters.
+        if self.world_size > 1 and (self.experiment.has_hooks or not self._has_stepped):
+            compare_frozen(self)
+        self._has_stepped = True
+
+    def _spans(self, count: int) -> Spans:
+        return [tree.subtrees(held, count) for held in even_ranges(count, self.world_size)]
+
+
+class ReplicaStrategy(GroupStrategy):
+    """DDP: every replica holds the whole model, and gets the sum of all replicas' gradients."""
+
+    def __init__(self, experiment: Experiment, group: Group) -> None:
+        super().__init__(experiment, group)
         self._overlapped: OverlappedExecutor | None = None
         if experiment.config["parity"] == "fast" and group.size > 1 and not experiment.is_whole:
             self.slice_runner.executor = self._overlapped = OverlappedExecutor(self.slice_runner, group)
         self.slice_runner.sums_on_host = group.device.type == "cpu" and (group.size > 1 or self.process.regroups)
         self._sums: dict[str, OrderedSum] = {}
-        self._has_stepped = False
 
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
-        # Only hooks freeze or thaw parameters once training has begun.
-        if self.world_size > 1 and (self.experiment.has_hooks or not self._has_stepped):
-            compare_frozen(self)
-        self._has_stepped = True
+        self._check_frozen_parameters()
         if self.world_size == 1 or self._overlapped:
             return super().contribute(work)
         with self._early_sum().following(self.slice_runner, self._spans(len(work.slices))):
@@ -65,7 +96,7 @@ class ReplicaStrategy(SlicedStrategy):
         own = {"parts": [vars(part) for part in parts], "unused": unused, "flags": list(self.local_flags())}
         early = self._sums.get("gradients")
         own["outdated"] = early.outdated if isinstance(early, EarlySum) else []
-        messages = self._gather_each_step(own, "step")
+        messages = self.group.exchange(own, "step")
         if isinstance(early, EarlySum):
             early.repeat(sorted({number for message in messages for number in message["outdated"]}), spans)
 
@@ -77,13 +108,8 @@ class ReplicaStrategy(SlicedStrategy):
         self.flags = {flag for message in messages for flag in message["flags"]}
         return work, total
 
-    def scores(self, split: str) -> Mapping[tree.Span, Scores]:
-        count = self.experiment.evaluator.plans[split].count
-        ours = self.experiment.evaluator.score(split, self.held(count))
-        return _by_span(self._spans(count), self.group.gather([vars(part) for part in ours.values()], split), Scores)
-
     def exchange(self, value: Any) -> list[Any]:
-        return self._gather_each_step(value, "exchange") if self.world_size > 1 else [value]
+        return self.group.exchange(value, "exchange") if self.world_size > 1 else [value]
 
     def sum_gradients(self, work: Work, ours: Mapping[tree.Span, Tensors], names: Sequence[str]) -> Tensors:
         if self.world_size == 1:
@@ -95,18 +121,6 @@ class ReplicaStrategy(SlicedStrategy):
         with default_group(self.group.world):
             summed = self._sum(kind, like, list(ours.values()), self._spans(len(work.slices)))
         return dict(zip(names, clones([summed[name] for name in names]), strict=True))
-
-    def gather(self, value: Any) -> list[Any]:
-        return self.group.gather(value)
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self.group.broadcast(obj, src)
-
-    def _gather_each_step(self, value: Any, topic: str) -> list[Any]:
-        return self.group.mesh.gather(value) if self.group.mesh else self.group.gather(value, topic)
-
-    def _spans(self, count: int) -> Spans:
-        return [tree.subtrees(held, count) for held in even_ranges(count, self.world_size)]
 
     def _trained(self) -> Tensors:
         return {name: weight for name, weight in self.slice_runner.parameters.items() if weight.requires_grad}
@@ -125,8 +139,8 @@ class ReplicaStrategy(SlicedStrategy):
         else:
             used, ours = {name for part in parts for name in part.gradients}, [part.gradients for part in parts]
             gradients = self._sums["gradients"].total(ours, spans)
-            if thawed := {name: weight for name, weight in trained.items() if name not in gradients}:  # By the step.
-                gradients |= self._sum("thawed", thawed, ours, spans)
+            if unfrozen := {name: weight for name, weight in trained.items() if name not in gradients}:  # By the step.
+                gradients |= self._sum("unfrozen", unfrozen, ours, spans)
         for part in parts:
             part.gradients = {}
         return gradients, [name for name in {**trained, **gradients} if name not in used]

@@ -78,19 +78,19 @@ class Collective:
 
 
 class Collectives:
-    def __init__(self, shards: Shards, turns: CollectiveScheduler) -> None:
-        self.shards, self.turns, self._group = shards, turns, shards.group
+    def __init__(self, shards: Shards, scheduler: CollectiveScheduler) -> None:
+        self.shards, self.scheduler, self._group = shards, scheduler, shards.group
         self.units: list[Unit] = []
         self.on_gradients: Callable[[Unit, Tensor], None] | None = None
         """Takes this replica's gradients for a unit, with a row for each replica. Without it they are dropped."""
         self.sums: TreeSums | RunningSums = RunningSums()
         self._buffer = torch.empty(0)
-        turns.services |= {"gather": self._serve_gather, "reduce": self._serve_reduce}
+        scheduler.services |= {"gather": self._serve_gather, "reduce": self._serve_reduce}
 
     def add(self, module: Any, names: Mapping[nn.Parameter, str]) -> Unit:
         self.units.append(unit := Unit(len(self.units), module, names, self.shards))
         module.set_custom_all_gather(Collective(lambda output, _: self._ask("gather", unit.number, None, output)))
-        module.set_custom_reduce_scatter(Collective(partial(self._hand_over, unit)))
+        module.set_custom_reduce_scatter(Collective(partial(self._pass_on_gradients, unit)))
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         return unit
@@ -103,13 +103,13 @@ class Collectives:
         for unit in self.units:
             unit.group.adopt_new_data()
 
-    def _hand_over(self, unit: Unit, _: Tensor, gradients: Tensor) -> None:
+    def _pass_on_gradients(self, unit: Unit, _: Tensor, gradients: Tensor) -> None:
         if self.on_gradients:
             self.on_gradients(unit, gradients.view(self._group.size, sum(unit.widths(unit.used))))
 
     def _ask(self, service: str, subject: Any, detail: Any, buffer: Tensor) -> None:
         self._buffer = buffer
-        self.turns.ask(service, subject, detail)
+        self.scheduler.ask(service, subject, detail)
         self._buffer = torch.empty(0)
 
     def _serve_gather(self, number: int, askers: Mapping[int, None]) -> None:

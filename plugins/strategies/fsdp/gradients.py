@@ -14,9 +14,9 @@ from .shards import Shards
 
 
 class ShardedGradients(Gradients):
-    def __init__(self, parameters: Mapping[str, nn.Parameter], shards: Shards, turns: CollectiveScheduler) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], shards: Shards, scheduler: CollectiveScheduler) -> None:
         super().__init__(parameters)
-        self._shards, self._turns = shards, turns
+        self._shards, self._scheduler = shards, scheduler
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """For a sharded parameter, the tensor holds this replica's rows."""
@@ -43,10 +43,10 @@ class ShardedGradients(Gradients):
     def _of_whole_tensors(self, names: Sequence[str], norm: Callable[[Tensors], Any]) -> dict[str, float]:
         held: dict[str, Any] = self._held()
         group, ours = self._shards.group, {}
-        self._turns.meet("take the gradients' norms")
+        self._scheduler.meet("take the gradients' norms")
         for first in range(0, len(names), group.size):
             turn = names[first : first + group.size]
             if (whole := self._shards.gather([held[name] for name in turn])) is not None:
                 ours[turn[group.rank]] = norm({turn[group.rank]: whole})
-        messages = self._turns.exchange({name: float(value) for name, value in to_host(ours).items()}, "norms")
+        messages = group.exchange({name: float(value) for name, value in to_host(ours).items()}, "norms")
         return {name: value for message in messages for name, value in message.items()}

@@ -17,7 +17,7 @@ from runner.errors import InputError, first_line
 from runner.internals import fsdp
 from runner.internals.torch import is_sharded, own_part
 
-from .units import OUTSIDE_ITS_UNIT, Units
+from .units import USED_OUTSIDE_UNIT, Units
 
 # The order of their sums would follow the shards, so they work on whole tensors.
 REDUCTIONS = (
@@ -32,9 +32,9 @@ class Operations:
     """Building it changes DTensor, for the rest of the process."""
 
     def __init__(self, units: Units) -> None:
-        self._units, self._shards, self._turns = units, units.collectives.shards, units.collectives.turns
+        self._units, self._shards, self._scheduler = units, units.collectives.shards, units.collectives.scheduler
         self._copies: deque[tuple[Tensor, str]] = deque(maxlen=MAX_WATCHED_COPIES)
-        self._turns.before_meeting = self._check_copies
+        self._scheduler.before_meeting = self._check_copies
         fsdp.intercept_calls(self._call, self.whole)
         fsdp.compute_on_whole({*REDUCTIONS, *fsdp.random_operations()}, self.whole)
         fsdp.around_communication(self._gathering, self._summing)
@@ -45,8 +45,8 @@ class Operations:
 
     def _meet(self, purpose: str) -> None:
         if self._units.is_entered:
-            raise InputError(OUTSIDE_ITS_UNIT)
-        self._turns.meet(purpose)
+            raise InputError(USED_OUTSIDE_UNIT)
+        self._scheduler.meet(purpose)
 
     def _call(self, function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
         if sets_data(function):

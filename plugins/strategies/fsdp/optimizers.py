@@ -15,7 +15,7 @@ from .shards import Shards
 
 # A shard is then one row, which is too short for a CPU's widest vectors. A kernel may round such a tail differently.
 COLUMNS = 31
-TENSORS, STEPS, RATE = 12, 3, 0.1
+TENSORS, STEPS, LEARNING_RATE = 12, 3, 0.1
 
 
 def why_inexact(optimizer: Optimizer, shards: Shards) -> str | None:
@@ -56,9 +56,9 @@ def _trial(
     vars(trial).update(copy.deepcopy(own, dict(real)), state=defaultdict(dict))
     with torch.random.fork_rng([shards.device] if shards.device.type == "cuda" else []):
         torch.manual_seed(0)
-        weights = [nn.Parameter(draw() * RATE) for _ in range(TENSORS)]
+        weights = [nn.Parameter(draw() * LEARNING_RATE) for _ in range(TENSORS)]
         first = weights[0].detach().clone()
-        trial.param_groups = [{**copy.deepcopy(group, dict(real)), "params": weights, "lr": RATE}]
+        trial.param_groups = [{**copy.deepcopy(group, dict(real)), "params": weights, "lr": LEARNING_RATE}]
         for _ in range(STEPS):
             for weight in weights:
                 weight.grad = draw()

@@ -20,7 +20,7 @@ from runner.files import make_folder, ours, replacing
 from runner.internals.fsdp import stored_places
 from runner.internals.torch import is_sharded, own_part
 
-from ..ddp.group import PATIENCE
+from ..ddp.group import COLLECTIVE_TIMEOUT
 from .shards import BY_ROWS, Shards
 
 PIECE_BYTES = 2**22
@@ -40,11 +40,11 @@ class Writer(dcp.FileSystemWriter):
 
 class Saver:
     def __init__(self, shards: Shards) -> None:
-        self.borrows = False
+        self.saves_in_place = False
         """Whether it saves the shards themselves rather than copies. Then call `finish` before they next change."""
         self._shards, self._group, self._process = shards, shards.group, shards.group.process
         with self._process.waiting("connecting to the other replicas"):
-            self._background = dist.new_group(backend="gloo", timeout=PATIENCE)
+            self._background = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._saving: Future[None] | None = None
 
     def begin(self, checkpoint: Checkpoint, parent: Path, commit: Callable[[Checkpoint], None]) -> None:
@@ -97,7 +97,7 @@ class Saver:
                 return self._shards.whole(tensor).to("cpu", copy=True)
             keys[key] = firsts.setdefault(identity(tensor), key)
             if keys[key] == key:
-                staged[key] = tensor.detach().to("cpu", copy=not self.borrows)
+                staged[key] = tensor.detach().to("cpu", copy=not self.saves_in_place)
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
         return copy.deepcopy(shard_files.replace_tensors(checkpoint, stage)), staged, keys

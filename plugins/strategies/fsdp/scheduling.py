@@ -27,12 +27,12 @@ class CollectiveScheduler:
 
     def ask(self, service: str, subject: Any, detail: Any = None) -> None:
         """Replicas that ask one service for one `subject` in the same turn share a collective."""
-        self._turn([service, subject, detail])
+        self._round([service, subject, detail])
 
     def meet(self, purpose: str) -> None:
         """Serve the others until all of them have come here. This precedes any other collective."""
         self.before_meeting(purpose)
-        while not (purposes := self._turn(purpose)):
+        while not (purposes := self._round(purpose)):
             pass
         if other := next((rank for rank, one in enumerate(purposes) if one != purposes[0]), 0):
             raise RunError(
@@ -41,13 +41,9 @@ class CollectiveScheduler:
                 "replica. Take it out from under the check of the rank."
             )
 
-    def exchange(self, value: Any, topic: str) -> list[Any]:
-        """Each replica's value, by the quickest way for a small one."""
-        return self._group.mesh.gather(value) if self._group.mesh else self._group.gather(value, topic)
-
-    def _turn(self, ours: str | list[Any]) -> list[str] | None:
+    def _round(self, ours: str | list[Any]) -> list[str] | None:
         """Returns what the replicas wait for, if none had a request."""
-        said = self.exchange(ours, "turn")
+        said = self._group.exchange(ours, "turn")
         requests: dict[str, tuple[str, Any, dict[int, Any]]] = {}
         for rank, one in enumerate(said):
             if not isinstance(one, str):

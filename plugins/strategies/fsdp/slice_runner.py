@@ -26,10 +26,10 @@ from runner.internals.torch import is_sharded
 
 from .collectives import Unit
 from .sums import RunningSums, TreeSums
-from .units import OUTSIDE_ITS_UNIT, Units
+from .units import USED_OUTSIDE_UNIT, Units
 
 
-class ShardedContributor(SliceRunner):
+class ShardedSliceRunner(SliceRunner):
     """`differentiate` serves audits, which compute a slice on one replica and only compare its gradients.
 
     No replica has room for those, so it gets a sketch of each: the sum of its shards, which every value reaches.
@@ -73,7 +73,7 @@ class ShardedContributor(SliceRunner):
         finally:
             self.collectives.on_gradients = None
         if any(is_sharded(weight.grad) for weight in self.parameters.values()):
-            raise InputError(OUTSIDE_ITS_UNIT)
+            raise InputError(USED_OUTSIDE_UNIT)
         return measure, self.take_gradients()
 
 
@@ -82,22 +82,22 @@ class ShardedExecutor(Executor):
 
     communicates = True
 
-    def __init__(self, experiment: Experiment, slice_runner: ShardedContributor) -> None:
+    def __init__(self, experiment: Experiment, slice_runner: ShardedSliceRunner) -> None:
         self._slice_runner, self.collectives = slice_runner, slice_runner.collectives
         self._process, self._is_exact = experiment.process, experiment.config["parity"] == "exact"
 
     def compute(self, slice_runner: SliceRunner, work: Work, held: range) -> Computed:
-        count, turns, replicas = len(work.slices), self.collectives.turns, held.step
+        count, scheduler, replicas = len(work.slices), self.collectives.scheduler, held.step
         sums = self.collectives.sums = TreeSums(count, self._note_disorder) if self._is_exact else RunningSums()
         whole: dict[tree.Span, Tensors] = {(index, index + 1): {} for index in held}
         passes: dict[int, Pass] = {}
-        turns.meet("begin a step")
+        scheduler.meet("begin a step")
         with slice_runner.alone():
             for first in range(0, count, replicas):
                 if (index := first + held.start) < count and len(work.slices[index]):
                     found = slice_runner.run_slice(work, index, slice_runner.fetch(work, index))
                     whole[index, index + 1], passes[index] = found.gradients, found._replace(gradients={})
-                turns.meet("end a slice")
+                scheduler.meet("end a slice")
                 sums.close(min(count, first + replicas))
         return whole, passes
 

@@ -13,46 +13,36 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from runner import tree
-from runner.engine import (
-    Contribution,
-    Experiment,
-    Scores,
-    SlicedStrategy,
-    Work,
-    compare_frozen,
-    compare_replicas,
-    shard_files,
-)
+from runner.engine import Contribution, Experiment, Scores, Work, compare_replicas, shard_files
 from runner.errors import InputError
 from runner.internals.torch import is_sharded
-from runner.plan import even_ranges
 
 from ..ddp.group import Group
+from ..ddp.strategy import GroupStrategy
 from .collectives import Collectives
 from .gradients import ShardedGradients
 from .operations import Operations
 from .optimizers import why_inexact
-from .replaced import Replaced
 from .restoring import Restorer
 from .saving import Checkpoint, Saver, identity
 from .scheduling import CollectiveScheduler
 from .shards import BY_ROWS, Shards
-from .slice_runner import ShardedContributor, ShardedExecutor
-from .units import Units
+from .slice_runner import ShardedExecutor, ShardedSliceRunner
+from .units import ForwardingParameter, Units
 
 
-class ShardedStrategy(SlicedStrategy):
+class ShardedStrategy(GroupStrategy):
     """The model stays whole, on the host, until the callbacks are set up and a checkpoint's weights are in it."""
 
     def __init__(self, experiment: Experiment, group: Group, classes: Sequence[str] | None) -> None:
-        super().__init__(experiment)
-        self.group, self._classes = group, classes
-        self.global_rank, self.world_size = group.rank, group.size
-        self.local_rank = experiment.process.assignment.local_rank
-        self.shards, self.turns = Shards(group, experiment.device), CollectiveScheduler(group, experiment.device)
+        super().__init__(experiment, group)
+        self._classes = classes
+        self.shards, self.collective_scheduler = (
+            Shards(group, experiment.device),
+            CollectiveScheduler(group, experiment.device),
+        )
         self._saver, self._restorer = Saver(self.shards), Restorer(self.shards)
         self._units: Units | None = None
-        self._has_stepped = False
         self._restored_weights: dict[str, Tensor] = {}
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -65,13 +55,13 @@ class ShardedStrategy(SlicedStrategy):
         compare_replicas(self, self.process.step)
         self.process.at("sharding the model")
         self._restored_weights.clear()  # Lightning keeps the checkpoint a while longer.
-        collectives = Collectives(self.shards, self.turns)
+        collectives = Collectives(self.shards, self.collective_scheduler)
         units = Units(module, self._classes, experiment.slice_runner.mutations.names, collectives)
-        self.slice_runner = ShardedContributor(experiment, units)
+        self.slice_runner = ShardedSliceRunner(experiment, units)
         self.slice_runner.executor = self._executor = ShardedExecutor(experiment, self.slice_runner)
         experiment.compute_with(self.slice_runner)
         experiment.evaluator.alone, units.watch = units.entered, self.slice_runner.mutations.watching
-        self.gradients = ShardedGradients(self.slice_runner.parameters, self.shards, self.turns)
+        self.gradients = ShardedGradients(self.slice_runner.parameters, self.shards, self.collective_scheduler)
         for average in self.averages():
             self._shard_like(module, average)
         for callback in module.trainer.callbacks:
@@ -97,10 +87,14 @@ class ShardedStrategy(SlicedStrategy):
         super().setup_optimizers(trainer)
         # Then nothing changes a shard until a step has its sum.
         is_plain = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.optimizers)
-        self._saver.borrows = is_plain and not trainer.callbacks and not self.experiment.has_hooks  # type: ignore[attr-defined]
-        self._saver.borrows &= self.experiment.device.type == "cpu"
+        self._saver.saves_in_place = is_plain and not trainer.callbacks and not self.experiment.has_hooks  # type: ignore[attr-defined]
+        self._saver.saves_in_place &= self.experiment.device.type == "cpu"
         for optimizer in self.optimizers:
-            if any(isinstance(weight, Replaced) for group in optimizer.param_groups for weight in group["params"]):
+            if any(
+                isinstance(weight, ForwardingParameter)
+                for group in optimizer.param_groups
+                for weight in group["params"]
+            ):
                 raise InputError(
                     "The optimizer has parameters that were listed before the model was sharded.\n"
                     "Take them from the model inside configure_optimizers, or set strategy=ddp."
@@ -115,17 +109,15 @@ class ShardedStrategy(SlicedStrategy):
 
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
         # This also waits for hooks, which may still be changing the shards of another replica.
-        if self.experiment.has_hooks or not self._has_stepped:
-            compare_frozen(self)
-        self._has_stepped = True
+        self._check_frozen_parameters()
         return super().contribute(work)
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
         """The sharded gradients were summed as they came. All else travels in one message."""
-        self._saver.finish() if self._saver.borrows else self._saver.check()
+        self._saver.finish() if self._saver.saves_in_place else self._saver.check()
         count = len(work.slices)
         own = {"parts": [vars(part) for part in ours.values()], "flags": list(self.local_flags())}
-        messages = self.turns.exchange(own, "step")
+        messages = self.group.exchange(own, "step")
         parts = [messages[index % self.world_size]["parts"][index // self.world_size] for index in range(count)]
         total = tree.fold((0, count), lambda index: self._received(parts[index]), Contribution.add)
         total.gradients |= self._executor.take_sums()
@@ -138,27 +130,14 @@ class ShardedStrategy(SlicedStrategy):
         return part
 
     def scores(self, split: str) -> Mapping[tree.Span, Scores]:
-        count = self.experiment.evaluator.plans[split].count
-        shares = even_ranges(count, self.world_size)
-        self.turns.meet("evaluate")
-        ours = self.experiment.evaluator.score(split, shares[self.global_rank])
-        messages = self.gather([vars(part) for part in ours.values()])
-        return {
-            span: Scores.from_plain(part)
-            for held, parts in zip(shares, messages, strict=True)
-            for span, part in zip(tree.subtrees(held, count), parts, strict=True)
-        }
+        self.collective_scheduler.meet("evaluate")
+        return super().scores(split)
 
     def fetch_weights(self) -> None:
-        self.turns.meet("use the weights")
+        self.collective_scheduler.meet("use the weights")
 
-    def gather(self, value: Any) -> list[Any]:
-        self.turns.meet("go on")
-        return self.group.gather(value)
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self.turns.meet("go on")
-        return self.group.broadcast(obj, src)
+    def _before_collective(self) -> None:
+        self.collective_scheduler.meet("continue")
 
     # Whole tensors and checkpoints.
 
@@ -185,7 +164,7 @@ class ShardedStrategy(SlicedStrategy):
         return self._on_the_leader(self.experiment.learner.model.state_dict(), lambda tensor: tensor)
 
     def _on_the_leader(self, content: Any, keep: Callable[[Tensor], Tensor]) -> Any:
-        self.turns.meet("gather the weights")
+        self.collective_scheduler.meet("gather the weights")
         found: dict[Any, Tensor | None] = {}
 
         def gathered(_: str, tensor: Tensor) -> Tensor | None:
@@ -211,7 +190,7 @@ class ShardedStrategy(SlicedStrategy):
         super().save_checkpoint(self.whole(checkpoint), filepath, storage_options)
 
     def store(self, checkpoint: Checkpoint, folder: Path, write: Callable[[Checkpoint], None]) -> None:
-        self.turns.meet("save a checkpoint")
+        self.collective_scheduler.meet("save a checkpoint")
         self._saver.begin(checkpoint, folder, write)
 
     def finish_storing(self) -> None:

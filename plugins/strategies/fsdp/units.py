@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
@@ -16,12 +17,11 @@ from runner.errors import InputError
 from runner.internals import fsdp
 
 from .collectives import Collectives, Unit
-from .replaced import Replaced
 
 T = TypeVar("T")
 Watch = Callable[[dict[str, nn.Parameter]], Callable[[], None]]
 """Takes whole copies of parameters, and returns the check that nothing has been written to them since."""
-OUTSIDE_ITS_UNIT = (
+USED_OUTSIDE_UNIT = (
     "A step uses a weight outside the forward pass of the block that holds it, where this replica has only some of "
     "its rows.\nName other classes in strategy.units, or set strategy.units=[] to gather all weights for each step."
 )
@@ -43,6 +43,27 @@ def blocks_of(module: nn.Module, classes: Sequence[str] | None) -> list[nn.Modul
 
 def _holders(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(weight for part in module.modules() for weight in part.parameters(recurse=False))
+
+
+class ForwardingParameter(nn.Parameter):
+    """Stands for the parameter that is in its place at the moment: sharded between steps, and gathered in them."""
+
+    current: Callable[[], nn.Parameter]
+
+    @classmethod
+    def make(cls, weight: Any, current: Callable[[], nn.Parameter]) -> None:
+        """Its successor takes over its attributes and gradient hooks."""
+        vars(current()).update(vars(weight))
+        fsdp.share_gradient_hooks(weight, current())
+        weight.__class__, weight.current = cls, current
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, arguments: Sequence[Any] = (), named: Any = None) -> Any:
+        arguments, named = apply_to_collection((arguments, named or {}), cls, lambda one: one.current())
+        return function(*arguments, **named)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["current"](), name)
 
 
 class Root(nn.Module):
@@ -85,7 +106,7 @@ class Units:
         self._hook_callers(module, set(self._root_unit.group.sharded) if self._root_unit else set())
         for name, weight in built.items():
             if weight not in whole:
-                Replaced.make(weight, partial(module.get_parameter, name))
+                ForwardingParameter.make(weight, partial(module.get_parameter, name))
         with self.entered():  # FSDP takes the first module that is called for the root.
             self.call(lambda: None)
 
@@ -137,7 +158,7 @@ class Units:
         except RuntimeError as error:
             if "DTensor" not in str(error):
                 raise
-            raise InputError(OUTSIDE_ITS_UNIT) from error
+            raise InputError(USED_OUTSIDE_UNIT) from error
         finally:
             self._leave()
 

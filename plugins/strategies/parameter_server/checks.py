@@ -1,21 +1,19 @@
 """The doctor's look at each link to a server."""
 
-import time
+import torch
+from torch import Tensor
 
 from runner.comm import Channel
 from runner.contracts import Member
 from runner.engine import Experiment, Process, probes
 
-from ..link import BACK, OUT, connect, fault_in, known_bytes, listen
-
-# The number of values in each round trip.
-TRIPS = [1] * probes.ROUND_TRIPS + [probes.BULK_VALUES] * 2
+from ..link import BACK, OUT, connect, listen, time_link
 
 
 def examine(experiment: Experiment, servers: int) -> None:
     process, member = experiment.process, experiment.process.member
     if member.role == "server":
-        listen(process, _answer)
+        listen(process, lambda link, _: link.emit("verdict", fault=_time(link, BACK, OUT)[1]))
         targets = range(1, servers) if process.is_leader else range(0)
     else:  # One process at a time, so that they do not share a server's bandwidth.
         before = Member("worker", member.rank - 1) if member.rank else Member("server", 0)
@@ -27,23 +25,18 @@ def examine(experiment: Experiment, servers: int) -> None:
 
 def _examine_link(process: Process, server: int) -> None:
     link, ends = connect(process, Member("server", server)), (str(process.member), f"server {server}")
-    ours, quickest = {count: known_bytes(OUT, count) for count in set(TRIPS)}, dict.fromkeys(TRIPS, float("inf"))
     with process.waiting("timing the links"):
-        for count in TRIPS:
-            began = time.perf_counter()
-            link.write(ours[count])
-            received = link.read(4 * count)
-            quickest[count] = min(quickest[count], time.perf_counter() - began)
-        faults = {ends: link.receive()["fault"], (ends[1], ends[0]): fault_in(received, BACK)}
+        seconds, fault_here = _time(link, OUT, BACK)
+        faults = {ends: link.receive()["fault"], (ends[1], ends[0]): fault_here}
     for (source, target), fault in faults.items():
         if fault:
-            probes.report_fault(process, source, target, f"in a large transfer, {fault}", between_gpus=False)
-    probes.report_speed(process, *ends, "TCP", quickest[1], quickest[probes.BULK_VALUES])
+            probes.report_fault(process, source, target, fault, between_gpus=False)
+    probes.report_speed(process, *ends, "TCP", *seconds)
 
 
-def _answer(link: Channel, _: Member) -> None:
-    ours = {count: known_bytes(BACK, count) for count in set(TRIPS)}
-    for count in TRIPS:
-        received = link.read(4 * count)
-        link.write(ours[count])
-    link.emit("verdict", fault=fault_in(received, OUT))
+def _time(link: Channel, ours: int, theirs: int) -> tuple[list[float], str | None]:
+    def memory(tensor: Tensor) -> memoryview:
+        return tensor.view(torch.uint8).numpy().data
+
+    send, receive = (lambda tensor: link.write(memory(tensor))), (lambda tensor: link.read_into(memory(tensor)))
+    return time_link(send, receive, ours, theirs, torch.device("cpu"))

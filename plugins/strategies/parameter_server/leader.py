@@ -64,16 +64,16 @@ class Server(SlicedStrategy):
     def scores(self, split: str) -> Mapping[tree.Span, Scores]:
         self.snapshots.expire()
         count = self.experiment.evaluator.plans[split].count
-        pieces = collect(self.pool, split, count, self.order_details(), other=self.set_aside)
+        pieces = collect(self.pool, split, count, self.order_details(), other=self.queue_gradient)
         return {span: Scores.from_plain(piece.content) for span, piece in pieces.items()}
 
     def check_graphs(self) -> None:
         """All workers run the same code, so any one of them can stand for the rest."""
         if self.pool.workers and self.experiment.slice_runner.executor.uses_graphs:
             self.snapshots.expire()
-            collect(self.pool, "audit", 1, self.order_details(), other=self.set_aside)
+            collect(self.pool, "audit", 1, self.order_details(), other=self.queue_gradient)
 
-    def set_aside(self, order: Order, answer: Message) -> None:
+    def queue_gradient(self, order: Order, answer: Message) -> None:
         """Take a gradient that arrives during an evaluation."""
 
     def fetch_weights(self) -> None:
@@ -125,7 +125,7 @@ class AsyncServer(Server):
         self.bound = bound
         self._arrived: deque[tuple[Order, Message]] = deque()
         """Gradients that came during an evaluation."""
-        self._owed: dict[int, set[int]] = {}
+        self._pending: dict[int, set[int]] = {}
         """This epoch's batches that are not yet applied, each with the workers that were too slow for it."""
         if experiment.config["trainer"]["loader_workers"]:
             self.process.note(
@@ -138,13 +138,13 @@ class AsyncServer(Server):
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
         self.snapshots.expire()
-        if not self._owed:
+        if not self._pending:
             steps = self.experiment.plan.steps_per_epoch
             left_in_epoch = steps - (self.process.step - 1) % steps
-            self._owed = {number: set() for number in islice(self._upcoming, left_in_epoch)}
+            self._pending = {number: set() for number in islice(self._upcoming, left_in_epoch)}
         order, answer = self._next_gradient()
         work = self.experiment.batches.work(order.details["number"])
-        del self._owed[work.number]
+        del self._pending[work.number]
         staleness = self.recorder.step_values["staleness"] = self.version - order.details["version"]
         totals = self.recorder.totals
         totals["summed_staleness"] += staleness
@@ -152,7 +152,7 @@ class AsyncServer(Server):
         awaited = [other.id for other in (*self.pool.orders, *(other for other, _ in self._arrived))]
         return work, self.add_up(work, {(0, len(work.slices)): Piece(order.id, answer["parts"][0])}, awaited)
 
-    def set_aside(self, order: Order, answer: Message) -> None:
+    def queue_gradient(self, order: Order, answer: Message) -> None:
         self._arrived.append((order, answer))
 
     def summary(self) -> dict[str, Any]:
@@ -164,33 +164,33 @@ class AsyncServer(Server):
     def _next_gradient(self) -> tuple[Order, Message]:
         while True:
             for worker, order in self.pool.busy:
-                if order.kind == "train" and self._is_spoilt(order):
-                    self._owed.get(order.details["number"], set()).add(worker.rank)
-            self.pool.cancel(lambda order: order.kind == "train" and self._is_spoilt(order))
-            self._arrived = deque(pair for pair in self._arrived if not self._is_spoilt(pair[0]))
-            self._deal()
+                if order.kind == "train" and self._is_unusable(order):
+                    self._pending.get(order.details["number"], set()).add(worker.rank)
+            self.pool.cancel(lambda order: order.kind == "train" and self._is_unusable(order))
+            self._arrived = deque(pair for pair in self._arrived if not self._is_unusable(pair[0]))
+            self._assign()
             if self._arrived:
                 return self._arrived.popleft()
             if answer := self.pool.wait():
                 # Applied before its worker is given more, so that a lone worker is never stale.
                 return answer
 
-    def _is_spoilt(self, order: Order) -> bool:
+    def _is_unusable(self, order: Order) -> bool:
         """Whether its gradient can no longer be applied."""
         too_old = self.bound is not None and self.version - order.details["version"] > self.bound
         rescaled = order.details["scale"] != self.experiment.precision.scale
-        return too_old or rescaled or order.details["number"] not in self._owed
+        return too_old or rescaled or order.details["number"] not in self._pending
 
-    def _deal(self) -> None:
+    def _assign(self) -> None:
         for worker in self.pool.idle:
             answered = {order.details["number"] for order, _ in self._arrived}
             taken = answered | {order.details["number"] for order in self.pool.orders}
-            on_time = answered | {order.details["number"] for order in self.pool.punctual()}
+            on_time = answered | {order.details["number"] for order in self.pool.on_schedule()}
             # A new batch; else one that this worker was too slow for; else one that another is late with.
             choices = (
-                (number for number, slow in self._owed.items() if number not in taken and worker.rank not in slow),
-                (number for number in self._owed if number not in taken),
-                (number for number in self._owed if number not in on_time),
+                (number for number, slow in self._pending.items() if number not in taken and worker.rank not in slow),
+                (number for number in self._pending if number not in taken),
+                (number for number in self._pending if number not in on_time),
             )
             number = next((number for choice in choices for number in choice), None)
             if number is None:

@@ -16,7 +16,7 @@ from runner.engine import Process
 from ..link import listen, packed
 
 # An order is overdue after this many times its expected duration, plus a margin for scheduling noise.
-OVERDUE = 2.0
+OVERDUE_FACTOR = 2.0
 MARGIN_SECONDS = 0.02
 UNKNOWN_SECONDS = 1.0
 
@@ -54,8 +54,8 @@ class Pool:
         self.workers: list[WorkerHandle] = []
         self._events: queue.SimpleQueue[tuple[WorkerHandle, Message]] = queue.SimpleQueue()
         self._ids = count()
-        self._judged = 0.0
-        """When `punctual` last looked. An order that was overdue by then need not wake us again."""
+        self._checked_at = 0.0
+        """When `on_schedule` last looked. An order that was overdue by then need not wake us again."""
         listen(process, self._serve)
 
     @property
@@ -93,11 +93,11 @@ class Pool:
         return median(known) if known else UNKNOWN_SECONDS
 
     def _due(self, worker: WorkerHandle, order: Order) -> float:
-        return order.issued + OVERDUE * len(order.held) * self.pace(worker, order.kind) + MARGIN_SECONDS
+        return order.issued + OVERDUE_FACTOR * len(order.held) * self.pace(worker, order.kind) + MARGIN_SECONDS
 
-    def punctual(self) -> list[Order]:
+    def on_schedule(self) -> list[Order]:
         """The orders that are best left to their workers."""
-        now = self._judged = time.monotonic()
+        now = self._checked_at = time.monotonic()
         return [
             order
             for worker, order in self.busy
@@ -108,7 +108,8 @@ class Pool:
         """Whether an idle worker would finish well before it. A slow worker is given much when it alone is idle."""
         remaining = order.issued + len(order.held) * self.pace(worker, order.kind) - now
         return any(
-            OVERDUE * len(order.held) * self.pace(other, order.kind) + MARGIN_SECONDS < remaining for other in self.idle
+            OVERDUE_FACTOR * len(order.held) * self.pace(other, order.kind) + MARGIN_SECONDS < remaining
+            for other in self.idle
         )
 
     def wait(self) -> tuple[Order, Message] | None:
@@ -116,7 +117,7 @@ class Pool:
         timeout = None
         if self.idle:
             dues = [self._due(worker, order) for worker, order in self.busy]
-            timeout = min((max(due - time.monotonic(), 0.0) for due in dues if due > self._judged), default=None)
+            timeout = min((max(due - time.monotonic(), 0.0) for due in dues if due > self._checked_at), default=None)
         try:
             with self.process.waiting("waiting for the workers"):
                 worker, message = self._events.get(timeout=timeout)
@@ -127,13 +128,13 @@ class Pool:
         elif message["op"] == "left":
             self.workers.remove(worker)
         else:
-            return self._settle(worker, message)
+            return self._finish_order(worker, message)
         return None
 
-    def has_news(self) -> bool:
+    def has_events(self) -> bool:
         return not self._events.empty()
 
-    def _settle(self, worker: WorkerHandle, message: Message) -> tuple[Order, Message] | None:
+    def _finish_order(self, worker: WorkerHandle, message: Message) -> tuple[Order, Message] | None:
         order, worker.order, worker.answered = worker.order, None, message["arrived"]
         assert order and order.id == message["id"]
         if message["slices"]:

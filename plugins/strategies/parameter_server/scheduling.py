@@ -12,7 +12,7 @@ from .shares import by_speed, runs
 
 # A worker too slow for a share is given a spare slice after resting this many of its slices' durations,
 # so that we notice when it recovers.
-REST = 20
+RETRY_AFTER_SLICES = 20
 
 
 class Piece(NamedTuple):
@@ -37,8 +37,8 @@ def collect(
     pieces: dict[tree.Span, Piece] = {}
     missing = set(range(count))
     while len(missing) > count - (enough or count):
-        if not pool.has_news():
-            _deal(pool, kind, missing, details, singly=enough is not None)
+        if not pool.has_events():
+            _assign(pool, kind, missing, details, singly=enough is not None)
         if (answer := pool.wait()) is None:
             continue
         order, message = answer
@@ -57,11 +57,11 @@ def collect(
     return pieces
 
 
-def _deal(pool: Pool, kind: str, missing: set[int], details: Message, singly: bool) -> None:
+def _assign(pool: Pool, kind: str, missing: set[int], details: Message, singly: bool) -> None:
     """Share the slices that nobody is computing on time among the idle workers."""
     if not pool.idle:
         return
-    unclaimed = missing.difference(*(order.held for order in pool.punctual() if order.kind == kind))
+    unclaimed = missing.difference(*(order.held for order in pool.on_schedule() if order.kind == kind))
     # Slices that nobody has come before those that somebody is late with.
     fresh = unclaimed.difference(*(order.held for order in pool.orders if order.kind == kind))
     if singly:
@@ -76,5 +76,7 @@ def _deal(pool: Pool, kind: str, missing: set[int], details: Message, singly: bo
         ):
             if share:
                 pool.give(worker, kind, stretch[share.start : share.stop], **details)
-            elif len(stretch) >= len(idle) and time.monotonic() - worker.answered > REST * pool.pace(worker, kind):
+            elif len(stretch) >= len(idle) and time.monotonic() - worker.answered > RETRY_AFTER_SLICES * pool.pace(
+                worker, kind
+            ):
                 pool.give(worker, kind, stretch[:1], **details)

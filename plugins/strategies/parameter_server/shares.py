@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, groupby, pairwise
 
 # Workers this close to the fastest count as equal, so that noise does not move them off their usual slices.
-ALIKE = 1.6
+SIMILAR_SPEED = 1.6
 
 
 def by_speed(count: int, seconds_per_slice: Sequence[float]) -> list[range]:
     """Consecutive slices for each worker, such that the last to finish does so as early as possible."""
     fastest = min(seconds_per_slice)
-    paces = [1.0 if seconds <= ALIKE * fastest else seconds / fastest for seconds in seconds_per_slice]
+    paces = [1.0 if seconds <= SIMILAR_SPEED * fastest else seconds / fastest for seconds in seconds_per_slice]
     shares = [0] * len(paces)
     finishes = sorted((pace, worker) for worker, pace in enumerate(paces))
     for _ in range(count):

@@ -38,7 +38,7 @@ class Worker:
             if message["op"] == "weights":
                 self._take_weights(message)
             elif message["op"] == "order":
-                self._obey(message)
+                self._execute(message)
 
     def _take_weights(self, message: Message) -> None:
         snapshots.apply(self.experiment, message)
@@ -47,7 +47,7 @@ class Worker:
             for server in set(self._owners.values()) - self._shards.keys():
                 self._shards[server] = connect(self.process, Member("server", server))
 
-    def _obey(self, order: Message) -> None:
+    def _execute(self, order: Message) -> None:
         self.process.at("taking an order", step=order["step"])
         self._slices, held = 0, range(*order["held"])
         self._pull(order["version"])

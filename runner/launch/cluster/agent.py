@@ -16,7 +16,7 @@ from runner.records.terminal.console import Console
 
 POLL_SECONDS = 0.2
 NOTICE_SECONDS = 5
-AGAIN_SECONDS = 1
+RECONNECT_SECONDS = 1
 
 
 class Agent:
@@ -36,9 +36,9 @@ class Agent:
             self.spawner.warm_up(self.job.environment)
         while channel := self._connect():
             self._relay(channel)
-            if not self._comes_again():
+            if not self._may_reconnect():
                 break
-            time.sleep(AGAIN_SECONDS)
+            time.sleep(RECONNECT_SECONDS)
         if self._ending is None and self.interruption.number:
             return self.interruption.code
         if self._ending is None:
@@ -52,7 +52,7 @@ class Agent:
             self.console.warn(f"Error: {message}" if code in (1, 2) else message)  # An interruption is no error.
         return code
 
-    def _comes_again(self) -> bool:
+    def _may_reconnect(self) -> bool:
         """An elastic run takes back a task that was frozen or cut off."""
         is_open = self._ending.get("again") if self._ending else self._is_elastic
         if not is_open or self.interruption.number or time.monotonic() - self._welcomed_until > self.timeout:
@@ -90,7 +90,7 @@ class Agent:
         rendezvous.say_hello(channel, self.job, self.placement)
         channel.keep_alive()
         host, told = Host(self.job, self.members, self.spawner, report), False
-        listener = threading.Thread(target=self._obey, args=(channel, host), daemon=True)
+        listener = threading.Thread(target=self._follow_orders, args=(channel, host), daemon=True)
         listener.start()
         while listener.is_alive() and not self.interruption.urgent:
             if self.interruption.number and not told:
@@ -101,7 +101,7 @@ class Agent:
         host.kill_all()
         channel.close()
 
-    def _obey(self, channel: Channel, host: Host) -> None:
+    def _follow_orders(self, channel: Channel, host: Host) -> None:
         is_welcome = False
         for message in channel:
             match message["kind"]:

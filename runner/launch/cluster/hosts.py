@@ -21,7 +21,7 @@ from runner.runtime import instructions
 
 CLOSE_SECONDS = 2
 MAX_QUEUED = 32
-LONGEST_HOLD_SECONDS = 0.5
+MAX_HOLD_SECONDS = 0.5
 
 
 def task_members(batching: Batching, placement: Placement | None) -> list[list[Member]]:
@@ -149,7 +149,7 @@ class Hosts:
 
     def _report(self, member: Member, message: Message) -> None:
         """Output waits for room, which slows a process that floods us, so that no other event queues behind it long."""
-        deadline = time.monotonic() + LONGEST_HOLD_SECONDS
+        deadline = time.monotonic() + MAX_HOLD_SECONDS
         while message["kind"] == "output" and self.events.qsize() > MAX_QUEUED and time.monotonic() < deadline:
             time.sleep(0.002)
         self.events.put((member, message))

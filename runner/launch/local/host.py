@@ -28,10 +28,10 @@ Emit = Callable[[Member, Message], None]
 
 BEAT_SECONDS = 0.2
 DRAIN_SECONDS = 2
-LONGEST_OUTPUT_LINE = 1 << 16
+MAX_OUTPUT_LINE_BYTES = 1 << 16
 # Scripts colour their logs, and the console would show those codes as text.
 COLOURS = re.compile(rb"\x1b\[[0-9;]*m")
-SAID = ("text", "reason", "warnings", "inexact", "data_notes", "base_model")
+TEXT_FIELDS = ("text", "reason", "warnings", "inexact", "data_notes", "base_model")
 
 
 class Child:
@@ -103,11 +103,11 @@ class Child:
 
         unfinished = b""
         with open(descriptor, "rb", buffering=0) as pipe:
-            while arrived := pipe.read(LONGEST_OUTPUT_LINE):
+            while arrived := pipe.read(MAX_OUTPUT_LINE_BYTES):
                 lines, newline, unfinished = (unfinished + arrived).rpartition(b"\n")
                 if newline:
                     emit(lines)
-                elif len(unfinished) >= LONGEST_OUTPUT_LINE:
+                elif len(unfinished) >= MAX_OUTPUT_LINE_BYTES:
                     emit(unfinished)
                     unfinished = b""
         if unfinished:
@@ -161,7 +161,7 @@ class Host:
 
 def _concealed(message: Message) -> Message:
     """The user's code and its libraries may repeat a secret in anything that they say."""
-    said = {key: secrets.concealed(message[key]) for key in SAID if key in message}
+    said = {key: secrets.concealed(message[key]) for key in TEXT_FIELDS if key in message}
     return message | said | ({"facts": _concealed(message["facts"])} if "facts" in message else {})
 
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from runner.comm import Channel, handshake
-from runner.launch.local.zygote import LEAVE, bootstrap, import_path
+from runner.launch.local.zygote import EXIT_SIGNAL, bootstrap, import_path
 
 # Each of these would otherwise let bits depend on the host.
 DEFAULT_ENVIRONMENT = {
@@ -68,7 +68,7 @@ class Spawner:
     def close(self) -> None:
         if self._zygote is not None:
             self._requests.close()
-            self._zygote.send_signal(LEAVE)
+            self._zygote.send_signal(EXIT_SIGNAL)
             try:
                 self._zygote.wait(EXIT_SECONDS)
             except subprocess.TimeoutExpired:
@@ -81,7 +81,7 @@ class Spawner:
         with self._lock:
             if self._zygote is None or self._zygote.poll() is not None:
                 started: Future[subprocess.Popen[bytes]] = Future()
-                threading.Thread(target=self._tend, args=(started, variables), daemon=True).start()
+                threading.Thread(target=self._keep_zygote, args=(started, variables), daemon=True).start()
                 self._zygote = started.result()
 
     def spawn(self, descriptors: Sequence[int], variables: Mapping[str, str]) -> Channel:
@@ -103,7 +103,7 @@ class Spawner:
         """What the zygote printed, which explains a failed import."""
         return os.pread(self._output.fileno(), 1 << 16, 0).decode(errors="replace")
 
-    def _tend(self, started: Future[subprocess.Popen[bytes]], variables: Mapping[str, str]) -> None:
+    def _keep_zygote(self, started: Future[subprocess.Popen[bytes]], variables: Mapping[str, str]) -> None:
         """Linux sends the parent-death signal when the *thread* that started a process ends, so this one starts it.
 
         An executor's thread would end with the main thread, while another may still be training.

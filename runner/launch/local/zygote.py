@@ -26,7 +26,7 @@ from runner.comm import Channel
 from runner.runtime.parent_death import on_parent_death
 
 FORK = sys.platform == "linux"  # Forking after these imports is not safe on macOS.
-LEAVE = signal.SIGALRM  # No terminal or scheduler sends this one to a whole job.
+EXIT_SIGNAL = signal.SIGALRM  # No terminal or scheduler sends this one to a whole job.
 # Variables whose reading cannot be observed: native code reads them, or a library searches for their prefix.
 READ_UNSEEN = (
     *("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ", "FSSPEC_", "TQDM_"),
@@ -61,8 +61,8 @@ def main(descriptor: int, *pending: int) -> NoReturn:
     # The supervisor decides what an interruption means.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)  # Our children, and whatever they start, inherit this.
-    signal.signal(LEAVE, leave)
-    on_parent_death(LEAVE)
+    signal.signal(EXIT_SIGNAL, leave)
+    on_parent_death(EXIT_SIGNAL)
     original = psutil.Process().environ()  # Without what Python and the libraries add to it.
     read = _import_engine() if FORK else set()
     woken, wake = os.pipe()
@@ -144,7 +144,7 @@ def _become_child(
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.signal(LEAVE, signal.SIG_DFL)
+        signal.signal(EXIT_SIGNAL, signal.SIG_DFL)
         os.setpgid(0, 0)
         on_parent_death(signal.SIGKILL)
         for source, target in ((stdout, 1), (stderr, 2)):

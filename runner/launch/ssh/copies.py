@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from runner.comm import Channel, Message
-from runner.comm.channel import LONGEST_CHUNK
+from runner.comm.channel import MAX_CHUNK_BYTES
 from runner.errors import RunError
 from runner.files import STAGING, make_folder, may_copy_over, remove, replacing
 from runner.records.folder import LEASE, LOCK, SUMMARY, step_checkpoints
@@ -27,7 +27,7 @@ def send(folder: Path, channel: Channel, names: Sequence[str] = (".",)) -> None:
         return None if Path(member.name).name in (LOCK, LEASE, STAGING) else member
 
     try:
-        with tarfile.open(fileobj=stream, mode="w|", bufsize=LONGEST_CHUNK, copybufsize=LONGEST_CHUNK) as tar:  # type: ignore[call-overload]
+        with tarfile.open(fileobj=stream, mode="w|", bufsize=MAX_CHUNK_BYTES, copybufsize=MAX_CHUNK_BYTES) as tar:  # type: ignore[call-overload]
             for name in names:
                 tar.add(folder / name, name, filter=shared)
         channel.send({"kind": "copied"})
@@ -51,7 +51,7 @@ def receive(folder: Path, next_message: Callable[[], Message], created: str) -> 
                 content: Any = tar.extractfile(member)
                 with replacing(_inside(staging, member.name), sync=False) as file:
                     os.fchmod(file.fileno(), member.mode & os.fstat(file.fileno()).st_mode)  # A private file stays so.
-                    shutil.copyfileobj(content, file, LONGEST_CHUNK)
+                    shutil.copyfileobj(content, file, MAX_CHUNK_BYTES)
         list(chunks)  # The archive's padding, and `copied`.
         # The summary goes last, so a copy that was cut short does not claim to be whole.
         for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == SUMMARY):

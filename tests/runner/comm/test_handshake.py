@@ -85,7 +85,7 @@ def test_a_slow_peer_has_one_deadline_for_all_its_bytes(monkeypatch):
 
 
 def test_silent_peers_make_room_for_a_newcomer(server, monkeypatch):
-    monkeypatch.setattr(handshake, "MAX_UNPROVED", 3)
+    monkeypatch.setattr(handshake, "MAX_UNAUTHENTICATED", 3)
     monkeypatch.setattr(handshake, "HANDSHAKE_SECONDS", 600)
     silent = []
     for _ in range(5):

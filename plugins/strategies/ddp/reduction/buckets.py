@@ -35,7 +35,7 @@ class Flat:
         if present := [name for name in self.views if name in tensors]:
             add_each([self.views[name] for name in present], [tensors[name].to(self.values.device) for name in present])
 
-    def has_the_bits_of(self, other: "Flat") -> bool:
+    def has_same_bits(self, other: "Flat") -> bool:
         return torch.equal(self.values.view(torch.int64), other.values.view(torch.int64))
 
 
@@ -59,7 +59,7 @@ class Bucket:
         return self._partial_sums[number]
 
 
-def in_buckets(like: Mapping[str, Tensor], least_bytes: int, device: torch.device, replicas: int) -> list[Bucket]:
+def in_buckets(like: Mapping[str, Tensor], min_bytes: int, device: torch.device, replicas: int) -> list[Bucket]:
     """From the last tensor to the first, which is roughly how a backward pass reaches a model's parameters."""
     full: list[dict[str, Tensor]] = []
     filling: dict[torch.dtype, dict[str, Tensor]] = {}
@@ -67,7 +67,7 @@ def in_buckets(like: Mapping[str, Tensor], least_bytes: int, device: torch.devic
     for name, tensor in reversed(list(like.items())):
         filling.setdefault(tensor.dtype, {})[name] = tensor
         sizes[tensor.dtype] = sizes.get(tensor.dtype, 0) + tensor.nbytes
-        if sizes[tensor.dtype] >= least_bytes:
+        if sizes[tensor.dtype] >= min_bytes:
             full.append(filling.pop(tensor.dtype))
             del sizes[tensor.dtype]
     return [Bucket(tensors, device, replicas) for tensors in (*full, *filling.values())]

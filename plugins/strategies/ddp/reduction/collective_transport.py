@@ -44,7 +44,7 @@ class CollectiveTransport:
         self._gathering: Any = None
 
     def start(self, bucket: Bucket, spans: Spans, is_early: bool = False) -> None:
-        with self._group.process.waiting(SUMMING), self._aside():
+        with self._group.process.waiting(SUMMING), self._on_side_stream():
             scattered = self._scatter(bucket, spans)
             self._gather()
             self._scattered = scattered
@@ -52,7 +52,7 @@ class CollectiveTransport:
     def finish(self) -> None:
         # NCCL is not waited for. The step's message follows, and a replica that is late is waited for there.
         with self._group.process.waiting(SUMMING):
-            with self._aside():
+            with self._on_side_stream():
                 self._gather()
                 self._await_gathering()
             if self._stream:
@@ -94,7 +94,7 @@ class CollectiveTransport:
             call.wait()
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _on_side_stream(self) -> Iterator[None]:
         if self._stream is None:
             yield
             return

@@ -73,7 +73,7 @@ def busiest(routes: Sequence[Route]) -> float:
     return max(loads, default=0) / len(routes)
 
 
-class _Way(NamedTuple):
+class _Plan(NamedTuple):
     price: int
     hops: Route
 
@@ -101,24 +101,24 @@ class _Planner:
                 senders.append(target)
         return route
 
-    def _ways_to_add(self, node: tree.Span) -> dict[int, _Way]:
+    def _ways_to_add(self, node: tree.Span) -> dict[int, _Plan]:
         """By the replica that does it."""
         if node in self._holders:
-            return {self._holders[node]: _Way(0, [])}
+            return {self._holders[node]: _Plan(0, [])}
         left, right = map(self._ways_to_get, tree.children(node))
         return {
-            one: _Way(left[one].price + right[one].price, left[one].hops + right[one].hops) for one in self._replicas
+            one: _Plan(left[one].price + right[one].price, left[one].hops + right[one].hops) for one in self._replicas
         }
 
-    def _ways_to_get(self, node: tree.Span) -> list[_Way]:
+    def _ways_to_get(self, node: tree.Span) -> list[_Plan]:
         ways = self._ways_to_add(node)
 
-        def sent(source: int, target: int) -> _Way:
+        def sent(source: int, target: int) -> _Plan:
             price, hops = ways[source]
             if source == target:
                 return ways[source]
             price += _price(self._sent, source) + _price(self._received, target)
-            return _Way(price, [*hops, Hop(_depth_after(hops), node, source, target)])
+            return _Plan(price, [*hops, Hop(_depth_after(hops), node, source, target)])
 
         return [min(sent(source, target) for source in ways) for target in self._replicas]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from runner.comm.channel import LONGEST_LINE
+from runner.comm.channel import MAX_LINE_BYTES
 from runner.engine.device.capture import prevent_capture
 from runner.engine.device.randomness import own_randomness
 from runner.engine.lightning.logging.images import ImageClient
@@ -19,7 +19,7 @@ from runner.errors import InputError
 from runner.runtime.process import Process
 
 # The text is quoted once more on its way, which at worst doubles it.
-LONGEST_MESSAGE = LONGEST_LINE // 2 - 1024
+LONGEST_MESSAGE = MAX_LINE_BYTES // 2 - 1024
 NO_LOGGER = "this run's logger takes no such calls. Set logger=wandb or logger=tensorboard."
 
 

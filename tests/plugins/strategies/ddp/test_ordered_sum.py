@@ -18,8 +18,7 @@ from runner import tree
 from runner.comm import Channel
 from runner.plan import even_ranges
 from runner.plugins.strategies.ddp.reduction import collective_transport, mesh_transport
-from runner.plugins.strategies.ddp.reduction.early_sum import EarlySum
-from runner.plugins.strategies.ddp.reduction.ordered_sum import OrderedSum
+from runner.plugins.strategies.ddp.reduction.ordered_sum import EarlySum, OrderedSum
 from tests.support.runs import wait_until
 
 WIDTH, LAYERS, SECONDS = 16, 4, 60

@@ -3,7 +3,7 @@ from itertools import pairwise, product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plugins.strategies.parameter_server.shares import ALIKE, by_size, by_speed, runs
+from plugins.strategies.parameter_server.shares import SIMILAR_SPEED, by_size, by_speed, runs
 from runner.shares import even_ranges
 
 paces = st.lists(st.floats(1e-6, 1e3), min_size=1, max_size=4)
@@ -22,11 +22,11 @@ def test_no_other_division_ends_much_sooner(count, seconds):
         return max(size * pace for size, pace in zip(sizes, seconds, strict=True))
 
     best = min(duration(sizes) for sizes in product(range(count + 1), repeat=len(seconds)) if sum(sizes) == count)
-    # Workers within ALIKE count as equal, and the quotients of paces are rounded.
-    assert duration(map(len, by_speed(count, seconds))) <= ALIKE * best * (1 + 1e-12)
+    # Workers within SIMILAR_SPEED count as equal, and the quotients of paces are rounded.
+    assert duration(map(len, by_speed(count, seconds))) <= SIMILAR_SPEED * best * (1 + 1e-12)
 
 
-@given(st.integers(1, 64), st.lists(st.floats(1, ALIKE), min_size=1, max_size=8))
+@given(st.integers(1, 64), st.lists(st.floats(1, SIMILAR_SPEED), min_size=1, max_size=8))
 def test_similar_workers_get_the_slices_that_their_loaders_prefetch(count, seconds):
     assert by_speed(count, seconds) == list(even_ranges(count, len(seconds)))
 

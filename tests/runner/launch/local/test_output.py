@@ -38,7 +38,7 @@ class Floods(parts.Plain):
 def test_every_line_of_a_flood_is_logged_in_few_events(train, monkeypatch):
     backlog, poll = [], Monitor.poll
     monkeypatch.setattr(Monitor, "poll", lambda self: (backlog.append(self.hosts.events.qsize()), poll(self)))
-    monkeypatch.setattr(hosts, "LONGEST_HOLD_SECONDS", 60)
+    monkeypatch.setattr(hosts, "MAX_HOLD_SECONDS", 60)
     run = train(own("model", Floods, how="once"), own("data", parts.points), *ddp(2), "trainer.max_steps=2")
 
     assert flood() in (run.folder / "logs/replica-1.log").read_bytes()
