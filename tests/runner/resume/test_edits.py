@@ -72,7 +72,7 @@ def test_every_setting_that_the_release_lacked_is_layout_or_keeps_its_behaviour(
     released = yaml.safe_load((released_run().folder / "config.yaml").read_text())
     composer = Composer()
     today = composer.job(composer.compose(["model=linear", "trainer.accelerator=cpu"])).config
-    today["batch"]["slicing"] = "step"  # As the run itself settles it.
+    today["batch"] |= {"slicing": "step", "collate": "slices"}  # As the run itself settles them.
     assert fixed_settings(today).keys() == fixed_settings(released).keys()
 
 
