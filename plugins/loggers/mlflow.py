@@ -3,24 +3,19 @@
 This module loads while the config is checked, so the slow import of mlflow waits for the logger's own thread.
 """
 
-import json
 import os
 import re
 import shlex
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any
 
 from runner.contracts import Config, RunInfo
-from runner.errors import InputError
 from runner.files import ours, to_json, write_text
 from runner.text import shown
 
-from .samples import NAME, as_html
-from .scores import best_score
+from .common import SAMPLES_KEY, as_html, best_score, read_json, require_package, scores_on_test_split
 
 EXPERIMENT = "lockstep"
 STORED = "mlflow.json"
@@ -45,18 +40,14 @@ class Mlflow:
         tags: Mapping[str, Any],
         log_weights: bool,
     ) -> None:
-        if find_spec("mlflow") is None:
-            raise InputError(
-                "logger=mlflow needs the mlflow package, which is not installed.\n"
-                "Install Lockstep's mlflow extra, or run: pip install mlflow. Or set logger=none."
-            )
+        require_package("mlflow")
         self.tracking_uri, self.experiment, self.tags = tracking_uri, experiment, tags
         self.name, self.log_weights = name and name[:MAX_NAME_LENGTH], log_weights
         self._pending: list[Any] = []
         self._step, self._flushed = 0, 0.0
 
     def open(self, run: RunInfo) -> None:
-        self._folder, stored = run.folder, _stored(run)
+        self._folder, stored = run.folder, read_json(run.folder / STORED)
         with _STARTING:
             from mlflow import MlflowClient
 
@@ -78,14 +69,12 @@ class Mlflow:
             self._flush()
 
     def log_samples(self, step: int, samples: Sequence[Config]) -> None:
-        self._client.log_text(self._id, as_html(samples), f"{NAME}/step-{step:09d}.html")
+        self._client.log_text(self._id, as_html(samples), f"{SAMPLES_KEY}/step-{step:09d}.html")
 
     def close(self, summary: Config) -> str | None:
         try:
             self._step = summary.get("steps", self._step)
-            # The last line has given the final validation.
-            self._add({name: value for name, value in summary["metrics"].items() if name.startswith("test/")})
-            self._add(best_score(summary))
+            self._add(scores_on_test_split(summary) | best_score(summary))
             self._flush()
             self._set_tags({key: summary.get(key) for key in OF_AN_END})
             with_weights = self.log_weights and summary["status"] == "finished"
@@ -169,12 +158,6 @@ class Mlflow:
             self._pending = []
         finally:
             self._flushed = time.monotonic()
-
-
-def _stored(run: RunInfo) -> Config:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((run.folder / STORED).read_text(encoding="utf-8")))
-    return {}
 
 
 def _leaves(node: Config, prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -24,8 +24,7 @@ from runner.engine.assembly.live import Live
 from runner.engine.assembly.sources import loader_batch
 from runner.engine.checkpoint.source_files import SourceFiles
 from runner.engine.device.randomness import seed_unseeded_generators
-from runner.engine.lightning.logging.logger import pass_for_lightnings_logger
-from runner.engine.lightning.logging.wandb_globals import serve_wandb
+from runner.engine.lightning.logging.logger import redirect_logger_calls
 from runner.engine.script.running import Script
 from runner.errors import InputError, Restart, RunError, first_line, is_full_disk, unwritable
 from runner.internals.lightning_alias import alias_always
@@ -97,8 +96,7 @@ def _work(process: Process) -> None:
     debugger.serve_breakpoints(process)
     if is_script(assignment.config):
         return Script(process, partial(_run, process, SourceFiles(process)), partial(_stop, process)).run()
-    serve_wandb()
-    pass_for_lightnings_logger()
+    redirect_logger_calls()
     if assignment.mode.reads_loader:
         return process.await_start({"batch": loader_batch(assignment.config, not assignment.tasks)})
     _run(process, SourceFiles(process))

@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from hydra._internal import defaults_list, utils
+from hydra._internal import utils
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
@@ -33,13 +33,7 @@ from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 from omegaconf._utils import get_omega_conf_dumper
 from omegaconf.basecontainer import BaseContainer
 
-__all__ = [
-    "Callbacks",
-    "Hydra",
-    "create_config_search_path",
-    "get_args_parser",
-    "get_omega_conf_dumper",
-]
+__all__ = ["Callbacks", "Hydra", "create_config_search_path", "get_args_parser", "get_omega_conf_dumper"]
 
 DISPLACEABLE = ("model", "data", "optimizer", "scheduler")
 PATHS = "paths/default"
@@ -59,9 +53,6 @@ def get_args_parser() -> ArgumentParser:
 class Repository(ConfigRepository):
     """Reads each file once, so a sweep's last job has the settings that the files held for its first."""
 
-    _parsed: ClassVar[dict[tuple[tuple[str, ...], str], bytes]] = {}
-    """By file and text. Pickled, because Hydra changes what it is given, and unpickling is the cheapest copy."""
-
     def __init__(
         self, search_path: ConfigSearchPath, check_file: Callable[[str, str], None], passed_over: Collection[Path]
     ) -> None:
@@ -69,6 +60,7 @@ class Repository(ConfigRepository):
         super().__init__(search_path)
         self._check_file, self._passed_over = check_file, passed_over
         self._read: dict[tuple[str, ...], bytes] = {}
+        """The parsed files. They are pickled because Hydra modifies what it loads, and unpickling is a cheap copy."""
         self.more_groups: dict[str, list[str]] = {}
         """By built-in file: groups that join its defaults list after the first entry, with nothing chosen."""
 
@@ -89,11 +81,9 @@ class Repository(ConfigRepository):
                 text = file.read_text(encoding="utf-8-sig")
             except UnicodeDecodeError as error:
                 raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-            if (key, text) not in self._parsed:
-                if source.provider not in ("hydra", "main"):
-                    self._check_file(str(file), text)
-                self._parsed[key, text] = pickle.dumps(_with_late_header(super().load_config(config_path), text))
-            self._read[key] = self._parsed[key, text]
+            if source.provider not in ("hydra", "main"):
+                self._check_file(str(file), text)
+            self._read[key] = pickle.dumps(_with_late_header(super().load_config(config_path), text))
         result: ConfigResult = pickle.loads(self._read[key])
         if source.provider == "main" and result.defaults_list:
             groups = self.more_groups.get(source._normalize_file_name(config_path), ())
@@ -137,18 +127,17 @@ class Loader(ConfigLoaderImpl):
         self._latest_defaults: list[ResultDefault] = []
         self._typed: dict[str, str] = {}
         """The overrides being composed. Their keys keep any + or ~."""
-        self._merged: dict[str, DictConfig] | None = None
-        """In a sweep, whose jobs mostly have the same files: what each list of them merges to."""
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
-        self.latest = self._merge(defaults, repo)
+        merge = super()._compose_config_from_defaults_list
+        self.latest = merge(defaults, repo)
         if self._lacks_paths(defaults, repo):
             defaults = [ResultDefault(config_path=PATHS, package="paths"), *defaults]
-            self.latest = self._merge(defaults, repo)
+            self.latest = merge(defaults, repo)
         if displaced := [default for default in defaults if self._is_displaced(default, repo)]:
             rate = OmegaConf.select(self.latest, "optimizer.lr")
             kept = [default for default in defaults if default not in displaced]
-            self.latest = self._merge(kept, repo)
+            self.latest = merge(kept, repo)
             for default in displaced:
                 self._make_room(str(default.package), rate)
         paths = (str(default.config_path).rpartition("/") for default in defaults)
@@ -170,19 +159,9 @@ class Loader(ConfigLoaderImpl):
         files = (file for base in bases for file in base.parent.glob(f"{glob.escape(base.name)}.[yY]*"))
         return next((file for file in files if file.suffix != ".yaml"), None)
 
-    def _merge(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
-        if self._merged is None:
-            return super()._compose_config_from_defaults_list(defaults, repo)
-        key = repr([(default.config_path, default.package) for default in defaults])
-        if key not in self._merged:
-            self._merged[key] = super()._compose_config_from_defaults_list(defaults, repo)
-        # No pickle: Hydra runs its plugins' modules again, so their dataclasses cannot be found by name.
-        return copy.deepcopy(self._merged[key])
-
     def _load_configuration_impl(self, config_name: str | None, overrides: list[str], *more: Any, **named: Any) -> Any:
         self._typed = {key: value for key, _, value in (override.partition("=") for override in overrides)}
-        with _wrapped(defaults_list, "_create_interpolation_map", _only_if_read):
-            return super()._load_configuration_impl(config_name, overrides, *more, **named)
+        return super()._load_configuration_impl(config_name, overrides, *more, **named)
 
     def _lacks_paths(self, defaults: list[ResultDefault], repo: IConfigRepository) -> bool:
         """Whether a value reads a ${paths.…} that only the primary config of the user's own program would load."""
@@ -211,29 +190,8 @@ class Loader(ConfigLoaderImpl):
         keys = {key: None for key in typed if "." not in key} | ({"lr": rate} if group == "optimizer" else {})
         self.latest[group] = OmegaConf.merge(keys, self.latest.get(group) or {})
 
-    def get_group_options(
-        self,
-        group_name: str,
-        results_filter: ObjectType | None = ObjectType.CONFIG,
-        config_name: str | None = None,
-        overrides: list[str] | None = None,
-    ) -> list[str]:
-        if config_name is None and not overrides:
-            # Nothing can change the search path, so skip Hydra's copy of the repository. --help asks a hundred times.
-            return self.repository.get_group_options(group_name, results_filter)
-        return super().get_group_options(group_name, results_filter, config_name, overrides)
-
-    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
-        self._merged = self._merged or {}
-        return super().load_sweep_config(master_config, sweep_overrides)
-
     def forget(self) -> None:
-        self.latest, self._merged = DictConfig({}), None
-
-
-def _only_if_read(make: Callable[..., DictConfig], overrides: Any, defaults: list[InputDefault], *more: Any) -> Any:
-    """Hydra makes a config of all choices for every file, and reads it only for a ${…} in that file's defaults list."""
-    return make(overrides, defaults, *more) if any(default.is_interpolation() for default in defaults) else None
+        self.latest = DictConfig({})
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Lightning's private names that it takes to stand between a script and its Trainer."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, wraps
 from typing import Any
@@ -29,6 +30,34 @@ def intercept_runs(around: Callable[[pl.Trainer, Callable[[], Any]], Any]) -> No
     """Of each Trainer's fit, validate, test and predict."""
     usual = pl.Trainer._run
     pl.Trainer._run = lambda self, *given, **named: around(self, partial(usual, self, *given, **named))  # type: ignore[method-assign]
+
+
+def intercept_fit(replacement: Callable[..., None]) -> None:
+    """Replace `Trainer.fit`. The replacement gets the original function, followed by the call's arguments."""
+    usual = pl.Trainer.fit
+    pl.Trainer.fit = wraps(usual)(lambda *given, **named: replacement(usual, *given, **named))  # type: ignore[method-assign]
+
+
+def intercept_device_count(count: Callable[[pl.Trainer, set[str]], int | None]) -> None:
+    """Let `count` answer `world_size` and `num_devices`, or return None. It gets the names that the caller uses."""
+
+    def get(usual: property, trainer: pl.Trainer) -> int:
+        return count(trainer, {*sys._getframe(1).f_code.co_names}) or int(usual.__get__(trainer))
+
+    for name in ("world_size", "num_devices"):
+        setattr(pl.Trainer, name, property(partial(get, getattr(pl.Trainer, name))))
+
+
+def intercept_seed(choose: Callable[[Any], int]) -> None:
+    """Make `seed_everything(seed)` use `choose(seed)`, in every module of Lightning that has imported it."""
+    usual = pl.seed_everything
+
+    def seed_everything(seed: Any = None, *arguments: Any, **named: Any) -> int:
+        return usual(choose(seed), *arguments, **named)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("pytorch_lightning", "lightning")) and "seed_everything" in vars(module):
+            vars(module)["seed_everything"] = seed_everything
 
 
 def name_wandb_runs(name: Callable[[], str]) -> None:

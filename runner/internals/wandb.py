@@ -2,9 +2,14 @@
 
 import tempfile
 import weakref
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+from runner.internals.python import after_import
 
 
 @cache
@@ -44,6 +49,39 @@ def put_together(name: str, state: dict[str, Any], content: bytes | None, folder
             file.write(content)
         value._path, value._is_tmp = file.name, True
     return value
+
+
+def has_login(server: str) -> bool:
+    """Whether a key is stored. `wandb.login` would rewrite the settings files, and fails while a notebook has a run."""
+    from wandb.sdk.lib import wbauth
+
+    return bool(wbauth.authenticate_session(host=server, source="Lockstep", prompt=False, update_session=False))
+
+
+def service_errors() -> tuple[type[Exception], ...]:
+    """The exceptions that a call raises once wandb's service process has died or was shut down."""
+    from wandb.sdk.lib.asyncio_manager import AlreadyJoinedError
+    from wandb.sdk.mailbox import HandleAbandonedError, MailboxClosedError
+
+    return ConnectionError, HandleAbandonedError, MailboxClosedError, AlreadyJoinedError
+
+
+def release_run_id(session: Any, run_id: str) -> None:
+    """Tell wandb's service to release the id of a run whose `init` failed. No public call does this."""
+    with suppress(AttributeError):
+        session.ensure_service().inform_finish(run_id)
+
+
+def redirect_globals(attributes: Mapping[str, Any]) -> None:
+    """Set these attributes of the wandb module once the user's code imports it. The import is too slow to force."""
+
+    def patch(wandb: ModuleType) -> None:
+        if hasattr(wandb, "init"):  # Otherwise it is a folder of runs, or a user's file, that is named wandb.
+            vars(wandb).update(attributes)
+            with suppress(ImportError, AttributeError):
+                remove_files_with_their_media()
+
+    after_import("wandb", patch)
 
 
 def remove_files_with_their_media() -> None:

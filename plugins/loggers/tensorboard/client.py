@@ -7,10 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from torch.utils.tensorboard import FileWriter, SummaryWriter
-from torch.utils.tensorboard.summary import scalar
 
 from runner.contracts import LoggerLink
+from runner.internals.tensorboard import RedirectedWriter
 
 from .logger import FOLDER, USERS, text_tensors
 
@@ -52,20 +51,19 @@ class TensorBoardClient:
         return self._link.step if step is None else step
 
 
-class Writer(SummaryWriter):
-    def __init__(self, link: LoggerLink) -> None:
-        self._link = link
-        super().__init__(USERS)
+class Writer(RedirectedWriter):
+    """`self.logger.experiment`. The events of a `curve` go to a subfolder of that name."""
 
-    def _get_file_writer(self) -> FileWriter:
-        return Sender(self._link, "")
+    def __init__(self, link: LoggerLink, curve: str = "") -> None:
+        self._link, self._curve = link, curve
+        super().__init__(USERS, self._send, self._folder)
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Any, global_step: int | None = None, walltime: float | None = None
     ) -> None:
         """Curves share a chart if they have one tag, and so each needs a folder."""
         for tag, value in tag_scalar_dict.items():
-            Sender(self._link, f"{main_tag}_{tag}").add_summary(scalar(main_tag, value), global_step, walltime)
+            Writer(self._link, f"{main_tag}_{tag}").add_scalar(main_tag, value, global_step, walltime)
 
     def add_graph(self, model: Any, *arguments: Any, **named: Any) -> None:
         """Tracing runs the model, and the other replicas do not."""
@@ -74,24 +72,12 @@ class Writer(SummaryWriter):
             twin.trainer = model.trainer
         super().add_graph(twin, *arguments, **named)
 
-
-class Sender(FileWriter):
-    def __init__(self, link: LoggerLink, curve: str) -> None:
-        self._link = link
-        self.event_writer: Any = Events(link, curve)
-
-    def get_logdir(self) -> str:
-        """For add_embedding and add_hparams, which write files of their own."""
+    def _folder(self) -> str:
         if self._link.folder is None:
             raise RuntimeError("a parameter server's worker has no run folder. Make the call in a hook.")
         return str(self._link.folder / FOLDER / USERS)
 
-
-class Events:
-    def __init__(self, link: LoggerLink, curve: str) -> None:
-        self._link, self._curve = link, curve
-
-    def add_event(self, event: Any) -> None:
+    def _send(self, event: Any) -> None:
         """Its texts travel as such, so that a secret in them is concealed as in any message."""
         texts = [[text.decode(errors="replace") for text in tensor.string_val] for tensor in text_tensors(event)]
         for tensor in text_tensors(event):

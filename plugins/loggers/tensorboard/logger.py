@@ -4,14 +4,12 @@ import shlex
 import time
 from base64 import b64decode
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 from runner.contracts import ClientInfo, Config, RunInfo
-from runner.errors import InputError
 from runner.text import shown_path
 
-from ..samples import NAME, as_html
+from ..common import SAMPLES_KEY, as_html, require_package, scores_on_test_split
 
 # An event has one counter, so each axis gets a folder of its own.
 AXES = ("step", "samples")
@@ -27,11 +25,7 @@ def text_tensors(event: Any) -> list[Any]:
 
 class TensorBoard:
     def __init__(self) -> None:
-        if find_spec("tensorboard") is None:
-            raise InputError(
-                "logger=tensorboard needs the tensorboard package, which is not installed.\n"
-                "Install Lockstep's tensorboard extra, or run: pip install tensorboard. Or set logger=none."
-            )
+        require_package("tensorboard")
         self._reached: dict[str, int] = {}
         self._samples: list[Any] = []
 
@@ -62,7 +56,7 @@ class TensorBoard:
         """They wait for their step's line, since after a resume that line makes readers drop what came before it."""
         from tensorboard.plugins.text.summary_v2 import text_pb
 
-        self._samples = [(step, text_pb(NAME, as_html(samples)))]
+        self._samples = [(step, text_pb(SAMPLES_KEY, as_html(samples)))]
 
     def receive(self, message: Any, step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -80,8 +74,7 @@ class TensorBoard:
     def close(self, summary: Config) -> str | None:
         try:
             self._add_samples()
-            # The last line has given the final validation.
-            self._add_scalars({name: value for name, value in summary["metrics"].items() if name.startswith("test/")})
+            self._add_scalars(scores_on_test_split(summary))
         finally:
             for writer in self._writers.values():
                 writer.close()

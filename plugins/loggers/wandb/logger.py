@@ -21,10 +21,10 @@ from typing import IO, Any, TypeVar
 from runner.contracts import ClientInfo, Config, RunInfo
 from runner.errors import first_line
 from runner.files import ours, write_text
+from runner.internals.wandb import release_run_id, service_errors
 from runner.text import shown_path
 
-from ..samples import NAME, as_html
-from ..scores import best_score
+from ..common import SAMPLES_KEY, as_html, best_score, read_json
 from . import charts, naming, privacy, session, values
 
 CONNECT_SECONDS = 20
@@ -102,7 +102,7 @@ class Wandb:
             import wandb
 
             page = as_html(samples)
-            self._surviving(lambda: self._run.log({"step": step, NAME: wandb.Html(page, data_is_not_path=True)}))
+            self._surviving(lambda: self._run.log({"step": step, SAMPLES_KEY: wandb.Html(page, data_is_not_path=True)}))
 
     def receive(self, message: Any, step: int) -> None:
         if self.mode == "disabled":
@@ -141,8 +141,8 @@ class Wandb:
         try:
             if self.mode == "offline":
                 self._summarise(summary)  # Offline nothing is read back, so this folder repeats the summary.
-                with suppress(OSError, ValueError):
-                    self._run.summary.update(json.loads((run.folder / USERS_SUMMARY).read_bytes()))
+                if users_summary := read_json(run.folder / USERS_SUMMARY):
+                    self._run.summary.update(users_summary)
                 self._log_charts(summary)
             self._run.log({"sweep": charts.sweep_table(header, rows)})
         finally:
@@ -201,7 +201,7 @@ class Wandb:
         self._names = naming.names(self._info, self._configured, self._session.settings)
         try:
             self._run = self._init()
-        except session.lost_service():  # It died between two jobs.
+        except service_errors():  # It died between two jobs.
             session.drop(self._session)
             self._session = session.current()
             self._run = self._init()
@@ -214,8 +214,7 @@ class Wandb:
 
     def _init_again(self) -> Any:
         """After a failed start wandb's service still holds the id. It lets go when told, but not at once."""
-        with suppress(AttributeError):  # No public call does this.
-            self._session.ensure_service().inform_finish(self._names["run_id"])
+        release_run_id(self._session, self._names["run_id"])
         for _ in range(RELEASE_SECONDS):
             time.sleep(1)
             with suppress(Exception):  # The last try below reports it.
@@ -248,7 +247,7 @@ class Wandb:
         """A scheduler's SIGTERM goes to every process of the job, and wandb's service then drops what it holds."""
         try:
             return call()
-        except session.lost_service():
+        except service_errors():
             session.drop(self._session)
         cut_short, was_online = Path(self._run.dir).parent, self._is_online
         self._info = replace(self._info, resumed=True)

@@ -1,6 +1,5 @@
 """Which wandb run a job is, and what it is called there."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -11,6 +10,8 @@ from typing import Any
 from runner.contracts import Config, RunInfo
 from runner.errors import InputError
 from runner.files import ours, to_json, write_text
+
+from ..common import read_json
 
 PROJECT = "lockstep"
 MAX_PROJECT_LENGTH, MAX_TAG_LENGTH = 128, 64
@@ -37,11 +38,7 @@ def configured(
 
 def names(run: RunInfo, configured: Config, users: Any) -> Config:
     """The config's names, or else those that the user gave wandb, or else ours. `users` are wandb's settings."""
-    stored = {}
-    if run.resumed:
-        stored = {"run_id": run.id}
-        with suppress(OSError, ValueError, TypeError):  # Release 0.1 stored none.
-            stored |= json.loads((run.folder / STORED).read_text(encoding="utf-8"))
+    stored = {"run_id": run.id} | read_json(run.folder / STORED) if run.resumed else {}
     given = {key: getattr(users, key) for key in (*ADDRESS, *LABELS)}
     if run.sweep:
         given["run_id"] = None

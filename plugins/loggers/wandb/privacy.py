@@ -1,6 +1,5 @@
 """Whether the user has asked that a run not be uploaded."""
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from runner.files import ours, remove, write_text
 
+from ..common import read_json
 from . import session
 
 STORED = "wandb/mode"
@@ -58,7 +58,5 @@ def store(run_folder: Path, mode: str) -> None:
 
 
 def _working_folder(run_folder: Path) -> str | None:
-    with suppress(OSError, ValueError, KeyError):
-        folder: str = json.loads((run_folder / "summary.json").read_bytes())["working_folder"]
-        return folder if os.path.isdir(folder) else None
-    return None
+    folder = read_json(run_folder / "summary.json").get("working_folder")
+    return folder if folder and os.path.isdir(folder) else None

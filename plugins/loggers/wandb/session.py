@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from runner.errors import first_line
+from runner.internals.wandb import has_login, service_errors
 
 PROBE_SECONDS = 5
 
@@ -38,13 +39,6 @@ def obstacle(server: str) -> str | None:
     return None if answers(server) else f"{urlsplit(server).hostname} did not answer"
 
 
-def has_login(server: str) -> bool:
-    """This asks no server. `wandb.login` would rewrite the settings files, and gives up while a notebook has a run."""
-    from wandb.sdk.lib import wbauth
-
-    return bool(wbauth.authenticate_session(host=server, source="Lockstep", prompt=False, update_session=False))
-
-
 @contextmanager
 def without(names: Sequence[str]) -> Iterator[None]:
     """Hide some of the session's settings, which no argument of `wandb.init` can unset. The block has the lock."""
@@ -60,19 +54,11 @@ def without(names: Sequence[str]) -> Iterator[None]:
                 setattr(settings, name, value)
 
 
-def lost_service() -> tuple[type[Exception], ...]:
-    """What a call raises once the service has died, or has been dropped."""
-    from wandb.sdk.lib.asyncio_manager import AlreadyJoinedError
-    from wandb.sdk.mailbox import HandleAbandonedError, MailboxClosedError
-
-    return ConnectionError, HandleAbandonedError, MailboxClosedError, AlreadyJoinedError
-
-
 def drop(session: Any) -> None:
     """Have the next run start a new service, unless another job has already seen to that."""
     import wandb
 
-    with LOCK, suppress(SystemExit, *lost_service()):  # wandb exits with the dead service's status.
+    with LOCK, suppress(SystemExit, *service_errors()):  # wandb exits with the dead service's status.
         if current() is session:
             wandb.teardown()
 

@@ -4,14 +4,14 @@ import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType
 
 from runner.contracts import Config
 from runner.engine.device.digests import DIGITS
 from runner.engine.state.code import is_users
+from runner.internals.python import watch_sources
 from runner.runtime.process import Process
 
 
@@ -22,18 +22,7 @@ class SourceFiles:
         self._process, self._folder = process, Path.cwd()
         self._imported: Config = {}
         self._is_loading = True
-        usual = SourceFileLoader.get_code
-
-        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-            path = Path(loader.path).absolute()
-            if not self._is_users(name, path):
-                return usual(loader, name)
-            source = loader.get_data(loader.path)
-            self._take(name, path, source)
-            # Python trusts cached bytecode by the file's size and second, and what runs must be what was hashed.
-            return loader.source_to_code(source, loader.path)
-
-        SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
+        watch_sources(self._is_users, self._record)
 
     def so_far(self) -> Config:
         """With the files that the run had imported before, as they are now. Each later import is sent by itself."""
@@ -46,7 +35,7 @@ class SourceFiles:
         # Loaded by its path, and kept out of sys.modules.
         return path.is_relative_to(self._folder) and "site-packages" not in path.parts
 
-    def _take(self, name: str, path: Path, source: bytes) -> None:
+    def _record(self, name: str, path: Path, source: bytes) -> None:
         file = str(path.relative_to(self._folder) if path.is_relative_to(self._folder) else path)
         one = {"file": file, "hash": _hash(source)}
         # A name that a program has made up for a file may be random, or serve several files.

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runner.errors import RunError
+from runner.internals.python import intercept_warnings
 from runner.internals.torch import guard_determinism
-from runner.internals.warnings import intercept
 from runner.progress import warn
 from runner.runtime.process import Process
 
@@ -33,7 +33,7 @@ def prefer_deterministic_kernels() -> None:
     # Timing would let each process choose other kernels.
     type(torch.backends.cudnn).benchmark = property(lambda _: False, _refuse_timing)  # type: ignore[attr-defined]
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    intercept(NO_SUCH_FORM, _name_kernel)
+    intercept_warnings(NO_SUCH_FORM, _name_kernel)
 
 
 def strictly(compute: Callable[[], T], can_repeat: bool = True) -> T:
@@ -81,7 +81,7 @@ def keep_attention_strict() -> None:
         return output
 
     F.scaled_dot_product_attention = strict_attention
-    intercept(NOT_BY_DEFAULT, lambda message: _name_kernel(message.replace(NOT_BY_DEFAULT, NO_SUCH_FORM)))
+    intercept_warnings(NOT_BY_DEFAULT, lambda message: _name_kernel(message.replace(NOT_BY_DEFAULT, NO_SUCH_FORM)))
 
 
 def is_strict() -> bool:

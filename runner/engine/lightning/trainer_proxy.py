@@ -11,13 +11,9 @@ from runner.contracts import Config
 from runner.engine.data.accumulation import AccumulationSchedule
 from runner.engine.device.capture import prevent_capture
 from runner.engine.lightning.logging.logger import RunLogger
+from runner.engine.lightning.logging.logger_link import Unavailable
 from runner.engine.state.optimizers import SavedParamGroups
-from runner.errors import InputError
 from runner.runtime.process import Process
-
-
-class Unavailable(InputError, AttributeError):
-    """An AttributeError too, so that `hasattr` works."""
 
 
 class TrainerProxy:

@@ -11,7 +11,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -73,9 +73,8 @@ class Script:
         machine.set_kernels(config, process)
         scripts.intercept_hardware(self._on_one_device)
         scripts.intercept_runs(self._on_run)
-        pl.Trainer.fit = self._intercepted(pl.Trainer.fit)  # type: ignore[method-assign]
-        for name in ("world_size", "num_devices"):
-            setattr(pl.Trainer, name, _show_asked_devices(getattr(pl.Trainer, name)))
+        scripts.intercept_fit(self._on_fit)
+        scripts.intercept_device_count(_requested_devices)
         rank_zero_only.rank = process.assignment.members.index(process.member)  # type: ignore[attr-defined]
         seed = 0 if "seed" in left_to_the_script(config) else config["seed"] % settings.SEEDS
         os.environ["PL_GLOBAL_SEED"] = str(seed)  # For a seed_everything() without a number, as in LightningCLI.
@@ -83,7 +82,7 @@ class Script:
         seed_all(seed)
         torch.manual_seed(seed)
         if "seed" not in left_to_the_script(config):
-            _overrule_seed(seed)
+            _override_seed(seed)
         if (first_id := process.assignment.script.get("id")) and "WANDB_RUN_ID" not in os.environ:
             numbers = itertools.count(1)  # A restart goes on in the same wandb runs.
             scripts.name_wandb_runs(lambda: f"{first_id}-{next(numbers)}")
@@ -133,39 +132,39 @@ class Script:
             self._process.emit("tested", metrics={name: float(value) for one in results for name, value in one.items()})
         return results
 
-    def _intercepted(self, usual: Callable[..., None]) -> Callable[..., None]:
-        @wraps(usual)
-        def fit(
-            trainer: Any,
-            model: Any,
-            train_dataloaders: Any = None,
-            val_dataloaders: Any = None,
-            datamodule: Any = None,
-            ckpt_path: Any = None,
-            **named: Any,
-        ) -> None:
-            stock = partial(usual, trainer, model, train_dataloaders, val_dataloaders, datamodule, **named)
-            if isinstance(train_dataloaders, pl.LightningDataModule):
-                train_dataloaders, datamodule = None, train_dataloaders
-            is_ours = self._is_in_fit or not isinstance(trainer.strategy, OneDevice)
-            has_two_sources = datamodule is not None and (train_dataloaders, val_dataloaders) != (None, None)
-            if is_ours or has_two_sources or not is_lightning(module := scripts.unwrapped(model)):
-                return stock(ckpt_path=ckpt_path)
-            if ckpt_path is None and scripts.has_nothing_to_fit(trainer):
-                return stock()
-            self._is_in_fit, self._fits = True, self._fits + 1
-            try:
-                if self._fits < self._process.assignment.config["model"]["fit"]:
-                    pass_through(trainer, stock, {**self._stored(END_OF_FIT), "state_dict": self._stored(WEIGHTS)})
-                else:
-                    loaders = {"train": train_dataloaders, "val": val_dataloaders}
-                    self._fit(trainer, module, datamodule, loaders, {"ckpt_path": ckpt_path, **named})
-            except BaseException as error:  # The script must not catch it, and go on with weights that are not trained.
-                self._stop(error)
-            self._is_in_fit = False
-            self._process.at(SCRIPT, step=0)
-
-        return fit
+    def _on_fit(
+        self,
+        usual: Callable[..., None],
+        trainer: Any,
+        /,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        ckpt_path: Any = None,
+        **named: Any,
+    ) -> None:
+        """Replaces `Trainer.fit`. The `usual` one runs a fit that is invalid or empty, or that is the engine's own."""
+        stock = partial(usual, trainer, model, train_dataloaders, val_dataloaders, datamodule, **named)
+        if isinstance(train_dataloaders, pl.LightningDataModule):
+            train_dataloaders, datamodule = None, train_dataloaders
+        is_ours = self._is_in_fit or not isinstance(trainer.strategy, OneDevice)
+        has_two_sources = datamodule is not None and (train_dataloaders, val_dataloaders) != (None, None)
+        if is_ours or has_two_sources or not is_lightning(module := scripts.unwrapped(model)):
+            return stock(ckpt_path=ckpt_path)
+        if ckpt_path is None and scripts.has_nothing_to_fit(trainer):
+            return stock()
+        self._is_in_fit, self._fits = True, self._fits + 1
+        try:
+            if self._fits < self._process.assignment.config["model"]["fit"]:
+                pass_through(trainer, stock, {**self._stored(END_OF_FIT), "state_dict": self._stored(WEIGHTS)})
+            else:
+                loaders = {"train": train_dataloaders, "val": val_dataloaders}
+                self._fit(trainer, module, datamodule, loaders, {"ckpt_path": ckpt_path, **named})
+        except BaseException as error:  # The script must not catch it, and go on with weights that are not trained.
+            self._stop(error)
+        self._is_in_fit = False
+        self._process.at(SCRIPT, step=0)
 
     def _fit(self, trainer: Any, module: Any, datamodule: Any, loaders: Config, start: Config) -> None:
         process = self._process
@@ -235,30 +234,24 @@ def _is_warning(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.WARNING
 
 
-def _show_asked_devices(usual: Any) -> property:
-    """Ahead of its fit, a script may work out its batch or its rate for the devices that it asks for."""
-
-    def get(trainer: Any) -> int:
-        is_ahead = isinstance(strategy := trainer.strategy, OneDevice) and not strategy.ended
-        if not is_ahead or trainer.state.status == "running" or deals_rows({*sys._getframe(1).f_code.co_names}):  # noqa: SLF001
-            return int(usual.fget(trainer))
-        return settings.asked_devices(strategy.asked)
-
-    return property(get)
+def _requested_devices(trainer: Any, names_in_caller: set[str]) -> int | None:
+    """Before `fit`, a script may derive its batch size or learning rate from the devices that it has requested."""
+    is_before_fit = isinstance(strategy := trainer.strategy, OneDevice) and not strategy.ended
+    if not is_before_fit or trainer.state.status == "running" or deals_rows(names_in_caller):
+        return None
+    return settings.asked_devices(strategy.asked)
 
 
-def _overrule_seed(overruling: int) -> None:
-    """Later seeds keep their distance from the script's first, so that an ensemble's members still differ."""
-    usual, asked = pl.seed_everything, list[int]()
+def _override_seed(first: int) -> None:
+    """Replace the script's first seed. Later ones keep their offset from it, so an ensemble's members still differ."""
+    requested: list[int] = []
 
-    def seed_everything(seed: Any = None, *arguments: Any, **named: Any) -> int:
+    def choose(seed: Any) -> int:
         if seed is not None:
-            asked.append(int(seed))
-        return usual((overruling + (asked[-1] - asked[0] if asked else 0)) % settings.SEEDS, *arguments, **named)
+            requested.append(int(seed))
+        return (first + (requested[-1] - requested[0] if requested else 0)) % settings.SEEDS
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("pytorch_lightning", "lightning")) and "seed_everything" in vars(module):
-            vars(module)["seed_everything"] = seed_everything
+    scripts.intercept_seed(choose)
 
 
 def _run_as_main(path: str, arguments: list[str]) -> None:

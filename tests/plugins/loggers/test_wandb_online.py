@@ -16,7 +16,7 @@ import yaml
 from runner.config.build import build
 from runner.contracts import RunInfo
 from runner.files import to_json
-from runner.plugins.loggers.wandb import session
+from runner.internals.wandb import has_login
 from runner.plugins.loggers.wandb.client import WandbClient
 from runner.records.tracker import Tracker
 from tests.support.runs import REPOSITORY, Result, call, is_alive, wait_until
@@ -232,9 +232,9 @@ def test_a_login_under_the_default_servers_old_name_is_found(tmp_path):
     import wandb
 
     default = wandb.Settings().base_url  # It is only looked up in the file.
-    assert not session.has_login(default)
+    assert not has_login(default)
     (tmp_path / ".netrc").write_text(f"machine api.wandb.ai login user password {KEY}\n")
-    assert session.has_login(default)
+    assert has_login(default)
 
 
 def terminate_service():

@@ -1,4 +1,4 @@
-"""Our loader's short cuts give what Hydra's own loader does."""
+"""Our config loader composes what Hydra's own loader does."""
 
 from pathlib import Path
 

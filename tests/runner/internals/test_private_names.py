@@ -1,8 +1,11 @@
-"""A library may drop a private name in any release. This says which one went, before anything else fails obscurely."""
+"""A library may drop a private name, or change its signature, in any release. These tests say which one changed."""
 
 import ast
 import inspect
+import io
+import pkgutil
 import re
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -61,6 +64,7 @@ def torchmetrics_owners():
 
 def lightning_owners():
     import pytorch_lightning as pl
+    import torch
 
     trainer, module = pl.Trainer(logger=False, enable_checkpointing=False), pl.LightningModule()
     assert module.hparams == {}
@@ -72,6 +76,8 @@ def lightning_owners():
     return [
         trainer,
         trainer.strategy,
+        trainer.precision_plugin,
+        torch.optim.Adam(torch.nn.Linear(1, 1).parameters(), fused=True),
         module,
         *loops,
         trainer.validate_loop,
@@ -86,16 +92,15 @@ def scripts_owners():
     import torch
 
     trainer = pl.Trainer(logger=False, enable_checkpointing=False)
-    connectors = [trainer._logger_connector, trainer._checkpoint_connector]
-    return [trainer, *connectors, pl.loggers.CSVLogger(""), pl.loggers.WandbLogger(), torch.nn.Module()]
+    connectors = [trainer._logger_connector, trainer._checkpoint_connector, trainer.validate_loop]
+    return [trainer, *connectors, pl.loggers.CSVLogger(""), pl.loggers.WandbLogger(), torch.nn.Module(), sys]
 
 
 def python_owners():
-    return [import_module("atexit")]
+    return [import_module("atexit"), import_module("warnings")]
 
 
 def hydra_owners():
-    from hydra._internal import defaults_list
     from hydra._internal.instantiate import _instantiate2
     from hydra.core.singleton import Singleton
     from hydra.core.utils import JobReturn
@@ -105,7 +110,7 @@ def hydra_owners():
     from runner.internals.hydra import Loader, Repository
 
     classes = [Loader.__base__, Repository.__base__, Singleton, BaseContainer, ConfigSource]
-    return [*classes, JobReturn(), defaults_list, _instantiate2]
+    return [*classes, JobReturn(), _instantiate2]
 
 
 def wandb_owners():
@@ -115,8 +120,16 @@ def wandb_owners():
     return [wandb.Image(np.zeros((2, 2), np.uint8))]
 
 
-def warnings_owners():
-    return [import_module("warnings")]
+def tensorboard_owners():
+    return [import_module("torch.utils.tensorboard").SummaryWriter]
+
+
+def openpyxl_owners():
+    import openpyxl
+
+    openpyxl.Workbook().save(file := io.BytesIO())
+    book = openpyxl.load_workbook(file, read_only=True)
+    return [book, book.active]
 
 
 def submitit_owners():
@@ -125,39 +138,60 @@ def submitit_owners():
 
 OURS = {
     "fsdp": ["_group", "_entries", "_await_backward", "_through", "_finished"],
-    "hydra": {"_typed", "_merged", "_merge", "_is_displaced", "_make_room", "_parsed", "_read", "_check_file"}
-    | {
-        "_only_if_read",
-        "_wrapped",
-        "_passed_over",
-        "_lacks_paths",
-        "_check_help",
-        "_global_",
-        "_latest_defaults",
-        "_with_late_header",
-    },
+    "hydra": {"_typed", "_is_displaced", "_make_room", "_read", "_check_file", "_wrapped", "_passed_over"}
+    | {"_lacks_paths", "_check_help", "_global_", "_latest_defaults", "_with_late_header"},
     "scripts": {"_forget_restart", "_is_fsdp", "_fsdp"},
     "submitit": {"_asking", "_lacks_summary"},
     "torchmetrics": {"_common_attributes", "_count"},
 }
 
 
-@pytest.mark.parametrize(
-    "library",
-    ["torch", "fsdp", "torchmetrics", "lightning", "hydra", "submitit", "wandb", "warnings", "scripts", "python"],
-)
-def test_every_private_name_is_still_there(library):
-    owners = globals()[f"{library}_owners"]()
-    import_module(f"runner.internals.{library}")
+LIBRARIES = [name.removesuffix("_owners") for name in dir() if name.endswith("_owners")]
+
+LINES = Path(__file__).with_name("signatures.txt").read_text().splitlines()
+SIGNATURES = {path: names for path, *names in (line.split() for line in LINES if not line.startswith("#"))}
+
+
+def private_names(library):
     nodes = list(ast.walk(ast.parse((REPOSITORY / f"runner/internals/{library}.py").read_text())))
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     used |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     private = {name for name in used if name.isidentifier() and name.startswith("_") and not name.startswith("__")}
-    private -= {"_target_", *OURS.get(library, ())}
+    return private - {"_target_", *OURS.get(library, ())}
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_every_private_name_is_still_there(library):
+    owners, private = globals()[f"{library}_owners"](), private_names(library)
+    module = import_module(f"runner.internals.{library}")
 
     gone = sorted(name for name in private if not any(hasattr(owner, name) for owner in owners))
     assert private and not gone, f"{library} no longer has {gone}. Fix runner/internals/{library}.py."
+
+    found = [(name, getattr(owner, name, None)) for name in private for owner in owners]
+    found += [(name, value) for name, value in vars(module).items() if name.startswith("_")]
+    functions = {
+        name
+        for name, value in found
+        if inspect.isfunction(getattr(value, "__func__", value)) and not value.__module__.startswith("runner.")
+    }
+    unchecked = functions - {re.split("[.:]", path)[-1] for path in SIGNATURES}
+    assert not unchecked, f"Add {sorted(unchecked)} to signatures.txt."
+
+
+@pytest.mark.parametrize("path", SIGNATURES)
+def test_a_function_still_takes_the_arguments_that_we_rely_on(path):
+    pytest.importorskip(re.split("[.:]", path)[0])
+    expected, signature = (
+        [name for name in SIGNATURES[path] if name != "..."],
+        inspect.signature(pkgutil.resolve_name(path)),
+    )
+    parameters = list(signature.parameters.values())
+
+    assert [one.name for one in parameters[: len(expected)]] == expected
+    if "..." not in SIGNATURES[path]:
+        signature.replace(parameters=parameters[len(expected) :]).bind()  # Any further parameter is optional.
 
 
 def test_the_private_names_for_cuda_are_still_there():

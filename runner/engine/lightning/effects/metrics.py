@@ -11,6 +11,7 @@ from runner.engine.evaluation import joining, metric_states
 from runner.engine.evaluation.metric_calls import numbers, replay, same_randomness
 from runner.engine.step.reports import Report
 from runner.internals import torchmetrics as internals
+from runner.internals.torch import MODULE_PARTS
 from runner.migrations.metric_states import restore_merged
 
 
@@ -30,7 +31,7 @@ class Metrics:
         """A hook may have added some. Returns each one's path by its `id`."""
         self.by_path = metric_states.find(self._module)
         for name, value in vars(self._module).items():  # Lightning would not know these, but they work in a script.
-            if type(value) in (dict, list, tuple) and not name.startswith(("_modules", "_parameters")):
+            if type(value) in (dict, list, tuple) and not name.startswith(MODULE_PARTS):
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     if not isinstance(item, Metric | MetricCollection):
                         break

@@ -9,6 +9,10 @@ from pytorch_lightning import loggers
 from runner.engine.device.capture import prevent_capture
 from runner.engine.lightning.logging.logger_link import Relayed, link
 from runner.engine.step import logger_calls
+from runner.internals.wandb import redirect_globals
+
+# In a plain script, `wandb.init` sets these attributes of the wandb module.
+WANDB_GLOBALS = ("log", "watch", "unwatch", "define_metric", "config", "summary", "save", "alert", "log_artifact")
 
 
 class RunLogger(loggers.Logger):
@@ -68,10 +72,13 @@ class RunLogger(loggers.Logger):
         return ""
 
 
-def pass_for_lightnings_logger() -> None:
-    """Code often asks `isinstance(self.logger, WandbLogger)` before it logs an image."""
-    if (ours := link()) and ours.described and ours.described.lightning_class:
-        getattr(loggers, ours.described.lightning_class).register(RunLogger)
+def redirect_logger_calls() -> None:
+    """Make code that was written for wandb, or for one of Lightning's loggers, log to this run."""
+    name = ours.described.lightning_class if (ours := link()) and ours.described else None
+    attributes = {key: Relayed("experiment", key) for key in WANDB_GLOBALS}
+    redirect_globals(attributes | ({"run": Relayed("experiment")} if name == "WandbLogger" else {}))
+    if name:  # Code often checks `isinstance(self.logger, WandbLogger)` before it logs an image.
+        getattr(loggers, name).register(RunLogger)
 
 
 def _is_number(value: Any) -> bool:

@@ -23,7 +23,7 @@ LONGEST_MESSAGE = MAX_LINE_BYTES // 2 - 1024
 NO_LOGGER = "this run's logger takes no such calls. Set logger=wandb or logger=tensorboard."
 
 
-class Unreadable(InputError, AttributeError):
+class Unavailable(InputError, AttributeError):
     """An AttributeError too, so that `hasattr` works."""
 
 
@@ -147,7 +147,7 @@ class Relayed:
     def _refuse_reading(self, name: Any) -> None:
         """Training might go on with a stand-in for the setting."""
         if self._path == ("experiment", "config") and name not in ("update", "setdefaults"):
-            raise Unreadable(f"wandb's config can be written here, but {name} cannot be read.\nUse self.hparams.")
+            raise Unavailable(f"wandb's config can be written here, but {name} cannot be read.\nUse self.hparams.")
 
     def __iter__(self) -> Iterator[Any]:
         """Without this, a loop would ask for items for ever."""

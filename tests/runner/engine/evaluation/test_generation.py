@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from runner.config.build import build
 from runner.engine import Data
-from runner.plugins.loggers.samples import as_html
+from runner.plugins.loggers.common import as_html
 from runner.plugins.models.gpt import GPT
 from runner.plugins.models.huggingface import HuggingFace
 from tests.support.layouts import parameter_server
