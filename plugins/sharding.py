@@ -26,7 +26,7 @@ class Streamed(Protocol):
 
 
 @runtime_checkable
-class Surveyed(Streamed, Protocol):
+class Indexed(Streamed, Protocol):
     """Streamed data that has been read through once."""
 
     is_sorted: bool
@@ -64,7 +64,7 @@ class File:
                 f"The files fill the {recipe.slices} slices unevenly, so a batch has {rows:.0f} rows on average, and "
                 f"not {recipe.size}. A new run with sharding=auto would fill them."
             )
-        if shuffle and isinstance(data, Surveyed) and data.is_sorted:
+        if shuffle and isinstance(data, Indexed) and data.is_sorted:
             warn(f"{SORTED}, and are not mixed. A new run with sharding=auto would mix them, or refuse.")
         return plan
 
@@ -74,7 +74,7 @@ class Auto:
     """The policy that suits the data, whatever the layout."""
 
     def plan(self, data: Sized, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
-        if not (isinstance(data, Surveyed) and data.may_be_rearranged):
+        if not (isinstance(data, Indexed) and data.may_be_rearranged):
             return (File() if isinstance(data, Streamed) else Data()).plan(data, recipe, seed, shuffle)
         if shuffle and data.is_sorted:
             if data.hold():
@@ -110,7 +110,7 @@ def _has_short_batches(plan: Plan, recipe: Recipe) -> bool:
 
 
 def _row_plan(data: Sized, recipe: Recipe, seed: int, shuffle: bool, orders: int = 1) -> Plan:
-    if isinstance(data, Streamed) and not (isinstance(data, Surveyed) and data.hold()):
+    if isinstance(data, Streamed) and not (isinstance(data, Indexed) and data.hold()):
         warn(
             "This sharding keeps an order of all rows in memory, and has every replica read every file. "
             "For large data, set sharding=file."

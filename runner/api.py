@@ -39,10 +39,10 @@ def run(
     from runner.launch.dry_run import ask_loader
     from runner.records.terminal.console import Console
     from runner.records.terminal.streams import quiet_loggers
-    from runner.trained.isolation import own_hydra, own_import_path, turn
+    from runner.trained.isolation import api_lock, own_hydra, own_import_path
 
     items, console = _overrides(overrides), Console()
-    with turn, _spawner(os.getpid()).following(), own_import_path(), quiet_loggers(), ExitStack() as hydra:
+    with api_lock, _spawner(os.getpid()).following(), own_import_path(), quiet_loggers(), ExitStack() as hydra:
         hydra.enter_context(own_hydra())
         composer = Composer([os.fspath(config_dir)] if config_dir else [], config_name, ask_loader)
         composed, job = prepare(composer, items)
@@ -65,7 +65,7 @@ def load(folder: str | os.PathLike[str], weights: Literal["final", "best"] = "fi
     """A run's trained model, on the CPU and in evaluation mode. This imports the code that its config names."""
     from runner.records.remote.fetching import stored_run
     from runner.records.weights import weights_file
-    from runner.trained.isolation import turn
+    from runner.trained.isolation import api_lock
 
     stored = stored_run(os.fspath(folder), os.fspath(folder))
     path = weights_file(stored, weights, ("final", "best"), option="weights=")
@@ -73,7 +73,7 @@ def load(folder: str | os.PathLike[str], weights: Literal["final", "best"] = "fi
     # Only now, so that a wrong folder is refused without waiting for torch.
     from runner.trained.rebuild import trained_model
 
-    with turn:
+    with api_lock:
         return trained_model(stored, path)
 
 

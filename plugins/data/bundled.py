@@ -11,18 +11,17 @@ from runner.engine import Splits, TensorRows
 
 from .folds import chosen_fold
 
-DIGITS_SPLITS = {"train": 1257, "val": 180, "test": 360}
+DIGITS_SPLITS = {"train": slice(1257), "val": slice(1257, 1437), "test": slice(1437, None)}
 
 
 def digits(folds: int | None = None, fold: int | None = None) -> Splits:
     """scikit-learn's 1,797 handwritten digits of 1×8×8, centred, in one fixed split."""
     table = torch.from_numpy(_digits_table())
     images, labels = ((table[:, :-1] - 5) / 6).float().view(-1, 1, 8, 8), table[:, -1].long()
-    order = torch.from_numpy(np.random.RandomState(0).permutation(len(table)))
-    parts = dict(zip(DIGITS_SPLITS, order.split(list(DIGITS_SPLITS.values())), strict=True))
+    order = np.random.RandomState(0).permutation(len(table))
+    parts = {name: order[span] for name, span in DIGITS_SPLITS.items()}
     if chosen := chosen_fold(folds, fold):
-        rest = order[: -DIGITS_SPLITS["test"]]
-        parts |= {name: rest[places] for name, places in chosen.split(labels[rest].numpy()).items()}
+        parts |= chosen.split(np.r_[parts["train"], parts["val"]], labels.numpy())
     datasets = {name: TensorRows(images[rows], labels[rows], 10) for name, rows in parts.items()}
     return Splits(datasets, notes=[str(chosen)] if chosen else [])
 

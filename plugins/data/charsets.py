@@ -9,12 +9,18 @@ from runner.errors import InputError
 
 GUESSED = "not UTF-8, so read as"
 SAMPLE_LINES = 1000
-MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's mark begins as UTF-16's does.
+CHARSETS_WITH_BOM = (
+    "utf-8",
+    "utf-32-le",
+    "utf-32-be",
+    "utf-16-le",
+    "utf-16-be",
+)  # UTF-32's mark begins as UTF-16's does.
 
 
 def find_charset(content: bytes, unmarked: str | None = None) -> str:
     """That of the byte-order mark, else `unmarked`, else UTF-8 if it is that, else chardet's guess."""
-    if known := next((name for name in MARKED if content.startswith("\ufeff".encode(name))), unmarked):
+    if known := next((name for name in CHARSETS_WITH_BOM if content.startswith("\ufeff".encode(name))), unmarked):
         return known
     with suppress(UnicodeError):
         content.decode()
@@ -26,7 +32,7 @@ def find_charset(content: bytes, unmarked: str | None = None) -> str:
     name = chardet.detect(
         b"".join(line[0] for line in lines),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
-        exclude_encodings=MARKED[1:],  # Its lines may begin in the middle of such a character.
+        exclude_encodings=CHARSETS_WITH_BOM[1:],  # Its lines may begin in the middle of such a character.
         prefer_superset=True,
         compat_names=False,
     )["encoding"]
@@ -59,7 +65,7 @@ def decode(content: bytes, charset: str | None, notes: list[str]) -> str:
 
 
 @contextmanager
-def doubting_guesses(notes: Sequence[str]) -> Iterator[None]:
+def mentioning_guessed_charsets(notes: Sequence[str]) -> Iterator[None]:
     """A wrong charset garbles names and cells, and so may be behind any fault that is found after it."""
     try:
         yield

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from runner import progress
 from runner.errors import InputError, first_line
 from runner.files import make_folder, replacing
 
-from .urls import fetch, shown
+from .urls import fetch, redacted
 
 LOCK_SECONDS = 3600
 
@@ -23,11 +23,10 @@ def download(path: Path, mirrors: Sequence[str], md5: str) -> None:
     if path.exists():
         return
     try:
-        make_folder(path.parent)
-        lock = _acquire(FileLock(f"{path}.lock"))
+        lock = acquire_lock(Path(f"{path}.lock"), LOCK_SECONDS)
     except OSError as error:
         raise InputError(f"{path} cannot be downloaded: {error}\nSet LOCKSTEP_CACHE to another folder.") from error
-    try:
+    with lock:
         faults = []
         for mirror in mirrors:
             try:
@@ -35,15 +34,13 @@ def download(path: Path, mirrors: Sequence[str], md5: str) -> None:
                     _fetch(mirror + path.name, path, md5)
                 return
             except (OSError, InputError) as error:
-                faults.append(f"  {shown(mirror + path.name)}: {first_line(error)}")
+                faults.append(f"  {redacted(mirror + path.name)}: {first_line(error)}")
         remedy = "Fetch the files some other way, and set data.root to their folder."
         raise InputError("\n".join([f"{path.name} could not be downloaded:", *faults, remedy]))
-    finally:
-        lock.release()
 
 
 @contextmanager
-def growth_shown(label: str, *folders: Path) -> Iterator[None]:
+def reporting_cache_growth(label: str, *folders: Path) -> Iterator[None]:
     """Report progress while a library's cache grows, whoever fills it. A stalled download still times out."""
     finished = threading.Event()
 
@@ -71,12 +68,13 @@ def growth_shown(label: str, *folders: Path) -> Iterator[None]:
         progress.still_working()
 
 
-def _acquire(lock: FileLock) -> FileLock:
-    deadline = time.monotonic() + LOCK_SECONDS
+def acquire_lock(path: Path, seconds: float) -> AcquireReturnProxy:
+    """Wait for a lock file without alarming the watchdog. Use the result in a `with`, which releases the lock."""
+    make_folder(path.parent)
+    lock, deadline = FileLock(path), time.monotonic() + seconds
     while True:
         try:
-            lock.acquire(timeout=1)
-            return lock
+            return lock.acquire(timeout=1)
         except Timeout:
             if time.monotonic() > deadline:
                 raise

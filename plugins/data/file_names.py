@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from runner import text
+from runner.text import first_few
 
 # A folder's name, and the split that it holds.
 SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-def first_few(names: Sequence[str]) -> str:
-    return text.first_few(list(map(repr, names)), 5)
+def quoted(names: Sequence[str]) -> str:
+    return first_few(list(map(repr, names)), 5)

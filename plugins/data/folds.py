@@ -16,17 +16,21 @@ class Fold:
     number: int
     seed: int = 0
 
-    def split(self, strata: np.ndarray, groups: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """The sorted places in `strata` of the "train" and the "val" rows. No group has rows in both."""
+    def split(self, rows: np.ndarray, strata: np.ndarray, groups: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """Divide the row numbers `rows` into "train" and "val", stratified, and with no group in both.
+
+        `strata` and `groups` are indexed by row number.
+        """
         from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # It takes a second to import.
 
+        strata = strata[rows]
         most = int(np.unique(strata, return_counts=True)[1].max())
         if most < self.count:
             raise InputError(f"data.folds={self.count} is more than the {most} rows of the largest class. Lower it.")
         if groups is None:
             splitter = StratifiedKFold(self.count, shuffle=True, random_state=self.seed)
         else:
-            names, numbers = np.unique(groups, return_inverse=True)
+            names, numbers = np.unique(groups[rows], return_inverse=True)
             if len(names) < self.count:
                 raise InputError(
                     f"data.folds={self.count} is more than the {len(names)} groups outside the test split.\n"
@@ -40,7 +44,7 @@ class Fold:
             train, val = list(splitter.split(strata, strata, groups))[self.number]
         if not len(val):
             raise InputError(f"The groups leave data.fold={self.number} without rows. Lower data.folds.")
-        return {"train": train, "val": val}
+        return {"train": rows[train], "val": rows[val]}
 
     def __str__(self) -> str:
         return f"fold {self.number} of {self.count} validates; -m 'data.fold=range({self.count})' runs them all"

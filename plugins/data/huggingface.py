@@ -18,15 +18,15 @@ from runner.files import write_text
 from runner.progress import still_working
 
 from .conversations.forms import ANSWER, TURNS
-from .download import growth_shown
-from .file_names import first_few
+from .download import reporting_cache_growth
+from .file_names import quoted
 from .image_folder.listing import Labelled
 
 USUAL_SPLITS = {"train": ("train",), "val": ("validation", "valid", "val", "dev"), "test": ("test",)}
 
 
 @dataclass(frozen=True, order=True)
-class Embedded:
+class EmbeddedImage:
     """An image in a row of a data set, which stands for a file."""
 
     row: int
@@ -82,7 +82,7 @@ def datasets(
     if reader == "text":  # It holds out the end of the text.
         splits = {"train": splits["train"]}
     if unread := [one for one in loaded if one not in splits.values()]:
-        notes.append(f"splits that are not read: {first_few(unread)}; see data.val_split and data.test_split")
+        notes.append(f"splits that are not read: {quoted(unread)}; see data.val_split and data.test_split")
 
     offered = {"chosen_task": chosen_task, "tokenizer": tokenizer, "image_processor": image_processor}
     offered |= {"encoding": encoding, "new_rows": new_rows}
@@ -118,7 +118,7 @@ def _load(path: str, name: str | None, revision: str | None) -> Mapping[str, Any
         if any((folder / file).exists() for file in ("dataset_dict.json", "state.json")):
             loaded = library.load_from_disk(str(folder))
         else:
-            with growth_shown(path, *caches):
+            with reporting_cache_growth(path, *caches):
                 loaded = library.load_dataset(str(folder) if folder.is_dir() else path, name, revision=revision)
     except Exception as error:  # Its faults have no common class.
         raise InputError(
@@ -138,7 +138,7 @@ def _chosen(loaded: Mapping[str, Any], asked: Mapping[str, str | None], new_rows
     free = [name for name in loaded if name not in asked.values()]
     found = {key: asked[key] or next((one for one in USUAL_SPLITS[key] if one in free), None) for key in asked}
     if (first := found[needed := "test" if new_rows else "train"]) is None:
-        raise InputError(f"The data set has the splits {first_few(list(loaded))}. Set data.{needed}_split to one.")
+        raise InputError(f"The data set has the splits {quoted(list(loaded))}. Set data.{needed}_split to one.")
     return {"train": first} if new_rows else {key: name for key, name in found.items() if name}
 
 
@@ -172,7 +172,7 @@ def _images(split: Any, name: str, target: Any, new_rows: bool) -> list[Labelled
         is_known = label is not None and not (names and label == -1)
         if isinstance(label, float | list | dict) or not (is_known or new_rows):
             raise InputError(f"Row {row} of the split {name} has the {target} {label}, which is not one class.")
-        file = Embedded(row, paths[row] or f"{name}[{row}]", images)
+        file = EmbeddedImage(row, paths[row] or f"{name}[{row}]", images)
         rows.append(Labelled(file, str(names[label] if names else label) if is_known else ""))
     return rows
 
@@ -186,7 +186,5 @@ def _written(split: Any, file: Path, reader: str) -> Path:
     elif "text" in split.features:
         write_text(file, "".join(row.removesuffix("\n") + "\n" for row in split["text"][:] if row), sync=False)
     else:
-        raise InputError(
-            f"data.reader=text needs a column text, and the data set has {first_few(list(split.features))}."
-        )
+        raise InputError(f"data.reader=text needs a column text, and the data set has {quoted(list(split.features))}.")
     return file

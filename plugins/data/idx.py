@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,7 +79,8 @@ def _splits(folder: Path, torchvision_name: str, val_rows: int, fold: Fold | Non
     if not fold and val_rows >= len(labels):
         raise InputError(f"data.val_rows={val_rows} leaves none of the {len(labels)} training rows. Set it lower.")
     cut = len(labels) - val_rows
-    rows = fold.split(labels.numpy()) if fold else {"train": slice(cut), "val": slice(cut, None)}
+    by_position = {"train": slice(cut), "val": slice(cut, None)}
+    rows = fold.split(np.arange(len(labels)), labels.numpy()) if fold else by_position
     parts = {name: (images[some], labels[some]) for name, some in rows.items()} | {"test": (test_images, test_labels)}
     datasets = {name: TensorRows(x.unsqueeze(1), y.long(), CLASSES, _to_unit_range) for name, (x, y) in parts.items()}
     return Splits(datasets, notes=[str(fold)] if fold else [])

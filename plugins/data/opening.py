@@ -15,7 +15,7 @@ import pyarrow.parquet
 from runner.errors import InputError
 from runner.progress import still_working
 
-from .urls import CHUNK_BYTES, check_expansion, fetch, retried, shown
+from .urls import CHUNK_BYTES, check_expansion, fetch, retried
 
 MAX_BYTES = 4 * 2**30
 MAX_LINE_BYTES = 16 * 2**20
@@ -30,12 +30,20 @@ Kept = dict[str, Any]
 
 
 @contextmanager
-def about(key: str, path: str) -> Iterator[None]:
-    """Say which file a message is about."""
+def errors_about(source: str) -> Iterator[None]:
+    """Prefix the message of an InputError with the file, line or block that is being read."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{key}={shown(path)}: {error}") from error
+        raise InputError(f"{source}: {error}") from error
+
+
+@contextmanager
+def _explaining_read_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"It cannot be read: {str(error)[:300]}.\nReplace it with an undamaged copy.") from error
 
 
 @contextmanager
@@ -47,11 +55,8 @@ def opened(path: str, kept: Kept | None = None) -> Iterator[IO[bytes]]:
         raise InputError("It is a folder. Name one file, or set data=shards to read many.")
     else:
         file = retried(lambda: Path(local).expanduser().open("rb"), local)
-    try:
-        with file:
-            yield file
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"It cannot be read: {str(error)[:300]}.\nReplace it with a sound copy.") from error
+    with _explaining_read_errors(), file:
+        yield file
 
 
 def _copy(url: str, kept: Kept) -> Any:
@@ -113,10 +118,8 @@ def check_lines(content: bytes, lines_before: int = 0, may_be_array: bool = Fals
 
 
 def parquet_table(content: bytes) -> pa.Table:
-    try:
+    with _explaining_read_errors():
         file = pyarrow.parquet.ParquetFile(pa.BufferReader(content))
         if (cells := file.metadata.num_rows * file.metadata.num_columns) > MAX_CELLS:
             raise InputError(f"It has {cells:,} cells, and the limit is {MAX_CELLS:,}. Stream it with data=shards.")
         return file.read(use_threads=False)
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"It cannot be read: {str(error)[:300]}.\nReplace it with a sound copy.") from error

@@ -17,17 +17,16 @@ from runner.errors import InputError
 from runner.progress import still_working, warn
 
 from .charsets import decode, find_charset
-from .copies import check_overlap, is_common, keys_of
+from .duplicates import check_overlap, hash_rows, is_common
 from .embedding import check_embedded
-from .file_names import first_few
-from .opening import PARQUET, read
-from .releases import EARLIER
-from .table.migration import released_charset
-from .urls import file_name, shown
+from .file_names import quoted
+from .migration import LEGACY_RELEASES, legacy_charset
+from .opening import PARQUET, errors_about, read
+from .urls import file_name, redacted
 
 MAX_BYTES = 256 * 2**20
 MAX_TOKENIZED_AT_ONCE = 2**18
-LONGEST_PROMPT = 32
+MAX_PROMPT_TOKENS = 32
 # With its likeliest token alone, a model soon repeats itself.
 TEMPERATURE = 0.8
 SENTENCE = re.compile(r"[^\n.。]{32,}")  # Shorter ones recur by chance.
@@ -35,7 +34,7 @@ MAX_COPIED_SHARE = 0.2
 CHAT_KEYS = ({"messages"}, {"conversations"}, {"contents"}, {"prompt", "completion"}, {"instruction", "output"})
 
 
-class Characters:
+class CharacterVocabulary:
     """One token for each character. One that the vocabulary lacks becomes a target that is not counted."""
 
     unit = "characters"
@@ -53,7 +52,7 @@ class Characters:
         return "".join(self.characters[token] for token in tokens)
 
 
-class Pieces:
+class ModelVocabulary:
     """The tokens of a pretrained model's tokenizer. Its end-of-text token follows each file."""
 
     unit = "tokens"
@@ -78,7 +77,7 @@ class Pieces:
 class Windows(TensorRows):
     """Rows of `context` targets. `stream` starts with the token before the first target."""
 
-    def __init__(self, stream: np.ndarray, context: int, vocabulary: Characters | Pieces) -> None:
+    def __init__(self, stream: np.ndarray, context: int, vocabulary: CharacterVocabulary | ModelVocabulary) -> None:
         padded = torch.from_numpy(np.pad(stream, (0, -(len(stream) - 1) % context), constant_values=IGNORED_TARGET))
         super().__init__(padded[:-1].view(-1, context), padded[1:].view(-1, context), vocabulary.size)
         self.decode: Callable[[Sequence[int]], str] = vocabulary.decode
@@ -90,7 +89,7 @@ class Windows(TensorRows):
 
     def generation_prompts(self, count: int) -> list[Prompt]:
         """The first quarters of windows from all over the split."""
-        length = min(LONGEST_PROMPT, -(-self.targets.shape[1] // 4))
+        length = min(MAX_PROMPT_TOKENS, -(-self.targets.shape[1] // 4))
         prompts = []
         for row in sorted({number * len(self) // count for number in range(count)}):
             inputs, targets = (part.tolist() for part in self[row])
@@ -113,22 +112,24 @@ def text(
     read_as_release: str | None = None,
 ) -> Splits:
     """The text's start trains, and its end validates and tests. Every token is a target exactly once."""
-    files, as_released = _files(path), read_as_release in EARLIER
+    files, is_legacy = _files(path), read_as_release in LEGACY_RELEASES
     guesses: dict[str, list[str]] = {file: [] for file in files}
     documents: list[str] = []
     room = MAX_BYTES
     for file in files:
-        document, size = _read(file, room, charset, guesses[file], as_released)
+        document, size = _read(file, room, charset, guesses[file], is_legacy)
         room -= size
         if document:
             documents.append(document)
     if not documents:
-        raise InputError(f"data.path={shown(path)} holds no text. Name a text file, or a folder of them.")
-    vocabulary: Characters | Pieces
+        raise InputError(f"data.path={redacted(path)} holds no text. Name a text file, or a folder of them.")
+    vocabulary: CharacterVocabulary | ModelVocabulary
     if tokenizer is not None:
-        vocabulary = Pieces(tokenizer)
+        vocabulary = ModelVocabulary(tokenizer)
     else:
-        vocabulary = Characters(encoding["characters"] if encoding else "".join(sorted(set().union(*documents))))
+        vocabulary = CharacterVocabulary(
+            encoding["characters"] if encoding else "".join(sorted(set().union(*documents)))
+        )
     stream = np.concatenate([np.array([vocabulary.start], dtype=np.int32), *map(vocabulary.encode, documents)])
     check_embedded(tokenizer, stream)
     total, unit = len(stream) - 1, vocabulary.unit
@@ -139,7 +140,7 @@ def text(
         val, test = (max(1, round(total * share)) if share else 0 for share in (val_size, test_size))
         if (train := total - val - test) < 1:
             raise InputError(
-                f"data.path={shown(path)} has {total} {unit}, which leaves none for training.\n"
+                f"data.path={redacted(path)} has {total} {unit}, which leaves none for training.\n"
                 "Bring more text, or lower data.val_size and data.test_size."
             )
         spans = {"train": (0, train), "val": (train, train + val), "test": (train + val, total)}
@@ -147,8 +148,8 @@ def text(
     source = file_name(files[0]) if len(files) == 1 else f"{len(files):,} files"
     notes = [f"{source}: {total:,} {unit} from a vocabulary of {vocabulary.size:,}, in windows of {context:,}"]
     if guessed := [file for file in files if guesses[file]]:
-        notes.append(f"{file_name(path)}: {guesses[guessed[0]][0]} ({first_few(list(map(file_name, guessed)))})")
-    if not (new_rows or allow_leakage or as_released):
+        notes.append(f"{file_name(path)}: {guesses[guessed[0]][0]} ({quoted(list(map(file_name, guessed)))})")
+    if not (new_rows or allow_leakage or is_legacy):
         _check_copies(documents, spans["train"][1] / total, notes)
     if unknown := int((stream == IGNORED_TARGET).sum()):
         examples = "".join(sorted(set().union(*documents) - set(vocabulary.saved["characters"]))[:10])
@@ -176,24 +177,22 @@ def _files(path: str) -> list[str]:
     return list(map(str, files))
 
 
-def _read(file: str, room: int, charset: str | None, notes: list[str], as_released: bool) -> tuple[str, int]:
+def _read(file: str, room: int, charset: str | None, notes: list[str], is_legacy: bool) -> tuple[str, int]:
     """The same text, whichever system saved it. With the bytes that it took."""
-    try:
+    with errors_about(f"{redacted(file)} (data.path)"):
         raw = read(file, room)
         if raw.startswith(PARQUET) and raw.endswith(PARQUET):
             raise InputError("It is a Parquet file, not text. Set data=conversations, or data=table.")
         if charset:  # In a folder, files with a byte-order mark may lie among those that data.charset is meant for.
             charset = find_charset(raw, charset)
-        elif as_released:
-            charset = released_charset(raw)
+        elif is_legacy:
+            charset = legacy_charset(raw)
         document = unicodedata.normalize("NFC", decode(raw, charset, notes))
-        if not as_released and _holds_conversations(document):
+        if not is_legacy and _holds_conversations(document):
             raise InputError(
                 "It holds chats, which data=text would learn as raw JSON, with their keys, quotes and prompts.\n"
                 "Set data=conversations."
             )
-    except InputError as error:
-        raise InputError(f"{shown(file)} (data.path): {error}") from error
     return document if not document or document.endswith("\n") else document + "\n", len(raw)
 
 
@@ -211,7 +210,7 @@ def _check_copies(documents: Sequence[str], train_share: float, notes: list[str]
     whole = "".join(documents)
     cut = round(train_share * len(whole))
     trained, held = (
-        keys_of(found[0].encode() for found in SENTENCE.finditer(whole, *span)) for span in ((0, cut), (cut,))
+        hash_rows(found[0].encode() for found in SENTENCE.finditer(whole, *span)) for span in ((0, cut), (cut,))
     )
     copies = int(np.isin(held, trained[~is_common(trained)]).sum())
     check_overlap(copies, len(held), "held-out", MAX_COPIED_SHARE, notes, "sentence")

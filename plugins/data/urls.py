@@ -36,13 +36,13 @@ def without_query(path: str) -> tuple[str, str]:
     return (address, mark + query) if is_query else (path, "")
 
 
-def shown(path: str) -> str:
+def redacted(path: str) -> str:
     """For messages and notes. A URL's user, password and query may each be a credential."""
     return re.sub(r"(?<=://)[^/]*@", "", without_query(path)[0])
 
 
 def file_name(path: str) -> str:
-    return posixpath.basename(shown(path).rstrip("/"))
+    return posixpath.basename(redacted(path).rstrip("/"))
 
 
 def file_system(path: str, timeout: float | None = None) -> tuple[Any, str]:
@@ -63,8 +63,8 @@ def file_system(path: str, timeout: float | None = None) -> tuple[Any, str]:
     return system, inner
 
 
-def retried(action: Callable[[], T], path: str, headway: Callable[[], int] = int) -> T:
-    """Repeat `action` after a fault that may pass. The attempts are counted anew whenever `headway` has grown."""
+def retried(action: Callable[[], T], path: str, position: Callable[[], int] = int) -> T:
+    """Repeat `action` after a fault that may pass. The attempts are counted anew whenever `position` has grown."""
     failures, furthest = count(), 0
     while True:
         try:
@@ -72,9 +72,9 @@ def retried(action: Callable[[], T], path: str, headway: Callable[[], int] = int
         except InputError:
             raise
         except Exception as error:  # Each file system has errors of its own.
-            if headway() > furthest:
-                failures, furthest = count(), headway()
-            if "://" not in path or _is_lasting(error) or (failure := next(failures)) == len(PAUSES):
+            if position() > furthest:
+                failures, furthest = count(), position()
+            if "://" not in path or _is_permanent(error) or (failure := next(failures)) == len(PAUSES):
                 # Not chained, since the library's own message quotes the whole URL.
                 raise InputError(f"It cannot be read: {_reason(error, path)}.\nCheck the path.") from None
         progress.still_working()
@@ -127,7 +127,7 @@ def check_expansion(expanded: int, compressed: int) -> None:
         )
 
 
-def _is_lasting(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
     status = getattr(error, "status", None)
     if isinstance(status, int):
         return 400 <= status < 500 and status not in (408, 429)

@@ -21,8 +21,8 @@ from runner.text import first_few
 
 from ..data.embedding import check_embedded
 from ..tasks.language_model import LanguageModel, RoutedLogits
+from .export import add_stop_tokens, name_outputs, rescale_output
 from .frozen_base import FrozenBase
-from .heads import add_stop_tokens, name_outputs, rescale_output
 from .images import ImageProcessor, adapted_layers, check_input, image_processor, whole_layers
 from .inputs import Shape
 from .loading import is_folder, load, source
@@ -145,11 +145,10 @@ class HuggingFace(nn.Module):
             self.tokenizer.chat_template = template
         stops = export.encoding.get("stop_tokens", ())
         has_new_stops = self.causal and add_stop_tokens(self.network.generation_config, self.tokenizer, stops)
-        if self.images:
+        if not self.causal:
             name_outputs(config, export.class_names, export.task == "regression")
-        elif not self.causal:
+        if not self.causal and not self.images:
             self.tokenizer.model_max_length = self.max_tokens
-            name_outputs(config, export.class_names, export.task == "regression")
             units = export.units
             if units and rescale_output(self.network, partial(self, ["a"]), units["mean"], units["scale"]):
                 units.clear()

@@ -6,7 +6,7 @@ from typing import Any
 from runner import progress
 from runner.errors import InputError
 
-from ..data.download import growth_shown
+from ..data.download import reporting_cache_growth
 
 
 def is_folder(name: str) -> bool:
@@ -36,7 +36,7 @@ def load(kind: str, name: str, revision: str | None, **settings: Any) -> Any:
     try:
         if progress.process is None:  # It would call a new head untrained, just before the trained one is loaded.
             transformers.logging.set_verbosity_error()
-        with growth_shown(name, Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")):
+        with reporting_cache_growth(name, Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")):
             return getattr(transformers, kind).from_pretrained(source(name), **settings)
     except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]

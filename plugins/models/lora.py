@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from runner.contracts import Config
-from runner.errors import InputError, suggest
+from runner.errors import InputError, first_line, suggest
 
 # peft trains and saves a classifier's parts of these names by itself.
 HEADS = {"classifier", "pre_classifier", "score"}
@@ -37,9 +37,8 @@ def with_adapter(
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft mends it, layer by layer.
             return peft.get_peft_model(network, config, revision=revision)
     except (ValueError, re.error) as error:
-        cause = str(error).partition("\n")[0]
         raise InputError(
-            f"model.lora cannot adapt this model: {cause}\n"
+            f"model.lora cannot adapt this model: {first_line(error)}\n"
             f"Set model.lora.target_modules to all-linear, or to a list from: {', '.join(_adaptable(network))}."
         ) from error
 

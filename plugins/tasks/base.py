@@ -110,31 +110,25 @@ class ConfiguredTask(nn.Module):
         """Offered to each metric whose signature names them."""
         raise NotImplementedError
 
-    def made_up_target(self) -> tuple[int, Tensor, Tensor] | None:
+    def dummy_example(self) -> tuple[int, Tensor, Tensor]:
         """A width, and one prediction and one target as a metric would be fed them."""
-        return None
+        raise NotImplementedError
 
     def targets_per_row(self, data: Data) -> int:
         return 1
 
     def listing_metrics(self) -> dict[str, Metric]:
         """Fresh copies of the metrics that keep a list, each fed one target, which shows what a target costs."""
-        if (made_up := self.made_up_target()) is None:
-            return {}
-        width, prediction, target = made_up
+        width, prediction, target = self.dummy_example()
         found = {}
         for name, metric in self._metrics.get(width, {}).items():
             parts = [part for part in metric.modules() if isinstance(part, Metric)]
             if any(isinstance(state, list) for part in parts for state in part.metric_state.values()):
                 with suppress(Exception):  # A user's metric may refuse it, and is then measured when it is first used.
                     fresh = self._build_metric(name, width)
-                    self.feed_any(fresh, prediction, target)
+                    self.feed(fresh, prediction, target)
                     found[name] = fresh
         return found
-
-    def feed_any(self, metric: Metric, predictions: Tensor, target: Tensor) -> None:
-        """`feed`, with the predictions in the form that this metric takes."""
-        self.feed(metric, predictions, target)
 
     def feed(self, metric: Metric, predictions: Tensor, target: Tensor, reset: bool = True) -> None:
         """torchmetrics' own and ours are updated on the device. A user's may only work on the CPU, and stays there."""
@@ -143,7 +137,7 @@ class ConfiguredTask(nn.Module):
                 f"task.metrics holds a {type(metric).__name__}, which takes one value rather than predictions and "
                 "targets. To log a value, return it from task.loss in a mapping, beside 'loss'."
             )
-        if not predictions.is_cpu and not _runs_anywhere(metric):
+        if not predictions.is_cpu and not _supports_gpu(metric):
             predictions, target = predictions.cpu(), target.cpu()
         elif not predictions.is_cpu and metric.device != predictions.device:
             vars(metric.to(predictions.device))["validate_args"] = False  # Those checks wait for the GPU.
@@ -197,7 +191,7 @@ def _is_standard(target: str) -> bool:
     return target.startswith("torch.nn.") and name in ROW_LOSSES
 
 
-def _runs_anywhere(metric: nn.Module) -> bool:
+def _supports_gpu(metric: nn.Module) -> bool:
     packages = ("torchmetrics.classification", "torchmetrics.regression", "runner.")
     return type(metric).__module__.startswith(packages)
 

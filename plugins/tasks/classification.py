@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from runner.contracts import IGNORED_TARGET, Config, Measure
 from runner.engine import Data, ask_host, on_host
@@ -52,20 +53,20 @@ class Classification(ConfiguredTask):
         self._count_classes = partial(int, known) if known else lambda: data.num_classes
         self.first_width = max(2, known or _sampled_classes(data))
         """The classes that the data is known to have. The model's output gives the metrics their width."""
-        self._refuse_further_classes(self.first_width)
+        self._check_binary(self.first_width)
         self._class_names = data.class_names
         self._cross_entropy: Callable[..., Tensor] = F.cross_entropy
         self._class_weights: Tensor | None
         self.register_buffer("_class_weights", None, persistent=False)
         if class_weights is not None:
-            self._weigh(class_weights)
+            self._set_class_weights(class_weights)
         self.metrics(self.first_width)  # A wrong metric is reported before training.
 
     @property
     def num_outputs(self) -> int:
         return 1 if self._binary else self._count_classes()
 
-    def _refuse_further_classes(self, classes: int) -> None:
+    def _check_binary(self, classes: int) -> None:
         if self._binary and classes > 2:
             raise InputError(
                 f"task.loss is a {type(self.loss).__name__}, which takes two classes, and the data has {classes}.\n"
@@ -156,22 +157,24 @@ class Classification(ConfiguredTask):
         if not self._nodes:
             return None
         logits, target = self._counted_positions(output, target)
-        if not len(target):
-            return None
-        # torchmetrics would guess for each slice whether it holds logits or probabilities.
+        return self._feed_logits(logits, target) if len(target) else None
+
+    def _feed_logits(self, logits: Tensor, target: Tensor) -> int:
+        """Update every metric from logits of (targets, classes), and return the number of classes."""
+        # Given logits, torchmetrics would guess separately for each slice whether they are probabilities.
         probabilities = self._probabilities(logits.double())
         width = probabilities.shape[1]
         for metric in self.metrics(width).values():
-            self.feed_any(metric, probabilities, target)
+            self.feed(metric, probabilities, target)
         return width
 
-    def feed_any(self, metric: Any, predictions: Tensor, target: Tensor) -> None:
-        self.feed(metric, predictions[:, 1] if _is_binary(metric) else predictions, target)
+    def feed(self, metric: Metric, predictions: Tensor, target: Tensor, reset: bool = True) -> None:
+        super().feed(metric, predictions[:, 1] if _is_binary(metric) else predictions, target, reset)
 
     def targets_per_row(self, data: Data) -> int:
         return math.prod(data.target_shape or ())
 
-    def made_up_target(self) -> tuple[int, Tensor, Tensor]:
+    def dummy_example(self) -> tuple[int, Tensor, Tensor]:
         width = self.first_width
         return width, torch.full((1, width), 1 / width, dtype=torch.float64), torch.zeros(1, dtype=torch.int64)
 
@@ -207,7 +210,7 @@ class Classification(ConfiguredTask):
         """Another loss may not know -100, so it is shown the counted targets alone."""
         count = ask_host(target, lambda values: int((values != IGNORED_TARGET).sum()))
         if self._binary:
-            self._refuse_further_classes(ask_host(target, lambda values: max(2, int(values.max()) + 1)))
+            self._check_binary(ask_host(target, lambda values: max(2, int(values.max()) + 1)))
         if count == 0:
             return Measure(torch.zeros((), device=target.device), 0)
         if count < target.numel() and isinstance(output, Tensor):
@@ -216,7 +219,7 @@ class Classification(ConfiguredTask):
             target = target.view_as(output).to(output.dtype)
         return self.measure_any(output, target, count)
 
-    def _weigh(self, class_weights: Sequence[float]) -> None:
+    def _set_class_weights(self, class_weights: Sequence[float]) -> None:
         if not self._weighted:
             raise InputError(
                 "task.class_weights works with CrossEntropyLoss and NLLLoss. Weigh the classes inside your own "

@@ -85,15 +85,10 @@ class LanguageModel(Classification):
         balance = self._balancing_loss(layers, is_read) if target.ne(IGNORED_TARGET).any() else 0
         return measure._replace(loss=measure.loss + balance * measure.weight)
 
-    def update_metrics(self, output: Any, target: Tensor) -> int | None:
-        if not self._nodes:
-            return None
-        logits, target = self._counted_positions(output, target)
-        if not len(target):
-            return None
+    def _feed_logits(self, logits: Tensor, target: Tensor) -> int:
         width = logits.shape[1]
         metrics = list(self.metrics(width).values())
-        if not logits.is_cpu and all(map(_needs_one_value_a_token, metrics)):
+        if not logits.is_cpu and all(map(_needs_one_value_per_token, metrics)):
             self.feed_by_token(metrics, logits, target)
             return width
         # In parts, since a slice's probabilities over a large vocabulary would take gigabytes.
@@ -128,5 +123,5 @@ class LanguageModel(Classification):
         return columns
 
 
-def _needs_one_value_a_token(metric: Metric) -> bool:
+def _needs_one_value_per_token(metric: Metric) -> bool:
     return type(metric) is Perplexity or (type(metric) is MulticlassAccuracy and metric.top_k == 1)

@@ -28,7 +28,6 @@ class Regression(ConfiguredTask):
         self._units = (
             (encoded["mean"], encoded["scale"]) if isinstance(encoded, Mapping) and "scale" in encoded else None
         )
-        self._torch_loss = loss["_target_"].startswith("torch.")
         self.metrics(self.num_outputs)  # A wrong metric is reported before training.
 
     def measure(self, output: Any, target: Any) -> Measure:
@@ -45,7 +44,7 @@ class Regression(ConfiguredTask):
                 if not (known := ~on_host(target).isnan()).any():
                     return Measure(torch.zeros((), device=target.device), 0)
                 output, target = rows_where(known.flatten(), output.flatten(), target.flatten())
-        elif self._torch_loss:
+        elif not self.takes_any_output:
             raise InputError(
                 f"The model's output has the shape {tuple(logits_of(output).shape)}, and the targets have "
                 f"{tuple(target.shape)}.\nGive the model an argument num_outputs, and make that many."
@@ -55,7 +54,7 @@ class Regression(ConfiguredTask):
     def metric_arguments(self, width: int) -> Config:
         return {"num_outputs": width}
 
-    def made_up_target(self) -> tuple[int, Tensor, Tensor]:
+    def dummy_example(self) -> tuple[int, Tensor, Tensor]:
         values = torch.ones((1, self.num_outputs) if self.num_outputs > 1 else 1, dtype=torch.float64)
         return self.num_outputs, values, values
 
@@ -86,7 +85,7 @@ class Regression(ConfiguredTask):
             for number, column in enumerate(rows.T):
                 columns[f"{name}_{number}" if rows.shape[1] > 1 else name] = column.tolist()
         if self._units:
-            columns["target"] = [_as_written(value, *self._units) for value in columns["target"]]
+            columns["target"] = [_shortest_equivalent(value, *self._units) for value in columns["target"]]
         return columns
 
     def _in_own_units(self, values: Tensor) -> Tensor:
@@ -99,7 +98,7 @@ class Regression(ConfiguredTask):
         return super()._build_metric(name, 1) if isinstance(metric, MeanSquaredError | MeanAbsoluteError) else metric
 
 
-def _as_written(value: float, mean: float, scale: float) -> float | None:
+def _shortest_equivalent(value: float, mean: float, scale: float) -> float | None:
     """The shortest number within the rounding of a standardised float32, so that 254 does not return as 253.99999."""
     if math.isnan(value):
         return None

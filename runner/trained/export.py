@@ -16,7 +16,7 @@ from runner.records.checks.provenance import edited
 from runner.records.folder import ENCODING, StoredRun
 from runner.resume.edits import edits
 from runner.text import first_few
-from runner.trained.rebuild import checked_weights, trained_model, where_it_began
+from runner.trained.rebuild import checked_weights, in_working_folder, trained_model
 
 TENSORS = "model.safetensors"
 OTHER_STATE = "other_state.pt"
@@ -59,7 +59,7 @@ def _write(stored: StoredRun, weights: Path, asked: Export, warn: Callable[[str]
 
 def _exports_itself(stored: StoredRun, warn: Callable[[str], None]) -> bool:
     try:
-        with where_it_began(stored):
+        with in_working_folder(stored):
             return hasattr(locate("model", stored.config["model"]), "save_for_export")
     except InputError as error:  # The weights are whole without their code.
         warn(f"Warning: {str(error).splitlines()[0]}\nIts weights are exported as they are.")

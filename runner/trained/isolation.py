@@ -10,7 +10,7 @@ from runner.internals.hydra import own_hydra as own_hydra
 from runner.internals.lightning_alias import alias_withdrawn_afterwards
 
 # Hydra's state and the import path belong to the whole process.
-turn = threading.RLock()
+api_lock = threading.RLock()
 
 
 @contextmanager

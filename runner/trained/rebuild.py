@@ -43,11 +43,11 @@ def checked_weights(stored: StoredRun, weights: Path) -> Mapping[str, Any]:
 def trained_model(stored: StoredRun, weights: Path) -> nn.Module:
     """On the CPU and in evaluation mode. The caller's import path and random state are left as they were."""
     state = checked_weights(stored, weights)
-    with where_it_began(stored), own_randomness(), without_hub_kernels():
+    with in_working_folder(stored), own_randomness(), without_hub_kernels():
         arguments = _model_arguments(stored)
         seed_all(stored.config["seed"])  # As in the run, so that values outside the state_dict come out the same too.
         model = build("model", pinned(stored.config["model"], stored.summary), **arguments)
-        _warn_of_other_code(stored.summary.get("sources", {}))
+        _warn_of_changed_code(stored.summary.get("sources", {}))
         if stored.config["trainer"]["precision"] == 64:
             model.double()
         elif stored.config["trainer"]["precision"] == "bf16-true":
@@ -97,7 +97,7 @@ def _model_arguments(stored: StoredRun) -> Config:
 
 
 @contextmanager
-def where_it_began(stored: StoredRun) -> Iterator[None]:
+def in_working_folder(stored: StoredRun) -> Iterator[None]:
     """The user's modules and relative paths are found from the run's working folder, if that still exists."""
     here, home = os.getcwd(), stored.summary["working_folder"]
     if not os.path.isdir(home):
@@ -106,17 +106,17 @@ def where_it_began(stored: StoredRun) -> Iterator[None]:
         if home not in sys.path:
             sys.path.insert(0, home)
         sys.path.append(here)
-        _warn_of_a_namesake(stored.config["model"]["_target_"].partition(".")[0], home)
+        _warn_of_shadowed_module(stored.config["model"]["_target_"].partition(".")[0], home)
         yield
 
 
-def _warn_of_other_code(recorded: Config) -> None:
+def _warn_of_changed_code(recorded: Config) -> None:
     used = {module: one for module, one in recorded.items() if module in sys.modules}
     if files := changed_files(used, found_again(used, Path.cwd())):
         warnings.warn(f"The model is built from other code than the run had, in {listed(files)}.", stacklevel=1)
 
 
-def _warn_of_a_namesake(module: str, home: str) -> None:
+def _warn_of_shadowed_module(module: str, home: str) -> None:
     """Python keeps one module of each name, and two projects may both have a model.py."""
     imported, own = getattr(sys.modules.get(module), "__file__", None), PathFinder.find_spec(module, [home])
     if imported and own and own.origin and Path(imported).resolve() != Path(own.origin).resolve():

@@ -1,6 +1,7 @@
 """data=conversations: the splits, and slices that are padded by their own longest row."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,40 +10,40 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner import text
 from runner.contracts import IGNORED_TARGET
 from runner.engine import Prompt, Splits, digest
 from runner.errors import InputError
 from runner.progress import warn
+from runner.text import counted, first_few
 
-from ..copies import deal_together, leaked_rows, originals
+from ..duplicates import draw_without_leakage
 from ..embedding import check_embedded
-from ..file_names import first_few
+from ..file_names import quoted
 from ..folds import Fold, chosen_fold
-from ..opening import read
-from ..releases import EARLIER
-from ..urls import file_name, shown
+from ..migration import LEGACY_RELEASES
+from ..opening import errors_about, read
+from ..urls import file_name, redacted
 from .encoding import NO_ANSWER, Encoded, Encoder
-from .migration import ReleasedEncoder
+from .migration import LegacyEncoder
 from .preparing import prepared
 from .templates import read_template
-from .vocabularies import Bytes, Pieces
+from .vocabularies import ByteVocabulary, ModelVocabulary, Vocabulary
 
-RELEASED_CONTEXT = 1024
+LEGACY_CONTEXT = 1024
 UNLIMITED = 2**31
-SHORTEST_PADDING = 32
+MIN_PADDED_LENGTH = 32
 
 
 def padded_length(length: int) -> int:
     """32, 64, 96, 128, 192, 256, 384 and so on. Each shape costs a CUDA graph, or a compilation."""
-    unit = max(SHORTEST_PADDING, 2 ** (length - 1).bit_length() // 4)
+    unit = max(MIN_PADDED_LENGTH, 2 ** (length - 1).bit_length() // 4)
     return max(1, -(-length // unit)) * unit
 
 
 class Conversations(Dataset[tuple[Tensor, Tensor]]):
     """Padding follows a row's tokens, where a causal model's earlier positions do not see it, so it needs no mask."""
 
-    def __init__(self, rows: Sequence[Encoded], context: int, vocabulary: Pieces | Bytes) -> None:
+    def __init__(self, rows: Sequence[Encoded], context: int, vocabulary: Vocabulary) -> None:
         self._tokens, self._counted = map(np.concatenate, zip(NO_ANSWER, *rows, strict=True))
         self._bounds = np.cumsum([0, *(len(row.tokens) for row in rows)])
         self._context, self._padding = context, vocabulary.start
@@ -61,18 +62,18 @@ class Conversations(Dataset[tuple[Tensor, Tensor]]):
         shape = len(rows), min(self._context, padded_length(int((stops - starts).max(initial=1)) - 1))
         inputs, targets = np.full(shape, self._padding, np.int64), np.full(shape, IGNORED_TARGET, np.int64)
         for place, (start, stop) in enumerate(zip(starts, stops, strict=True)):
-            tokens, counted = self._tokens[start:stop], self._counted[start:stop]
+            tokens, in_answer = self._tokens[start:stop], self._counted[start:stop]
             inputs[place, : len(tokens[1:])] = tokens[:-1]
-            targets[place, : len(tokens[1:])] = np.where(counted, tokens, IGNORED_TARGET)[1:]
+            targets[place, : len(tokens[1:])] = np.where(in_answer, tokens, IGNORED_TARGET)[1:]
         return [torch.from_numpy(inputs), torch.from_numpy(targets)]
 
     def generation_prompts(self, count: int) -> list[Prompt]:
         """The first rows, each up to its first answer."""
         prompts = []
         for start, stop in pairwise(self._bounds[: count + 1]):
-            tokens, counted = self._tokens[start:stop].tolist(), [*self._counted[start:stop].tolist(), False]
-            first = counted.index(True)
-            answer = tokens[first : counted.index(False, first)]
+            tokens, in_answer = self._tokens[start:stop].tolist(), [*self._counted[start:stop].tolist(), False]
+            first = in_answer.index(True)
+            answer = tokens[first : in_answer.index(False, first)]
             # A template may end a turn with another token than the one that ends a text.
             stops = {answer[-1]} & set(self._controls.tolist()) | ({self._end} if self._end is not None else set())
             prompts.append(Prompt(tokens[:first], answer, stops))
@@ -82,15 +83,13 @@ class Conversations(Dataset[tuple[Tensor, Tensor]]):
         return digest([torch.from_numpy(part) for part in (self._tokens, self._counted, self._bounds)])
 
 
-class File:
+class EncodedFile:
     """One file's rows, cut to `context` tokens. A row that has no answer, or is left with none, has no tokens."""
 
     def __init__(self, key: str, path: str, encoder: Encoder, context: int, ignored: Sequence[str]) -> None:
-        self.name, self._setting, self._context = file_name(path), f"{key}={shown(path)}", context
-        try:
+        self.name, self._setting, self._context = file_name(path), f"{key}={redacted(path)}", context
+        with errors_about(self._setting):
             self.whole = whole = prepared(self.name, read(path), encoder, ignored)
-        except InputError as error:
-            raise InputError(f"{self._setting}, {error}") from error
         self.rows: list[Encoded] = []
         self._cut: list[str] = []
         self._lost: list[str] = []
@@ -113,27 +112,23 @@ class File:
         self.rows.append(row)
 
     def note(self) -> str:
-        tokens, counted = (
-            sum(len(row.tokens) for row in self.rows),
-            sum(np.count_nonzero(row.counted) for row in self.rows),
-        )
-        note = f"{self.name}: {text.counted(len(self.rows), 'row')}, {tokens:,} tokens, {counted:,} of them in answers"
-        note += f"; {text.counted(len(self._cut) + len(self._lost), 'row')} cut at {self._context:,} tokens"
+        tokens = sum(len(row.tokens) for row in self.rows)
+        in_answers = sum(np.count_nonzero(row.counted) for row in self.rows)
+        note = f"{self.name}: {counted(len(self.rows), 'row')}, {tokens:,} tokens, {in_answers:,} of them in answers"
+        note += f"; {counted(len(self._cut) + len(self._lost), 'row')} cut at {self._context:,} tokens"
         left_out = len(self._lost) + len(self._unanswered)
         note += f"; {left_out:,} without an answer" if left_out else ""
         if len(self.rows) > len(self.whole.keys):
-            note += (
-                f"; made of {text.counted(len(self.whole.keys), 'chat')}, whose earlier answers the template rewrites"
-            )
-        return note + (f"; not read: {first_few(self.whole.unread.tolist())}" if len(self.whole.unread) else "")
+            note += f"; made of {counted(len(self.whole.keys), 'chat')}, whose earlier answers the template rewrites"
+        return note + (f"; not read: {quoted(self.whole.unread.tolist())}" if len(self.whole.unread) else "")
 
     def rows_of(self, examples: np.ndarray) -> list[Encoded]:
         return [self.rows[row] for row in np.flatnonzero(np.isin(self.whole.examples, examples))]
 
     def stop_tokens(self, controls: np.ndarray) -> list[int]:
         """The special tokens that end its answers."""
-        tokens, counted = self.whole.tokens, self.whole.counted
-        return np.intersect1d(tokens[counted & ~np.r_[counted[1:], False]], controls).tolist()
+        tokens, in_answer = self.whole.tokens, self.whole.counted
+        return np.intersect1d(tokens[in_answer & ~np.r_[in_answer[1:], False]], controls).tolist()
 
     def warnings(self) -> list[str]:
         found = []
@@ -141,7 +136,7 @@ class File:
             fates = {"Part of the answer is lost in": self._cut, "No answer is left to count in": self._lost}
             told = "".join(f"{fate} {_listed(places)}. " for fate, places in fates.items() if places)
             found.append(
-                f"{self.name}: data.context={self._context} cuts {cut:,} of {text.counted(len(self.rows), 'row')}. "
+                f"{self.name}: data.context={self._context} cuts {cut:,} of {counted(len(self.rows), 'row')}. "
                 f"{told}To keep all, set data.context={self.whole.lengths.max()}, if the model reads that many tokens."
             )
         if self._unanswered:
@@ -170,14 +165,16 @@ def conversations(
     read_as_release: str | None = None,
     ignore_keys: Sequence[str] = (),
 ) -> Splits:
-    vocabulary = Bytes() if tokenizer is None else Pieces(tokenizer)
-    as_released = read_as_release in EARLIER
-    context = context or min(RELEASED_CONTEXT if as_released else UNLIMITED, vocabulary.limit)
+    vocabulary = ByteVocabulary() if tokenizer is None else ModelVocabulary(tokenizer)
+    is_legacy = read_as_release in LEGACY_RELEASES
+    context = context or min(LEGACY_CONTEXT if is_legacy else UNLIMITED, vocabulary.limit)
     template = encoding["chat_template"] if encoding else read_template(chat_template)
-    encoder = (ReleasedEncoder if as_released else Encoder)(vocabulary, template)
+    encoder = (LegacyEncoder if is_legacy else Encoder)(vocabulary, template)
     paths = {"path": path} if new_rows else {"path": path, "val_path": val_path, "test_path": test_path}
     files = {
-        key: File(f"data.{key}", one, encoder, context, ignore_keys) for key, one in paths.items() if one is not None
+        key: EncodedFile(f"data.{key}", one, encoder, context, ignore_keys)
+        for key, one in paths.items()
+        if one is not None
     }
     for file in files.values():
         check_embedded(tokenizer, file.whole.tokens)
@@ -195,17 +192,14 @@ def conversations(
         sizes = {name: size for name, size in (("test", test_size), ("val", val_size)) if size and name not in own}
         if chosen:
             sizes.pop("val", None)
-        keys = files["path"].whole.keys
-        firsts, leaked = np.arange(len(keys)), np.zeros(len(keys), bool)
-        if not (allow_leakage or as_released):
-            firsts = originals(keys)
-            for name, file in own.items():
-                leaked |= leaked_rows(keys, file.whole.keys, name, notes)
-        dealt = deal_together(firsts, sizes, lambda some, sizes: _split(len(some), sizes, split_seed, chosen), notes)
-        splits = {name: files["path"].rows_of(some[~leaked[some]]) for name, some in dealt.items()}
+        keys, held = files["path"].whole.keys, {name: file.whole.keys for name, file in own.items()}
+        if allow_leakage or is_legacy:
+            keys, held = np.arange(len(keys)), {}
+        drawn = draw_without_leakage(keys, held, sizes, partial(_split, seed=split_seed, fold=chosen), notes)
+        splits = {name: files["path"].rows_of(examples) for name, examples in drawn.items()}
         splits |= {name: file.rows for name, file in own.items()}
         splits = {name: [row for row in its if len(row.tokens)] for name, its in splits.items()}
-    stops = {} if as_released else {"stop_tokens": files["path"].stop_tokens(vocabulary.controls)}
+    stops = {} if is_legacy else {"stop_tokens": files["path"].stop_tokens(vocabulary.controls)}
     return Splits(
         {name: Conversations(its, context, vocabulary) for name, its in splits.items()},
         task="language_model",
@@ -215,21 +209,21 @@ def conversations(
     )
 
 
-def _split(rows: int, sizes: Mapping[str, float], seed: int, fold: Fold | None) -> dict[str, np.ndarray]:
+def _split(examples: np.ndarray, sizes: Mapping[str, float], seed: int, fold: Fold | None) -> dict[str, np.ndarray]:
     """Rows without an answer are dealt too, so that a row's split does not depend on the model."""
+    rows = len(examples)
     counts = {name: int(size) if size >= 1 else max(1, round(size * rows)) for name, size in sizes.items()}
     if sum(counts.values()) >= rows:
         asked = " and ".join(f"data.{name}_size={size:g}" for name, size in sizes.items())
         raise InputError(
-            f"With {asked}, none of {text.counted(rows, 'row')} is left for training.\n"
+            f"With {asked}, none of {counted(rows, 'row')} is left for training.\n"
             "Bring more rows, or lower the sizes, to 0 if need be."
         )
     # RandomState's stream is frozen, so a newer NumPy gives the same split.
     parts = np.split(np.random.RandomState(seed).permutation(rows), np.cumsum(list(counts.values()), dtype=int))
     splits = {name: np.sort(part) for name, part in zip([*counts, "train"], parts, strict=True)}
-    rest = splits["train"]
-    return splits | ({name: rest[some] for name, some in fold.split(np.zeros(len(rest))).items()} if fold else {})
+    return splits | fold.split(splits["train"], np.zeros(rows)) if fold else splits
 
 
 def _listed(places: Sequence[str]) -> str:
-    return f"{text.counted(len(places), 'row')} ({text.first_few(places)})"
+    return f"{counted(len(places), 'row')} ({first_few(places)})"

@@ -7,7 +7,7 @@ import numpy as np
 
 from .reading import Chat, Pair
 from .templates import Template
-from .vocabularies import Bytes, Pieces
+from .vocabularies import Vocabulary
 
 
 class Encoded(NamedTuple):
@@ -19,7 +19,7 @@ NO_ANSWER = Encoded(np.zeros(0, dtype=np.int32), np.zeros(0, dtype=bool))
 
 
 class Encoder:
-    def __init__(self, vocabulary: Pieces | Bytes, template: str | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, template: str | None) -> None:
         self.vocabulary, self.template = vocabulary, Template(vocabulary, template)
 
     def encode(self, example: Pair | Chat) -> list[Encoded]:
@@ -61,14 +61,16 @@ class Encoder:
             counted = np.zeros(len(found.numbers), dtype=bool)
             for start, stop in spans:
                 first = found.ended_by(start)
-                if found.begins_before(first, start) and (apart := self._apart(text[:start], text[start:stop])):
+                if found.begins_before(first, start) and (
+                    apart := self._tokenized_separately(text[:start], text[start:stop])
+                ):
                     yield apart
                 else:
                     counted[first : found.ended_by(stop - 1) + 1] = True
             if counted.any():
                 yield Encoded(found.numbers, counted)
 
-    def _apart(self, prompt: str, answer: str) -> Encoded | None:
+    def _tokenized_separately(self, prompt: str, answer: str) -> Encoded | None:
         """Where a token would span the two, the model still gets the prompt's own. None if that changes the text."""
         asked, written, whole = (self.vocabulary.encode(one).numbers for one in (prompt, answer, prompt + answer))
         tokens = np.r_[asked, written]

@@ -6,8 +6,8 @@ from typing import Any
 
 from runner.errors import InputError
 
-from ..file_names import first_few
-from ..nesting import check_nesting
+from ..file_names import quoted
+from ..json_parsing import check_nesting
 
 Object = dict[str, Any]
 
@@ -47,7 +47,7 @@ def plain(row: Object, ignored: Collection[str], unread: set[str]) -> Object:
 
 def unread_keys(owner: str, keys: list[str]) -> InputError:
     return InputError(
-        f"{owner} has {first_few(keys)}, which could change what is learnt, and would not be read.\n"
+        f"{owner} has {quoted(keys)}, which could change what is learnt, and would not be read.\n"
         f"To train without that, set data.ignore_keys=[{','.join(keys)}]."
     )
 

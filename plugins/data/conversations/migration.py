@@ -6,10 +6,10 @@ import numpy as np
 
 from .encoding import Encoded, Encoder
 from .reading import Chat
-from .templates import alike
+from .templates import shared_prefix
 
 
-class ReleasedEncoder(Encoder):
+class LegacyEncoder(Encoder):
     """An answer's content counted, up to the first special token after it, with the template's own marks."""
 
     def _chat(self, chat: Chat) -> Iterator[Encoded]:
@@ -22,7 +22,7 @@ class ReleasedEncoder(Encoder):
         for start, stop in spans:
             if stop > start:
                 counted |= (stops > start) & (starts < stop)
-                ending = np.flatnonzero((stops > stop) & (starts < stop + alike(text[stop:], closing)))
+                ending = np.flatnonzero((stops > stop) & (starts < stop + shared_prefix(text[stop:], closing)))
                 special = np.flatnonzero(np.isin(found.numbers[ending], self.vocabulary.controls))
                 counted[ending[: special[0] + 1] if len(special) else ending] = True
         if (marked := self.vocabulary.marked(chat.messages, self.template.source, chat.variables)) is not None:

@@ -2,23 +2,22 @@
 
 import json
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from time import monotonic
 from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
-from filelock import FileLock, Timeout
 from xxhash import xxh3_64_intdigest, xxh3_128
 
-from runner.errors import InputError
 from runner.files import cache_folder, make_folder, replacing, trim_cache
 from runner.progress import report, still_working
 
+from ..download import acquire_lock
+from ..opening import errors_about
 from .encoding import NO_ANSWER, Encoder
 from .forms import plain
-from .migration import ReleasedEncoder
+from .migration import LegacyEncoder
 from .reading import example_of, rows_of
 
 CACHE = "conversations"
@@ -51,15 +50,11 @@ def prepared(name: str, content: bytes, encoder: Encoder, ignored: Collection[st
     settings = [code, type(encoder).__name__, encoder.template.source, list(ignored), encoder.vocabulary.described()]
     key.update(json.dumps(settings).encode())
     file = cache_folder(CACHE) / f"{key.hexdigest()}.npz"
-    lock, deadline = FileLock(file.with_suffix(".lock")), monotonic() + MAX_WAIT_SECONDS
-    try:
+    with ExitStack() as lock:
         with suppress(OSError, NotImplementedError):  # Without a cache, each process does the work itself.
             make_folder(file.parent)
             file.parent.chmod(0o700)  # Tokens are as private as their text.
-            while not lock.is_locked and monotonic() < deadline:
-                with suppress(Timeout):
-                    lock.acquire(timeout=1)
-                still_working()
+            lock.enter_context(acquire_lock(file.with_suffix(".lock"), MAX_WAIT_SECONDS))
         with suppress(OSError, EOFError, ValueError, BadZipFile), file.open("rb") as stored:  # Zip has checksums.
             return Prepared(**np.load(stored))
         found = _prepare(name, content, encoder, ignored)
@@ -68,23 +63,19 @@ def prepared(name: str, content: bytes, encoder: Encoder, ignored: Collection[st
                 np.savez(written, **found._asdict())
             trim_cache(CACHE, "*.npz", MAX_CACHED_FILES)
         return found
-    finally:
-        lock.release()
 
 
 def _prepare(name: str, content: bytes, encoder: Encoder, ignored: Collection[str]) -> Prepared:
     rows, examples, places, keys, unread = [], [], [], [], set[str]()
-    as_released = isinstance(encoder, ReleasedEncoder)
-    for number, (place, row) in enumerate(rows_of(content, as_released)):
+    is_legacy = isinstance(encoder, LegacyEncoder)
+    for number, (place, row) in enumerate(rows_of(content, is_legacy)):
         still_working()
         if number % REPORTED_ROWS == 0 and number:
             report(name, number, None, "row")
-        try:
-            is_converted = isinstance(row, dict) and not as_released
-            example = example_of(plain(row, ignored, unread) if is_converted else row, as_released)
+        with errors_about(place):
+            is_converted = isinstance(row, dict) and not is_legacy
+            example = example_of(plain(row, ignored, unread) if is_converted else row, is_legacy)
             rows += (its := encoder.encode(example))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from error
         examples += [number] * len(its)
         places.append(place)
         keys.append(xxh3_64_intdigest(json.dumps(example, sort_keys=True, default=str).encode()))

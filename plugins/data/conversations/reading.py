@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from runner.errors import InputError, suggest
 
-from ..file_names import first_few
-from ..nesting import check_nesting
+from ..file_names import quoted
+from ..json_parsing import parse_json
 from ..opening import PARQUET, check_lines, parquet_table
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -30,13 +30,13 @@ class Chat(NamedTuple):
     """What else the template is given, such as tools."""
 
 
-def rows_of(content: bytes, as_released: bool) -> Iterator[tuple[str, Any]]:
+def rows_of(content: bytes, is_legacy: bool) -> Iterator[tuple[str, Any]]:
     """Each row after its place, such as "line 3"."""
     if content.startswith(PARQUET):
         rows = enumerate(parquet_table(content).to_pylist(), 1)
         return ((f"row {number}", _without_nulls(row, ())) for number, row in rows)
     check_lines(content, may_be_array=True)
-    kept = () if as_released else ("arguments", "args", "parameters", "input_schema", "inputSchema")
+    kept = () if is_legacy else ("arguments", "args", "parameters", "input_schema", "inputSchema")
     return ((place, _without_nulls(row, kept)) for place, row in _json_rows(content))
 
 
@@ -47,38 +47,27 @@ def _json_rows(content: bytes) -> Iterator[tuple[str, Any]]:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not {error.encoding.upper()} text. Save the file as UTF-8.") from error
     if re.match(r"\s*\[", text):
-        yield from ((f"item {number}", row) for number, row in enumerate(_loaded(text, 1), 1))
+        yield from ((f"item {number}", row) for number, row in enumerate(parse_json(text), 1))
         return
     # Not splitlines, which also splits at signs that a JSON string may hold.
     for number, written in enumerate(text.split("\n"), 1):
         if written.strip():
-            yield f"line {number}", _loaded(written.lstrip("\ufeff"), number)  # Joined files keep their marks.
+            yield f"line {number}", parse_json(written.lstrip("\ufeff"), number)  # Joined files keep their marks.
 
 
-def _loaded(text: str, line: int) -> Any:
-    check_nesting(text, f"line {line}")
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"line {line + error.lineno - 1} is no JSON: {error.msg.removesuffix(' at')} at column {error.colno}.\n"
-            "Save the rows as one JSON array, or as JSON Lines, with one whole object on each line."
-        ) from error
-
-
-def example_of(row: Any, as_released: bool) -> Pair | Chat:
+def example_of(row: Any, is_legacy: bool) -> Pair | Chat:
     if not isinstance(row, dict):
         raise InputError(f"It is {_kind(row)}. Put one object on each line. {FORMS}")
     if "messages" in row:
         asked, answered = [], _messages(row, "messages")
     elif not {"prompt", "completion"} <= row.keys():
-        raise InputError(f"It has {first_few(list(row)) or 'no value'}. {FORMS}")
+        raise InputError(f"It has {quoted(list(row)) or 'no value'}. {FORMS}")
     elif isinstance(row["prompt"], list):
         asked, answered = _messages(row, "prompt"), _messages(row, "completion")
     else:
         return Pair(_text(row["prompt"], '"prompt"'), _text(row["completion"], '"completion"'))
     answers = [number for number, message in enumerate(answered, len(asked)) if _is_answer(message)]
-    if as_released:
+    if is_legacy:
         return Chat([*asked, *answered], answers, {"tools": row.get("tools") or None})
     # An opening greeting has no prompt.
     return Chat([*asked, *answered], [number for number in answers if number], row["variables"])
@@ -99,7 +88,7 @@ def _message(message: Any, name: str) -> Message:
     if not isinstance(message, dict):
         raise InputError(f'{name} is {_kind(message)}. Make it an object with "role" and "content".')
     if "role" not in message or not message.keys() & {"content", "tool_calls"}:
-        raise InputError(f'{name} has {first_few(list(message)) or "no value"}. Give it "role" and "content".')
+        raise InputError(f'{name} has {quoted(list(message)) or "no value"}. Give it "role" and "content".')
     if message["role"] not in ROLES:  # A misspelt assistant would not be learnt.
         raise InputError(f"{name} has the role {message['role']!r}. {suggest(str(message['role']), ROLES)}")
     if message.get("weight", 1) not in (0, 1):

@@ -14,7 +14,7 @@ from runner.errors import InputError
 
 from .forms import REASONING, unread_keys
 from .reading import Chat, Message
-from .vocabularies import Bytes, Pieces
+from .vocabularies import ByteVocabulary, Vocabulary
 
 # The prompt ends without a space, since most tokenizers join one to the word that follows.
 PLAIN = (
@@ -26,8 +26,8 @@ PLAIN = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 # Characters for private use, which no template trims or writes.
-STAND_IN, NEXT = "\U000f0001\U000f0002", "\U000f0003"
-ASKED, ANSWERED = {"role": "user", "content": "?"}, {"role": "assistant", "content": STAND_IN}
+PLACEHOLDER, NEXT = "\U000f0001\U000f0002", "\U000f0003"
+ASKED, ANSWERED = {"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}
 KNOWN_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", "name", "id", *REASONING}
 
 
@@ -51,9 +51,9 @@ def read_template(setting: str | None) -> str | None:
 
 
 class Template:
-    def __init__(self, vocabulary: Pieces | Bytes, source: str | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, source: str | None) -> None:
         self._vocabulary, self._checked = vocabulary, set[Any]()
-        self.source = PLAIN if source is None and isinstance(vocabulary, Bytes) else source
+        self.source = PLAIN if source is None and isinstance(vocabulary, ByteVocabulary) else source
 
     def texts(self, chat: Chat) -> list[Text]:
         """Answers share a row as long as the template leaves the earlier ones as the model wrote them."""
@@ -85,21 +85,21 @@ class Template:
     def content_span(self, messages: list[Message], variables: Any, number: int, text: str) -> tuple[int, int]:
         """Where in `text` an answer lies: what changes when another takes its place."""
         before, *others = self.render([*messages[:number], ANSWERED, *messages[number + 1 :]], variables).split(
-            STAND_IN
+            PLACEHOLDER
         )
         if len(others) != 1:
             raise InputError(
                 f"The chat template writes the content of message {number + 1} {len(others)} times.\n"
                 "Set data.chat_template to one that writes each answer once."
             )
-        start = alike(text, before)
-        return start, len(text) - alike(text[start:][::-1], others[0][::-1])
+        start = shared_prefix(text, before)
+        return start, len(text) - shared_prefix(text[start:][::-1], others[0][::-1])
 
     def _turns(self, chat: Chat) -> Iterator[tuple[int, str, str]]:
         """For each answer, its generation prompt, and that with all that the model must write."""
         messages = chat.messages
-        if any("tool_calls" in one for one in messages) and self._takes_json_text:
-            messages = list(map(_with_json_text, messages))
+        if any("tool_calls" in one for one in messages) and self._needs_json_arguments:
+            messages = list(map(_with_json_arguments, messages))
         for number in chat.answers:
             prompt = self.render(messages[:number], chat.variables, prompts=True)
             whole = self.render(messages[: number + 1], chat.variables)
@@ -127,10 +127,10 @@ class Template:
 
     def _ending_before(self, role: str) -> tuple[str, str]:
         """What a last answer has after its stop token, and what it lacks up to one."""
-        last = self.render([ASKED, ANSWERED], {}).rpartition(STAND_IN)[2]
+        last = self.render([ASKED, ANSWERED], {}).rpartition(PLACEHOLDER)[2]
         followed = self.render([ASKED, ANSWERED, {"role": role, "content": NEXT}], {})
-        between, end = followed.rpartition(STAND_IN)[2].partition(NEXT)[0], self._vocabulary.end_text
-        if end and end in last[: alike(last, between)]:
+        between, end = followed.rpartition(PLACEHOLDER)[2].partition(NEXT)[0], self._vocabulary.end_text
+        if end and end in last[: shared_prefix(last, between)]:
             return last.partition(end)[2], ""
         if stop := self._vocabulary.after_control(last):
             return last[stop:], ""
@@ -138,7 +138,7 @@ class Template:
         return last, between[: self._vocabulary.after_control(between)] or end or last
 
     @cached_property
-    def _takes_json_text(self) -> bool:
+    def _needs_json_arguments(self) -> bool:
         """Whether a call's arguments must be text. Given a mapping, such a template fails, or writes Python."""
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
         with suppress(InputError):
@@ -195,12 +195,12 @@ def _names(source: str, key: str) -> bool:
     return bool(re.search(rf"""[.'"]{re.escape(key)}\b""", source))
 
 
-def alike(one: str, other: str) -> int:
+def shared_prefix(one: str, other: str) -> int:
     """How many of their first characters are equal."""
     return len(commonprefix([one, other]))  # noqa: RUF071
 
 
-def _with_json_text(message: Message) -> Message:
+def _with_json_arguments(message: Message) -> Message:
     def written(function: Message) -> Message:
         return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 

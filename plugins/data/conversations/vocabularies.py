@@ -41,7 +41,7 @@ class Tokens(NamedTuple):
         return 0 < token < len(self.numbers) and self.span(token - 1)[1] < place
 
 
-class Pieces:
+class ModelVocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self.name, self.size, self.limit = tokenizer.name_or_path, len(tokenizer), tokenizer.model_max_length
         if not tokenizer.is_fast:
@@ -97,7 +97,7 @@ class Pieces:
         return np.array(found["assistant_masks"], dtype=bool)
 
 
-class Bytes:
+class ByteVocabulary:
     """A token for each byte of UTF-8. The control character for "end of text" ends an answer."""
 
     name, size, limit, has_template = "bytes", 256, 1024, False
@@ -129,6 +129,9 @@ class Bytes:
 
     def marked(self, *_: Any) -> None:
         return None
+
+
+Vocabulary = ModelVocabulary | ByteVocabulary
 
 
 @cache

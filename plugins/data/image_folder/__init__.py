@@ -12,18 +12,18 @@ from runner.engine import Splits
 from runner.errors import InputError
 from runner.text import counted
 
-from ..copies import deal_together, keys_of, leaked_rows, originals
-from ..file_names import first_few
+from ..duplicates import draw_without_leakage, hash_rows
+from ..file_names import quoted
 from ..folds import Fold, chosen_fold
-from ..releases import EARLIER
+from ..migration import LEGACY_RELEASES
 from .decoding import Header, read_header, value_range
 from .labels import labelled_by_tables
 from .listing import SUFFIXES, Labelled, all_images, draw_splits, find_images
-from .preprocessing import Pretrained, Standardising
+from .preprocessing import ModelPreprocessing, Standardization
 from .rows import Images
 from .transforms import Transform
 
-LONGEST_DEFAULT_SIDE = 64
+MAX_DEFAULT_SIDE = 64
 
 
 def image_folder(
@@ -53,18 +53,18 @@ def image_folder(
     """
     if path is None:
         raise InputError("data=image_folder needs data.path. Set it to a folder that holds one folder per class.")
-    root, as_released = Path(path).expanduser(), read_as_release in EARLIER
+    root, is_legacy = Path(path).expanduser(), read_as_release in LEGACY_RELEASES
     chosen = None if new_rows else chosen_fold(folds, fold, split_seed)
     notes = [str(chosen)] if chosen else []
     tables = [labels] if isinstance(labels, str) else labels if isinstance(labels, Sequence) else None
-    if labels is False or (labels is None and as_released and not new_rows):
+    if labels is False or (labels is None and is_legacy and not new_rows):
         tables = []
     if listed is not None:
         splits = dict(listed)
     elif new_rows and encoding:
         root, splits = _new_images(root, tables, target, encoding["classes"], notes)
     else:
-        splits = _found_images(root, tables, target, as_released, notes)
+        splits = _found_images(root, tables, target, is_legacy, notes)
     headers = {image: read_header(image.file) for images in splits.values() for image in images}
     if new_rows:
         splits = {"test": list(headers)}
@@ -78,7 +78,9 @@ def image_folder(
         shares = {name: share for name, share in (("test", test_size), ("val", val_size)) if name not in splits}
         if sum(shares.values()) >= 1:
             raise InputError("data.val_size and data.test_size are shares, and leave no training images. Lower them.")
-        splits |= _dealt(splits, None if allow_leakage or as_released else headers, shares, split_seed, chosen, notes)
+        splits |= _drawn_splits(
+            splits, None if allow_leakage or is_legacy else headers, shares, split_seed, chosen, notes
+        )
 
     labelled = splits["train"] + splits["val"] if chosen else splits.get("train", [])  # A fold may take a whole class.
     fitted = dict(encoding or {"classes": _classes(labelled)})
@@ -89,13 +91,13 @@ def image_folder(
             raise InputError(f"data.channels={channels}, and the model reads {fitted['shape'][0]}. Leave it unset.")
     if encoding is None:
         fitted.setdefault("shape", _shape([headers[image] for image in splits["train"]], size, channels))
-        if not as_released and (limits := value_range(headers.values())):
+        if not is_legacy and (limits := value_range(headers.values())):
             fitted["range"] = limits
             notes.append(f"values from {limits[0]:g} to {limits[1]:g} are read as black to white")
     if not new_rows:
         _refuse_new_classes(splits, fitted["classes"])
     steps = Transform(transform) if transform and not new_rows else None
-    made = Pretrained(fitted, image_processor) if image_processor else Standardising(fitted, as_released)
+    made = ModelPreprocessing(fitted, image_processor) if image_processor else Standardization(fitted, is_legacy)
     datasets = {name: Images(name, root, images, fitted, made) for name, images in splits.items() if images}
     if new_rows:
         datasets["train"] = datasets["test"]  # The model's sizes are read from it.
@@ -109,7 +111,7 @@ def image_folder(
 
 
 def _found_images(
-    root: Path, tables: Sequence[str] | None, target: str | None, as_released: bool, notes: list[str]
+    root: Path, tables: Sequence[str] | None, target: str | None, is_legacy: bool, notes: list[str]
 ) -> dict[str, list[Labelled]]:
     if not root.is_dir():
         raise InputError(f"data.path={root} is no folder. Name one that holds a folder of images for each class.")
@@ -120,10 +122,10 @@ def _found_images(
     elif target is not None:
         raise InputError(f"data.target={target} needs a table that names the images. Set data.labels to one.")
     else:
-        splits, skipped = find_images(root, as_released)
+        splits, skipped = find_images(root, is_legacy)
         cause = "not read, being hidden, empty, no image or in no class folder"
     if skipped:
-        notes.append(f"{cause}: {first_few([str(file.relative_to(root)) for file in skipped])}")
+        notes.append(f"{cause}: {quoted([str(file.relative_to(root)) for file in skipped])}")
     return splits
 
 
@@ -146,7 +148,7 @@ def _new_images(
     return root, {"test": images}
 
 
-def _dealt(
+def _drawn_splits(
     given: Mapping[str, list[Labelled]],
     headers: Mapping[Labelled, Header] | None,
     shares: Mapping[str, float],
@@ -156,25 +158,23 @@ def _dealt(
 ) -> dict[str, list[Labelled]]:
     """The splits that are drawn from the train folder. With `headers`, an image's copies stay in its split."""
     images = given["train"]
-    firsts, leaked = np.arange(len(images)), np.zeros(len(images), bool)
+    keys: dict[str, np.ndarray] = {"train": np.arange(len(images))}
     if headers:
         keys = {
-            name: keys_of(f"{headers[one].key} {one.label!r}".encode() for one in some) for name, some in given.items()
+            name: hash_rows(f"{headers[one].key} {one.label!r}".encode() for one in some)
+            for name, some in given.items()
         }
-        firsts = originals(trained := keys.pop("train"))
-        for name, held in keys.items():
-            leaked |= leaked_rows(trained, held, name, notes)
 
-    def deal(rows: np.ndarray, shares: Mapping[str, float]) -> dict[str, np.ndarray]:
+    def draw(rows: np.ndarray, shares: Mapping[str, float]) -> dict[str, np.ndarray]:
         labels = np.array([images[row].label for row in rows])
         drawn = draw_splits(labels.tolist(), shares, seed)
         if fold:  # After the draw, so that the test images are those of a run without folds.
             rest = np.array(sorted([*drawn["train"], *drawn["val"]], key=lambda place: images[rows[place]]))
-            drawn |= {name: rest[some] for name, some in fold.split(labels[rest]).items()}
+            drawn |= fold.split(rest, labels)
         return drawn
 
-    dealt = deal_together(firsts, shares, deal, notes)
-    return {name: [images[row] for row in rows[~leaked[rows]]] for name, rows in dealt.items()}
+    drawn = draw_without_leakage(keys.pop("train"), keys, shares, draw, notes)
+    return {name: [images[row] for row in rows] for name, rows in drawn.items()}
 
 
 def _classes(images: Sequence[Labelled]) -> list[str]:
@@ -188,7 +188,7 @@ def _shape(headers: Sequence[Header], size: int | Sequence[int] | None, channels
     """(channels, height, width). The training images decide what the settings leave open."""
     if size is None:
         usual = median_low(header.height for header in headers), median_low(header.width for header in headers)
-        scale = min(1, LONGEST_DEFAULT_SIDE / max(usual))
+        scale = min(1, MAX_DEFAULT_SIDE / max(usual))
         size = [max(1, round(side * scale)) for side in usual]
     if channels is None:
         channels = 1 if all(header.grey for header in headers) else 3
@@ -210,6 +210,6 @@ def _describe(encoding: Mapping[str, Any], headers: Sequence[Header]) -> str:
     channels, height, width = encoding["shape"]
     sizes = len({(header.height, header.width) for header in headers})
     return (
-        f"{len(encoding['classes'])} classes; images of {sizes} {'size' if sizes == 1 else 'sizes'}, "
+        f"{len(encoding['classes'])} classes; images of {counted(sizes, 'size')}, "
         f"read as {height} high and {width} wide in {'grey' if channels == 1 else 'colour'}"
     )

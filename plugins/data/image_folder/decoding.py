@@ -21,7 +21,7 @@ GREY_MODES = ("1", "L", "LA", "I", "F")
 SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
 MAX_PIXELS = 64_000_000
 WHITE = 65535
-GROUNDS = (255, 0, 128)
+BACKGROUNDS = (255, 0, 128)
 MIN_USUAL_VALUE = 0.01  # Floats that are all below it would share a few of the 16-bit levels.
 
 
@@ -61,17 +61,17 @@ def value_range(headers: Iterable[Header]) -> list[float] | None:
     return None if is_usual or low == high else [low, high]
 
 
-def read_pixels(file: File, encoding: Mapping[str, Any], as_released: bool = False) -> NDArray[np.uint16]:
+def read_pixels(file: File, encoding: Mapping[str, Any], is_legacy: bool = False) -> NDArray[np.uint16]:
     """(channels, height, width) in 16 bits, so that deep images lose nothing."""
     with _opened(file) as image:
-        return resized(*_bands(file, image, encoding, as_released), encoding["shape"])
+        return resized(*_bands(file, image, encoding, is_legacy), encoding["shape"])
 
 
 def read_image(file: File, encoding: Mapping[str, Any]) -> Image.Image:
     """Upright, opaque and of its own size. Its mode is L or RGB, or I;16 for deep grey."""
     with _opened(file) as image:
         is_grey = image.mode.startswith(("I", "F"))
-        bands, gain = _bands(file, image, encoding, as_released=False)
+        bands, gain = _bands(file, image, encoding, is_legacy=False)
     if bands[0].mode != "L":
         deep = resized(bands, gain, (len(bands), bands[0].height, bands[0].width))
         if is_grey or len(bands) == 1:
@@ -86,17 +86,17 @@ def resized(bands: Sequence[Image.Image], gain: int, shape: Sequence[int]) -> ND
 
 
 def _bands(
-    file: File, image: Image.Image, encoding: Mapping[str, Any], as_released: bool
+    file: File, image: Image.Image, encoding: Mapping[str, Any], is_legacy: bool
 ) -> tuple[list[Image.Image], int]:
     """With the factor that takes them to 16 bits."""
-    channels, low_bytes = encoding["shape"][0], None if as_released else _low_bytes_mode(image)
+    channels, low_bytes = encoding["shape"][0], None if is_legacy else _low_bytes_mode(image)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's convert would clip these at 255.
         return [_measured(file, image, encoding.get("range"))] * channels, WHITE // _usual_white(image)
     if low_bytes:
         return _deep_colours(file, image, low_bytes, channels), 1
     if image.has_transparency_data:
-        ground = Image.new("L", image.size, 255 if as_released else _ground(image))
+        ground = Image.new("L", image.size, 255 if is_legacy else _background(image))
         image = Image.alpha_composite(ground.convert("RGBA"), image.convert("RGBA"))
     return list(image.convert("L" if channels == 1 else "RGB").split()), WHITE // 255
 
@@ -116,12 +116,12 @@ def _measured(file: File, image: Image.Image, limits: Sequence[float] | None) ->
     return Image.fromarray(values.clip(0, white))
 
 
-def _ground(image: Image.Image) -> int:
+def _background(image: Image.Image) -> int:
     """The grey to put behind transparent parts: the first from which what is visible stands out."""
     grey, alpha = np.asarray(image.convert("RGBA").convert("LA")).reshape(-1, 2).T
     visible = np.bincount(grey, alpha, 256)
-    hidden = {level: visible[max(0, level - 32) : level + 33].sum() for level in GROUNDS}
-    return min(GROUNDS, key=lambda level: max(hidden[level], visible.sum() / 10))
+    hidden = {level: visible[max(0, level - 32) : level + 33].sum() for level in BACKGROUNDS}
+    return min(BACKGROUNDS, key=lambda level: max(hidden[level], visible.sum() / 10))
 
 
 def _low_bytes_mode(image: Any) -> str | None:
@@ -144,7 +144,7 @@ def _deep_colours(file: File, high: Image.Image, low_bytes: str, channels: int) 
     colours: np.ndarray = values[..., :3]
     if high.mode == "RGBA":
         alpha = values[..., 3:] / WHITE
-        colours = colours * alpha + (1 - alpha) * (_ground(high) * (WHITE // 255))
+        colours = colours * alpha + (1 - alpha) * (_background(high) * (WHITE // 255))
     planes = [colours[..., band] for band in range(3)]
     if channels == 1:  # By Pillow's weights.
         planes = [0.299 * planes[0] + 0.587 * planes[1] + 0.114 * planes[2]]

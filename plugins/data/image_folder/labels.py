@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from runner.errors import InputError, suggest
 
-from ..file_names import first_few
-from ..opening import about
+from ..file_names import quoted
+from ..opening import errors_about
 from ..table import Dialect, read_table
 from .listing import SUFFIXES, Labelled, split_named
 
@@ -22,7 +22,7 @@ SPLIT_COLUMNS = ("split", "subset", "set")
 NO_TABLE = "To take the folders' names as the classes, set data.labels=false."
 
 
-class Listed(NamedTuple):
+class LabelTable(NamedTuple):
     """A table whose rows name images."""
 
     path: Path
@@ -45,7 +45,7 @@ def labelled_by_tables(
         return None
     index, tables = _index(images), []
     for path in paths:
-        with about("data.labels", str(path)):
+        with errors_about(f"data.labels={path}"):
             if listed := _listed(path, root, index, is_asked_for=named is not None):
                 tables.append(listed)
     if not (tables := [one for one in tables if one.columns.keys() - set(SPLIT_COLUMNS)]):
@@ -57,14 +57,14 @@ def labelled_by_tables(
     target = _label_column(min(tables, key=lambda one: _split_of(one.path, root) not in ("train", None)), target)
     tables, found = [one for one in tables if target in one.columns], dict[Path, tuple[str, str]]()
     for table in tables:
-        with about("data.labels", str(table.path)):
+        with errors_about(f"data.labels={table.path}"):
             for file, split, label in _rows(table, root, target):
                 if (earlier := found.setdefault(file, (split, label))) != (split, label):
                     raise InputError(
                         f"{file} is a {earlier[0]} image of {earlier[1]!r}, and a {split} image of {label!r}.\n"
                         "Give each image one split and one label."
                     )
-    names = first_few([os.path.relpath(one.path, root) for one in tables])
+    names = quoted([os.path.relpath(one.path, root) for one in tables])
     notes.append(f"the labels are the column {target!r} of {names}")
     splits: dict[str, list[Labelled]] = {}
     for file, (split, label) in sorted(found.items()):
@@ -88,7 +88,7 @@ def _index(images: Sequence[Path]) -> dict[str, list[Path]]:
     return dict(index)
 
 
-def _listed(path: Path, root: Path, index: Mapping[str, list[Path]], is_asked_for: bool) -> Listed | None:
+def _listed(path: Path, root: Path, index: Mapping[str, list[Path]], is_asked_for: bool) -> LabelTable | None:
     own_split = _split_of(path, root)
 
     def matches(cell: Any) -> list[Path]:
@@ -123,14 +123,14 @@ def _listed(path: Path, root: Path, index: Mapping[str, list[Path]], is_asked_fo
             raise InputError("No column holds the names of images under data.path. Add one, such as file_name.")
         return None
     if FILE_COLUMN not in best and any(files[name] != files[best[0]] for name in best):
-        raise InputError(f"Each of {first_few(best)} could name the images. Rename the right one to {FILE_COLUMN}.")
+        raise InputError(f"Each of {quoted(best)} could name the images. Rename the right one to {FILE_COLUMN}.")
     column = FILE_COLUMN if FILE_COLUMN in best else best[0]
     for row, (cell, found) in enumerate(zip(columns[column], files[column], strict=True), 1):
         if len(found) != 1:
             remedy = "Give its path from data.path." if found else "Add the image, or remove the row."
             raise InputError(f"Row {row} names {cell!r}, which fits {len(found)} images. {remedy}\n{NO_TABLE}")
     others = {name: cells for name, cells in columns.items() if name not in best}
-    return Listed(path, [found[0] for found in files[column]], others)
+    return LabelTable(path, [found[0] for found in files[column]], others)
 
 
 def _split_of(path: Path, root: Path) -> str | None:
@@ -138,19 +138,19 @@ def _split_of(path: Path, root: Path) -> str | None:
     return next(filter(None, map(split_named, parts)), None)
 
 
-def _label_column(table: Listed, target: str | None) -> str:
+def _label_column(table: LabelTable, target: str | None) -> str:
     names = [name for name in table.columns if name.lower() not in SPLIT_COLUMNS]
     if target is not None and target not in names:
         raise InputError(f"data.target={target} is no column of {table.path}. {suggest(target, names)}")
     if len(usual := [target] if target else [name for name in names if name.lower() in LABEL_COLUMNS] or names) != 1:
         raise InputError(
-            f"{table.path} names the images, and any of {first_few(usual)} could be their labels.\n"
+            f"{table.path} names the images, and any of {quoted(usual)} could be their labels.\n"
             f"Set data.target to that column. {NO_TABLE}"
         )
     return usual[0]
 
 
-def _rows(table: Listed, root: Path, target: str) -> Iterator[tuple[Path, str, str]]:
+def _rows(table: LabelTable, root: Path, target: str) -> Iterator[tuple[Path, str, str]]:
     """The file, split and label of each row that has a label."""
     splits = next((cells for name, cells in table.columns.items() if name.lower() in SPLIT_COLUMNS), None)
     for row, (file, cell) in enumerate(zip(table.files, table.columns[target], strict=True)):

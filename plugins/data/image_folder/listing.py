@@ -38,7 +38,7 @@ def all_images(root: Path) -> list[Path]:
     return list(_images(root, []))
 
 
-def find_images(root: Path, as_released: bool = False) -> tuple[dict[str, list[Labelled]], list[Path]]:
+def find_images(root: Path, is_legacy: bool = False) -> tuple[dict[str, list[Labelled]], list[Path]]:
     """Each split's images in the order of their names, and what is not read. Without split folders, all is train."""
     skipped: list[Path] = []
     folders = _folders(root, skipped)
@@ -56,7 +56,7 @@ def find_images(root: Path, as_released: bool = False) -> tuple[dict[str, list[L
             for file in _images(folder, skipped):
                 found.setdefault(split, []).append(Labelled(file, folder.name))
     labels = {image.label for images in found.values() for image in images}
-    if not found or (not as_released and all(map(split_named, labels))):
+    if not found or (not is_legacy and all(map(split_named, labels))):
         raise InputError(
             f"data.path={root} has no images in class folders, and no table that names them.\n"
             f"Lay them out as {root / 'cat' / '1.png'}, or set data.labels to a table of file names and labels. "

@@ -11,11 +11,11 @@ from .listing import File
 from .transforms import Transform
 
 
-class Standardising:
+class Standardization:
     """Its pixels have 16 bits."""
 
-    def __init__(self, encoding: Mapping[str, Any], as_released: bool) -> None:
-        self._encoding, self._as_released = encoding, as_released
+    def __init__(self, encoding: Mapping[str, Any], is_legacy: bool) -> None:
+        self._encoding, self._as_released = encoding, is_legacy
 
     def pixels(self, file: File, transform: Transform | None = None) -> np.ndarray:
         if transform is None:
@@ -32,7 +32,7 @@ class Standardising:
         return (pixels - mean) / deviation
 
 
-class Pretrained:
+class ModelPreprocessing:
     """`processor` takes a PIL image of 8 bits, and returns the model's input."""
 
     def __init__(self, encoding: Mapping[str, Any], processor: Any) -> None:

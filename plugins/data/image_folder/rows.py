@@ -17,7 +17,7 @@ from runner.plan import Rows
 from runner.progress import report
 
 from .listing import Labelled
-from .preprocessing import Pretrained, Standardising
+from .preprocessing import ModelPreprocessing, Standardization
 from .transforms import Transform
 
 MAX_KEPT_BYTES = 1 << 29
@@ -35,13 +35,16 @@ class Images(Dataset[tuple[Tensor, int]]):
         root: Path,
         images: Sequence[Labelled],
         encoding: Mapping[str, Any],
-        preprocessing: Standardising | Pretrained,
+        preprocessing: Standardization | ModelPreprocessing,
     ) -> None:
         self.files, self.encoding = [image.file for image in images], encoding
         self._root, self._preprocessing = root, preprocessing
         numbers = {label: number for number, label in enumerate(encoding["classes"])}
         self.targets = [numbers.get(image.label, IGNORED_TARGET) for image in images]
-        shape, dtype = encoding["shape"], np.dtype(np.float32 if isinstance(preprocessing, Pretrained) else np.uint16)
+        shape, dtype = (
+            encoding["shape"],
+            np.dtype(np.float32 if isinstance(preprocessing, ModelPreprocessing) else np.uint16),
+        )
         fits = len(images) * math.prod(shape) * dtype.itemsize <= MAX_KEPT_BYTES
         self._kept = np.empty((len(images), *shape), dtype) if fits else None
         self._sums = np.zeros((2, shape[0]))  # Of each channel's pixels, and of their squares.

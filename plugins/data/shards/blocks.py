@@ -3,7 +3,7 @@
 import json
 from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -13,22 +13,22 @@ import pyarrow.parquet as pq
 from runner.errors import InputError
 from runner.progress import still_working
 
-from ..opening import check_lines, chunks, opened
+from ..opening import check_lines, chunks, errors_about, opened
 from ..table.formats.json_rows import as_json_text, json_object
 from ..table.formats.reading import without_index
-from .listing import PARQUET, Place
+from .listing import PARQUET, Location
 
 BUFFER_BYTES = 1 << 16
 
 
 def blocks(
-    place: Place, name: str, rows: int, first: int = 0, columns: Sequence[str] = ()
+    location: Location, name: str, rows: int, first: int = 0, columns: Sequence[str] = ()
 ) -> Generator[pa.Table, None, None]:
     """The blocks from number `first` on. JSON may leave out a missing cell, so its blocks are given all `columns`."""
-    try:
-        partitions = place.partitions(name, columns)
+    with errors_about(f"{name} of {location}"):
+        partitions = location.partitions(name, columns)
         columns = [column for column in columns if column not in partitions]
-        with opened(place.address(name), place.kept) as file:
+        with opened(location.address(name), location.kept) as file:
             is_parquet = name.lower().endswith(PARQUET)
             found = _parquet(file, rows, first * rows) if is_parquet else _json(file, rows, first * rows, columns)
             for block in found:
@@ -37,18 +37,6 @@ def blocks(
                     if key not in block.column_names:
                         block = block.append_column(key, pa.repeat(pa.scalar(value, pa.string()), len(block)))
                 yield block
-    except InputError as error:
-        raise InputError(f"{name} of {place}: {error}") from error
-
-
-@contextmanager
-def blaming(name: str, start: int) -> Iterator[None]:
-    """The encoder counts rows within the block that it is given."""
-    try:
-        yield
-    except InputError as error:
-        after = f", counting after its first {start:,} rows" if start else ""
-        raise InputError(f"In {name}{after}: {error}") from error
 
 
 def _parquet(file: IO[bytes], rows: int, skip: int) -> Iterator[pa.Table]:
@@ -100,5 +88,5 @@ def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     for chunk in chain(chunks(file), [b"\n"]):
         check_lines(rest := rest + chunk, number)
         *lines, rest = (rest if number else rest.removeprefix(BOM_UTF8)).split(b"\n")
-        yield from ((place, line) for place, line in enumerate(lines, number + 1) if line.strip())
+        yield from ((index, line) for index, line in enumerate(lines, number + 1) if line.strip())
         number += len(lines)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..copies import check_overlap, is_common, keys_of
+from ..duplicates import check_overlap, hash_rows, is_common
 from ..table import Encoded
 from ..table.columns import Cells, Column
 from ..table.leakage import refuse_shared_values
@@ -53,9 +53,9 @@ class HeldOutRows:
             self._keys += (keys := row_keys(block))
             self._unseen.update(keys)
             for name in self._owners.keys() & cells.names:
-                self._owners[name].update(() if _numbers_the_rows(cells[name]) else cells[name].values)
+                self._owners[name].update(() if _is_row_number(cells[name]) else cells[name].values)
 
-    def meet(self, trained: list[int], cells: Cells) -> None:
+    def compare(self, trained: list[int], cells: Cells) -> None:
         self._unseen.difference_update(trained)
         for name in self._owners.keys() & cells.names:
             refuse_shared_values(name, self._owners[name].intersection(cells[name].values), f"the {self.split} files'")
@@ -66,7 +66,7 @@ class HeldOutRows:
         check_overlap(copies, len(keys), self.split, MAX_COPIED_SHARE, notes)
 
 
-def _numbers_the_rows(column: Column) -> bool:
+def _is_row_number(column: Column) -> bool:
     """Such an id may begin anew in each file."""
     is_distinct = len(column.texts) == len(column.codes) and column.looks_like("number")
     return is_distinct and bool((np.diff(column.parsed("number", ".")[column.codes]) == 1).all())
@@ -74,4 +74,4 @@ def _numbers_the_rows(column: Column) -> bool:
 
 def row_keys(block: Encoded) -> list[int]:
     rows = map(str.encode, block.inputs) if isinstance(block.inputs, list) else block.inputs
-    return list((keys_of(rows) ^ block.targets.view(np.uint64)).tolist())
+    return list((hash_rows(rows) ^ block.targets.view(np.uint64)).tolist())

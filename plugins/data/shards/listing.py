@@ -15,8 +15,8 @@ from fsspec.utils import glob_translate
 from runner.errors import InputError
 
 from ..file_names import SPLIT_FOLDERS
-from ..releases import EARLIER, FIRST
-from ..urls import file_system, is_web, retried, shown, without_query
+from ..migration import FIRST_RELEASE, LEGACY_RELEASES
+from ..urls import file_system, is_web, redacted, retried, without_query
 
 PARQUET = (".parquet", ".pq")
 JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
@@ -25,7 +25,7 @@ HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A folder, a glob or one file, on any file system of fsspec. Its files are known by their names below it."""
 
     key: str
@@ -36,7 +36,7 @@ class Place:
     """The copies of those files that this process has fetched."""
 
     def __str__(self) -> str:
-        return f"{self.key}={shown(self.path)}"
+        return f"{self.key}={redacted(self.path)}"
 
     @cached_property
     def root(self) -> str:
@@ -67,11 +67,11 @@ class Place:
 
     def as_on_disk(self, name: str) -> str:
         """A web server's links escape signs such as the = in split=test."""
-        return unquote(name) if is_web(self.path) and self.release not in EARLIER else name
+        return unquote(name) if is_web(self.path) and self.release not in LEGACY_RELEASES else name
 
     def partitions(self, name: str, known: Sequence[str]) -> dict[str, str | None]:
         """The columns that folders such as year=2020 give a file. Those above this place count only if `known`."""
-        if self.release == FIRST:
+        if self.release == FIRST_RELEASE:
             return {}
         above = {key: value for key, value in _partitions(self.as_on_disk(self.root)).items() if key in known}
         return above | _partitions(self.as_on_disk(posixpath.dirname(name)))
@@ -119,19 +119,21 @@ class Place:
         return has_magic(inner) and ("*" in inner or not retried(lambda: system.exists(inner), self.path))
 
 
-def by_split(place: Place) -> tuple[dict[str, list[str]], list[str]]:
+def by_split(location: Location) -> tuple[dict[str, list[str]], list[str]]:
     """The shards of each split, by their folders or else their names, and the files that are not read."""
-    shards, skipped = place.names()
+    shards, skipped = location.names()
     found = [SPLIT_FOLDERS.get(name.partition("/")[0]) for name in shards]
     if not any(name.startswith("train/") for name in shards):
-        found = [None if place.release == FIRST else _named_split(place.as_on_disk(name)) for name in shards]
+        found = [
+            None if location.release == FIRST_RELEASE else _named_split(location.as_on_disk(name)) for name in shards
+        ]
         if len(set(found)) == 1 or set(found) == {"train", None}:  # The names set nothing aside.
             return {"train": shards}, skipped
         if "train" not in found:
             found = [split or "train" for split in found]
     if "train" not in found:
         raise InputError(
-            f"{place} has only validation and test files, as {shards[0]} and {shards[-1]}.\n"
+            f"{location} has only validation and test files, as {shards[0]} and {shards[-1]}.\n"
             "Add training files, or pick the files of one split with a glob."
         )
     splits: dict[str, list[str]] = {"train": []}

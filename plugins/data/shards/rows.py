@@ -13,10 +13,10 @@ from runner.engine import digest
 from runner.errors import InputError
 from runner.plan import Rows
 
-from ..releases import EARLIER
+from ..migration import LEGACY_RELEASES
 from ..table import Encoded
-from .listing import Place
-from .survey import Encoder, block_hash
+from .indexing import Encoder, block_hash
+from .listing import Location
 
 
 @dataclass
@@ -35,20 +35,25 @@ MAX_HELD_BYTES = 256 * 2**20
 class ShardRows:
     """A `Streamed` data set over the files of one `survey.index`. Each block is checked against its hash there."""
 
-    def __init__(self, place: Place, index: Mapping[str, Any], encoder: Encoder) -> None:
-        self.place, self.encoder, self._files, self._first_row = place, encoder, index["files"], index["first_row"]
+    def __init__(self, location: Location, index: Mapping[str, Any], encoder: Encoder) -> None:
+        self.location, self.encoder, self._files, self._first_row = (
+            location,
+            encoder,
+            index["files"],
+            index["first_row"],
+        )
         self.file_rows = [file["rows"] for file in self._files]
         self.block_rows = encoder.block_rows
         self._starts = np.cumsum([0, *self.file_rows])
-        self._most_open = 8
-        self.may_be_rearranged = place.release not in EARLIER
+        self._max_open = 8
+        self.may_be_rearranged = location.release not in LEGACY_RELEASES
         self.is_sorted, self._bytes = index["is_sorted"], index["bytes"]
         self._held: list[np.ndarray] = []
         # By process, since a loader worker must not move the files that it inherits.
         self._cursors: dict[int, OrderedDict[tuple[int, int], Cursor]] = {}
 
     def read_in_streams(self, count: int) -> None:
-        self._most_open = 2 * count  # A slice may end one file and begin the next.
+        self._max_open = 2 * count  # A slice may end one file and begin the next.
 
     def hold(self) -> bool:
         """Keep all rows in memory if they fit, so that any order is cheap to read."""
@@ -93,19 +98,19 @@ class ShardRows:
         name, hashes = self._files[file]["name"], self._files[file]["hashes"]
         cursor = cursors.pop((file, number), None) or cursors.pop((file, number - 1), None)
         if cursor is None:
-            cursor = Cursor(self.encoder.blocks(self.place, name, number), number - 1)
+            cursor = Cursor(self.encoder.blocks(self.location, name, number), number - 1)
         if cursor.block is None or cursor.number != number:
             expected = hashes[number * DIGITS : (number + 1) * DIGITS]
             cursor.block, cursor.number = next(cursor.rest, None), number
             if cursor.block is None or block_hash(cursor.block) != expected:
                 raise InputError(
-                    f"{name} of {self.place} has other rows than at the start of the run, "
+                    f"{name} of {self.location} has other rows than at the start of the run, "
                     f"from row {number * self.block_rows + 1:,} or later.\n"
                     "Give every host the same files, and leave them as they are while a run reads them."
                 )
             if (number + 1) * DIGITS == len(hashes):
                 cursor.rest = iter(())  # Closes the file.
         cursors[file, number] = cursor
-        while len(cursors) > self._most_open:
+        while len(cursors) > self._max_open:
             cursors.popitem(last=False)
         return cursor.block

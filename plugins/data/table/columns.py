@@ -13,14 +13,14 @@ import pyarrow.compute as pc
 
 from runner.errors import InputError, suggest
 
-from ..releases import EARLIER, FIRST
+from ..migration import FIRST_RELEASE, LEGACY_RELEASES
 from .dates import ORDERS, parse_dates
 from .numbers import BARE_AMOUNT, MARKS, Floats, matching, parse_numbers, units
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?")
 # Digits with capitals, with a prefix or with a dash, as in AB 123, 85123A, x-17 and 10023-4455. Not as in 12 kg or ~7.
 CODE = r"^([A-Z][\w ./#-]*\d[A-Z\d]*|[a-z]+[_-]?\d\w*|\d+[A-Z][A-Z\d]*|\d+([/_-][A-Z\d]+)+)$"
-FEWEST_AMOUNTS = 20
+MIN_AMOUNTS = 20
 SHORT_WORDS = ("no", "ok")
 STYLES = {"number": MARKS, "date": ORDERS}
 REMEDIES = {
@@ -30,7 +30,7 @@ REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Spelling:
+class CellFormat:
     """How cells are written. None leaves it to the cells themselves. An empty cell is always missing."""
 
     missing: Sequence[str] = MISSING
@@ -55,7 +55,7 @@ class Column:
     _parsed: dict[str, Floats] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, name: str, cells: pa.ChunkedArray, spelling: Spelling) -> "Column":
+    def of(cls, name: str, cells: pa.ChunkedArray, cell_format: CellFormat) -> "Column":
         try:
             # Coded first, so that each distinct text is held and cleaned once.
             written = cells.cast(pa.large_string()).dictionary_encode().combine_chunks()
@@ -65,13 +65,13 @@ class Column:
                 "Give each value a column of its own, or list the column in data.ignore."
             ) from error
         typed = pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type)
-        texts, missing = pc.utf8_trim_whitespace(written.dictionary), spelling.missing
+        texts, missing = pc.utf8_trim_whitespace(written.dictionary), cell_format.missing
         if not typed:
             texts = _plain_texts(texts)
         absent = pc.is_in(texts, pa.array(["", *missing, "nan"] if typed else ["", *missing], texts.type))
         coded = pc.if_else(absent, None, texts).dictionary_encode()
         codes = coded.indices.take(written.indices).fill_null(-1).to_numpy()
-        return cls(name, coded.dictionary, codes, typed, spelling.release)
+        return cls(name, coded.dictionary, codes, typed, cell_format.release)
 
     @cached_property
     def values(self) -> list[str]:
@@ -90,7 +90,7 @@ class Column:
     def _parse(self, texts: pa.Array, kind: str, style: str) -> Floats:
         if kind == "date":
             return parse_dates(texts.to_pylist(), style)
-        return parse_numbers(texts, style, amounts=self.release != FIRST)
+        return parse_numbers(texts, style, amounts=self.release != FIRST_RELEASE)
 
     def styles(self, kind: str) -> list[str]:
         """The styles that read the most values."""
@@ -104,10 +104,10 @@ class Column:
         if all(np.isnan(self._parse(self.texts[:200], kind, style)).all() for style in STYLES[kind]):
             return False
         read = np.any([~np.isnan(self.parsed(kind, style)) for style in STYLES[kind]], axis=0)
-        if kind == "number" and not self.typed and self.release != FIRST:
+        if kind == "number" and not self.typed and self.release != FIRST_RELEASE:
             if self._holds_codes(read):
                 return False
-            if len(self.texts) < FEWEST_AMOUNTS:  # A few such as 4K and 8K are names.
+            if len(self.texts) < MIN_AMOUNTS:  # A few such as 4K and 8K are names.
                 read &= ~matching(self.texts, BARE_AMOUNT)
         share = self.counts[read].sum() / self.counts.sum()
         return bool(share >= 0.9 or (read.sum() >= 5 and read.mean() >= 0.75))
@@ -122,18 +122,18 @@ class Column:
         return bool(coded >= max(2, rows / 100, self.counts[~is_number].sum() / 2) and others <= rows / 100)
 
     @cached_property
-    def misspelt(self) -> dict[str, str]:
+    def typos(self) -> dict[str, str]:
         """Rare texts that are slips for a common one, each with that one.
 
         There are none if any two texts that look alike are no such pair, since spelling may then carry meaning.
         """
         usual: dict[str, int] = {}
         found = {}
-        for code in [] if self.release == FIRST else np.argsort(-self.counts, kind="stable").tolist():
+        for code in [] if self.release == FIRST_RELEASE else np.argsort(-self.counts, kind="stable").tolist():
             text = self.values[code]
             if (common := usual.setdefault(look(text), code)) == code:
                 continue
-            if self.counts[code] * 10 > self.counts[common] or not _is_slip(text, self.values[common]):
+            if self.counts[code] * 10 > self.counts[common] or not _is_typo(text, self.values[common]):
                 return {}
             found[text] = self.values[common]
         return found
@@ -145,17 +145,17 @@ class Column:
 
 
 class Cells:
-    """The columns of one table. What one column cannot show of the file's spelling, another may."""
+    """The columns of one table. What one column cannot show of the file's cell_format, another may."""
 
-    def __init__(self, table: pa.Table, spelling: Spelling) -> None:
-        self.table, self.spelling, self.names = table, spelling, table.column_names
+    def __init__(self, table: pa.Table, cell_format: CellFormat) -> None:
+        self.table, self.cell_format, self.names = table, cell_format, table.column_names
         self.notes: list[str] = []
         self._columns: dict[str, Column] = {}
         self._shown: dict[str, dict[str, str]] = {}
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
-            self._columns[name] = Column.of(name, self.table[name], self.spelling)
+            self._columns[name] = Column.of(name, self.table[name], self.cell_format)
         return self._columns[name]
 
     def style(self, name: str, kind: str, earlier: str | None = None) -> str | None:
@@ -163,7 +163,7 @@ class Cells:
         column = self[name]
         if column.typed and kind == "number":
             return "."
-        if chosen := self.spelling.style(kind):
+        if chosen := self.cell_format.style(kind):
             return chosen
         styles = column.styles(kind)
         if len(styles) == 1:
@@ -202,7 +202,11 @@ class Cells:
     @cached_property
     def class_labels(self) -> dict[str, list[str]]:
         """The names of the classes in each column that Hugging Face's datasets saved as a ClassLabel."""
-        saved = None if self.spelling.release in EARLIER else (self.table.schema.metadata or {}).get(b"huggingface")
+        saved = (
+            None
+            if self.cell_format.release in LEGACY_RELEASES
+            else (self.table.schema.metadata or {}).get(b"huggingface")
+        )
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             features = json.loads(saved or "{}")["info"]["features"].items()
             return {name: one["names"] for name, one in features if "_type" in one and one["_type"] == "ClassLabel"}
@@ -233,7 +237,7 @@ def _narrow(text: str) -> str:
     return unicodedata.normalize("NFKC", text).rstrip(".")
 
 
-def _is_slip(rare: str, usual: str) -> bool:
+def _is_typo(rare: str, usual: str) -> bool:
     """For texts that look alike. Case tells symbols apart, as Aa from AA, Co from CO and mHz from MHz."""
     rare, letters = _narrow(rare), sum(map(str.isalpha, rare))
     if rare == _narrow(usual):
@@ -256,9 +260,9 @@ def find_column(key: str, wanted: str | int, names: Sequence[str]) -> str:
             )
         return names[wanted]
     name = plain_name(str(wanted))
-    for spelling in (str(wanted), name):
-        if spelling in names:
-            return spelling
+    for candidate in (str(wanted), name):
+        if candidate in names:
+            return candidate
     if len(alike := [other for other in names if plain_name(other).casefold() == name.casefold()]) == 1:
         return alike[0]
     offer = suggest(name, names) if isinstance(wanted, str) else ""

@@ -16,12 +16,12 @@ from runner.plan import Rows
 from runner.progress import still_working
 
 from ..folds import chosen_fold
-from ..releases import EARLIER
-from .columns import Spelling
+from ..migration import LEGACY_RELEASES
+from .columns import CellFormat
 from .compact import CompactFeatures
 from .encoding import Encoded, Options
 from .formats.sniffing import Dialect
-from .preparing import Files
+from .preparing import TableReader
 from .targets import class_names
 
 VALUES_HASHED_AT_ONCE = 2**20
@@ -105,15 +105,15 @@ def table(
     if isinstance(charset, list):  # From migration.stored_charsets.
         stored, charset = dict(zip((path, val_path, test_path), charset, strict=True)), None
     as_text = tokenizer is not None
-    files = Files(
+    files = TableReader(
         target,
         Dialect(separator, charset, header, skip_lines, sheet, read_as_release),
-        Spelling([str(cell) for cell in missing], decimal, date_order, read_as_release),
+        CellFormat([str(cell) for cell in missing], decimal, date_order, read_as_release),
         Options(ignore, categorical, text, max_categories, text_features, chosen_task, as_text, numeric, group),
         drop_missing_targets=missing_target == "drop",
         stored_charsets=stored,
-        allow_leakage=allow_leakage or read_as_release in EARLIER,
-        allow_new_categories=allow_new_categories or (read_as_release in EARLIER and not new_rows),
+        allow_leakage=allow_leakage or read_as_release in LEGACY_RELEASES,
+        allow_new_categories=allow_new_categories or (read_as_release in LEGACY_RELEASES and not new_rows),
     )
     if encoding and new_rows:
         prepared = files.for_prediction(path, encoding)

@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from runner.errors import InputError
 from runner.progress import still_working
+from runner.text import first_few
 
-from .columns import Cells, Spelling, find_column
+from .columns import CellFormat, Cells, find_column
 from .compact import CompactFeatures
 from .features import Spec, coded_features, fit_column, number_features
 from .kinds import kind_of
@@ -54,7 +55,7 @@ def fit(
     table: pa.Table | Cells,
     target: str | int,
     options: Options | None = None,
-    spelling: Spelling | None = None,
+    cell_format: CellFormat | None = None,
     rows: np.ndarray | None = None,
     distinct: np.ndarray | None = None,
 ) -> dict[str, Any]:
@@ -63,7 +64,7 @@ def fit(
     A column's kind is judged by the `distinct` ones among them, if that is given.
     The result has "task", "columns", "width" and "target", which for classification holds "classes".
     """
-    cells, options = _cells(table, spelling), options or Options()
+    cells, options = _cells(table, cell_format), options or Options()
     check_names(cells.names)
     rows = np.arange(cells.table.num_rows) if rows is None else rows
     name = find_column("data.target", target, cells.names)
@@ -83,7 +84,7 @@ def fit(
     if width > MAX_FEATURES:
         raise InputError(f"The columns give {width} features, and the limit is {MAX_FEATURES}. Use data.ignore.")
     if task == "regression" and not options.as_text:
-        sample = Cells(cells.table.take(rows[:: math.ceil(len(rows) / GAIN_SAMPLE_ROWS)]), cells.spelling)
+        sample = Cells(cells.table.take(rows[:: math.ceil(len(rows) / GAIN_SAMPLE_ROWS)]), cells.cell_format)
         encoding["gain"] = _gain(_expanded(_features(sample, encoding)))
     return encoding
 
@@ -91,19 +92,19 @@ def fit(
 def encode(
     table: pa.Table | Cells,
     encoding: Mapping[str, Any],
-    spelling: Spelling | None = None,
+    cell_format: CellFormat | None = None,
     new_rows: bool = False,
     compact: bool = False,
 ) -> Encoded:
     """Every row, in order. Columns are found by name. `new_rows` may lack targets, which become -100 or NaN."""
-    cells = _cells(table, spelling)
+    cells = _cells(table, cell_format)
     check_names(cells.names)
     used = [spec["name"] for spec in encoding["columns"] if spec["width"]]
     needed = used if new_rows else [*used, encoding["target"]["name"]]
     if lacking := sorted(set(needed) - set(cells.names)):
         raise InputError(
-            f"The table lacks the columns {_some(lacking)}, which the training rows had. It has {_some(cells.names)}.\n"
-            "Add them. For a CSV, check data.header and data.separator."
+            f"The table lacks the columns {first_few(lacking, 5)}, which the training data had. It has "
+            f"{first_few(cells.names, 5)}.\nAdd them. For a CSV, check data.header and data.separator."
         )
     inputs: Any = _texts(cells, used) if encoding["as_text"] else _features(cells, encoding)
     if not compact and not encoding["as_text"]:
@@ -125,7 +126,7 @@ def describe(encoding: Mapping[str, Any]) -> list[str]:
         alike = [spec for spec in columns if spec["kind"] == kind]
         gaps = sum(spec["missing"] for spec in alike if spec["width"])
         reading = kind + _missing_in_training(gaps) if alike[0]["width"] else f"left out ({kind})"
-        lines.append(f"{_some([spec['name'] for spec in alike])}: {reading}")
+        lines.append(f"{first_few([spec['name'] for spec in alike], 5)}: {reading}")
     return lines
 
 
@@ -152,8 +153,8 @@ def chosen_kinds(cells: Cells, options: Options) -> dict[str, str]:
     }
 
 
-def _cells(table: pa.Table | Cells, spelling: Spelling | None) -> Cells:
-    return table if isinstance(table, Cells) else Cells(table, spelling or Spelling())
+def _cells(table: pa.Table | Cells, cell_format: CellFormat | None) -> Cells:
+    return table if isinstance(table, Cells) else Cells(table, cell_format or CellFormat())
 
 
 def _fit_column(
@@ -230,7 +231,3 @@ def _reading(spec: Spec) -> str:
 
 def _missing_in_training(gaps: int) -> str:
     return f", {gaps} missing in training" if gaps else ""
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 6 else f"{', '.join(names[:5])} and {len(names) - 5} more"

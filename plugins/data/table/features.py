@@ -11,6 +11,7 @@ import numpy as np
 from runner.errors import InputError
 from runner.text import counted, first_few
 
+from ..file_names import quoted
 from .columns import Cells, Column, look
 from .compact import Codes
 from .kinds import WORD
@@ -52,7 +53,7 @@ def fit_column(
             spec["width"] += _calendar(np.zeros(1), spec["timed"]).shape[1]
     elif kind == "category":
         spec |= {} if as_written else spellings(cells, name)
-        texts = respelt(column, spec)
+        texts = corrected_values(column, spec)
         seen = sorted({texts[code] for code in np.unique(codes[codes >= 0])})
         if len(seen) > max_categories:
             raise InputError(
@@ -88,7 +89,7 @@ def coded_features(cells: Cells, spec: Spec) -> Codes:
     if spec["kind"] == "text":
         return _words(column, width)
     present = column.codes >= 0
-    places = numbered(column, respelt(column, spec), spec["categories"])
+    places = numbered(column, corrected_values(column, spec), spec["categories"])
     if (unseen := present & (places < 0)).any():
         first = column.values[column.codes[unseen.argmax()]]
         alike = "".join(
@@ -109,13 +110,13 @@ def refuse_new_categories(cells: Cells, specs: Sequence[Spec], is_guessed: bool)
     for spec in specs:
         if spec["kind"] == "category" and spec["width"]:
             column, known = cells[spec["name"]], set(spec["categories"])
-            new = np.array([text not in known for text in respelt(column, spec)], bool)
+            new = np.array([text not in known for text in corrected_values(column, spec)], bool)
             rows, present = int(column.counts[new].sum()), int(column.counts.sum())
             # A wrong charset spares the values that are ASCII, so there a smaller share shows it.
             if rows >= MIN_REFUSED_ROWS and rows > present * (0.1 if is_guessed else 0.5):
                 raise InputError(
                     f"{column.place(int(new.argmax()))}, and {rows} of its {present} values are as new to the model, "
-                    f"which knows {first_few(list(map(repr, spec['categories'])))}.\nCheck their spelling, and "
+                    f"which knows {quoted(spec['categories'])}.\nCheck their spelling, and "
                     "data.charset of both files. If they really are new, set data.allow_new_categories=true."
                 )
 
@@ -129,7 +130,7 @@ def numbered(column: Column, texts: Sequence[str], names: Sequence[str]) -> np.n
 def spellings(cells: Cells, name: str) -> Spec:
     """For the column's spec, if it has rare spellings to correct."""
     column = cells[name]
-    if not (found := column.misspelt):
+    if not (found := column.typos):
         return {}
     rows = sum(count for text, count in zip(column.values, column.counts, strict=True) if text in found)
     pairs = first_few([f"{rare!r} is read as {usual!r}" for rare, usual in found.items()])
@@ -139,7 +140,7 @@ def spellings(cells: Cells, name: str) -> Spec:
     return {"spellings": found}
 
 
-def respelt(column: Column, spec: Mapping[str, Any]) -> list[str]:
+def corrected_values(column: Column, spec: Mapping[str, Any]) -> list[str]:
     corrected = spec.get("spellings", {})
     return [corrected.get(text, text) for text in column.values]
 

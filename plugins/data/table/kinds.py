@@ -7,14 +7,14 @@ import pyarrow.compute as pc
 
 from runner.errors import InputError
 
-from ..releases import EARLIER, FIRST
+from ..migration import FIRST_RELEASE, LEGACY_RELEASES
 from .columns import Cells, Column
 from .numbers import matching, share_matching
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
 MIN_IDENTIFIERS = 20
-RELEASED_ID_NAME = re.compile(r"(?i:(.*[ _.])?id|index|rowid|unnamed: \d+)|.*[a-z](Id|ID)")
+LEGACY_ID_NAME = re.compile(r"(?i:(.*[ _.])?id|index|rowid|unnamed: \d+)|.*[a-z](Id|ID)")
 # For a name in lower-case words.
 ID_NAME = re.compile(
     r"(.* )?(no|nr|num|number|key|code|idx|#)|(.* )?(?!(\w*(paid|valid|acid|lipid|[luq]uid|solid)|[bma]id)$)\w*id"
@@ -40,7 +40,7 @@ def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> s
         if numbered and _identifies(column):
             return "identifier"
         _refuse_doubtful_billions(column)
-        if numbered and _counts_rows(column):
+        if numbered and _is_row_number(column):
             cells.notes.append(f"{name}: it counts the rows. If it is only their number, list it in data.ignore")
         return "number"
     if column.looks_like("date"):
@@ -77,12 +77,12 @@ def name_words(name: str) -> str:
 def _has_words(column: Column, sample: list[str]) -> bool:
     """Short titles have words that vary. Codes such as "AB 123" and "Order 17" do not."""
     words = [frozenset(LETTERS.findall(value)) for value in sample]
-    return column.release not in EARLIER and sum(map(bool, words)) > len(words) / 2 and len(set(words)) > 1
+    return column.release not in LEGACY_RELEASES and sum(map(bool, words)) > len(words) / 2 and len(set(words)) > 1
 
 
 def _identifies(column: Column) -> bool:
     """For distinct whole numbers. Those that are issued, as to accounts or parcels, are long and of one length."""
-    if (is_named := bool(RELEASED_ID_NAME.fullmatch(column.name))) or column.release == FIRST:
+    if (is_named := bool(LEGACY_ID_NAME.fullmatch(column.name))) or column.release == FIRST_RELEASE:
         return is_named
     if ID_NAME.fullmatch(words := name_words(column.name)):
         return True
@@ -90,7 +90,7 @@ def _identifies(column: Column) -> bool:
     is_long = lengths["min"] == lengths["max"] >= LONG_NUMBER and share_matching(column.texts, MOMENT) < 1
     if not is_long or MEASURE_NAME.search(words):
         return False
-    if column.release in EARLIER or matching(column.texts, "^0").any():
+    if column.release in LEGACY_RELEASES or matching(column.texts, "^0").any():
         return True
     raise InputError(
         f"{column.place(0)}. Its numbers are all distinct and as long, so it may be an identifier or a measurement.\n"
@@ -108,6 +108,6 @@ def _refuse_doubtful_billions(column: Column) -> None:
         )
 
 
-def _counts_rows(column: Column) -> bool:
+def _is_row_number(column: Column) -> bool:
     numbers = column.parsed("number", ".")
     return len(numbers) == len(column.codes) and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())

@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.errors import InputError
 
-from ..copies import ALLOW, first_rows, keys_of, originals
+from ..duplicates import LEAKAGE_REMEDY, first_occurrences, first_rows, hash_rows
 from .columns import Cells, Column
 from .encoding import Options, chosen_kinds
 from .kinds import MIN_IDENTIFIERS, kind_of, name_words
@@ -52,7 +52,7 @@ def refuse_shared_values(name: str, shared: Collection[str], whose: str) -> None
     if shared:
         raise InputError(
             f"Values of {whose} identifier {name!r} are also in the training data, as {min(shared)!r}.\n"
-            f"Give each to one split alone, or list the column in data.categorical to learn from it. {ALLOW}"
+            f"Give each to one split alone, or list the column in data.categorical to learn from it. {LEAKAGE_REMEDY}"
         )
 
 
@@ -65,7 +65,7 @@ def row_keys(cells: Cells, kinds: Mapping[str, str]) -> np.ndarray:
             if kind == "number":
                 values = column.parsed(kind, column.styles(kind)[0]).view(np.uint64)
             else:
-                values = keys_of(map(str.encode, column.values))
+                values = hash_rows(map(str.encode, column.values))
             keys = (keys ^ np.append(values, MULTIPLIER)[column.codes]) * MULTIPLIER
             keys ^= keys >> np.uint64(32)
     return keys
@@ -73,15 +73,15 @@ def row_keys(cells: Cells, kinds: Mapping[str, str]) -> np.ndarray:
 
 def groups_of(cells: Cells, identifiers: Sequence[str], copies: Sequence[np.ndarray]) -> np.ndarray:
     """For each row, the first of those that it is tied to by an identifier, or as in one of `copies`."""
-    links = [first_rows(_own_if_missing(cells[name])) for name in identifiers]
+    links = [first_rows(_codes_with_distinct_gaps(cells[name])) for name in identifiers]
     groups = _joined(links, cells.table.num_rows)
-    if len(links) > 1 and _is_tangled(groups):
+    if len(links) > 1 and _has_giant_group(groups):
         raise InputError(
             f"The identifiers {' and '.join(identifiers)} tie most rows together, so they cannot each stay in one "
-            f"split.\nName in data.group the one that will be new in real use. {ALLOW}"
+            f"split.\nName in data.group the one that will be new in real use. {LEAKAGE_REMEDY}"
         )
     # Rows that are equal by chance can chain all groups into one.
-    return groups if _is_tangled(merged := _joined([groups, *copies], len(groups))) else merged
+    return groups if _has_giant_group(merged := _joined([groups, *copies], len(groups))) else merged
 
 
 def copies_of(cells: Cells, kinds: Mapping[str, str], keys: np.ndarray) -> list[np.ndarray]:
@@ -89,15 +89,15 @@ def copies_of(cells: Cells, kinds: Mapping[str, str], keys: np.ndarray) -> list[
     read = [name for name, kind in kinds.items() if kind in READ_KINDS]
     if len(read) == 1 and kinds[read[0]] == "category" and share_matching(cells[read[0]].texts, " ") < 0.5:
         keys = np.arange(len(keys))  # From one category alone, a model can learn only values that it has seen.
-    others = [_own_if_missing(cells[name]) for name, kind in kinds.items() if kind == "identifier"]
-    return [originals(one) for one in (keys, *others)]
+    others = [_codes_with_distinct_gaps(cells[name]) for name, kind in kinds.items() if kind == "identifier"]
+    return [first_occurrences(one) for one in (keys, *others)]
 
 
-def _own_if_missing(column: Column) -> np.ndarray:
+def _codes_with_distinct_gaps(column: Column) -> np.ndarray:
     return np.where(column.codes >= 0, column.codes, -1 - np.arange(len(column.codes)))
 
 
-def _is_tangled(groups: np.ndarray) -> bool:
+def _has_giant_group(groups: np.ndarray) -> bool:
     return bool(np.bincount(groups).max() > len(groups) / 2)
 
 

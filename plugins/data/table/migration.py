@@ -8,7 +8,7 @@ from pathlib import Path
 from runner.contracts import Config
 from runner.errors import InputError
 
-from ..charsets import GUESSED, find_charset
+from ..charsets import GUESSED
 from ..opening import chunks, opened
 from ..urls import file_name
 
@@ -45,16 +45,3 @@ def _charset(file: Path, guess: str | None) -> str | None:
             b"".join([first, *parts]).decode("utf-8")
         return None
     return guess
-
-
-def released_charset(content: bytes) -> str:
-    """What data=text took a file for until release 0.3."""
-    from charset_normalizer import detect
-
-    if (found := find_charset(content, "utf-8")) != "utf-8":
-        return found
-    for charset in ("utf-8", "cp1252"):
-        with suppress(UnicodeError):
-            content.decode(charset)
-            return charset
-    return detect(content)["encoding"] or "utf-8"

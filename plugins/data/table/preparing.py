@@ -8,13 +8,13 @@ import numpy as np
 
 from runner.errors import InputError
 
-from ..charsets import GUESSED, doubting_guesses
-from ..copies import deal_together, leaked_rows
+from ..charsets import GUESSED, mentioning_guessed_charsets
+from ..duplicates import draw_with_duplicates, leaked_rows
 from ..folds import Fold
-from ..opening import about
-from ..urls import file_name
+from ..opening import errors_about
+from ..urls import file_name, redacted
 from . import leakage
-from .columns import Cells, Spelling, find_column
+from .columns import CellFormat, Cells, find_column
 from .compact import CompactFeatures
 from .encoding import Encoded, Options, chosen_kinds, describe, encode, fit
 from .features import numbered, refuse_new_categories
@@ -35,12 +35,12 @@ class Prepared:
 
 
 @dataclass
-class Files:
+class TableReader:
     """Reads the files of one experiment, and gathers the notes on them."""
 
     target: str | int
     dialect: Dialect = field(default_factory=Dialect)
-    spelling: Spelling = field(default_factory=Spelling)
+    cell_format: CellFormat = field(default_factory=CellFormat)
     options: Options = field(default_factory=Options)
     drop_missing_targets: bool = False
     notes: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Files:
         fold: Fold | None = None,
     ) -> Prepared:
         """A split that has a file among `others` takes no rows from `path`."""
-        with about("data.path", path), doubting_guesses(self.notes):
+        with errors_about(f"data.path={redacted(path)}"), mentioning_guessed_charsets(self.notes):
             cells = self._read(path, encoding)
             name = encoding["target"]["name"] if encoding else find_column("data.target", self.target, cells.names)
             cells = self._with_targets(path, cells, name)
@@ -78,7 +78,7 @@ class Files:
         given = {}
         for key, other in others.items():
             if other:
-                with about(f"data.{key}_path", other), doubting_guesses(self.notes):
+                with errors_about(f"data.{key}_path={redacted(other)}"), mentioning_guessed_charsets(self.notes):
                     held = self._with_targets(other, self._read(other, encoding), name)
                     given[key] = _take(self._encode(other, held, encoding, is_other=True))
                     if kinds:
@@ -93,7 +93,7 @@ class Files:
         """Every row is a test row. They stand as the training rows too, from which the model takes its shape."""
         if guess := encoding.get("guessed_charset"):
             self._note(path, [f"the run was trained on {guess}"])
-        with about("data.path", path), doubting_guesses(self.notes):
+        with errors_about(f"data.path={redacted(path)}"), mentioning_guessed_charsets(self.notes):
             whole = _take(self._encode(path, self._read(path, encoding), encoding, is_other=True, new_rows=True))
         return Prepared({"train": whole, "test": whole}, encoding, self.notes)
 
@@ -107,12 +107,12 @@ class Files:
         if charset := self.stored_charsets.get(path):
             dialect = replace(dialect, charset=charset)
             self._note(path, [f"{GUESSED} {charset}, as when the run began"])  # The next resume reads this.
-        table, notes = read_table(path, dialect, known, self.spelling.missing)
+        table, notes = read_table(path, dialect, known, self.cell_format.missing)
         if (table.schema.metadata or {}).get(b"header") == b"False" and table.num_columns == len(names):
             table = renamed(table, names)
             notes.append("its columns are taken to be the training file's, in order, without the target")
         self._note(path, notes)
-        return Cells(table, self.spelling)
+        return Cells(table, self.cell_format)
 
     def _with_targets(self, path: str, cells: Cells, name: str) -> Cells:
         gaps = cells[find_column("data.target", name, cells.names)].codes < 0
@@ -123,7 +123,7 @@ class Files:
         if not self.drop_missing_targets:
             raise missing_targets(name, gaps, "Set data.missing_target=drop to leave them out.")
         self._note(path, [f"{gaps.sum()} rows without a target left out"])
-        return Cells(cells.table.filter(~gaps), self.spelling)
+        return Cells(cells.table.filter(~gaps), self.cell_format)
 
     def _split(
         self,
@@ -139,19 +139,15 @@ class Files:
         strata, firsts = self._strata(cells, name), leakage.groups_of(cells, identifiers, copies)
         sizes = {key: size for key, size in sizes.items() if not (fold and key == "val")}
 
-        def deal(
+        def draw(
             strata: np.ndarray, sizes: Mapping[str, float], groups: np.ndarray | None = None
         ) -> dict[str, np.ndarray]:
             rows = split(strata, sizes, seed) if groups is None else split_groups(strata, groups, sizes, seed)
-            if fold:
-                rest = rows["train"]
-                places = fold.split(strata[rest], None if groups is None else groups[rest])
-                rows |= {key: rest[some] for key, some in places.items()}
-            return rows
+            return rows | fold.split(rows["train"], strata, groups) if fold else rows
 
         if identifiers:
-            return deal(strata, sizes, np.unique(firsts, return_inverse=True)[1])
-        return deal_together(firsts, sizes, lambda rows, sizes: deal(strata[rows], sizes), self.notes)
+            return draw(strata, sizes, np.unique(firsts, return_inverse=True)[1])
+        return draw_with_duplicates(firsts, sizes, lambda rows, sizes: draw(strata[rows], sizes), self.notes)
 
     def _identifiers(self, path: str, cells: Cells, target: str, kinds: Mapping[str, str]) -> list[str]:
         """The columns whose values each stay in one split."""
@@ -175,7 +171,7 @@ class Files:
         numeric = cells[name].looks_like("number")
         if numeric and choose_task(cells, name, self.options.chosen_task, categorical) == "regression":
             return strata_of_numbers(cells.read(name, "number"))
-        spellings = {} if categorical else cells[name].misspelt
+        spellings = {} if categorical else cells[name].typos
         found = labels(cells, {"name": name, "numeric": numeric, "spellings": spellings})
         classes = list(dict.fromkeys(found))
         if len(classes) > self.options.max_categories:
@@ -192,8 +188,8 @@ class Files:
         return encoded
 
     def _note(self, path: str, notes: list[str]) -> None:
-        shown = notes if len(notes) <= 12 else [*notes[:10], f"and {len(notes) - 10} more such notes"]
-        self.notes += [f"{file_name(path)}: {note}" for note in shown]
+        listed = notes if len(notes) <= 12 else [*notes[:10], f"and {len(notes) - 10} more such notes"]
+        self.notes += [f"{file_name(path)}: {note}" for note in listed]
 
 
 def _take(whole: Encoded, rows: np.ndarray | None = None) -> Encoded:

@@ -5,9 +5,9 @@ import numpy as np
 from runner.contracts import IGNORED_TARGET
 from runner.errors import InputError
 
-from ..releases import EARLIER
+from ..migration import LEGACY_RELEASES
 from .columns import Cells
-from .features import Spec, moments, note_lookalikes, numbered, respelt, spellings
+from .features import Spec, corrected_values, moments, note_lookalikes, numbered, spellings
 from .kinds import note_codes
 from .numbers import matching
 
@@ -18,7 +18,10 @@ LABEL_LIST = r"^(0|[1-9]\d*)(, ?(0|[1-9]\d*))*$"
 
 def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: bool = False) -> str:
     """`chosen_task` is a task's name or `_target_`. A task of the user's own leaves the choice to the column."""
-    chosen, is_careful = (chosen_task or "").rpartition(".")[2].lower(), cells.spelling.release not in EARLIER
+    chosen, is_careful = (
+        (chosen_task or "").rpartition(".")[2].lower(),
+        cells.cell_format.release not in LEGACY_RELEASES,
+    )
     if is_careful and chosen != "regression" and not categorical:
         _refuse_label_lists(cells, name)
     if chosen in ("classification", "regression"):
@@ -44,7 +47,7 @@ def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: b
 def _refuse_label_lists(cells: Cells, name: str) -> None:
     """3,7 is a decimal number only where a setting or another column says so."""
     texts = cells[name].texts
-    if cells[name].typed or cells.spelling.decimal or not matching(texts, LABEL_LIST).all():
+    if cells[name].typed or cells.cell_format.decimal or not matching(texts, LABEL_LIST).all():
         return
     lists = matching(texts, ",") & ~matching(texts, r"^\d{1,3}(,\d{3})+$")
     if lists.any() and "," not in [style for other, style in cells.styles_shown("number").items() if other != name]:
@@ -59,7 +62,7 @@ def labels(cells: Cells, spec: Spec) -> list[str]:
     """The label of each of the column's values. Numbers are spelt one way, so that 1 and 1.0 are one class."""
     name = spec["name"]
     column = cells[name]
-    spelt = respelt(column, spec)
+    spelt = corrected_values(column, spec)
     if spec["numeric"]:
         parsed = column.parsed("number", cells.style(name, "number") or ".").tolist()
         for place, number in enumerate(parsed):

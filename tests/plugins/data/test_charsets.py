@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from runner.errors import InputError
 from runner.plugins.data.charsets import decode
 
-MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+CHARSETS_WITH_BOM = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
 def test_any_unicode_is_read_as_written(text):
     notes = []
-    for content in (text.encode(), *(f"\ufeff{text}".encode(charset) for charset in MARKED)):
+    for content in (text.encode(), *(f"\ufeff{text}".encode(charset) for charset in CHARSETS_WITH_BOM)):
         assert decode(content, None, notes) == text
     assert not notes
 

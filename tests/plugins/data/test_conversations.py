@@ -282,7 +282,7 @@ def test_a_file_saved_another_way_gives_the_same_rows(read, tmp_path, words):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"prompt": "a",', "is no JSON.*JSON Lines"),
+        (b'{"prompt": "a",', "is not valid JSON.*JSON Lines"),
         ('{"prompt": "é"}'.encode("cp1252"), "Save the file as UTF-8"),
         (b'{"prompt": "\\ud83d", "completion": "a"}', "surrogate"),
         ([PAIRS[0]], "It is a list"),
@@ -298,7 +298,7 @@ def test_a_file_saved_another_way_gives_the_same_rows(read, tmp_path, words):
 )
 def test_a_bad_row_is_named_with_the_remedy(read, line, message):
     line = line if isinstance(line, bytes) else json.dumps(line).encode()
-    with pytest.raises(InputError, match=rf"(?s)data.path=.*rows.jsonl, line 3\b.*{message}"):
+    with pytest.raises(InputError, match=rf"(?s)data.path=.*rows.jsonl: line 3\b.*{message}"):
         read(json.dumps(PAIRS[0]).encode() + b"\n\n" + line)
 
 
@@ -306,7 +306,7 @@ def test_a_bad_row_is_named_with_the_remedy(read, line, message):
     ("rows", "settings", "message"),
     [
         ([], {}, "has no rows"),
-        (json.dumps(PAIRS, indent=2).encode()[:-2], {}, "line 49 is no JSON"),
+        (json.dumps(PAIRS, indent=2).encode()[:-2], {}, "line 49 is not valid JSON"),
         (PAIRS, {"context": 4}, "no answer to learn.\n.*set data.context="),
         (PAIRS[:2], {"val_size": 0.05, "test_size": 0.05}, "none of 2 rows is left for training"),
         (PAIRS, {"test_path": "absent"}, "data.test_path=absent.*no such file"),

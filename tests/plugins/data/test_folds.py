@@ -16,7 +16,7 @@ from runner.plugins.data.conversations.dataset import conversations
 from runner.plugins.data.folds import Fold
 from runner.plugins.data.image_folder import image_folder
 from runner.plugins.data.table import Options
-from runner.plugins.data.table.preparing import Files
+from runner.plugins.data.table.preparing import TableReader
 
 X = np.arange(203) ** 2 + 0.5
 PATIENTS = np.arange(203) % 50
@@ -33,7 +33,9 @@ def path(tmp_path):
 
 def prepared(path, fold=None, group=None):
     """With each split's row numbers, which are read back from its x."""
-    found = Files("y", options=Options(group=group)).for_training(path, {}, {"val": 0.1, "test": 0.2}, 3, fold=fold)
+    found = TableReader("y", options=Options(group=group)).for_training(
+        path, {}, {"val": 0.1, "test": 0.2}, 3, fold=fold
+    )
     spec = found.encoding["columns"][0]
     values = {name: split.inputs[:, 0] * spec["scale"] + spec["mean"] for name, split in found.splits.items()}
     return found, {name: np.abs(x[:, None] - X).argmin(1) for name, x in values.items()}

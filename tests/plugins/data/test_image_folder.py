@@ -79,7 +79,7 @@ def test_every_mode_keeps_its_brightness_and_rotation_is_undone(tmp_path):
     splits = image_folder(path, val_size=0, test_size=0)
     assert splits.encoding["shape"] == [3, 8, 12]
     for name, (_, expected) in images.items():
-        # Standardising and undoing it rounds in float32.
+        # Standardization and undoing it rounds in float32.
         np.testing.assert_allclose(brightness(splits, name), expected, atol=1e-6)
     np.testing.assert_allclose(brightness(splits, "turned.png"), np.asarray(upright) / 255, atol=1e-6)
 
@@ -122,7 +122,7 @@ def test_a_shape_stands_out_from_its_transparent_ground(tmp_path, mode, ink, gro
     image = Image.fromarray(pixels).convert("RGBA")
     (image.quantize(4) if mode == "P" else image.convert(mode)).save(tmp_path / "a" / "shape.png")
     expected = np.where(pixels[..., 1], pixels[..., 0] / 255, ground)
-    # Standardising and undoing it rounds in float32.
+    # Standardization and undoing it rounds in float32.
     np.testing.assert_allclose(
         brightness(image_folder(path, val_size=0, test_size=0), "shape.png"), expected, atol=1e-6
     )

@@ -14,7 +14,7 @@ from runner.plugins.data.folds import Fold
 from runner.plugins.data.image_folder import image_folder
 from runner.plugins.data.shards.dataset import shards
 from runner.plugins.data.table import Options
-from runner.plugins.data.table.preparing import Files
+from runner.plugins.data.table.preparing import TableReader
 from runner.plugins.data.text import text
 from tests.support.chats import json_lines
 
@@ -43,42 +43,42 @@ def is_chance(score):
 @pytest.mark.parametrize("columns", [{}, {"id": range(1800)}, {"code": [f"x-{row}" for row in range(1800)]}])
 def test_the_copies_of_a_row_stay_in_one_split(tmp_path, columns):
     path = tosses(tmp_path / "a.jsonl", THRICE, **columns)
-    found = Files("y").for_training(path, {}, {"val": 0.1, "test": 360}, 0)
+    found = TableReader("y").for_training(path, {}, {"val": 0.1, "test": 360}, 0)
     assert is_chance(memorised(found)) and [len(one.targets) for one in found.splits.values()] == [1260, 360, 180]
-    assert is_chance(memorised(Files("y").for_training(path, {}, SIZES, 0, fold=Fold(4, 1)), "val"))
-    assert memorised(Files("y", allow_leakage=True).for_training(path, {}, SIZES, 0)) > 0.9
+    assert is_chance(memorised(TableReader("y").for_training(path, {}, SIZES, 0, fold=Fold(4, 1)), "val"))
+    assert memorised(TableReader("y", allow_leakage=True).for_training(path, {}, SIZES, 0)) > 0.9
 
 
 @pytest.mark.parametrize("name", ["patient_id", "userId", "Subject", "lesion id"])
 @pytest.mark.parametrize("is_ignored", [False, True])
 def test_the_rows_of_an_identifier_stay_in_one_split(tmp_path, name, is_ignored):
     path = tosses(tmp_path / "a.jsonl", THRICE, 0.001, **{name: THRICE.tolist()})
-    found = Files("y", options=Options(ignore=[name] * is_ignored)).for_training(path, {}, SIZES, 0)
+    found = TableReader("y", options=Options(ignore=[name] * is_ignored)).for_training(path, {}, SIZES, 0)
     assert is_chance(memorised(found)) and found.encoding["width"] == 4
-    listed = Files("y", options=Options(numeric=[name])).for_training(path, {}, SIZES, 0)
+    listed = TableReader("y", options=Options(numeric=[name])).for_training(path, {}, SIZES, 0)
     assert memorised(listed) > 0.9 and listed.encoding["width"] == 5
 
 
 def test_copies_under_other_identifiers_stay_together_and_tangled_identifiers_are_refused(tmp_path):
     path = tosses(tmp_path / "a.jsonl", np.sort(THRICE), user_id=[row // 2 for row in range(1800)])
-    assert is_chance(memorised(Files("y").for_training(path, {}, SIZES, 0)))
+    assert is_chance(memorised(TableReader("y").for_training(path, {}, SIZES, 0)))
     path = tosses(tmp_path / "a.jsonl", THRICE, 0.1, user_id=THRICE.tolist(), item_id=[row % 50 for row in range(1800)])
     with pytest.raises(InputError, match=r"(?s)user_id and item_id.*data\.group"):
-        Files("y").for_training(path, {}, SIZES, 0)
-    assert Files("y", options=Options(group="user_id")).for_training(path, {}, SIZES, 0).encoding["width"] == 5
+        TableReader("y").for_training(path, {}, SIZES, 0)
+    assert TableReader("y", options=Options(group="user_id")).for_training(path, {}, SIZES, 0).encoding["width"] == 5
 
 
 @pytest.mark.parametrize("cases", [[0.5, 1.5, 2.5], [f"town{n}" for n in range(100)]], ids=["few", "one category"])
 def test_a_table_of_recurring_cases_is_trained_on_each(tmp_path, cases):
     path = json_lines(tmp_path / "a.jsonl", [{"x": x, "y": "ab"[n % 2]} for n, x in enumerate(cases)] * 30)
-    trained = Files("y").for_training(str(path), {}, SIZES, 0).splits["train"]
+    trained = TableReader("y").for_training(str(path), {}, SIZES, 0).splits["train"]
     assert len(np.unique(trained.inputs, axis=0)) == len(cases)
 
 
 def test_a_test_file_loses_its_copies_in_training_or_is_refused(tmp_path):
     def with_test(rows, **columns):
         other = tosses(tmp_path / "b.jsonl", rows, **columns)
-        return Files("y").for_training(path, {"test": other}, {"val": 0, "test": 0.2}, 0).splits
+        return TableReader("y").for_training(path, {"test": other}, {"val": 0, "test": 0.2}, 0).splits
 
     path = tosses(tmp_path / "a.jsonl", np.arange(400))
     assert [len(with_test(np.arange(390, 600))[name].targets) for name in ("train", "test")] == [390, 210]

@@ -20,14 +20,14 @@ from runner.plugins.data import urls
 from runner.plugins.data.conversations.dataset import conversations
 from runner.plugins.data.opening import read
 from runner.plugins.data.shards.dataset import shards
-from runner.plugins.data.table.preparing import Files
+from runner.plugins.data.table.preparing import TableReader
 from runner.plugins.data.text import text
 from tests.support.stand_ins.web import serving
 
 ROWS = "".join(json.dumps({"prompt": f"{n % 3}?", "completion": "ab"[n % 2]}) + "\n" for n in range(6)).encode()
 PLAIN = ROWS.replace(b"prompt", b"x")
 READERS = {
-    "table": lambda path: Files("completion").for_training(path, {}, {}, 0),
+    "table": lambda path: TableReader("completion").for_training(path, {}, {}, 0),
     "shards": lambda path: shards(path, "completion"),
     "chats": lambda path: conversations(path, None, None, 0, 0, 0, None, None),
     "text": lambda path: text(path, 8, 0, 0, None),

@@ -16,7 +16,7 @@ from runner.errors import InputError
 from runner.plan import RowPlan
 from runner.plugins.data import urls
 from runner.plugins.data.shards.dataset import shards
-from runner.plugins.data.shards.listing import Place
+from runner.plugins.data.shards.listing import Location
 from runner.plugins.sharding import Auto
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, processes
@@ -258,7 +258,7 @@ def test_a_folder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch, endin
     released = threading.Event()
     with serving(tmp_path, handler=Stalling) as address:
         with pytest.raises(InputError, match=r"cannot be listed.*trainer\.timeout"):
-            Place("data.path", f"{address}/{ending}", timeout=0.5).names()
+            Location("data.path", f"{address}/{ending}", timeout=0.5).names()
         released.set()
 
 

@@ -14,20 +14,20 @@ from ..columns import look
 from .sniffing import SAMPLE_ROWS, is_value
 
 TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
-MAX_FURTHER_HEADERS = 3
-FEWEST_ROWS = 4
+MAX_EXTRA_HEADERS = 3
+MIN_ROWS = 4
 
 
-def without_further_headers(table: pa.Table, missing: Sequence[str], notes: list[str]) -> pa.Table:
+def without_extra_headers(table: pa.Table, missing: Sequence[str], notes: list[str]) -> pa.Table:
     """Survey tools put the questions under the names, and instruments the units. Such a row fits no column."""
     absent = {"", *missing}
-    below = table.slice(MAX_FURTHER_HEADERS)
-    if below.num_rows < FEWEST_ROWS:
+    below = table.slice(MAX_EXTRA_HEADERS)
+    if below.num_rows < MIN_ROWS:
         return table
-    for count in range(MAX_FURTHER_HEADERS + 1):
+    for count in range(MAX_EXTRA_HEADERS + 1):
         row = [column[count].as_py().strip() for column in table.columns]
         fits = Counter(_fits(cell, cells, absent) for cell, cells in zip(row, below.columns, strict=True))
-        if count == MAX_FURTHER_HEADERS or fits[True] > fits[False] / 10 or not fits[False]:
+        if count == MAX_EXTRA_HEADERS or fits[True] > fits[False] / 10 or not fits[False]:
             break
         shown = ", ".join(filter(None, row))[:60]
         if fits[False] == 1:
@@ -50,7 +50,7 @@ def _fits(cell: str, below: pa.ChunkedArray, absent: set[str]) -> bool | None:
     return False if len(sample) >= 5 * len(set(sample)) and min(Counter(sample).values()) > 1 else None
 
 
-def refuse_other_rows(table: pa.Table, header: bool) -> None:
+def refuse_non_data_rows(table: pa.Table, header: bool) -> None:
     """A sum under the table, or the header of a second file joined to it, would be trained on."""
     first = table.column(0)
     if TOTAL.fullmatch(last := first[-1].as_py().strip()) and pc.index(first, first[-1]).as_py() == len(first) - 1:

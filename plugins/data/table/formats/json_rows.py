@@ -10,10 +10,9 @@ import pyarrow.json
 
 from runner.errors import InputError
 
-from ...nesting import check_nesting
+from ...json_parsing import COMMENT, check_nesting, parse_json
 from ..encoding import check_names
 
-COMMENT = r"(?://|#|/\*|--)"
 # Comments are no JSON, but a file that starts with some should be told so, and not be taken for a CSV.
 START = re.compile(rf'\s*(?:{COMMENT}.*\n\s*)*(?P<array>\[\s*)?\{{\s*"')
 
@@ -26,14 +25,7 @@ def json_table(text: str) -> pa.Table | None:
 
 
 def _array_as_lines(text: str) -> str:
-    check_nesting(text, "Its JSON")
-    try:
-        items = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"Line {error.lineno} is no valid JSON at {text[error.pos : error.pos + 40]!r}: {error.msg}.\n"
-            "Correct it. JSON allows no comments, and no comma after the last item."
-        ) from error
+    items = parse_json(text)
     if strays := [number for number, item in enumerate(items, 1) if not isinstance(item, dict)]:
         raise InputError(f"Item {strays[0]} of its array is no object. Make each row an object.")
     return "\n".join(map(json.dumps, items))
@@ -66,17 +58,6 @@ def as_json_text(cells: list[Any]) -> pa.Array:
 
 
 def json_object(line_number: int, line: str | bytes) -> dict[str, Any]:
-    text = (line.decode(errors="replace") if isinstance(line, bytes) else line).strip()
-    check_nesting(text, f"line {line_number}")
-    try:
-        return {**json.loads(line)}
-    except (ValueError, TypeError) as error:
-        if re.match(COMMENT, text):
-            raise InputError(
-                f"line {line_number} is a comment, {text[:40]!r}, and JSON Lines allows none. Delete it."
-            ) from error
-        where = f" ({error.msg}, column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
-        comma = "Delete the comma after its last item. " if re.search(r",\s*[}\]]*$", text) else ""
-        raise InputError(
-            f"line {line_number} is no JSON object{where}. {comma}Put one whole object on each line, in UTF-8."
-        ) from error
+    if not isinstance(row := parse_json(line, line_number), dict):
+        raise InputError(f"line {line_number} is not a JSON object. Put one complete object on each line.")
+    return row

@@ -15,13 +15,13 @@ import pyarrow.csv
 from runner.errors import InputError
 from runner.progress import still_working
 
-from ...charsets import decode, doubting_guesses
+from ...charsets import decode, mentioning_guessed_charsets
+from ...migration import FIRST_RELEASE, LEGACY_RELEASES
 from ...opening import MAX_BYTES, PARQUET, check_lines, parquet_table, read
-from ...releases import EARLIER, FIRST
 from ..columns import MISSING, plain_name
 from ..encoding import check_names, check_width
 from . import sniffing, workbooks
-from .headers import refuse_other_rows, without_further_headers
+from .headers import refuse_non_data_rows, without_extra_headers
 from .json_rows import json_table
 from .sniffing import Dialect
 
@@ -34,7 +34,7 @@ def read_table(
     """The table, and notes on all that was guessed or skipped. `known` are names that a header would hold."""
     notes: list[str] = []
     dialect = dialect or Dialect()
-    content = read(path, math.inf if dialect.release in EARLIER else MAX_BYTES)
+    content = read(path, math.inf if dialect.release in LEGACY_RELEASES else MAX_BYTES)
     if content.startswith(PARQUET):
         table = without_index(parquet_table(content))
     else:
@@ -45,7 +45,7 @@ def read_table(
             text = _unfenced(decode(content, dialect.charset, notes).lstrip("\ufeff").removesuffix("\x1a"))
         del content  # It is as large as the text.
         try:
-            with doubting_guesses(notes):
+            with mentioning_guessed_charsets(notes):
                 table = _from_text(text, dialect, known, missing, notes)
         except pa.ArrowException as error:
             raise InputError(
@@ -85,7 +85,7 @@ def _from_text(text: str, dialect: Dialect, known: Sequence[str], missing: Seque
 
 
 def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Sequence[str], notes: list[str]) -> pa.Table:
-    if dialect.release != FIRST and (bare := sniffing.separator_without_quoting(text, dialect.separator)):
+    if dialect.release != FIRST_RELEASE and (bare := sniffing.separator_without_quoting(text, dialect.separator)):
         notes.append("not all of its quotation marks are closed, so they are read as text")
         text = sniffing.quoted(text, bare)
     separator = dialect.separator or sniffing.find_separator(text)
@@ -116,9 +116,9 @@ def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Seque
     if empty := table.num_rows - kept.num_rows:
         notes.append(f"{empty} rows of empty cells skipped")
     kept = kept.select(list(names)).rename_columns(list(names.values()))
-    refuse_other_rows(kept, header)
-    if header and dialect.release != FIRST:
-        kept = without_further_headers(kept, missing, notes)
+    refuse_non_data_rows(kept, header)
+    if header and dialect.release != FIRST_RELEASE:
+        kept = without_extra_headers(kept, missing, notes)
     return kept.replace_schema_metadata({"separator": separator, "header": str(header)})
 
 

@@ -10,7 +10,7 @@ from zipfile import ZipFile
 from runner.errors import InputError, suggest
 from runner.progress import still_working
 
-from ...releases import EARLIER
+from ...migration import LEGACY_RELEASES
 from ...urls import check_expansion
 from ..encoding import MAX_COLUMNS
 from .sniffing import Dialect
@@ -38,7 +38,7 @@ def sheet_text(content: bytes, dialect: Dialect, notes: list[str]) -> str:
             if sheet is not None and sheet not in names:
                 raise InputError(f"It has no data.sheet={sheet}. {suggest(sheet, names)}")
             for name in [sheet] if sheet else [one.title for one in book.worksheets if one.sheet_state == "visible"]:
-                if grid := _grid(book[name], is_stale, dialect.release in EARLIER):
+                if grid := _grid(book[name], is_stale, dialect.release in LEGACY_RELEASES):
                     if len(names) > 1 and sheet is None:
                         notes.append(f"of its {len(names)} sheets, {name!r} is read; see data.sheet")
                     return _text(grid)
@@ -52,7 +52,7 @@ def sheet_text(content: bytes, dialect: Dialect, notes: list[str]) -> str:
     return ""
 
 
-def _grid(sheet: Any, is_stale: bool, as_released: bool) -> Grid:
+def _grid(sheet: Any, is_stale: bool, is_legacy: bool) -> Grid:
     from openpyxl.utils import get_column_letter
 
     from runner.internals.openpyxl import SheetParser
@@ -62,7 +62,7 @@ def _grid(sheet: Any, is_stale: bool, as_released: bool) -> Grid:
     for cell in parser.cells():
         row, column, value = cell["row"], cell["column"], cell["value"]
         place = f"{get_column_letter(column)}{row}"
-        if cell["is_formula"] and not as_released:
+        if cell["is_formula"] and not is_legacy:
             # A program that cannot calculate saves no value, or zeros throughout. Empty text is a value.
             is_stale = is_stale and not value
             if value is None and cell["data_type"] != "str":
@@ -78,7 +78,7 @@ def _grid(sheet: Any, is_stale: bool, as_released: bool) -> Grid:
             still_working()
     if is_stale and uncalculated:
         raise _uncalculated(uncalculated)
-    if parser.merged_cells and not as_released:
+    if parser.merged_cells and not is_legacy:
         _unmerge(grid, parser.merged_cells.mergeCell, width)
     return grid
 

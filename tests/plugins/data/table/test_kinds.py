@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from runner.errors import InputError
-from runner.plugins.data.table import Options, Spelling, encode, fit
+from runner.plugins.data.table import CellFormat, Options, encode, fit
 from runner.plugins.data.table.columns import Cells
 from runner.plugins.data.table.numbers import parse_numbers
 
@@ -15,7 +15,7 @@ NINE_DIGITS = np.random.RandomState(0).randint(10**8, 10**9, len(ROWS)).tolist()
 
 def fitted(values, name="x", **options):
     """The column's spec, and the notes on it."""
-    cells = Cells(pa.table({name: list(map(str, values)), "z": [0.5] * 200, "y": ["a", "b"] * 100}), Spelling())
+    cells = Cells(pa.table({name: list(map(str, values)), "z": [0.5] * 200, "y": ["a", "b"] * 100}), CellFormat())
     return fit(cells, "y", Options(**options))["columns"][0], "".join(cells.notes)
 
 
@@ -115,7 +115,7 @@ def test_a_house_number_is_not_taken_for_billions():
 
 def test_the_cells_that_turn_numbers_into_codes_are_named():
     counts = ["10-20", "5-10", *(row % 90 for row in ROWS[2:])]
-    cells = Cells(pa.table({name: list(map(str, counts)) for name in "xy"}), Spelling())
+    cells = Cells(pa.table({name: list(map(str, counts)) for name in "xy"}), CellFormat())
     fit(cells, "y")
     assert all(f"{name}: cells such as '10-20'" in "".join(cells.notes) for name in "xy")
 
@@ -147,5 +147,5 @@ def test_a_target_of_several_labels_is_no_decimal_number():
         with pytest.raises(InputError, match=r"(?s)'1,2'.*several labels.*data\.decimal=comma"):
             fit(table, "y", Options(chosen_task=task))
     mean = pytest.approx(np.mean([float(label.replace(",", ".")) for label in labels]))
-    assert fit(table, "y", spelling=Spelling(decimal="comma"))["target"]["mean"] == mean
+    assert fit(table, "y", cell_format=CellFormat(decimal="comma"))["target"]["mean"] == mean
     assert fit(table.append_column("z", pa.array(["0,25", "1,5"] * 100)), "y")["target"]["mean"] == mean

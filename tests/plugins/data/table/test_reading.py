@@ -15,8 +15,8 @@ import pytest
 
 from runner.errors import InputError
 from runner.plugins.data.shards.dataset import shards
-from runner.plugins.data.table import Dialect, Spelling, read_table
-from runner.plugins.data.table.preparing import Files
+from runner.plugins.data.table import CellFormat, Dialect, read_table
+from runner.plugins.data.table.preparing import TableReader
 from tests.support.stand_ins.web import serving
 
 NAMES = ["größe", "town", "day", "label"]
@@ -35,7 +35,7 @@ def german(cell):
 
 def read(folder, content, target=-1, name="rows.csv", **settings):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return Files(target, **settings).for_training(str(folder / name), {}, {}, 0)
+    return TableReader(target, **settings).for_training(str(folder / name), {}, {}, 0)
 
 
 def parquet():
@@ -113,10 +113,10 @@ def test_a_saved_form_gives_the_clean_arrays(tmp_path, how):
         ("", "empty"),
         (b"PK\x03\x04", "workbook"),
         ("<!DOCTYPE html>\n<p>a,b", "web page"),
-        ("// exported today\n" + SAVED["json lines"], "line 1 is a comment"),
-        (SAVED["json lines"].replace("\n", "\n# checked\n", 1), "line 2 is a comment"),
-        (SAVED["json lines"].replace("}", "},"), "line 1 .*Delete the comma"),
-        (SAVED["json array"].replace("\n]", ",\n]"), "Line 14[56] is no valid JSON"),
+        ("// exported today\n" + SAVED["json lines"], "line 1 has a comment"),
+        (SAVED["json lines"].replace("\n", "\n# checked\n", 1), "line 2 has a comment"),
+        (SAVED["json lines"].replace("}", "},"), "line 1 .*\nDelete the comma"),
+        (SAVED["json array"].replace("\n]", ",\n]"), "line 14[56] is not valid JSON.*\n.*Delete the comma"),
         ('[{"x": 1, "y": 2}, 3]', "Item 2"),
         ('{"x": [1], "y": 1}\n{"x": [2], "y": 0}\n', "data.ignore"),
         (("1," * 10_001 + "1\n") * 2, "limit is 10000"),
@@ -130,7 +130,7 @@ def test_doubt_is_refused_with_its_remedy(tmp_path, content, words):
 
 @pytest.mark.parametrize(("decimal", "mean"), [("point", 1.75), ("comma", 1750)])
 def test_a_setting_settles_the_decimal_mark(tmp_path, decimal, mean):
-    found = read(tmp_path, "x;y\n1.000;a\n2.500;b\n", spelling=Spelling(decimal=decimal))
+    found = read(tmp_path, "x;y\n1.000;a\n2.500;b\n", cell_format=CellFormat(decimal=decimal))
     assert found.encoding["columns"][0]["mean"] == mean
 
 
@@ -143,7 +143,7 @@ def test_commas_between_cells_leave_the_point_as_the_decimal_mark(tmp_path):
 def test_new_rows_without_a_header_or_a_target_have_the_training_files_columns(tmp_path):
     trained = read(tmp_path, "a,1,7\nb,2,9\na,4,8\n", target=0, dialect=Dialect(header=False))
     (tmp_path / "new.csv").write_text("1,7\n2,9\n4,8\n")
-    found = Files(0, dialect=Dialect(header=False)).for_prediction(str(tmp_path / "new.csv"), trained.encoding)
+    found = TableReader(0, dialect=Dialect(header=False)).for_prediction(str(tmp_path / "new.csv"), trained.encoding)
     assert np.array_equal(found.splits["test"].inputs, trained.splits["train"].inputs)
 
 
@@ -229,10 +229,10 @@ def test_a_table_is_read_from_a_web_address(tmp_path):
     (tmp_path / "a b.csv.gz").write_bytes(SAVED["gzip"])
     with serving(tmp_path, "key=a%2Fb") as address:
         for name in ("rows.csv", "a%20b.csv.gz"):
-            found = Files(-1).for_training(f"{address}/{name}?key=a%2Fb", {}, {}, 0)
+            found = TableReader(-1).for_training(f"{address}/{name}?key=a%2Fb", {}, {}, 0)
             assert np.array_equal(found.splits["train"].inputs, clean.inputs)
         with pytest.raises(InputError, match=r"rows\.csv: It cannot be read.*403"):
-            Files(-1).for_training(f"{address}/rows.csv", {}, {}, 0)
+            TableReader(-1).for_training(f"{address}/rows.csv", {}, {}, 0)
 
 
 def edited_workbook(edit):
@@ -285,7 +285,7 @@ def test_a_parquet_class_label_gives_classes_with_their_names(tmp_path):
     table = pa.table({"x": np.arange(231.0), "y": np.arange(231) % 77})
     table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    found = Files("y").for_training(str(tmp_path / "a.parquet"), {}, {}, 0)
+    found = TableReader("y").for_training(str(tmp_path / "a.parquet"), {}, {}, 0)
     assert found.splits["train"].targets.tolist() == table["y"].to_pylist()
     assert found.encoding["target"]["class_names"] == shards(str(tmp_path), "y", block_rows=50).class_names == names
 
@@ -302,5 +302,5 @@ def test_a_file_that_is_spelt_otherwise_than_the_training_file_is_refused(tmp_pa
     stray, sound = (read(tmp_path, content, "y").encoding for content in (clean + b"caf\xe9,a\n", clean))
     for name, encoding in (("clean.csv", stray), ("upper.csv", sound)):
         with pytest.raises(InputError, match=r"(?s)40 of its 60 .*data\.charset.*data\.allow_new_categories"):
-            Files("y").for_prediction(str(tmp_path / name), encoding)
-    assert Files("y", allow_new_categories=True).for_prediction(str(tmp_path / "upper.csv"), sound)
+            TableReader("y").for_prediction(str(tmp_path / name), encoding)
+    assert TableReader("y", allow_new_categories=True).for_prediction(str(tmp_path / "upper.csv"), sound)

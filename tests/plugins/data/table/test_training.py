@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from runner.plugins.data.table.preparing import Files
+from runner.plugins.data.table.preparing import TableReader
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, shared_data
 
@@ -38,7 +38,9 @@ def test_one_fingerprint_on_every_layout(train, name):
 
 @pytest.mark.parametrize(("name", "target"), [("penguins", "species"), pytest.param("adult", -1, marks=slow)])
 def test_the_default_is_near_logistic_regression(train, name, target):
-    splits = Files(target).for_training(str(shared_data(TABLES[name][0])), {}, {"val": 0.1, "test": 0.2}, 0).splits
+    splits = (
+        TableReader(target).for_training(str(shared_data(TABLES[name][0])), {}, {"val": 0.1, "test": 0.2}, 0).splits
+    )
     baseline = LogisticRegression(max_iter=1000).fit(*splits["train"][:2]).score(*splits["test"][:2])
     metrics = train(*settings(name)).metrics
     assert metrics["test/samples"] == len(splits["test"].targets)

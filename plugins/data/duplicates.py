@@ -8,14 +8,14 @@ from xxhash import xxh3_64_intdigest
 from runner.errors import InputError
 from runner.text import counted
 
-Deal = Callable[[np.ndarray, Mapping[str, float]], dict[str, np.ndarray]]
+Draw = Callable[[np.ndarray, Mapping[str, float]], dict[str, np.ndarray]]
 
 MIN_COMMON_ROWS, MIN_COMMON_SHARE = 5, 0.02
 MIN_REFUSED_COPIES = 20
-ALLOW = "If such rows recur in real use too, set data.allow_leakage=true."
+LEAKAGE_REMEDY = "If such rows recur in real use too, set data.allow_leakage=true."
 
 
-def keys_of(rows: Iterable[bytes]) -> np.ndarray:
+def hash_rows(rows: Iterable[bytes]) -> np.ndarray:
     """Equal for the copies of a row, in any file."""
     return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64)
 
@@ -35,13 +35,13 @@ def first_rows(keys: np.ndarray) -> np.ndarray:
     return firsts[which]
 
 
-def originals(keys: np.ndarray) -> np.ndarray:
+def first_occurrences(keys: np.ndarray) -> np.ndarray:
     """For each row, the first of its copies."""
     return np.where(is_common(keys), np.arange(len(keys)), first_rows(keys))
 
 
-def deal_together(
-    firsts: np.ndarray, sizes: Mapping[str, float], deal: Deal, notes: list[str]
+def draw_with_duplicates(
+    firsts: np.ndarray, sizes: Mapping[str, float], draw: Draw, notes: list[str]
 ) -> dict[str, np.ndarray]:
     """Each split's rows. `deal` is given the distinct rows, and returns places among them. Their copies follow."""
     distinct = np.unique(firsts)
@@ -50,7 +50,23 @@ def deal_together(
             name: max(1, size * len(distinct) // len(firsts)) if size >= 1 else size for name, size in sizes.items()
         }
         notes.append(f"{counted(copies, 'row')} repeat others, and stay in their splits; see data.allow_leakage")
-    return {name: np.flatnonzero(np.isin(firsts, distinct[places])) for name, places in deal(distinct, sizes).items()}
+    return {name: np.flatnonzero(np.isin(firsts, distinct[places])) for name, places in draw(distinct, sizes).items()}
+
+
+def draw_without_leakage(
+    keys: np.ndarray, held: Mapping[str, np.ndarray], sizes: Mapping[str, float], draw: Draw, notes: list[str]
+) -> dict[str, np.ndarray]:
+    """Draw splits as `draw_with_duplicates` does, and leave out every duplicate of a row in `held`.
+
+    `held` has the keys of the splits that the user supplied as separate files.
+    """
+    leaked = np.zeros(len(keys), bool)
+    for split, held_keys in held.items():
+        leaked |= leaked_rows(keys, held_keys, split, notes)
+    return {
+        name: rows[~leaked[rows]]
+        for name, rows in draw_with_duplicates(first_occurrences(keys), sizes, draw, notes).items()
+    }
 
 
 def leaked_rows(trained: np.ndarray, held: np.ndarray, split: str, notes: list[str]) -> np.ndarray:
@@ -77,5 +93,5 @@ def check_overlap(copies: int, total: int, split: str, max_share: float, notes: 
 def _refusal(copies: int, total: int, split: str, unit: str = "row") -> InputError:
     return InputError(
         f"{copies:,} of {counted(total, f'{split} {unit}')} also occur in the training data, so the score would "
-        f"reward memorising.\nRemove the copies from data.path, or hold out other data. {ALLOW}"
+        f"reward memorising.\nRemove the copies from data.path, or hold out other data. {LEAKAGE_REMEDY}"
     )

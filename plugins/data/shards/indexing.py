@@ -15,35 +15,36 @@ from runner.engine import digest
 from runner.errors import InputError
 from runner.progress import report
 
-from ..table import Encoded, Options, Spelling, encode, fit, leakage
+from ..opening import errors_about
+from ..table import CellFormat, Encoded, Options, encode, fit, leakage
 from ..table.columns import Cells, find_column
-from .blocks import blaming, blocks
+from .blocks import blocks
 from .checks import TargetOrder
-from .listing import Place
+from .listing import Location
 
 
 class Source(NamedTuple):
     """The files of one split."""
 
-    place: Place
+    location: Location
     names: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Encoder:
     encoding: Mapping[str, Any]
-    spelling: Spelling
+    cell_format: CellFormat
     block_rows: int
     new_rows: bool
 
-    def blocks(self, place: Place, name: str, first: int = 0) -> Iterator[Encoded]:
-        return map(itemgetter(0), self.with_cells(place, name, first))
+    def blocks(self, location: Location, name: str, first: int = 0) -> Iterator[Encoded]:
+        return map(itemgetter(0), self.with_cells(location, name, first))
 
-    def with_cells(self, place: Place, name: str, first: int = 0) -> Iterator[tuple[Encoded, Cells]]:
+    def with_cells(self, location: Location, name: str, first: int = 0) -> Iterator[tuple[Encoded, Cells]]:
         columns = [spec["name"] for spec in self.encoding["columns"]]
-        for number, table in enumerate(blocks(place, name, self.block_rows, first, columns), first):
-            with blaming(name, number * self.block_rows):
-                found = [Cells(table, self.spelling)]
+        for number, table in enumerate(blocks(location, name, self.block_rows, first, columns), first):
+            with errors_about(_block_name(name, number * self.block_rows)):
+                found = [Cells(table, self.cell_format)]
                 encoded = encode(found[0], self.encoding, new_rows=self.new_rows)
             yield encoded, found.pop()  # This generator rests while its block is trained on.
 
@@ -52,59 +53,63 @@ def block_hash(block: Encoded) -> str:
     return digest([block.inputs, block.targets])
 
 
-def index(split: str, source: Source, encoder: Encoder, see: Callable[[Encoded, Cells], None]) -> dict[str, Any]:
+def index(split: str, source: Source, encoder: Encoder, on_block: Callable[[Encoded, Cells], None]) -> dict[str, Any]:
     """Encodes every row, so that a cell that cannot be read stops the run before it trains.
 
     Each of the result's "files" has its "name", its count of "rows", and the "hashes" of its blocks in one string.
     """
-    place, names = source
+    location, names = source
     files, first_row, size, order = [], None, 0, TargetOrder(encoder.encoding["target"])
     notes: dict[tuple[str, str], str] = {}
     for done, name in enumerate(names):
-        _progress(f"Indexing the {split} files", done, len(names))
+        if done:  # A single file needs no progress bar.
+            report(f"Indexing the {split} files", done, len(names), "file")
         rows, hashes = 0, []
-        for block, cells in encoder.with_cells(place, name):
+        for block, cells in encoder.with_cells(location, name):
             rows += len(block.targets)
             size += sum(map(sys.getsizeof, block.inputs)) if isinstance(block.inputs, list) else block.inputs.nbytes
             hashes.append(block_hash(block))
             order.add(block.targets)
-            see(block, cells)
+            on_block(block, cells)
             first_row = first_row or [np.asarray(part[:1]).tolist() for part in (block.inputs, block.targets)]
             for note in block.notes:
                 notes.setdefault(_subject(note), f"{note} (in a block of {name}; later blocks are not listed)")
         files.append({"name": name, "rows": rows, "hashes": "".join(hashes)})
     found = {"files": files, "first_row": first_row, "bytes": size, "is_sorted": order.is_sorted()}
-    return {"key": place.key, **found, "notes": list(notes.values())}
+    return {"key": location.key, **found, "notes": list(notes.values())}
 
 
 def fit_sample(
     source: Source,
     target: str | int,
     options: Options,
-    spelling: Spelling,
+    cell_format: CellFormat,
     size: int,
     block_rows: int,
     notes: list[str],
     finds_identifiers: bool,
 ) -> dict[str, Any]:
     """Fit on up to `size` rows, drawn evenly from all files. One more row stands for each class, however late."""
-    place, names = source
+    location, names = source
     random = np.random.RandomState(0)
-    sample = witnesses = pa.table({})
+    sample = class_examples = pa.table({})
     keys, metadata = np.empty(0), None
     labels: set[str] = set()
     for done, name in enumerate(names):
-        _progress("Sampling the train files", done, len(names))
-        for number, table in enumerate(blocks(place, name, block_rows)):
-            with blaming(name, number * block_rows):
+        if done:
+            report("Sampling the train files", done, len(names), "file")
+        for number, table in enumerate(blocks(location, name, block_rows)):
+            with errors_about(_block_name(name, number * block_rows)):
                 target = find_column("data.target", target, table.column_names)
                 cells, metadata = _as_text(table[target], str(target)), metadata or table.schema.metadata
                 # Past the limit the target is a number, or is refused.
-                room = max(0, options.max_categories + len(spelling.missing) + 2 - len(labels))
+                room = max(0, options.max_categories + len(cell_format.missing) + 2 - len(labels))
                 new = [label for label in pc.unique(cells).drop_null().to_pylist() if label not in labels][:room]
                 if new:
                     labels.update(new)
-                    witnesses = _joined(witnesses, table.take(pc.index_in(pa.array(new), cells.combine_chunks())))
+                    class_examples = _joined(
+                        class_examples, table.take(pc.index_in(pa.array(new), cells.combine_chunks()))
+                    )
                 # The rows with the lowest random keys are an even sample of all that were seen.
                 drawn = random.random_sample(len(table))
                 enters = drawn < (keys.max() if len(keys) >= size else 1)
@@ -112,17 +117,22 @@ def fit_sample(
                 if len(keys) > 2 * size:
                     sample, keys = _lowest(sample, keys, size)
     if not len(keys):
-        raise InputError(f"The files of {place} have no rows. Check the path.")
+        raise InputError(f"The files of {location} have no rows. Check the path.")
     sample, keys = _lowest(sample, keys, size)
-    sampled = Cells(_joined(sample, witnesses).replace_schema_metadata(metadata), spelling)
-    with blaming("a sample of the training rows", 0):
+    sampled = Cells(_joined(sample, class_examples).replace_schema_metadata(metadata), cell_format)
+    with errors_about("In a sample of the training rows"):
         if finds_identifiers:
-            drawn_cells = Cells(sample.replace_schema_metadata(metadata), spelling)
+            drawn_cells = Cells(sample.replace_schema_metadata(metadata), cell_format)
             kinds = leakage.all_kinds(drawn_cells, str(target), options)
             options = replace(options, identifiers=leakage.repeating_identifiers(drawn_cells, kinds, options))
-        encoding = fit(sampled, target, options, spelling, np.arange(len(keys)))
+        encoding = fit(sampled, target, options, cell_format, np.arange(len(keys)))
     notes += dict.fromkeys(sampled.notes)
     return encoding
+
+
+def _block_name(file: str, start: int) -> str:
+    """A prefix for the encoder's messages, whose row numbers count from the start of the block."""
+    return f"In {file}, counting after its first {start:,} rows" if start else f"In {file}"
 
 
 def _subject(note: str) -> tuple[str, str]:
@@ -159,8 +169,3 @@ def _as_text(cells: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
         return cells.cast(pa.string())
     except pa.ArrowException as error:
         raise InputError(f"The column {name!r} holds {cells.type}. Store numbers, dates or text in it.") from error
-
-
-def _progress(label: str, done: int, total: int) -> None:
-    if done:  # A single file needs no bar.
-        report(label, done, total, "file")
