@@ -16,6 +16,7 @@ from runner.engine.data.loader import Batches, Work
 from runner.engine.device.determinism import strictly
 from runner.engine.device.digests import digest_on_device
 from runner.engine.device.randomness import seed_all
+from runner.engine.state.calls import outline
 from runner.engine.state.snapshot import Slot, Snapshot, can_be_put_back
 from runner.engine.state.tracked import TrackedState
 from runner.engine.step.dry_run import dry_run
@@ -152,7 +153,7 @@ def _replay_slice(slice_runner: SliceRunner, work: Work, index: int) -> Replay:
 
     def compute() -> Replay:
         batch, rows = slice_runner.precision.prepare(work.fetch(index)), len(work.slices[index])
-        fetched = digest_on_device(batch)
+        fetched = digest_on_device(outline(batch))
         with dry_run(slice_runner):
             seed_all(slice_runner.slice_seed(work, index), slice_runner.precision.device)
             multiplier = slice_runner.loss_multiplier(work.rows)
@@ -165,7 +166,7 @@ def _replay_slice(slice_runner: SliceRunner, work: Work, index: int) -> Replay:
 
 
 def _replay_fetch(slice_runner: SliceRunner, work: Work, index: int) -> Replay:
-    return Replay(digest_on_device(work.fetch(index)), "", [])
+    return Replay(digest_on_device(outline(work.fetch(index))), "", [])
 
 
 @contextmanager

@@ -12,13 +12,17 @@ from torch.autograd.graph import get_gradient_edge
 
 from runner.engine.device.capture import Uncapturable, prevent_capture
 from runner.engine.device.memory import excuse_failed_allocation, ran_out_of_memory
+from runner.engine.device.randomness import seed_all
 from runner.engine.graphs.policy import Memory
 from runner.errors import Restart, first_line
 from runner.internals.cuda import CopySpy, intercepting_waits
+from runner.runtime.process import Process
 
 T = TypeVar("T")
 
 WAITS = "the step waits for the GPU"
+COPIES = "the step copies between the host and the GPU"
+NOT_DETERMINISTIC = "a kernel that is not deterministic cannot be audited"
 NO_GRAPHS = {"graphs": False}
 
 
@@ -38,17 +42,26 @@ def trying(device: torch.device) -> Iterator[None]:
         raise Uncapturable(f"a dry run of the step raised {_described(error)}") from error
 
 
-def measure_memory(device: torch.device, compute: Callable[[], Any]) -> Memory:
-    """What `compute` needs, and what the GPU has."""
+def measure_memory(process: Process, device: torch.device, compute: Callable[[], Any]) -> Memory:
+    """The memory that `compute` needs, and this process's share of the GPU's."""
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     compute()
     needed = torch.cuda.max_memory_allocated(device) - before
-    release_memory(device)
-    return Memory(needed, *torch.cuda.mem_get_info(device))
+    _empty_cache(device)
+    memory = Memory(needed, *torch.cuda.mem_get_info(device))
+    return memory.share(process.shared("gpu_sharers", "waiting for the others to load"))
 
 
-def release_memory(device: torch.device) -> None:
+@contextmanager
+def dropping_graphs(device: torch.device) -> Iterator[None]:
+    """Around code that deletes graphs. No replay may be running when its memory is freed."""
+    _empty_cache(device)
+    yield
+    _empty_cache(device)
+
+
+def _empty_cache(device: torch.device) -> None:
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
 
@@ -76,11 +89,12 @@ class Stream:
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-        self._default = torch.cuda.default_generators[device.index]
+        self._device, self._default = device, torch.cuda.default_generators[device.index]
         self._generator = self._default.clone_state()
 
     def dry_run(self, compute: Callable[[], Any], watches_copies: bool) -> None:
         """Run eagerly, and refuse what a capture forbids. There it could leave the process unsound."""
+        seed_all(0, self._device)  # After seeding, cuDNN's dropout waits for the GPU, which this run must reveal.
         try:
             with self._current(), ExitStack() as stack:
                 stack.enter_context(warnings.catch_warnings())
@@ -90,9 +104,7 @@ class Stream:
                 stack.enter_context(intercepting_waits(lambda *_: prevent_capture(WAITS)))
                 if watches_copies:  # Compiled code would not run under the spy.
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
-                    stack.enter_context(
-                        CopySpy(lambda: prevent_capture("the step copies between the host and the GPU"))
-                    )
+                    stack.enter_context(CopySpy(lambda: prevent_capture(COPIES)))
                 compute()
         except RuntimeError as error:
             if "synchronizing CUDA operation" in str(error):

@@ -14,7 +14,7 @@ from runner.engine.data.loader import Work
 from runner.engine.device.capture import Capture, Uncapturable
 from runner.engine.device.determinism import is_strict, strictly
 from runner.engine.device.digests import digest, first_difference
-from runner.engine.device.randomness import drawn_on_the_host, seed_all
+from runner.engine.device.randomness import drawn_on_the_host
 from runner.engine.device.transfer import clones, copy_all, for_each_dtype, map_tensors, tensors_in
 from runner.engine.graphs import cuda, policy
 from runner.engine.graphs.cuda import NO_GRAPHS
@@ -27,7 +27,6 @@ from runner.errors import Restart
 from runner.internals.cuda import on_freeing_cublas_workspaces
 from runner.internals.torch import add_each, gradient_hooks
 from runner.runtime.process import Process
-from runner.schedule import is_audited
 
 
 class GraphExecutor(Executor):
@@ -59,7 +58,7 @@ class GraphExecutor(Executor):
         if not self._is_eager:
             try:
                 if not is_strict():
-                    raise Uncapturable("a kernel that is not deterministic cannot be audited")
+                    raise Uncapturable(cuda.NOT_DETERMINISTIC)
                 if slice_runner.mutations.names:
                     raise Uncapturable(f"the step writes to the parameter {slice_runner.mutations.names[0]}")
                 self._drop_if_changed()
@@ -84,8 +83,7 @@ class GraphExecutor(Executor):
         """A round runs one slice on each lane. Its gradients are then added as far as the tree allows."""
         count, width = len(work.slices), max(1, len(self._lanes))
         self._steps += bool(self._lanes)
-        # Hooks at an epoch's end may change the model, after which its graphs could no longer be audited.
-        audited = is_audited(self._steps) or (self._has_hooks and work.ends_epoch)
+        audited = policy.is_audit_due(self._steps, self._has_hooks, work.ends_epoch)
         self._due, self._replayed = {}, None
         sums: dict[tree.Span, Tensors] = {}
         passes: dict[int, Pass] = {}
@@ -160,7 +158,7 @@ class GraphExecutor(Executor):
                 raise Uncapturable(f"a tensor made from {name.removeprefix('model.')} is kept without detach()")
             first = Lane(cuda.Stream(self._device)) if is_first else self._lanes[0]
             self._dry_run(first, batch, watches_copies=True)
-            memory = cuda.measure_memory(self._device, partial(self._dry_run, first, batch))
+            memory = cuda.measure_memory(self._process, self._device, partial(self._dry_run, first, batch))
             if is_first:
                 self._make_lanes(first, batch, held, memory)
         except Uncapturable as obstacle:
@@ -174,7 +172,6 @@ class GraphExecutor(Executor):
             self._process.emit("graphs", streams=len(self._lanes))
 
     def _make_lanes(self, first: Lane, batch: Batch, held: int, memory: policy.Memory) -> None:
-        memory = memory.share(self._process.shared("gpu_sharers", "waiting for the others to load"))
         streams, wanted = policy.concurrency(held, memory), self._settings["concurrent_slices"]
         if wanted != "auto":
             streams = min(wanted, held)
@@ -189,7 +186,6 @@ class GraphExecutor(Executor):
 
     def _dry_run(self, lane: Lane, batch: Batch, watches_copies: bool = False) -> None:
         self._process.at("preparing a graph")
-        seed_all(0, self._device)  # After a seeding, cuDNN's dropout waits for the GPU.
         with cuda.trying(self._device):
             copy = batch.copy()
             compute = partial(capturable_pass, self._slice_runner, copy, self._multiplier, Capture(copy.tensors))
@@ -249,11 +245,10 @@ class GraphExecutor(Executor):
             self._process.emit("uses_graphs", value=False)
 
     def _drop(self) -> None:
-        cuda.release_memory(self._device)  # No replay may be under way when its memory is freed.
-        for lane in self._lanes:
-            lane.graphs.clear()
-        self._lanes, self._unproven, self._unaudited = [], set(), None
-        cuda.release_memory(self._device)
+        with cuda.dropping_graphs(self._device):
+            for lane in self._lanes:
+                lane.graphs.clear()
+            self._lanes, self._unproven, self._unaudited = [], set(), None
 
 
 def _sum_by_level(

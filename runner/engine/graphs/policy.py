@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from runner.schedule import is_audited
+
 MAX_STREAMS = 8
 MAX_SHAPES = 32
 MAX_REMEMBERED = 64 * MAX_SHAPES
@@ -27,6 +29,11 @@ class Memory(NamedTuple):
 
     def shortage(self) -> str:
         return f"a slice takes {self.slice / 2**30:.1f} GiB, and only {self.free / 2**30:.1f} GiB are free"
+
+
+def is_audit_due(replays: int, has_hooks: bool, ends_epoch: bool) -> bool:
+    """Hooks at an epoch's end may change the model, after which its graphs could no longer be audited."""
+    return is_audited(replays) or (has_hooks and ends_epoch)
 
 
 def all_fit(held: int, memory: Memory) -> bool:

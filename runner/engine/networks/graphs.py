@@ -17,7 +17,7 @@ from runner.contracts import Config
 from runner.engine.device.capture import Capture, Uncapturable
 from runner.engine.device.determinism import is_repeatable
 from runner.engine.device.digests import first_difference
-from runner.engine.device.randomness import drawn_on_the_host, own_randomness, seed_all
+from runner.engine.device.randomness import drawn_on_the_host, own_randomness
 from runner.engine.device.transfer import clones
 from runner.engine.graphs import cuda, policy
 from runner.engine.graphs.static import Layout, StaticTensors, graph_mark, layout_of
@@ -31,7 +31,6 @@ from runner.errors import Restart
 from runner.internals.cuda import on_freeing_cublas_workspaces
 from runner.internals.torch import entry_point, has_global_hooks, version
 from runner.runtime.process import Process
-from runner.schedule import is_audited
 from runner.seeds import derive
 
 
@@ -142,7 +141,6 @@ class CallGraphs:
             with Capture([]).active():
                 self._eagerly(index)
 
-        seed_all(0, self._call.device)  # After a seeding, cuDNN's dropout waits for the GPU.
         stream.dry_run(compute, watches_copies)
         if source := drawn_on_the_host(0, self._call.device):
             raise Uncapturable(f"the step draws from {source}")
@@ -216,10 +214,8 @@ class NetworkExecutor(Executor):
             if call.held and call.device == self._device and (graphs := self._find(call)):
                 graphs.inputs.load(call.call.inputs)
                 graphs.replays += 1
-                # Hooks at an epoch's end may change the model, after which its graphs could no longer be audited.
-                is_due = is_audited(graphs.replays) or (self._has_hooks and call.work.ends_epoch)
                 graphs.is_audited = False
-                if is_due:
+                if policy.is_audit_due(graphs.replays, self._has_hooks, call.work.ends_epoch):
                     self._audit(graphs)
                 call.graphs, graphs.user, self._has_replayed = graphs, weakref.ref(call), True
         except Uncapturable as obstacle:
@@ -237,7 +233,7 @@ class NetworkExecutor(Executor):
 
     def _find(self, call: GraphedCall) -> CallGraphs | None:
         if not is_repeatable(self._device):
-            raise Uncapturable("a kernel that is not deterministic cannot be audited")
+            raise Uncapturable(cuda.NOT_DETERMINISTIC)
         if has_global_hooks():
             raise Uncapturable("a hook is registered for all modules")
         if call.work.number != self._step:
@@ -271,9 +267,9 @@ class NetworkExecutor(Executor):
         streams = {index: self._streams[number % count] for number, index in enumerate(held)}
         with cuda.trying(self._device):
             graphs = CallGraphs(call)
-            graphs.dry_run(held[0], streams[held[0]], watches_copies=True)
-            memory = cuda.measure_memory(self._device, partial(graphs.dry_run, held[0], streams[held[0]]))
-            memory = memory.share(self._process.shared("gpu_sharers", "waiting for the others to load"))
+            first_slice = partial(graphs.dry_run, held[0], streams[held[0]])
+            first_slice(watches_copies=True)
+            memory = cuda.measure_memory(self._process, self._device, first_slice)
             if self._settings["graphs"] is not True and not policy.all_fit(len(held), memory):
                 raise Uncapturable(memory.shortage())
             for index in held[1:]:  # cuBLAS makes a workspace for each stream.
@@ -301,9 +297,8 @@ class NetworkExecutor(Executor):
     def _drop_if_stale(self) -> None:
         """All go together, with their streams, once no backward pass can need any."""
         if any(one.is_stale for one in self._graphs.values()) and not any(one.user() for one in self._graphs.values()):
-            cuda.release_memory(self._device)  # No replay may be under way when its memory is freed.
-            self._graphs, self._streams = {}, []
-            cuda.release_memory(self._device)
+            with cuda.dropping_graphs(self._device):
+                self._graphs, self._streams = {}, []
 
     def _run_eagerly(self, name: str, reason: str) -> None:
         if name in self._eager:

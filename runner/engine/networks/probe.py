@@ -29,6 +29,7 @@ from runner.errors import first_line
 from runner.internals.torch import Dropout, NormBase, custom_function, has_global_hooks, has_hooks, own_buffers, version
 
 TRUSTED = ("torch.", "transformers.", "peft.", "runner.")
+TORCH_DISPATCHERS = ("torch.overrides", "torch._tensor", "torch.functional", "torch._jit_internal")
 # The last ones give results whose shapes depend on the values.
 HOST_READS = {
     *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "item", "tolist", "numpy"),
@@ -40,6 +41,7 @@ DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "
 NOISE = {"rand", "rand_like", "randn", "randn_like", "normal_", "uniform_", "bernoulli_"}
 # On a GPU, an index beyond a slice's rows ends the process.
 INDEXING = ("__getitem__", "__setitem__", "index_", "gather", "scatter", "take", "embedding")
+SHARED_NOISE = "draws random numbers that are not each row's own"
 HOOKS, NAN = "has hooks", "returns NaN"
 # Joined outputs do not lead to each other, which a hook on a gradient and autograd.grad in the step would rely on.
 CHAINED = "returns a tensor together with one that is computed from it"
@@ -160,7 +162,7 @@ class Probe:
         if changed:
             raise Unsliceable(f"changes {changed[0]}")
         if generators != digest(generator_states()):
-            raise Unsliceable("draws random numbers that are not each row's own")
+            raise Unsliceable(SHARED_NOISE)
         self._is_chained |= _check_graph(outputs, {*inputs, *aliases})
         self._draws |= bool(spy.draws)
         return outline(result, _form), [output.detach() for output in outputs]
@@ -202,7 +204,7 @@ class Spy(WriteSpy):
             raise Unsliceable("scales its gradients by counts over all rows")
         if name in DROPOUTS and "p" in named:
             if named["p"] and not self._has_rows(arguments[0]):
-                raise Unsliceable("draws random numbers that are not each row's own")
+                raise Unsliceable(SHARED_NOISE)
             self.draws += bool(named["p"] and named["training"])
             return arguments[0]
         if name == "scaled_dot_product_attention" and named.get("dropout_p"):
@@ -239,7 +241,7 @@ class Spy(WriteSpy):
         with own_randomness():
             noise = draw()
         if noise.shape[:1] != (self._rows,) or noise.requires_grad:
-            raise Unsliceable("draws random numbers that are not each row's own")
+            raise Unsliceable(SHARED_NOISE)
         self.draws += 1
         return noise.copy_(_uniform((self._total, *noise.shape[1:]), self.draws)[self._part.start : self._part.stop])
 
@@ -260,12 +262,7 @@ def _storages(state: Snapshot, rows: int) -> set[int | None]:
 
 def _is_called_by_a_library() -> bool:
     frame: Any = sys._getframe(2)  # noqa: SLF001
-    while frame.f_globals.get("__name__") in (
-        "torch.overrides",
-        "torch._tensor",
-        "torch.functional",
-        "torch._jit_internal",
-    ):
+    while frame.f_globals.get("__name__") in TORCH_DISPATCHERS:
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).startswith(TRUSTED)
 

@@ -178,9 +178,8 @@ class SlicedCall:
         """Those of the inputs, and then those of the weights."""
         slices, sums = self._replicas.repeatable(lambda: self._exchange_gradients(gradients))
         found: list[Tensor | None] = []
-        for parts, tensor, has_rows in zip(
-            zip(*slices, strict=True), self.call.inputs, self.call.has_rows, strict=True
-        ):
+        by_input = zip(*slices, strict=True)
+        for parts, tensor, has_rows in zip(by_input, self.call.inputs, self.call.has_rows, strict=True):
             if all(part is None for part in parts):
                 found.append(None)
                 continue
@@ -220,24 +219,16 @@ class SlicedCall:
         inputs, weights = ([one.view_as(one) for one in tensors] for tensors in (call.inputs, call.weights))
         with self.as_called():
             for index, rows in enumerate(self.slices):
-                with self._inside(
-                    [*call.weight_swaps(weights), *self.statistics.swaps(self.statistics.packed())], index
-                ):
+                swaps = [*call.weight_swaps(weights), *self.statistics.swaps(self.statistics.packed())]
+                with self._inside(swaps, index):
                     slices.append(call.run(call.arguments_with(call.cut(rows, inputs)))[1])
         outputs = map(torch.cat, zip(*slices, strict=True), self._dimensions)
         pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None and pair[0].requires_grad]
         leaves = [*inputs, *weights]
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        roots, given = [output for output, _ in pairs], [gradient for _, gradient in pairs]
         with _active([]):
-            found = iter(
-                torch.autograd.grad(
-                    [output for output, _ in pairs],
-                    wanted,
-                    [given for _, given in pairs],
-                    create_graph=True,
-                    allow_unused=True,
-                )
-            )
+            found = iter(torch.autograd.grad(roots, wanted, given, create_graph=True, allow_unused=True))
         return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
     @contextmanager

@@ -118,7 +118,9 @@ def replace_tensors(value: Any, of_tensor: Callable[[Tensor], Tensor]) -> Any:
     return _replaced(value, of_tensor, {})
 
 
-def outline(value: Any, of_leaf: Callable[[Any], Any], depth: int = 8, width: float = math.inf) -> Any:
+def outline(
+    value: Any, of_leaf: Callable[[Any], Any] = lambda leaf: leaf, depth: int = 8, width: float = math.inf
+) -> Any:
     """What `replace_tensors` walks through, as nested lists that can be compared. Longer ones than `width` are left."""
     if not depth or isinstance(value, Tensor) or not (isinstance(value, tuple) or _is_holder(value)):
         return of_leaf(value) if depth else None

@@ -14,6 +14,7 @@ from runner.engine.device.randomness import own_randomness, seed_all
 from runner.engine.device.transfer import move_all, to_device
 from runner.engine.lightning import whole_batch
 from runner.engine.lightning.hooks import TRANSFER_HOOKS, overrides, takes
+from runner.engine.state.calls import outline
 from runner.engine.step.slice_runner import Contribution
 from runner.engine.step.train_step import train_step
 from runner.engine.trainer.recorder import mean_loss
@@ -85,10 +86,10 @@ class SlicedStepWithHooks(SlicedStep):
         super().before_batch(work, position)
         self._loss, self.strategy.recorder.batch_rows = None, work.rows
         self._batch = batch = self._whole(work) if self._gives_batch else work
-        before = digest(batch) if self._may_change_batch else None
+        before = digest(outline(batch)) if self._may_change_batch else None
         lightning.begin_logging(self.trainer, batch)
         goes_on = lightning.call_hook(self.trainer, "on_train_batch_start", batch, position.batch_idx) != -1
-        if before and digest(batch) != before:
+        if before and digest(outline(batch)) != before:
             self._train_on(batch, work)
         return goes_on
 

@@ -159,3 +159,32 @@ def labelled(as_objects=False, mapped=True):
 class TakesObjects(Module):
     def training_step(self, batch):
         return super().training_step([batch.inputs, batch.targets])
+
+
+class Records(Rows):
+    """Each row is a dataclass. With the fault "clock", its inputs differ at every read."""
+
+    def __getitem__(self, row):
+        inputs, target = self.rows[row]
+        return Batch(inputs + (time.time() % 1 if self.fault == "clock" else 0), target)
+
+    @staticmethod
+    def collate_fn(rows):
+        return Batch(torch.stack([row.inputs for row in rows]), torch.stack([row.targets for row in rows]))
+
+
+def records(fault=None):
+    return {"train": Records(fault)}
+
+
+class NegatesRecords(Module):
+    def __init__(self, in_hook):
+        super().__init__()
+        self.in_hook = in_hook
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.in_hook:
+            batch.inputs = -batch.inputs
+
+    def training_step(self, batch):
+        return super().training_step((batch.inputs if self.in_hook else -batch.inputs, batch.targets))

@@ -122,3 +122,17 @@ def test_a_loader_worker_that_fails_is_named(train, fault, cause):
     run = train(*experiment, "trainer.loader_workers=2", "trainer.timeout=4", "trainer.max_restarts=0", code=1)
     assert cause in run.stderr
     assert "updating the weights" not in run.stderr
+
+
+def test_a_hooks_change_to_a_dataclass_batch_reaches_the_slices(train):
+    settings = [own("data", pitfalls.records), *IN_ORDER, "batch.slicing=step", "trainer.max_steps=2"]
+    in_hook, in_step = (train(own("model", pitfalls.NegatesRecords, in_hook=flag), *settings) for flag in (True, False))
+    assert in_hook.fingerprint == in_step.fingerprint
+
+
+@pytest.mark.parametrize("fault", [None, "clock"])
+def test_the_audit_looks_inside_dataclass_rows(train, fault):
+    model, data = own("model", pitfalls.NegatesRecords, in_hook=False), own("data", pitfalls.records, fault=fault)
+    run = train(model, data, *IN_ORDER, "batch.slicing=networks", "trainer.max_steps=2")
+    assert run.summary["exact"] == (fault is None)
+    assert fault is None or "training data" in run.summary["inexact_because"][0]
