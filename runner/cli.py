@@ -42,15 +42,15 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def script() -> int:
-    """The `lockstep` command. As under `python -m`, the user's modules in the working folder come before all others."""
-    # Training processes import runner anew, and must not find another than this one.
+    """The `lockstep` command. As with `python -m`, modules in the working folder are found first."""
+    # Training processes import `runner` again, and must not find a different package of that name.
     if not sys.flags.safe_path and not any(map(os.path.exists, ("runner.py", "runner/__init__.py"))):
         sys.path[0] = os.getcwd()
     return main(sys.argv[1:])
 
 
 def experiment_parser(command: str, description: str | None, folder: str | None = None) -> ArgumentParser:
-    """The arguments of a command that takes an experiment."""
+    """An argument parser for a command that takes overrides. `folder` describes a run folder that comes first."""
     parser = ArgumentParser(f"python -m runner {command}", description=description)
     if folder:
         parser.add_argument("folder", help=folder)

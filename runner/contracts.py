@@ -1,4 +1,4 @@
-"""What the engine asks of each kind of plugin.
+"""The interfaces that plugins implement, and the data that the engine passes to them.
 
 Scaling rules, sharding policies, strategies and loggers are built while the config is checked, so their modules must
 not import torch.
@@ -46,15 +46,20 @@ class Recipe:
 
 
 class Scaling(Protocol):
-    """It may also have `for_length(steps)`, which returns those of its settings that follow the run's length."""
+    """A rule that adapts the batch and the learning rate to the number of replicas.
+
+    It may also define `for_length(steps)`, which returns those of its settings that depend on the run's length.
+    """
 
     def apply(self, base: Recipe) -> Recipe: ...
 
 
 class Plan(Protocol):
+    """Which rows each slice (microbatch) of each training batch holds."""
+
     @property
     def name(self) -> str:
-        """Equal for two plans that deal the same rows in the same way."""
+        """Identifies the plan: two plans with the same name distribute the same rows in the same way."""
 
     @property
     def steps_per_epoch(self) -> int: ...
@@ -81,22 +86,25 @@ class Schedule(Protocol):
 
 
 class Measure(NamedTuple):
-    """A slice's summed loss, the weight that turns it into a mean, and other values to log, each a mean over rows."""
+    """What a task computes for one slice: the summed loss, and the weight to divide it by for a mean.
+
+    `logged` holds further values to log, each a mean over the slice's rows.
+    """
 
     loss: Tensor
     weight: Tensor | float
     logged: Mapping[str, Any] = MappingProxyType({})
     extra: Mapping[str, Any] = MappingProxyType({})
-    """Tensors and plain data that travel with the slice's report."""
+    """Tensors and plain data that are sent to the other processes with the slice's report."""
     tokens: Tensor | float = 0
-    """Those that the loss counts, for `tokens_per_second`."""
+    """The number of tokens that the loss covers, for `tokens_per_second`."""
 
     def detached(self) -> Measure:
         return self._replace(loss=self.loss.detach())
 
 
 class Task(Protocol):
-    """Turns a model's output into a loss and into metrics. Its class is given `data` if it names that argument."""
+    """Turns a model's output into a loss and metrics. The constructor is passed `data` if it has that parameter."""
 
     num_outputs: int
     summed: bool
@@ -108,14 +116,14 @@ class Task(Protocol):
         """The metrics for outputs with `width` columns: the same objects at every call."""
 
     def predict(self, output: Any, target: Any) -> Mapping[str, Sequence[Any]]:
-        """Columns of plain values, with one entry for each row."""
+        """The predictions as columns of plain values, with one entry for each row."""
 
     def update_metrics(self, output: Any, target: Any) -> int | None:
-        """Reset the metrics, update them with one slice and return the width; or None if no row counts."""
+        """Reset the metrics and update them with one slice. Returns the output's width, or None if no row counts."""
 
 
 class Export(NamedTuple):
-    """What a model's optional `save_for_export` is given. That fills `folder`, and returns what it wrote, in words."""
+    """The argument of a model's optional `save_for_export`, which fills `folder` and returns a description of it."""
 
     folder: Path
     merge: bool
@@ -124,7 +132,7 @@ class Export(NamedTuple):
     encoding: Config
     """The content of the run's encoding.json."""
     task: str | None = None
-    """The run's choice, such as regression."""
+    """The task that the run chose, such as regression."""
     units: dict[str, float] | None = None
     """The `mean` and `scale` of a standardised target. A model that has folded them into its weights clears this."""
 
@@ -143,11 +151,11 @@ class Strategy(ABC):
     """Decides which processes a run has, and what each of them does."""
 
     lets_slices_meet: ClassVar[bool] = False
-    """Whether its `SlicedStrategy` serves batch.slicing=networks, for which every replica must run a Trainer."""
+    """Whether the strategy supports batch.slicing=networks, which needs a Trainer in every replica."""
     shards_model: ClassVar[bool] = False
-    """Whether each of several replicas keeps a part of the model. It then gets the model on the host, to move it."""
+    """Whether each replica keeps only a part of the model. If so, the strategy gets the model on the CPU."""
     min_replicas: int | None = None
-    """If set, a run goes on while it has this many. In `run`, `assignment.members` lists those that train."""
+    """If set, the run continues while this many replicas are left. `assignment.members` lists those that train."""
 
     @property
     def shares_batches(self) -> bool:
@@ -163,41 +171,41 @@ class Strategy(ABC):
         return [Member("replica", rank) for rank in range(replicas)]
 
     def is_expendable(self, member: Member) -> bool:
-        """Whether the run can start and go on without this process, as long as it has one of its kind."""
+        """Whether the run can start and continue without this process, provided another has the same role."""
         return False
 
     def regroups(self, experiment: Any) -> bool:
-        """Whether the survivors of a loss go on by themselves. Otherwise they are restarted from the checkpoint."""
+        """Whether the surviving processes continue when one is lost. Otherwise all restart from the checkpoint."""
         return False
 
     def inexact_because(self, recipe: Recipe) -> list[str]:
-        """Why this strategy does not give the bits of a single device."""
+        """The reasons, if any, why this strategy's weights differ from those of a single device."""
         return []
 
     def check(self, recipe: Recipe, parity: str) -> None:  # noqa: B027
         """Raise `InputError` for settings that this strategy cannot run."""
 
     def examine(self, experiment: Any) -> None:  # noqa: B027
-        """For the doctor: check and time this process's links. The leader returns once all processes have."""
+        """For `doctor`: check and time this process's connections. The leader returns once all processes are done."""
 
     @abstractmethod
     def run(self, experiment: Any) -> None:
-        """Do the work of `experiment.process.member`, in that process. It is given a `runner.engine.Experiment`.
+        """Do the work of the process `experiment.process.member`. The argument is a `runner.engine.Experiment`.
 
-        A process that trains calls `runner.engine.fit` with a `SlicedStrategy`, whose docstring lists its duties.
+        A process that trains calls `runner.engine.fit` with a `SlicedStrategy`, whose docstring says what to implement.
         """
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A job on a cluster, as one of its tasks sees it. The first task supervises the run."""
+    """A cluster job as one of its tasks sees it. A task is one copy of the command; the first supervises the run."""
 
     name: str
     tasks: list[str]
-    """What messages call each task."""
+    """The name of each task, for messages."""
     index: int
     replicas: list[int]
-    """How many each task starts. A strategy's other processes go to the first tasks, one each."""
+    """How many replicas each task starts. A strategy's other processes go to the first tasks, one each."""
     counts: dict[str, int]
     """The settings that the cluster decides, such as trainer.nodes."""
     host: str
@@ -205,29 +213,32 @@ class Placement:
     """The first task listens on the first of these that is free."""
     bind: str
     token: str
-    """Tells this job's tasks from another's."""
+    """Distinguishes this job's tasks from those of another job."""
     first_device: int = 0
     """The number, on this host, of the GPU of this task's first replica."""
     replicas_on_host: int = 1
     job_id: str | None = None
     """Stays the same when the cluster restarts the job. It names the run folder, so that the restart finds it."""
     restarted: bool | None = False
-    """None where the cluster does not say, but gives no other job this id. Under False, a finished run is done anew."""
+    """Whether the cluster has restarted this job. If False, a finished run with the same id is trained again.
+
+    None means that the cluster does not say, but never gives this id to another job.
+    """
     commands: list[list[str]] | None = None
-    """Where nothing has started the tasks yet: for each, a command that runs `python -m runner.launch.remote`."""
+    """For a cluster that does not start the tasks itself: each one's command, which runs `runner.launch.remote`."""
     began: float = 0.0
-    """Where an earlier job may have had this id: a run that finished before this time, in Unix seconds, was its."""
+    """The job's start in Unix seconds, if ids can be reused. A run that finished earlier belongs to another job."""
     requeue: list[str] | None = None
-    """A command that has the cluster start the job again, for a run that has saved before its time limit."""
+    """A command that asks the cluster to restart the job, once the run has saved ahead of its time limit."""
     start_timeout: float | None = None
-    """The seconds to wait for a task that has yet to start, if not trainer.timeout."""
+    """How many seconds to wait for a task to start. The default is trainer.timeout."""
     advice: str = ""
-    """For a task that does not reach the first: a cause that is particular to this cluster, and its remedy."""
+    """Shown when a task cannot reach the first one: a likely cause on this kind of cluster, and its remedy."""
 
 
 class Cluster(Protocol):
     def join(self, wanted: Mapping[str, int]) -> Placement | None:
-        """This process's place, or None for a local run. `wanted` holds the counts that the user has set."""
+        """This process's placement, or None for a local run. `wanted` holds the counts that the user has set."""
 
 
 @dataclass(frozen=True)
@@ -250,42 +261,46 @@ class ClientInfo(NamedTuple):
     """How the user's calls of `self.logger` reach a logger. It is sent to every training process."""
 
     target: str
-    """The dotted name of a class, which is given a `LoggerLink`. A call of `self.logger.experiment.add_image`, or of
-    `self.logger.log_image`, becomes one of what it has under those names. What that returns is not passed on."""
+    """The dotted name of a class whose constructor takes a `LoggerLink`.
+
+    A call such as `self.logger.log_image` or `self.logger.experiment.add_image` is forwarded to its method of that
+    name, and the return value is dropped.
+    """
     lightning_class: str | None = None
-    """The name of Lightning's logger for which `self.logger` passes in `isinstance`."""
+    """The name of the Lightning logger class that `isinstance(self.logger, ...)` should accept."""
     attributes: Mapping[str, Any] | None = None
     """Plain data that can be read from `self.logger.experiment`."""
 
 
 class LoggerLink(Protocol):
-    """What a logger's client has of its training process."""
+    """A logger client's access to the training process in which it runs."""
 
     folder: Path | None
-    """The run folder, in the leader alone."""
+    """The run folder in the leader, and None in other processes."""
 
     @property
     def step(self) -> int: ...
 
     def send(self, message: Any) -> None:
-        """Have the logger's `receive` called with this, which JSON must be able to hold."""
+        """Pass a JSON-serialisable message to the logger's `receive`."""
 
 
 class Logger(Protocol):
-    """Copies a run's records to a tracking tool. It is called off the step's path, and its faults stop no run.
+    """Copies a run's records to a tracking tool. It runs in the background, and its errors never stop a run.
 
-    It may also have `publish_table(run, header, rows)`, which adds a sweep's table to a run that has been closed. That
-    is called on a new instance, and returns a line for the user or None.
+    These methods are optional:
 
-    It may have `for_another_host()` too, which returns settings to add to its own where cluster=ssh has it run on
-    another host. They stand for what the user has set up on this one. Likewise `for_a_rerun(folder)` returns those that
-    a rerun takes over from the run in that folder.
+    `publish_table(run, header, rows)` adds a sweep's table to a run that has been closed. It is called on a new
+    instance, and returns a line for the user or None.
 
-    It may have `log_samples(step, samples)`, which under logger.log_samples=true takes what a language model wrote at a
-    validation: for each sample, its `prompt`, `generated` and `expected` text.
+    `for_another_host()` returns settings to add when cluster=ssh runs the logger on another host, in place of what the
+    user has configured on this one. `for_a_rerun(folder)` returns those that a rerun inherits from that run.
 
-    To take calls from the user's code, it has `client(run)`, which returns a `ClientInfo` and may be called before
-    `open`, and `receive(message, step)`, which gets what that client sends.
+    `log_samples(step, samples)` is called under logger.log_samples=true with the text that a language model generated
+    during validation. Each sample has a `prompt`, and its `generated` and `expected` text.
+
+    `client(run)` and `receive(message, step)` let the user's code call the logger. The first returns a `ClientInfo` and
+    may be called before `open`. The second gets what that client sends.
     """
 
     def open(self, run: RunInfo) -> None: ...

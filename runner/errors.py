@@ -10,11 +10,11 @@ class InputError(Exception):
 
 
 class RunError(Exception):
-    """A run that cannot go on, for a reason that the message explains in full. Exit status 1."""
+    """A run cannot continue, for a reason that the message explains in full. Exit status 1."""
 
 
 class Restart(RunError):
-    """The run can go on from its last checkpoint, in new processes that have these `trainer` settings."""
+    """The run can continue from its last checkpoint, in new processes with these `trainer` settings."""
 
     def __init__(self, message: str, settings: Mapping[str, object]) -> None:
         super().__init__(message)
@@ -31,14 +31,14 @@ def is_full_disk(error: BaseException | None) -> bool:
 
 
 def error_for(code: int, message: str) -> InputError | RunError:
-    """The error that stands for a run's exit status."""
+    """The exception that corresponds to a run's exit status."""
     return InputError(message) if code == 2 else RunError(message)
 
 
 def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the valid word nearest to `word`, or all of them when none is near.
+    """A sentence that suggests the valid word nearest to `word`, or lists all of them if none is near.
 
-    `prefix` is shown before each word but not compared, since a shared start makes any two keys look alike.
+    `prefix` is shown before each word but not compared, since a common prefix makes any two keys look alike.
     """
     valid = sorted(valid)
     if nearest := get_close_matches(word, valid, n=1):

@@ -1,7 +1,8 @@
-"""Which paths are ours to create, replace or delete, and writing them so that a crash leaves no part of a file.
+"""All writing and deleting of files, so that no file of the user's is lost and a crash leaves no half-written one.
 
-A path is ours in one of two ways. It has a name in `RUN_FILES` or `SWEEP_FILES`, and its folder was claimed while it
-held no such name. Or the user has named it as an output, and it holds nothing of theirs.
+Lockstep may change a path ("it is ours") in two cases. Either its name is in `RUN_FILES` or `SWEEP_FILES`, and its
+folder held no such name when the run or sweep claimed it. Or the user has named it as an output, and it holds nothing
+of theirs.
 """
 
 import errno
@@ -22,7 +23,7 @@ STEP = "[0-9]" * 9
 SHARD_FOLDERS = f"shards-{STEP}-{'[0-9a-f]' * 8}"
 STAGING = f".copy{PARTIAL}"
 
-# Globs. Loggers that make files of a new name each time need no entry.
+# These are globs. A logger that gives each of its files a new name needs no entry.
 RUN_FILES = (
     *("config.yaml", "summary.json", "metrics.jsonl", "processes.json", "encoding.json", "samples.jsonl"),
     *("weights.pt", f"weights-{STEP}.pt", "code.diff", f"code-{'[0-9a-f]' * 12}.diff", "profile.txt", "profile.json"),
@@ -40,17 +41,17 @@ SWEEP_FILES = ("multirun.yaml", "sweep.csv", "means.csv", "optimization_results.
 
 
 def conflicting_paths(folder: Path, names: Iterable[str]) -> list[Path]:
-    """What keeps a run or a sweep that writes these `names` from claiming `folder`."""
+    """The existing paths that keep a run or a sweep, which would write these `names`, from claiming `folder`."""
     return [path for name in names for glob in (name, name + PARTIAL) for path in sorted(folder.glob(glob))]
 
 
 def is_ours(path: Path) -> bool:
-    """Of a path in a claimed folder."""
+    """Whether a path in a claimed folder has a name that Lockstep writes."""
     return any(path.match(name) or path.match(name + PARTIAL) for name in (*RUN_FILES, *SWEEP_FILES))
 
 
 def ours(path: Path) -> Path:
-    """`path`, for writing in a claimed folder. Any other name than those that were claimed may be the user's."""
+    """Return `path` if Lockstep may write it. Any other name in a claimed folder may be a file of the user's."""
     if not is_ours(path):
         raise PermissionError(errno.EPERM, f"{path.name} is not a name that Lockstep has claimed", str(path))
     return path
@@ -63,9 +64,9 @@ def may_copy_over(path: Path, began: float) -> bool:
 
 @contextmanager
 def claimed_output(path: Path, kind: str, force: bool) -> Iterator[None]:
-    """Within the block, a file that the user has named for this `kind` of output is ours. Or raises FileExistsError.
+    """Claim a file that the user has named for this `kind` of output, or raise FileExistsError.
 
-    An earlier output is known by its digest, so one that the user has edited since is theirs.
+    An earlier output may be replaced. It is recognised by its hash, so one that the user has since edited is protected.
     """
 
     def receipt(written: Path) -> Path:
@@ -91,19 +92,19 @@ def cache_folder(name: str) -> Path:
 
 
 def trim_cache(name: str, pattern: str, count: int) -> None:
-    """Keep that many of a cache's files, the newest."""
+    """Delete all but the newest `count` of a cache's files."""
     discard(sorted(cache_folder(name).glob(pattern), key=lambda path: path.stat().st_mtime)[:-count])
 
 
 def make_folder(folder: Path) -> list[Path]:
-    """Returns the folders that this made, the outermost first."""
+    """Create a folder with its parents. Returns those that were new, outermost first."""
     new = [path for path in (*reversed(folder.parents), folder) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     return new
 
 
 def discard(made: Sequence[Path]) -> None:
-    """Delete what the caller has itself just made, the last first. A folder stays if anything else is in it."""
+    """Delete paths that the caller has just created, in reverse order. A folder that is not empty stays."""
     for path in reversed(made):
         with suppress(OSError):
             path.rmdir() if path.is_dir() else path.unlink()
@@ -120,19 +121,19 @@ def rename(source: Path, target: Path) -> None:
 
 
 def move(folder: Path, target: Path) -> None:
-    """Of a folder in our cache, to a new name there."""
+    """Rename a folder within Lockstep's cache."""
     make_folder(target.parent)
     folder.rename(target)
 
 
 def keep_copy(source: Path, target: Path) -> None:
-    """No file is changed in place, so a hard link will do where the file system has them."""
+    """Copy a file to one of a run's names. No file is changed in place, so a hard link serves as a copy."""
     remove([ours(target)])
     link(source, target)
 
 
 def link(source: Path, target: Path) -> None:
-    """`target` is new, in a folder of ours."""
+    """Hard-link `source` to the new path `target`, or copy it if the file system has no hard links."""
     make_folder(target.parent)
     try:
         target.hardlink_to(source.resolve())
@@ -154,7 +155,7 @@ def append(path: Path, text: str) -> None:
 
 @contextmanager
 def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block ends well. With `sync` it outlasts a power cut too."""
+    """Write a file atomically: it replaces `path` only if the block succeeds. With `sync` it survives a power cut."""
     make_folder(path.parent)
     partial = _partial(path)
     try:
@@ -189,12 +190,12 @@ def write_text(path: Path, text: str, sync: bool = True) -> None:
 
 
 def to_bytes(text: str) -> bytes:
-    """UTF-8. A file's name in the text may hold bytes that are none, and these are escaped."""
+    """Encode as UTF-8, escaping any undecodable bytes that a file name has brought into the text."""
     return text.encode(errors="backslashreplace")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
+    """Serialise as strict JSON, in which NaN and infinity become null."""
     return json.dumps(_finite(value), indent=indent) + "\n"
 
 

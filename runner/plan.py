@@ -1,4 +1,4 @@
-"""Which rows each step reads: a pure function of the experiment."""
+"""Plans of which rows each step reads. A plan depends on the experiment alone, never on the layout."""
 
 from bisect import bisect_right, insort
 from collections.abc import Sequence
@@ -14,14 +14,17 @@ from runner.shares import even_ranges as even_ranges
 from runner.shares import even_sizes, slice_count
 
 Rows = NDArray[np.int64]
-# Beyond this, an epoch's order is computed as it is read. Part of every stored run's meaning: it never changes.
+# With more rows than this, an epoch's order is computed lazily. Stored runs depend on the value: never change it.
 MAX_LISTED_ROWS = 2**17
 BLOCK = 2**13
 ROUNDS = 6
 
 
 class LongOrder:
-    """One order of `rows` for each seed, interleaved. A slice of it is an array of row numbers."""
+    """An epoch's order of very many rows, of which any range can be computed without listing the rest.
+
+    It interleaves one order for each seed. Indexing it with a `slice` gives an array of row numbers.
+    """
 
     def __init__(self, rows: int, seeds: Sequence[int], shuffle: bool) -> None:
         self.rows, self.seeds, self.shuffle = rows, seeds, shuffle
@@ -40,7 +43,7 @@ class LongOrder:
 
 
 def _scatter(places: NDArray[np.uint64], length: int, seed: int) -> NDArray[np.uint64]:
-    """A Feistel network permutes the numbers below a power of 4. One that lands beyond `length` goes through again."""
+    """Permute with a Feistel network over a power of 4, applied again to any result beyond `length`."""
     half = np.uint64(((length - 1).bit_length() + 1) // 2)
     keys = [np.uint64(derive(seed, turn)) for turn in range(ROUNDS)]
     rows, pending = places.copy(), np.arange(len(places))
@@ -62,7 +65,7 @@ def permutation(length: int, seed: int, *place: int) -> Rows:
 
 
 class RowPlan:
-    """Reads `orders` independent orders of all rows side by side, and cuts each batch evenly."""
+    """Reads `orders` independent orders of all rows side by side, and splits each batch evenly into slices."""
 
     def __init__(self, rows: int, recipe: Recipe, seed: int, shuffle: bool, orders: int = 1) -> None:
         self.rows, self.recipe, self.seed, self.shuffle, self.orders = rows, recipe, seed, shuffle, orders
@@ -83,7 +86,7 @@ class RowPlan:
         start = index * self.recipe.size
         rows = self._order(epoch)[start : start + self.recipe.size]
         if self.orders > 1:
-            # Each order's rows stand together, as in a replica's own batch.
+            # Group the rows by their order, as if each order were one replica's batch.
             rows = np.concatenate([rows[(order - start) % self.orders :: self.orders] for order in range(self.orders)])
         count = slice_count(len(rows), self.recipe.size, self.recipe.slices)
         return [rows[part.start : part.stop] for part in even_ranges(len(rows), count)]
@@ -100,11 +103,11 @@ class RowPlan:
 
 
 class FilePlan:
-    """Deals whole files to one stream per slice, for good. Rows are numbered through the files in their order.
+    """Assigns whole files to streams, one stream for each slice, for the whole run. Rows are numbered across files.
 
-    Each epoch shuffles a stream's files, and the rows within each block of `block_rows`. So a file is read from its
-    start to its end, and nothing here grows with the number of rows. With `cuts_files`, each stream is a stretch of
-    the rows instead, so that only an epoch's last batch is short.
+    Each epoch shuffles a stream's files, and the rows within each block of `block_rows`. So a file is read
+    sequentially, and memory does not grow with the number of rows. With `cuts_files`, each stream is a contiguous range
+    of rows instead, so that only an epoch's last batch is short.
     """
 
     def __init__(
@@ -141,7 +144,10 @@ class FilePlan:
         return [self._read(epoch, stream, index * size, (index + 1) * size) for stream, size in enumerate(self._sizes)]
 
     def _cut(self, recipe: Recipe) -> list[int]:
-        """Where each stream ends, if all run out at the last step. From here on, the files' parts count as files."""
+        """Split the files so that all streams run out at the last step, and return where each stream ends.
+
+        From here on, each part of a file is treated as a file.
+        """
         bounds = np.cumsum([0, *self._rows])
         steps, rest = divmod(int(bounds[-1]), recipe.size)
         ends = np.cumsum(np.array(self._sizes) * steps + even_sizes(rest, recipe.slices))
@@ -190,7 +196,7 @@ class OneBatch:
 
 
 def last_batch(plan: Plan) -> int:
-    """The rows of an epoch's last batch. Shuffling thousands of orders only to count them would take minutes."""
+    """The number of rows in an epoch's last batch. It avoids shuffling, which may take minutes for many orders."""
     if type(plan) is RowPlan:
         return plan.rows_per_epoch % plan.recipe.size or plan.recipe.size
     return sum(map(len, plan.slices(plan.steps_per_epoch - 1)))

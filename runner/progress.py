@@ -1,11 +1,11 @@
-"""What a plugin can tell the user and the watchdog while it works. Outside a run, these do nothing."""
+"""Progress reports and warnings for plugins. Outside a run, these functions do nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 process: Any = None
-"""The `runner.engine.Process` that this is, if it is one."""
+"""The current `runner.engine.Process`, or None outside a run's processes."""
 
 
 def report(label: str, done: int, total: int | None, unit: str = "B") -> None:
@@ -23,7 +23,7 @@ def still_working() -> None:
 
 @contextmanager
 def doing(phase: str) -> Iterator[None]:
-    """What the watchdog says of this process if it gets stuck in the block, or fails there."""
+    """Name the phase that is reported if this process gets stuck in the block, or fails there."""
     before = process and process.phase
     if process:
         process.at(phase)
@@ -33,6 +33,6 @@ def doing(phase: str) -> Iterator[None]:
 
 
 def warn(text: str) -> None:
-    """The same text is shown once, however often and from however many processes it comes."""
+    """Show a warning. The same text appears once, however many calls or processes send it."""
     if process:
         process.note(text)

@@ -1,4 +1,4 @@
-"""When a run checks its own assumptions."""
+"""The schedule of audits, in which a run checks its own assumptions."""
 
 
 def is_audited(count: int) -> bool:

@@ -1,4 +1,4 @@
-"""Seeds that derive from the experiment's seed and a place in the plan, never from a rank."""
+"""Seeds that are derived from the experiment's seed and a position in the plan, never from a rank."""
 
 from enum import IntEnum
 
@@ -6,7 +6,7 @@ _MASK = (1 << 64) - 1
 
 
 class Purpose(IntEnum):
-    """Part of every stored run's meaning: a value here never changes."""
+    """What a derived seed is for. Stored runs depend on these values: never change one."""
 
     ORDER = 1
     FETCH = 2

@@ -1,4 +1,4 @@
-"""Cutting rows into slices, and dealing slices to replicas."""
+"""Splitting rows into slices, and slices among replicas."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -17,10 +17,10 @@ def even_ranges(total: int, parts: int) -> Sequence[range]:
 
 
 def slice_count(rows: int, size: int, slices: int) -> int:
-    """The slices of a batch of `rows`, where a full batch of `size` has `slices`."""
+    """How many slices a batch of `rows` gets, if a full batch of `size` rows gets `slices`."""
     return max(1, slices * rows // size)
 
 
 def busy_share(slices: int, replicas: int) -> float:
-    """The share of a step for which the average replica has a slice to compute."""
+    """The fraction of a step during which the average replica has a slice to compute."""
     return slices / (replicas * -(-slices // replicas))

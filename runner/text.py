@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-# As runner.config.places names it.
+# The path of a URL's local working copy, as runner.config.places builds it.
 WORKING_COPY = re.compile(r"(?P<root>.*/remote-[0-9a-f]{8})/(?P<protocol>[\w+.-]+)@(?P<rest>.*)", re.DOTALL)
 
 
@@ -31,7 +31,7 @@ def url_of(path: str | os.PathLike[str]) -> str | None:
 
 
 def shown_path(path: str | os.PathLike[str], local: bool = False) -> str:
-    """With `local`, for a program that takes no URL."""
+    """A path for messages: its URL, or a relative path if there is a simple one. With `local`, never a URL."""
     relative = os.path.relpath(path)
     return (None if local else url_of(path)) or (os.fspath(path) if relative.startswith("..") else relative)
 

@@ -1,6 +1,6 @@
-"""The one binary tree along which a step's slices are added, whoever computed them.
+"""The fixed binary tree along which a step's slices are summed, so that rounding is the same on every layout.
 
-A span `(start, stop)` is a node when it is an aligned block of 2ⁿ slices, cut off at the step's slice count.
+A span `(start, stop)` is a node if it is an aligned block of 2ⁿ slices, truncated at the step's slice count.
 """
 
 from collections.abc import Callable, Mapping, Sequence

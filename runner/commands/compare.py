@@ -54,7 +54,7 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     options = parser.parse_intermixed_args(arguments)
     for kind, suffixes in SUFFIXES.items():
         if (path := getattr(options, kind)) and path.suffix not in suffixes:
-            raise InputError(f"--{kind} {path} names no known format. End it in one of {', '.join(suffixes)}.")
+            raise InputError(f"--{kind} {path} has an unknown format. Use one of {', '.join(suffixes)}.")
     return options
 
 

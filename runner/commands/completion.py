@@ -1,4 +1,4 @@
-"""Hydra's tab completion, which knows only overrides, taught about commands."""
+"""Tab completion: Hydra's, which knows only overrides, extended with the commands."""
 
 import os
 from collections.abc import Sequence

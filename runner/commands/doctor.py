@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _job(composer: Composer, overrides: Sequence[str], spawner: Spawner) -> Job:
-    """Where the user names no layout, look at all of this host's GPUs, or at two CPU processes."""
+    """The job to check. If the user names no layout, it uses all of this host's GPUs, or two CPU processes."""
 
     def composed(*more: str) -> Job:
         return composer.job(composer.compose([*more, *overrides]), adaptable=True)

@@ -49,7 +49,7 @@ def _evaluate(job: Job, stored: StoredRun, options: Namespace) -> int:
 
     console, summary = Console(), ended.summary
     _warn_of_changes(stored, summary, options.weights, console)
-    # Data that takes a new file whole offers the same rows as both splits.
+    # Data that scores a whole new file returns the same rows as its train and test splits.
     if job.mode.data_arguments.get("new_rows") and summary["data"].get("test") == summary["data"]["train"]:
         _describe_new_rows(str(job.config["data"]["path"]), summary, console)
         if not _has_targets(summary["metrics"]):
@@ -68,8 +68,12 @@ def _evaluate(job: Job, stored: StoredRun, options: Namespace) -> int:
 def _parse(arguments: Sequence[str]) -> Namespace:
     parser = experiment_parser("evaluate", __doc__, folder="the run's folder")
     parser.add_argument("--weights", choices=WEIGHTS_CHOICES, default="final", help="last: the newest checkpoint")
-    parser.add_argument("--split", choices=("train", "val", "test"), help="score this alone; else val and test")
-    add_outputs(parser, predictions="each row's, in order, as .csv, .tsv or .jsonl", json="the metrics and fingerprint")
+    parser.add_argument(
+        "--split", choices=("train", "val", "test"), help="score only this split (default: val and test)"
+    )
+    add_outputs(
+        parser, predictions="each row's prediction, as .csv, .tsv or .jsonl", json="the metrics and fingerprint"
+    )
     return parser.parse_intermixed_args(arguments)
 
 
@@ -91,7 +95,10 @@ def _make_evaluation_job(job: Job, stored: StoredRun, options: Namespace) -> Non
 
 
 def _saved_encoding(stored: StoredRun, config: Config, overrides: Sequence[str], split: str | None) -> Config:
-    """For the data's `_target_`. A new data.path is scored whole, unless --split asks for the run's own split of it."""
+    """Arguments that make the data encode rows as it did in training.
+
+    A new data.path is scored whole, unless --split asks for the run's own split of it.
+    """
     path = stored.path / ENCODING
     if config["data"].get("_target_") != stored.config["data"].get("_target_"):
         return {}
@@ -122,9 +129,9 @@ def _describe_new_rows(path: str, summary: Config, console: Console) -> None:
 
 
 def _warn_of_changes(stored: StoredRun, summary: Config, weights: str, console: Console) -> None:
-    """Scoring changes nothing in the run, so these are no reason to refuse."""
+    """Warn of changes since the run. They are not errors, since scoring leaves the run as it is."""
     if files := changed_files(stored.summary.get("sources", {}), summary["sources"]):
-        console.warn(f"Warning: the code is not that which the run had, in {listed(files)}.")
+        console.warn(f"Warning: the code has changed since the run, in {listed(files)}.")
     if difference := base_difference(stored.summary, summary):
         console.warn(f"Warning: the base model has changed since the run: {difference}.")
     if (changes := edits(stored)) is not None:
@@ -137,10 +144,10 @@ def _warn_of_other_rows(stored: StoredRun, summary: Config, console: Console) ->
     earlier = stored.summary.get("data", {})
     for split, found in summary["data"].items():
         if split != "train" and split in earlier and found != earlier[split]:
-            console.warn(f"Warning: the {split} rows are not those that the run had.")
+            console.warn(f"Warning: the {split} rows are not those that the run used.")
 
 
 def _has_targets(metrics: Config) -> bool:
-    """Rows without targets give no metric, and a loss that is no number."""
+    """Whether the rows had targets. Without any, there are no metrics and the loss is NaN."""
     loss = metrics.get("test/loss")
     return metrics.keys() != {"test/loss", "test/samples"} or (loss is not None and not math.isnan(loss))

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     stored = stored_run(options.folder, options.folder)
     weights = weights_file(stored, options.weights, WEIGHTS_CHOICES, option="--weights ")
     with _staged(options.out) as folder, warnings.catch_warnings():
-        # Only now, so that a wrong argument is refused without waiting for torch.
+        # Imported late, so that a wrong argument is refused without waiting for torch.
         from runner.trained.export import export
 
         warnings.showwarning = lambda message, *_, **__: console.warn(f"Warning: {message}")
@@ -43,11 +43,11 @@ def _parse(arguments: Sequence[str]) -> Namespace:
 
 @contextmanager
 def _staged(out: Path) -> Iterator[Path]:
-    """A folder whose files move into `out` if the block ends well. Otherwise nothing is left behind."""
+    """A temporary folder whose files move into `out` if the block succeeds. Otherwise nothing is left behind."""
     made: list[Path] = []
     try:
         if out.exists() and (not out.is_dir() or conflicting_paths(out, ["*"])):
-            raise InputError(f"{out} already exists, and is no empty folder. Name another, or remove it.")
+            raise InputError(f"{out} already exists, and is not an empty folder. Name another, or remove it.")
         made = make_folder(out)
         with tempfile.TemporaryDirectory(PARTIAL, ".", out.absolute()) as staging:
             yield Path(staging)
@@ -58,11 +58,11 @@ def _staged(out: Path) -> Iterator[Path]:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{out} cannot be written: {cause}. Free disk space, or name another folder.") from error
     finally:
-        discard(made)  # Unless they hold the export.
+        discard(made)  # Folders that hold the export stay.
 
 
 def _apply_default_permissions(folder: Path) -> None:
-    """safetensors lets only their owner read its files, whatever the umask."""
+    """Apply the umask's permissions, since safetensors makes its files readable by their owner only."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         (usual := Path(scratch, "file")).touch()
         for path in folder.glob("*.safetensors"):

@@ -1,4 +1,4 @@
-"""Train a stored run's experiment anew, on any layout, and say whether it gives the same weights."""
+"""Train a stored run's experiment again, on any layout, and say whether it gives the same weights."""
 
 from collections.abc import Sequence
 
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _changes(stored: StoredRun, job: Job, overrides: Sequence[str]) -> Changes:
-    """What the overrides do to the experiment. The config may also have been migrated, which is no change."""
+    """How the overrides change the experiment. Differences that come from migrating the config are left out."""
     keys = [key for key in map(key_of, overrides) if not is_layout(key, job.config)]
     changes = experiment_changes(stored.config, job.config)
     groups, readers = {key.partition(".")[0] for key in keys}, interpolations.in_force(stored, overrides)

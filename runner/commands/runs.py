@@ -56,7 +56,7 @@ def _parse(arguments: Sequence[str]) -> Namespace:
 
 
 def _found(folders: Sequence[str], console: Console) -> list[ListedRun]:
-    """One run that cannot be read does not hide the others."""
+    """The runs in these folders. One that cannot be read is skipped with a warning."""
 
     def unreadable(error: OSError) -> None:
         console.warn(f"Warning: {error.filename} is left out: {error.strerror}.")
@@ -65,7 +65,7 @@ def _found(folders: Sequence[str], console: Console) -> list[ListedRun]:
     for folder in folders or ["."]:
         if not (top := fetched(folder, "runs", [SUMMARY, CONFIG])).is_dir():
             remedy = f"To filter, write --where {folder}." if "=" in folder else "Name one that holds runs."
-            raise InputError(f"{folder} is no folder. {remedy}")
+            raise InputError(f"{folder} is not a folder. {remedy}")
         for path in runs_below(top, unreadable):
             paths.setdefault(os.path.realpath(path), path)
     runs = []

@@ -46,14 +46,14 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
                 hydra_context=HydraContext(composer.loader, callbacks),
                 task_function=SubmittedJob(composer.config_dirs, name),
             )
-            owner = getattr(sweeper, "sweeper", sweeper)  # Optuna's sweeper is a shell around another.
+            owner = getattr(sweeper, "sweeper", sweeper)  # Optuna's sweeper wraps another one.
             if not isinstance(owner.launcher, SweepLauncher):
                 owner.launcher = _submitter(config, owner.launcher, sweep)
             if config.hydra.sweeper["_target_"].endswith(".BasicSweeper"):
                 grid.check_size(sweep.axes)
                 jobs = grid.jobs(sweep.axes)
                 sweeper.split_arguments = lambda _, most: list(sweeper.split_overrides_to_chunks(jobs, most))
-            # It would compose every job, in silence, before the first starts. Our launchers check them.
+            # Hydra would silently compose every job before the first starts. Our launchers check them instead.
             owner.validate_batch_is_legal = lambda batch: None
             _sweep(sweeper, config, sweep)
         callbacks.on_multirun_end(config=config, config_name=name)
@@ -65,7 +65,10 @@ def run(composer: Composer, overrides: Sequence[str]) -> int:
 
 
 def _compose(composer: Composer, overrides: Sequence[str]) -> DictConfig:
-    """The sweep's own config has no swept group's choice, and so may lack a key. Each job's check decides on that."""
+    """Compose the sweep's base config.
+
+    It lacks the swept groups' keys, so unknown keys are left to each job's check.
+    """
     keys = {match[0] for item in overrides if (match := re.match(r"(?!hydra\.)\w+\.[\w.]+=", item))}
     forced = [f"++{item}" if item.startswith(tuple(keys)) else item for item in overrides]
     with explained(composer.loader):
@@ -97,7 +100,9 @@ def _submitter(config: DictConfig, launcher: Any, sweep: Sweep) -> Submitter:
     name = config.hydra.runtime.choices["hydra/launcher"]
     # A user's own file may extend submitit_slurm under another name. Only that launcher has a partition.
     if name != "submitit_slurm" and "partition" not in getattr(launcher, "params", ()):
-        raise InputError(f"hydra/launcher={name} cannot start our jobs. Leave it unset, or choose submitit_slurm.")
+        raise InputError(
+            f"hydra/launcher={name} cannot start Lockstep's jobs. Leave it unset, or choose submitit_slurm."
+        )
     if not shutil.which("sbatch"):
         raise InputError(
             f"hydra/launcher={name} needs Slurm's sbatch, which is not on the PATH.\n"
@@ -108,7 +113,10 @@ def _submitter(config: DictConfig, launcher: Any, sweep: Sweep) -> Submitter:
 
 @contextmanager
 def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
-    """Hydra's sweeper writes multirun.yaml before any job is checked, and does so in every task of a cluster."""
+    """Claim the sweep's folder, and restore it if no job runs.
+
+    Hydra's sweeper writes multirun.yaml before any job is checked, and does so in every task of a cluster.
+    """
     with explained(sweep.composer.loader):
         folder = _free_folder(config) if is_first_task(config) else None
     if folder is None:
@@ -118,7 +126,9 @@ def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
         return
     record = folder / "multirun.yaml"
     if not (record.exists() or leaderboard.has_table(folder)) and (found := conflicting_paths(folder, SWEEP_FILES)):
-        raise InputError(f"{found[0]} is no sweep's file, and would be replaced. Set hydra.sweep.dir to a new folder.")
+        raise InputError(
+            f"{found[0]} does not belong to a sweep, and would be replaced. Set hydra.sweep.dir to a new folder."
+        )
     earlier = record.read_bytes() if record.is_file() else None
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
 
@@ -143,7 +153,7 @@ def _folder(config: DictConfig, sweep: Sweep) -> Iterator[None]:
 
 
 def _free_folder(config: DictConfig) -> Path:
-    """Two sweeps may start within one second, so a folder that is named by the time gets a number if it is taken."""
+    """The sweep's folder. A name made from the time gets a number if it is taken, as two sweeps may start at once."""
     typed = str(config.hydra.sweep.dir)
     folder = first = fetched(typed, "hydra.sweep.dir").absolute()
     fetch(folder, SWEEP_FILES)

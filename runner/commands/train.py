@@ -1,4 +1,4 @@
-"""Training, which is the command when none is named, and Hydra's own flags."""
+"""The default command, which trains. It also handles Hydra's own flags."""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     options, unknown = parser.parse_known_intermixed_args(arguments)
     if flag := next((item for item in unknown if re.match(r"--[\w./]+=", item)), None):
         raise InputError(
-            f"{flag} is no option. Write an override without dashes, as in {flag[2:]}.\n"
+            f"{flag} is not an option. Write an override without dashes, as in {flag[2:]}.\n"
             "In the command of a wandb sweep, ${args_no_hyphens} does so."
         )
     if unknown:
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         composed, job = prepare(composer, options.overrides)
     except InputError as error:
-        # A recipe may set hydra.mode. Looking costs another composition, so look only where a sweep was refused.
+        # A recipe may set hydra.mode. Checking needs another composition, so do it only if a sweep was refused.
         if "--multirun" in str(error) and _asks_for_a_sweep(composer, options.overrides):
             return sweep.run(composer, options.overrides)
         raise
@@ -89,7 +89,7 @@ def _asks_for_a_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
 
 
 def _show_information(composer: Composer, parser: ArgumentParser, options: Namespace) -> bool:
-    """Serve the flags that show something in place of running. Returns whether one was given."""
+    """Handle flags such as --help and --cfg, which print instead of training. Returns whether one was given."""
     hydra, name = composer.hydra, composer.config_name
     overrides = opened(options.overrides)
     options = Namespace(**{**vars(options), "overrides": overrides})

@@ -24,7 +24,7 @@ LABEL_WIDTH = 30
 
 
 class Warnings(Console):
-    """Shows each warning once for all runs. A run's error is left to its verdict."""
+    """A console that shows each warning once across all runs. Errors are reported in the verdicts instead."""
 
     def __init__(self) -> None:
         super().__init__(quiet=True)
@@ -80,7 +80,7 @@ def _verify(composer: Composer, job: Job, console: Console) -> dict[str, Verdict
     console.say(
         f"\n{single.label:<{LABEL_WIDTH}} trained  {summary['fingerprint']}, {counted(summary['steps'], 'step')}"
     )
-    # Only the data and the model could tell the task, the schedule's horizon and the slices.
+    # The task, the schedule's length and the slices were decided only once the data and model were built.
     settled = {key: reference.job.config[key] for key in ("task", "scheduler", "batch")}
     job = replace(job, config={**job.config, **settled}, tasks={}, unset=[])
 
@@ -91,7 +91,7 @@ def _verify(composer: Composer, job: Job, console: Console) -> dict[str, Verdict
 
     verdicts = compared(replace(single, label="one device, again"), repeated=True)
     if any(verdict.code for verdict in verdicts.values()):
-        console.say("The other layouts are left out, since one device does not repeat itself.")
+        console.say("The other layouts are skipped, since two runs on one device already differ.")
         return verdicts
     for layout in layouts.distributed(composer, job):
         if summary["slicing"] == "networks" and not Batching.of(layout.place(job).config).strategy.lets_slices_meet:

@@ -1,4 +1,4 @@
-"""What the table of results says, in sentences: which setting won, by how much, and which keys mattered."""
+"""Summarising the results table in sentences: which setting won, by how much, and which keys mattered."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from runner.text import counted, first_few
 
 
 def answer(results: Results) -> list[str]:
-    """The first sentence names the winner."""
+    """The summary's sentences, of which the first names the winner."""
     metric = results.criterion.metric
     rows, inert = results.scored, keys_without_effect(results)
     if not rows:
@@ -42,7 +42,7 @@ def answer(results: Results) -> list[str]:
 
 
 def tie_name(rows: list[Row], inert: Sequence[str]) -> str:
-    """Of settings with one outcome: the values that they share, and that matter. If there are none, their names."""
+    """A name for settings with the same outcome: the relevant values that they share, or else their own names."""
     shared = shared_labels([row.labels for row in rows]) | dict.fromkeys(inert, "")
     return name_of(shared) or first_few([row.name for row in rows], 2)
 
@@ -72,7 +72,10 @@ def _neighbours(key: str, rows: list[Row]) -> list[list[Row]]:
 
 
 def _has_no_effect(key: str, rows: list[Row], ties: list[list[Row]]) -> bool:
-    """Whether all of its values give each outcome, but those that take a key of one value's own, as async does."""
+    """Whether every value of `key` gives every outcome.
+
+    Outcomes that need a key which only one of the values has, such as strategy.mode=async, are not counted.
+    """
     values = {row.labels[key] for row in rows} - {""}
     blanks = {row: list(row.labels.values()).count("") for row in rows if row.labels[key]}
     most = max(blanks.values(), default=0)
@@ -91,12 +94,12 @@ def _no_difference(key: str, rows: list[Row], ties: list[list[Row]]) -> str:
 
 
 def _pairs(key: str, rows: list[Row]) -> Iterator[tuple[Row, Row]]:
-    """The best of each set of neighbours, with each that had another outcome."""
+    """Pairs of settings that differ only in `key` and in their outcome. The first of each is the best of its set."""
     return ((best, row) for best, *others in _neighbours(key, rows) for row in others if row.outcome != best.outcome)
 
 
 def _pairs_to_report(results: Results, key: str, rows: list[Row]) -> list[tuple[Row, Row]]:
-    """The best pair. If noise could explain its margin, also one with the same two values, or leader, where not."""
+    """The best pair and, if its margin may be noise, a significant pair with the same values or the same winner."""
     pairs = list(_pairs(key, rows))
     alike = [pair for pair in pairs if {row.labels[key] for row in pair} == {row.labels[key] for row in pairs[0]}]
     led = [pair for pair in pairs if pair[0] is pairs[0][0]]
@@ -111,7 +114,7 @@ def _is_tied(results: Results, ahead: Row, behind: Row) -> bool:
 
 def _lead(results: Results, ahead: Row, behind: Row, name: str) -> str:
     if _is_tied(results, ahead, behind):
-        return f"is level with {name}"
+        return f"is tied with {name}"
     if behind.failed_share > ahead.failed_share:
         return f"leads {name}, of whose {counted(len(behind.runs), 'run')} {behind.failed} failed"
     verdicts = {
@@ -124,7 +127,7 @@ def _lead(results: Results, ahead: Row, behind: Row, name: str) -> str:
 
 
 def _is_significant(results: Results, ahead: Row, behind: Row) -> bool | None:
-    """By a two-sample t-test. None where a setting has a single run."""
+    """Whether a two-sample t-test finds the margin significant. None if a setting has only one run."""
     ours, theirs, counts = results.score(ahead), results.score(behind), (len(ahead.counted), len(behind.counted))
     if min(counts) < 2:
         return None
@@ -138,7 +141,7 @@ def critical_t(freedom: int) -> float:
 
 
 def _speed(results: Results) -> Iterator[str]:
-    """The fastest of the best setting's other layouts, against its smallest."""
+    """Compare the speed of the best setting's smallest layout with that of its fastest other layout."""
     for base, *others in results.layouts[:1]:
         fastest = max(others, key=lambda row: row.times["rows_per_second"])
         shared = shared_labels([base.labels, fastest.labels])

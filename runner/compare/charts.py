@@ -1,4 +1,4 @@
-"""The charts of the page and of --figure."""
+"""The charts for --html and --figure."""
 
 import io
 import warnings
@@ -18,7 +18,7 @@ from runner.compare.settings import name_of
 from runner.compare.text import printable
 
 AXES = {"step": "step", "samples": "rows seen", "seconds": "seconds"}
-# Okabe and Ito's, which readers with any kind of colour blindness can tell apart.
+# Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 MAX_POINTS = 400
 STYLE: Any = {
@@ -51,7 +51,7 @@ class Chart(NamedTuple):
 
 
 def default_view(results: Results) -> tuple[str, str]:
-    """The metric that ranks the settings, by step, or by rows where a step does not mean the same in all."""
+    """The default metric and x-axis: the ranking metric by step, or by rows seen if batch sizes differ."""
     metric = results.criterion.metric
     sizes = {run.summary.get("global_batch") for run in results.runs}
     is_logged = any(run.history(metric) for run in results.runs)
@@ -59,7 +59,7 @@ def default_view(results: Results) -> tuple[str, str]:
 
 
 def curves(results: Results, metric: str, axis: str) -> Chart:
-    """The best settings' mean curves. Those with the same weights share one, unless it is by time."""
+    """The best settings' mean curves. Settings with the same weights share a curve, unless the axis is time."""
     ties = grouped(results.settings, lambda row: row if axis == "seconds" else row.outcome)
     inert, best = [] if axis == "seconds" else keys_without_effect(results), ties[: len(COLOURS)]
     lines = [_mean_curve(tie_name(tie, inert), tie[0].counted or tie[0].runs, metric, axis) for tie in best]
@@ -95,9 +95,9 @@ def against_key(results: Results, key: str) -> Chart | None:
 
 
 def drawn(chart: Chart, kind: str, inches: tuple[float, float]) -> bytes:
-    """`kind` is svg, pdf or png. A line without a label is drawn as points."""
+    """Render a chart as svg, pdf or png. A line without a label is drawn as points."""
     with rc_context(STYLE), warnings.catch_warnings():
-        if kind == "svg":  # Its reader brings the fonts.
+        if kind == "svg":  # The viewer supplies the fonts.
             warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(inches)
         axes = figure.add_axes((0, 0, 1, 1), xlabel=printable(chart.x_label), ylabel=printable(chart.y_label))
@@ -130,13 +130,17 @@ def _mark_values(axes: Any, values: list[float]) -> None:
         axes.set_xscale("log")
         axes.minorticks_off()
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if values[-1] / values[0] < 100 else (1,)))
-    if len(values) <= 10 and all(float(f"{value:.4g}") == value for value in values):  # Drawn ones would overlap.
+    # Randomly sampled values would overlap.
+    if len(values) <= 10 and all(float(f"{value:.4g}") == value for value in values):
         axes.set_xticks(values)
     axes.xaxis.set_major_formatter("{x:g}")
 
 
 def _mean_curve(label: str, runs: Sequence[ComparedRun], metric: str, axis: str) -> Line | None:
-    """Over the steps that all runs span. One that logged other steps than the first, as a fold may, is interpolated."""
+    """The mean over the steps that all runs cover.
+
+    A run that logged at different steps, as a fold may, is interpolated.
+    """
     logs = [[(one["step"], one[axis], one[metric]) for one in run.history(metric) if axis in one] for run in runs]
     if not (tables := [np.array(log, dtype=float).T for log in logs if log]):
         return None

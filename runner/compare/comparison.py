@@ -15,7 +15,7 @@ from runner.text import counted, first_few, shown
 
 
 def compare(results: Results) -> Config:
-    """Of two runs or more. The result is what --json writes."""
+    """Compare two or more runs. The result is what --json writes."""
     runs = results.runs
     groups = grouped(runs, lambda run: frozen(run.settings))
     experiments = [_experiment(f"E{number}", group) for number, group in enumerate(groups, 1)]
@@ -40,10 +40,10 @@ def compare(results: Results) -> Config:
 
 
 def _experiment(name: str, group: Group) -> Config:
-    """Runs with equal weights are explained once, against a finished run, and an exact one if there is any."""
+    """Explain each distinct result of an experiment against one reference run: finished and exact, if possible."""
     reference = min(group, key=lambda run: (not run.finished, not run.summary.get("exact")))
     ordered = sorted(group, key=lambda run: run is not reference)
-    # An unfinished run equals no other.
+    # Each unfinished run is a group of its own.
     results = grouped(ordered, lambda run: run.summary["fingerprint"] if run.finished else run)
     verdict = "identical" if len(results) == 1 else "other_result"
     return {
@@ -67,7 +67,7 @@ def _headline(verdict: str, runs: Sequence[ComparedRun], experiments: list[Confi
         parts.append(f"{results} different sets of weights")
     if pending := sum(not run.finished for run in runs):
         parts.append(f"{counted(pending, 'run')} of {len(runs)} did not finish")
-    return f"Same experiment, other result: {', and '.join(parts)}."
+    return f"Same experiment, different result: {', and '.join(parts)}."
 
 
 def _row(run: ComparedRun, experiment: str) -> Config:

@@ -1,4 +1,4 @@
-"""Sorting runs into experiments, and finding the settings that tell those apart."""
+"""Grouping runs into experiments, and finding the settings that distinguish them."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -18,9 +18,9 @@ class Resolved(NamedTuple):
     """Settings that a run records only once it has loaded its experiment."""
 
     prefix: str
-    """How their keys begin."""
+    """The prefix of their keys."""
     follows_from: tuple[str, ...]
-    """How the written keys that decide them begin."""
+    """The prefixes of the config keys that determine them."""
     recorded: Callable[[ComparedRun], bool]
 
 
@@ -41,7 +41,7 @@ RESOLVED = (
 
 
 def fill_gaps(runs: Sequence[ComparedRun]) -> None:
-    """What an older run, or one that failed early, did not record is no difference if another run wrote it alike."""
+    """Fill in settings that an older or failed run did not record, from a run whose config agrees on their inputs."""
     for part in RESOLVED:
         if not (lacking := [run for run in runs if not part.recorded(run)]):
             continue
@@ -66,7 +66,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
 
 
 def frozen(settings: Config) -> frozenset[tuple[str, Hashable]]:
-    """A setting that a later version added, and that is left unset, makes no other experiment."""
+    """A hashable form of the settings. Null values are dropped, so a newly added, unset key makes no difference."""
     return frozenset((key, _hashable(value)) for key, value in settings.items() if value is not None)
 
 
@@ -75,9 +75,9 @@ def _hashable(value: Any) -> Hashable:
 
 
 def differing(settings: Sequence[Config]) -> dict[str, list[object]]:
-    """Each key that tells any two apart, with its value in each.
+    """Each key that distinguishes any two of the settings, with its value in each.
 
-    Between two that differ in a group's `_target_`, its other keys are beside the point.
+    Between two that differ in a group's `_target_`, the group's other keys are ignored.
     """
     columns = {key: [one.get(key) for one in settings] for key in {key: None for one in settings for key in one}}
     varying = {key: list(map(_hashable, row)) for key, row in columns.items() if row.count(row[0]) < len(row)}

@@ -1,4 +1,4 @@
-"""Where two runs of one experiment part, and what their records offer as the cause."""
+"""Finding the step at which two runs of one experiment diverge, and the likely cause in their records."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ UNEXPLAINED = (
     "Nothing recorded explains it. Run `python -m runner verify` with this experiment's overrides "
     "to find the first tensor that differs."
 )
-LOG_MORE = "Logging is too sparse to pin the step: rerun with trainer.log_every_n_steps=1."
+LOG_MORE = "Logging is too sparse to find the exact step: rerun with trainer.log_every_n_steps=1."
 
 
 class Cause(NamedTuple):
@@ -65,7 +65,7 @@ def _first_difference(ours: ComparedRun, theirs: ComparedRun) -> tuple[int | Non
     agreed = None
     for step in sorted(ours.records.keys() & theirs.records.keys()):
         one, other = ours.records[step], theirs.records[step]
-        # Validation is left out: its rounding follows batch.eval_rows, which is no part of the experiment.
+        # Validation is left out: its rounding depends on batch.eval_rows, which is not part of the experiment.
         keys = [key for key in ("train/loss", "lr", "samples") if key in one and key in other]
         for key in keys:
             if one[key] != other[key]:
@@ -103,16 +103,16 @@ def _environment_differences(pair: Sequence[ComparedRun]) -> Iterator[Cause]:
 
     for kind, key in (("threads", "threads"), ("processor", "device"), ("processor", "processor")):
         if values := differing("hardware", key):
-            yield Cause(kind, f"Other {key}: {_contrast(values, pair)}.")
+            yield Cause(kind, f"Different {key}: {_contrast(values, pair)}.")
     if (levels := differing("hardware", "instructions")) and not differing("hardware", "processor"):
-        yield Cause("processor", f"Other instructions: {_contrast(list(map(described, levels)), pair)}.")
+        yield Cause("processor", f"Different instructions: {_contrast(list(map(described, levels)), pair)}.")
     for library in pair[0].summary.get("versions", {}):
         if values := differing("versions", library):
-            yield Cause("versions", f"Other {library} version: {_contrast(values, pair)}.")
+            yield Cause("versions", f"Different {library} version: {_contrast(values, pair)}.")
     if files := changed_files(*(one.summary.get("sources", {}) for one in pair)):
-        yield Cause("code", f"Other code, in {listed(files)}.")
+        yield Cause("code", f"Different code, in {listed(files)}.")
     if commits := differing("code", "commit"):
-        yield Cause("code", f"Other commit: {_contrast([str(commit)[:12] for commit in commits], pair)}.")
+        yield Cause("code", f"Different commit: {_contrast([str(commit)[:12] for commit in commits], pair)}.")
     ours, theirs = (one.summary.get("code") for one in pair)
     if ours and theirs and ours.get("diff_hash") != theirs.get("diff_hash"):
         yield Cause("code", "Their uncommitted changes differ: see code.diff in the run folders.")

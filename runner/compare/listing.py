@@ -1,4 +1,4 @@
-"""Many runs as one table, which is filtered and sorted. It is made from their summaries, which are quick to read."""
+"""The table of the `runs` command, with filtering and sorting. It is built from summaries, which are quick to read."""
 
 import operator
 import re
@@ -31,7 +31,7 @@ MISSING: Any = object()
 
 
 class ListedRun:
-    """Raises OSError, TypeError or ValueError if the summary cannot be read."""
+    """One run in the table. The constructor raises OSError, TypeError or ValueError if the summary is unreadable."""
 
     def __init__(self, path: Path) -> None:
         self.path, summary = path, read_summary(path)
@@ -62,11 +62,11 @@ class ListedRun:
 
 
 def selected(runs: Sequence[ListedRun], conditions: Sequence[str]) -> list[ListedRun]:
-    """Those that meet all conditions. A run that lacks a key meets only != on it."""
+    """The runs that meet all conditions. A run that lacks a key meets only != on it."""
     kept = list(runs)
     for condition in conditions:
         if not (match := CONDITION.fullmatch(condition)):
-            raise InputError(f"--where {condition} is no condition. Write it like model=cnn or 'val/accuracy>0.9'.")
+            raise InputError(f"--where {condition} is not a condition. Write it like model=cnn or 'val/accuracy>0.9'.")
         key, sign, wanted = match.groups()
         _check_key(runs, key, f"--where {condition}")
         kept = [run for run in kept if _meets(run.value(key), sign, wanted)]
@@ -83,7 +83,7 @@ def _meets(value: Any, sign: str, wanted: str) -> bool:
 
 
 def ordered(runs: Sequence[ListedRun], key: str, reverse: bool, among: Sequence[ListedRun]) -> list[ListedRun]:
-    """Those without a value come last either way. The key must be that of some run `among` these."""
+    """Sort by `key`, with runs that lack it last in either direction. Some run in `among` must have the key."""
     _check_key(among, key, f"--sort {key}")
 
     def place(run: ListedRun) -> tuple[bool, Any]:

@@ -16,11 +16,11 @@ class Verdict(NamedTuple):
 
 
 def verdict(stored: str | Path, repeated: str | Path, changes: Changes) -> Verdict:
-    """`changes` are those that the user asked for. With any, other weights are no fault."""
+    """Compare a rerun with its original. If the user asked for `changes`, different weights are not a failure."""
     first, again = load([stored, repeated])
     first.name, again.name = "the stored run", "the new run"
     ours, theirs = again.summary["fingerprint"], first.summary["fingerprint"]
-    inputs = [f"Other setting: {line}." for line in change_lines(changes)]
+    inputs = [f"Different setting: {line}." for line in change_lines(changes)]
     inputs += _other_inputs(first, again)
     if first.finished and ours == theirs:
         return Verdict(_listed(f"Reproduced: both runs have the fingerprint {ours}.", inputs), False)
@@ -37,12 +37,12 @@ def verdict(stored: str | Path, repeated: str | Path, changes: Changes) -> Verdi
 
 def _other_inputs(first: ComparedRun, again: ComparedRun) -> Iterator[str]:
     if "data" in first.summary and (text := data_difference(first.summary["data"], again.summary["data"])):
-        yield f"Other data: {text} in the stored run."
+        yield f"Different data: {text} in the stored run."
     if text := base_difference(first.summary, again.summary):
-        yield f"Other base model: {text} in the stored run."
+        yield f"Different base model: {text} in the stored run."
     old, new = (run.summary.get("init_fingerprint") for run in (first, again))
     if old and new and old != new:
-        yield f"Other first weights: those of init_from had the fingerprint {old}, and have {new}."
+        yield f"Different initial weights: those of init_from had the fingerprint {old}, and have {new}."
 
 
 def _listed(headline: str, details: list[str]) -> str:

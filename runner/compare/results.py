@@ -1,4 +1,4 @@
-"""The table of results, with one row for each setting. The sweep's end, the terminal, the page and files show it."""
+"""The results table, with one row for each setting. Both `compare` and the end of a sweep show it."""
 
 import math
 import re
@@ -21,6 +21,8 @@ TARGET = re.compile(r"(.+?)([<>]?)=([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 
 
 class Criterion(NamedTuple):
+    """The metric by which runs are ranked, and its direction."""
+
     metric: str
     higher_is_better: bool
 
@@ -39,7 +41,7 @@ class Criterion(NamedTuple):
         return list(dict.fromkeys([self.metric, self.metric.replace("val/", "test/")]))
 
     def cost(self, value: float | None) -> float:
-        """Lower is better, and no value is worst."""
+        """A sort key for a score: lower is better, and a missing or non-finite value is worst."""
         if value is None or not math.isfinite(value):
             return math.inf
         return -value if self.higher_is_better else value
@@ -48,10 +50,10 @@ class Criterion(NamedTuple):
 @dataclass(eq=False)
 class Row(Setting):
     counted: list[ComparedRun]
-    """Its finished runs with a finite score, of which those with one fingerprint stand once."""
+    """Its finished runs with a finite score. Runs with the same fingerprint count once."""
     failed: int
     metrics: dict[str, Config]
-    """The "mean" and "std" of each."""
+    """The "mean" and "std" of each metric."""
     times: Config = field(default_factory=dict)
 
     @property
@@ -60,7 +62,7 @@ class Row(Setting):
 
     @property
     def over(self) -> str:
-        """What its runs differ by."""
+        """What its runs vary in: seeds, folds, both, or just "runs"."""
         varying = [name for name, key in REPEATS.items() if len({run.settings.get(key) for run in self.counted}) > 1]
         return " and ".join(varying) or "runs"
 
@@ -73,7 +75,7 @@ class Row(Setting):
 
 class Results:
     def __init__(self, runs: Sequence[ComparedRun], weights: str = "final", target: str | None = None) -> None:
-        """Under `weights="best"` each run's metrics become those of its best validation."""
+        """With `weights="best"`, each run's metrics are replaced by those of its best validation."""
         self.runs, self.weights = runs, weights
         self.criterion = Criterion.of([run.summary for run in runs])
         fill_gaps([run for run in runs if run.written])
@@ -113,7 +115,7 @@ class Results:
         return row.metrics.get(self.criterion.metric, spread([]))
 
     def to_target(self, run: ComparedRun) -> Config:
-        """At the first record that meets the target."""
+        """The step and the seconds at which the run first met the target."""
         if not self.target:
             return {}
         goal, value = self.target
@@ -131,13 +133,19 @@ class Results:
         return Row(setting.labels, setting.runs, counted, failed, metrics)
 
     def _rank(self, row: Row) -> tuple[float, ...]:
-        """The mean of the survivors flatters a setting, so failures weigh more. Of pruned ones, the longest leads."""
+        """Rank by failures before the mean, since the mean of the survivors flatters.
+
+        Among pruned settings, the longest wins.
+        """
         cost = self.criterion.cost(self.score(row)["mean"])
         done = max(run.summary.get("steps", 0) / (run.summary.get("total_steps") or 1) for run in row.runs)
         return cost == math.inf, row.failed_share, cost, 0 if row.counted else -done
 
     def _add_speeds(self) -> list[list[Row]]:
-        """Returns the sets of settings that differ only in layout. Each begins with its smallest, the baseline."""
+        """Add speeds to settings that differ only in layout.
+
+        Returns those sets, each with its smallest layout first.
+        """
         trained = [key for key in self.keys if not is_placement(key)]
         timed = {row: [run for run in row.runs if run.finished and run.summary.get("seconds")] for row in self.settings}
         alike = grouped(filter(timed.get, timed), lambda row: tuple(row.labels[key] for key in trained))
@@ -168,7 +176,8 @@ class Results:
             return Criterion(metric, sign == ">"), float(value)
         if metric == self.criterion.metric:
             return self.criterion, float(value)
-        histories = [run.history(metric) for run in self.settings[0].runs]  # The best setting has improved it.
+        # Assume that the best setting has improved it.
+        histories = [run.history(metric) for run in self.settings[0].runs]
         changes = {history[-1][metric] > history[0][metric] for history in histories if len(history) > 1}
         if len(changes) != 1:
             raise InputError(
@@ -184,7 +193,7 @@ def is_placement(key: str) -> bool:
 
 
 def _score_at_best(runs: Sequence[ComparedRun]) -> None:
-    """Only the final weights are tested, so the test metrics go."""
+    """Score each run at its best validation. Test metrics are dropped, since only the final weights are tested."""
     if not any(run.summary.get("best") for run in runs):
         raise InputError("--weights best needs runs that have validated, and these have not. Leave it out.")
     for run in (run for run in runs if run.finished):
@@ -196,7 +205,7 @@ def _score_at_best(runs: Sequence[ComparedRun]) -> None:
 
 
 def _waiting_share(run: ComparedRun) -> float | None:
-    """Each record's share weighs as much as the time since the one before."""
+    """The run's mean waiting share, with each record weighted by the time since the previous one."""
     records = [{"seconds": 0.0}, *run.history("waiting_share")]
     waited = sum(now["waiting_share"] * (now["seconds"] - then["seconds"]) for then, now in pairwise(records))
     return waited / records[-1]["seconds"] if records[-1]["seconds"] else None

@@ -36,7 +36,7 @@ class Typed:
         return found
 
     def __getitem__(self, key: str) -> str:
-        """For a key that was not typed, what typing it would have taken. Empty if the config has no such key."""
+        """The typed text for a key, or else its config value as it would be typed. Empty if there is no such key."""
         if key in self.values or self.choices.get(key):
             return self.values.get(key) or self.choices.get(key) or ""
         node = self.config
@@ -47,12 +47,12 @@ class Typed:
         return shown(node or None) if isinstance(node, dict) else shown(node)
 
     def differs_from(self, other: "Typed") -> list[str]:
-        """In these of the keys that were typed for either."""
+        """The keys that were typed for either of the two, and whose values differ."""
         return [key for key in self.values | other.values if meaning(self[key]) != meaning(other[key])]
 
 
 def meaning(text: str) -> int | float | str:
-    """Equal for two spellings of one value, such as 1e-3 and 0.001."""
+    """Parse typed text, so that two spellings of one value, such as 1e-3 and 0.001, are equal."""
     try:
         return int(text) if text.isdigit() else float(text) if text[-1:].isdigit() else text.strip("'\"")
     except ValueError:
@@ -61,6 +61,8 @@ def meaning(text: str) -> int | float | str:
 
 @dataclass(eq=False)
 class ComparedRun:
+    """A stored run, with the views of it that a comparison needs."""
+
     name: str
     path: Path
     summary: Config
@@ -96,15 +98,15 @@ class ComparedRun:
         return [record for record in self.records.values() if type(record.get(key)) in (int, float)]
 
     def reached(self, key: str) -> int:
-        """The last "step" or "samples". The summary of a run that is going on, or was killed, lags behind its log."""
+        """The last "step" or "samples". The summary of a running or killed run lags behind its log."""
         logged = self.records[max(self.records)].get(key, 0) if not self.finished and self.records else 0
         return max(logged, self.summary.get("steps" if key == "step" else key, 0))
 
 
 def load(folders: Sequence[str | Path], warn: Callable[[str], None] | None = None) -> list[ComparedRun]:
-    """Each run once, in the order given, under a name that no other has.
+    """Read each run once, in the order given, and give each a unique name.
 
-    With `warn`, a run that cannot be read is left out, and does not hide the others.
+    With `warn`, a run that cannot be read is skipped with a warning. Without it, that is an error.
     """
 
     def leave_out(reason: object) -> None:
@@ -123,7 +125,7 @@ def load(folders: Sequence[str | Path], warn: Callable[[str], None] | None = Non
         try:
             runs.append(_read(StoredRun(path, url_of(path) or str(path))))
         except InputError as error:
-            if not os.path.isfile(path / SUMMARY):  # It is no run at all.
+            if not os.path.isfile(path / SUMMARY):  # It is not a run at all.
                 raise
             leave_out(error)
     for run, name in zip(runs, _names(runs) if runs else (), strict=True):

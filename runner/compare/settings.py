@@ -1,4 +1,4 @@
-"""Sorting runs into settings. A setting is the runs that differ only by their seed or their fold."""
+"""Grouping runs into settings. Here a setting is a set of runs that differ only in their seed or their fold."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,7 @@ def shared_labels(all_labels: Sequence[dict[str, str]]) -> dict[str, str]:
 
 
 def settings_of(runs: Sequence[ComparedRun]) -> list[Setting]:
-    """Where what was typed does not tell two settings apart, the keys that do are added to all labels."""
+    """Group runs by their typed values. If those do not distinguish two settings, keys that do are added as labels."""
     fullest_first = sorted(runs, key=lambda run: -len(run.typed.values))
     typed = {key: None for run in fullest_first for key in run.typed.values}
     keys = [key for key in filter(is_setting_key, typed) if _varies(key, runs)]
@@ -56,7 +56,10 @@ def settings_of(runs: Sequence[ComparedRun]) -> list[Setting]:
 
 
 def _varies(key: str, runs: Sequence[ComparedRun]) -> bool:
-    """Among the runs that have it. One that only inexact runs have may be why they differ, as strategy.mode=async."""
+    """Whether a key varies among the runs that have it.
+
+    A key that only inexact runs have also counts, since it may be why they differ, as with strategy.mode=async.
+    """
     values = {meaning(run.typed[key]) for run in runs}
     if len(values) == 2 and "" in values:
         return {run.summary.get("exact") for run in runs if run.typed[key] and run.finished} == {False}
@@ -64,13 +67,13 @@ def _varies(key: str, runs: Sequence[ComparedRun]) -> bool:
 
 
 def _split(alike: Group) -> list[tuple[Group, Config]]:
-    """Runs that were typed alike may still differ, by their data, code or cluster. Each part comes with its values."""
+    """Split runs with equal overrides by their data, code or cluster. Each part comes with its values."""
     loaded = [run for run in alike if "data" in run.summary] or alike[:1]
     repeated = _repeated_keys(loaded)
     is_split_anew = any(key.startswith("data.") for key in repeated)
 
     sources = differing_sources([run.summary for run in loaded])
-    code = {  # One that failed before it imported a file is no reason to split.
+    code = {  # A run that failed before it imported a file does not count as different.
         run: {f"{file} (hash)": hashes[at] or next(filter(None, hashes)) for file, hashes in sources.items()}
         for at, run in enumerate(loaded)
     }
@@ -103,14 +106,14 @@ def _repeated_keys(runs: Group) -> set[str]:
 
 
 def _settings_apart_from_rows(run: ComparedRun) -> Config:
-    """Each fold has rows of its own, and so its own hashes and steps. The written paths and length stand for those."""
+    """The settings without those that vary by fold, such as hashes and steps. The configured values stand in."""
     written = {key: value for key, value in run.written.items() if key in LENGTH or key.startswith("data.")}
     hashes = [key for key in run.settings if key.startswith("data.") and key.endswith(" (hash)")]
     return run.settings | dict.fromkeys([*DEPEND_ON_ROW_COUNT, *hashes]) | written
 
 
 def _has_changed_rows(runs: Group) -> bool:
-    """Two experiments with one seed and one fold show that a file has changed in between."""
+    """Whether a data file changed between runs, which shows as two experiments with the same seed and fold."""
     repeats = {tuple(map(run.settings.get, REPEATS.values())) for run in runs}
     return len(repeats) < len({frozen(run.settings) for run in runs})
 
@@ -128,12 +131,12 @@ def metric_names(scores: Iterable[Config]) -> list[str]:
 
 
 def families(runs: Sequence[ComparedRun], over: str) -> list[Config]:
-    """The finished runs that differ only by their "seeds" or "folds". Each counts once, on however many layouts."""
+    """The sets of finished runs that differ only in "seeds" or "folds". A repeat on several layouts counts once."""
     key, found = REPEATS[over], []
 
     def family_of(run: ComparedRun) -> tuple[object, object]:
         settings = run.settings if over == "seeds" else _settings_apart_from_rows(run)
-        # Where a run is not exact its layout shapes the result, so it is no mere repeat of the others.
+        # An inexact run's result depends on its layout, so it only repeats runs with the same layout.
         inexact = None if run.summary.get("exact") else (frozen(layout(run)), str(run.summary.get("inexact_because")))
         return frozen(settings | {key: None}), inexact
 

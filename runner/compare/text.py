@@ -1,4 +1,4 @@
-"""The comparison in words and tables, for the terminal, the page and a paper."""
+"""Formatting a comparison as sentences and tables, for the terminal, the HTML page, Markdown and LaTeX."""
 
 import re
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ def results_text(results: Results) -> str:
 
 
 def result_tables(results: Results, max_metrics: int | None = None) -> list[tuple[str, Table]]:
-    """The table of results for reading: its scores, and apart from them any times."""
+    """The results as titled tables: one of scores and, if there are any, one of times."""
     metrics, settings = results.metrics[:max_metrics], results.settings
     scores = [
         [*row.labels.values(), cell(len(row.counted)), cell(row.failed)]
@@ -103,7 +103,7 @@ def _for_paper(key: str, value: Any) -> str:
 
 
 def _latex(text: str) -> str:
-    """The line before would take a leading [ or * for its option."""
+    """Escape a cell. A leading [ or * is guarded, since the preceding line break would take it as an option."""
     return "{}" * text.startswith(("[", "*")) + text.translate(LATEX)
 
 
@@ -127,14 +127,14 @@ def verdicts(comparison: Config, results: Results) -> list[str]:
         names = list({run: None for run, _ in alike})
         shared = name_of(shared_labels([labels[name] for name in names]))
         subject = counted(len(names), "run") + (f" with {shared}" if shared else "")
-        lines.append(f"Other bits in {subject}{', for example' if len(names) > 1 else ''}: {alike[0][1]['text']}")
+        lines.append(f"Different bits in {subject}{', for example' if len(names) > 1 else ''}: {alike[0][1]['text']}")
     if files := list(comparison["sources"]):
         lines.append(f"The runs had different code, in {listed(files)}.")
-    return lines or ["No two runs are of one experiment, so their bits are not compared."]
+    return lines or ["No two runs share an experiment, so their bits are not compared."]
 
 
 def findings(comparison: Config) -> list[tuple[int, str]]:
-    """What there is to say within each experiment, as lines with their depth."""
+    """The findings within each experiment, as lines with their indentation depth."""
     if comparison["verdict"] == "identical":
         return []  # The headline says it all.
     lines = []
@@ -164,7 +164,7 @@ def side_tables(comparison: Config, results: Results) -> list[tuple[str, Table]]
         hashes = {file: list(map(cell, row)) for file, row in sources.items()}
         tables.append(("Source files that differ, by their hashes", _matrix("run", names, hashes)))
     if layout := comparison["layout"]:
-        tables.append(("Layout, which is no part of the experiment", _matrix("run", names, layout)))
+        tables.append(("Layout, which is not part of the experiment", _matrix("run", names, layout)))
     return tables
 
 
@@ -181,7 +181,7 @@ def cell(value: Any) -> str:
 
 
 def printable(text: str) -> str:
-    """A name may hold a line break or a terminal's control codes."""
+    """Escape line breaks and control codes, which a name may contain."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -190,7 +190,7 @@ def _time(key: str, value: float | None) -> str:
 
 
 def _labels(results: Results) -> dict[str, dict[str, str]]:
-    """By the run's name, with its seed and its fold if they vary."""
+    """Each run's labels by its name, including its seed and its fold if they vary."""
     varying = [key for key in REPEATS.values() if len({run.typed[key] for run in results.runs}) > 1]
     return {
         run.name: row.labels | {key: run.typed[key] for key in varying} for row in results.settings for run in row.runs
@@ -202,6 +202,6 @@ def _titled(title: str, rows: Table) -> str:
 
 
 def _matrix(corner: str, names: Sequence[str], values: Config) -> Table:
-    """With the longer side downwards."""
+    """A table of values by name, transposed if needed so that its longer side runs downwards."""
     rows = [[corner, *names], *([key, *map(shown, row)] for key, row in values.items())]
     return rows if len(values) >= len(names) else [list(column) for column in zip(*rows, strict=True)]

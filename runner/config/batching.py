@@ -18,6 +18,8 @@ MAX_EVALUATION_ROWS = 256
 
 @dataclass(frozen=True)
 class Batching:
+    """A config's strategy and number of replicas, with its batch and learning rate before and after scaling."""
+
     strategy: Strategy
     replicas: int
     base: Recipe
@@ -27,15 +29,17 @@ class Batching:
 
     @classmethod
     def of(cls, config: Config) -> "Batching":
-        """`config` has been through `with_defaults`."""
+        """Build it from a config that has been through `with_defaults`."""
         batch, trainer = config["batch"], config["trainer"]
         strategy = build("strategy", config["strategy"])
         if not isinstance(strategy, Strategy):
-            raise InputError(f"strategy._target_={config['strategy']['_target_']} is no runner.contracts.Strategy.")
+            raise InputError(f"strategy._target_={config['strategy']['_target_']} is not a runner.contracts.Strategy.")
         replicas = strategy.replicas(trainer["nodes"] * trainer["devices"])
         lr = config["optimizer"].get("lr")
         if not isinstance(lr, int | float):
-            raise InputError(f"optimizer.lr={lr} is no number. Scaling and schedules need one: set +optimizer.lr=0.01.")
+            raise InputError(
+                f"optimizer.lr={lr} is not a number. Scaling and schedules need one: set +optimizer.lr=0.01."
+            )
         base = Recipe(batch["size"], batch["slices"] or 1, lr=lr, warmup_from=lr)
         recipe = build("scaling", config["scaling"]).apply(base)
         if batch["slices"] is None:
@@ -49,7 +53,7 @@ def with_defaults(config: Config) -> Config:
     batch["slices"] = batch["slices"] or _streams(config)
     slices = batch["slices"] or min(DEFAULT_SLICES, batch["size"])
     if batch["eval_rows"] is None:
-        # With no activations kept, several training slices fit where one did.
+        # Evaluation keeps no activations, so several training slices fit in the memory of one.
         several = 1 if getattr(_data_schema(config), "has_large_outputs", False) else DEFAULT_SLICES
         batch["eval_rows"] = min(MAX_EVALUATION_ROWS, several * math.ceil(batch["size"] / slices))
     if config["parity"] == "exact":
@@ -63,7 +67,7 @@ def _data_schema(config: Config) -> Any:
 
 
 def _streams(config: Config) -> int | None:
-    """The slices where whole files are dealt to them. They decide a step's rows, so parity=fast keeps them too."""
+    """The number of slices, if whole files are assigned to them. It decides a step's rows, even under parity=fast."""
     schema = _data_schema(config)
     if not hasattr(schema, "files_to_deal"):
         return None
@@ -78,7 +82,7 @@ def _streams(config: Config) -> int | None:
 
 
 def check(config: Config, allow_idle: bool = False) -> Batching:
-    """Refuse arithmetic that cannot work, with a value that does."""
+    """Refuse a batch that does not fit the layout, and suggest settings that do."""
     batching = Batching.of(config)
     base, recipe, replicas = batching.base, batching.recipe, batching.replicas
     trainer = config["trainer"]

@@ -17,7 +17,7 @@ from runner.internals.hydra import mappings_passed_as
 from runner.internals.lightning_alias import alias_if_missing
 
 HYDRA_KEYS = frozenset({"_target_", "_partial_", "_recursive_", "_convert_", "_args_"})
-# These stand in a plugin's node, and are none of its arguments.
+# The engine reads these keys from a plugin's node, and does not pass them to the plugin.
 READ_BY_THE_ENGINE = ("task.monitor_mode", "logger.log_samples", "cluster.trusted_network", "optimizer.groups")
 
 
@@ -28,6 +28,7 @@ def escaped(value: Any) -> Any:
 
 
 def locate(key: str, node: Config) -> Callable[..., Any]:
+    """Import the node's `_target_`."""
     target = node["_target_"]
     alias_if_missing()
     try:
@@ -53,7 +54,7 @@ def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def prepare(key: str, node: Config) -> Callable[..., Any]:
-    """The node's target with its settings bound. `key` is the node's place in the config, for messages."""
+    """The node's target with its settings bound. `key` is the node's key in the config, for messages."""
     node = {name: value for name, value in node.items() if f"{key}.{name}" not in READ_BY_THE_ENGINE}
     accepted = parameters(target := locate(key, node))
     if accepted and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
@@ -70,7 +71,7 @@ def prepare(key: str, node: Config) -> Callable[..., Any]:
 
 
 def _mappings_for(target: Any) -> AbstractContextManager[None]:
-    """Code that was written for Hydra and Lightning reads a nested config by attribute."""
+    """Pass nested configs to a Lightning class as AttributeDicts, since code for Hydra reads them by attribute."""
     if not any(kind.__name__ == "HyperparametersMixin" for kind in getattr(target, "__mro__", ())):
         return nullcontext()
     from lightning_fabric.utilities.data import AttributeDict
@@ -79,7 +80,7 @@ def _mappings_for(target: Any) -> AbstractContextManager[None]:
 
 
 def build(key: str, node: Config, **offered: Any) -> Any:
-    """Call the node's target, adding each offered value that its signature names and the node leaves unset."""
+    """Call the node's target. An `offered` value is passed if the target takes it and the node does not set it."""
     accepted = parameters(locate(key, node))
     taken = {name: value for name, value in offered.items() if name in accepted and node.get(name) is None}
     required = [

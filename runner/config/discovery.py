@@ -1,6 +1,6 @@
-"""Installed plugins: packages that name a folder of config groups under an entry point.
+"""Finding installed plugins: packages that name a folder of config groups in an entry point.
 
-None of a plugin's code runs until a config names a `_target_` in it, so a faulty one cannot stop other runs.
+A plugin's code is not imported until a config names a `_target_` in it, so a broken one cannot stop other runs.
 """
 
 import os
@@ -39,13 +39,13 @@ class Plugin:
         except Exception as error:  # The plugin's own code may fail in any way.
             raise InputError(
                 f"The plugin {self.distribution} is broken: {self.package}.schemas.SCHEMAS cannot be read "
-                f"({type(error).__name__}: {error}).\nFix or upgrade it, or choose parts that are not its own."
+                f"({type(error).__name__}: {error}).\nFix or upgrade it, or choose configs that do not use it."
             ) from error
         return found
 
 
 def installed() -> list[Plugin]:
-    """By the name of the distribution, so that the order is the same on every host."""
+    """All plugins, sorted by distribution name so that the order is the same on every host."""
     found: dict[str, list[Plugin]] = {}
     for path in _declaring_folders():
         from importlib.metadata import PathDistribution
@@ -62,7 +62,7 @@ def installed() -> list[Plugin]:
 
 def broken(plugins: Sequence[Plugin]) -> list[str]:
     return [
-        f"The plugin {plugin.distribution} is left out: its {GROUP} entry point names {plugin.package}, which is no "
+        f"The plugin {plugin.distribution} is ignored: its {GROUP} entry point names {plugin.package}, which is not an "
         f"installed package. Install it again, or run: pip uninstall {plugin.distribution}"
         for plugin in plugins
         if plugin.folder is None
@@ -97,7 +97,7 @@ def _declaring_folders() -> Iterator[Path]:
 
 
 def _folder(package: str) -> Path | None:
-    """Finding a dotted name would import its parents, and they may import torch."""
+    """A package's folder. Only the top package is looked up, since importing the parents may import torch."""
     top, *rest = package.split(".")
     spec = None
     with suppress(ImportError, ValueError):

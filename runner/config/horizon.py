@@ -1,15 +1,18 @@
-"""What a run has planned for its length, and so cannot be made longer."""
+"""Refusing to extend a run whose learning rate schedule was planned for its earlier length."""
 
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.text import shown_path
 
-# What our schedules and torch's call their length.
+# The names of the length argument in the built-in schedulers and in torch's.
 HORIZONS = ("total_steps", "T_max")
 
 
 def lengthening_error(job: Job, facts: Config) -> str | None:
-    """`facts` are those of the loaded experiment. A cosine with a floor goes on there, as its config says."""
+    """Why the run cannot be extended, or None. `facts` describe the loaded experiment.
+
+    A cosine schedule with a floor can be extended, since it stays at that floor.
+    """
     before, now = (job.earlier or {}).get("total_steps"), facts["total_steps"]
     if before is None or now <= before:
         return None

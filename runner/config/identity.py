@@ -1,4 +1,12 @@
-"""Which settings make the experiment, and which only say where and how it runs."""
+"""The identity of an experiment: which settings decide the result, and how two configs differ in them.
+
+Every other setting is layout, which says only where and how a run is computed. There are two views of an experiment:
+
+`experiment_settings` gives the settings as written. Resuming, rerunning and joining a cluster compare these.
+
+`resolved_experiment` gives the values that a run ended up using, so that two ways of writing one experiment are equal.
+`compare` and the experiment hash use it. It builds nothing, since a stored run's plugins may be gone.
+"""
 
 import hashlib
 import json
@@ -50,12 +58,12 @@ ABSENT = "(not set)"
 
 Changes = dict[str, tuple[Any, Any]]
 """The old and the new value of each setting that differs, by dotted key."""
-# The same experiment can give other bits under these, which is how a comparison explains a difference.
+# These can change the bits of one experiment, so a comparison reports them as causes of a difference.
 ARITHMETIC_KEYS = ("parity", "trainer.threads", "trainer.compile")
 BASE_HASH = "model (hash)"
 REPEATS = {"seeds": "seed", "folds": "data.fold"}
 RESOLVED_AWAY = ("scaling._target_", "scaling.factor", "sharding.", "trainer.max_epochs")
-# Only through a callback can these reach the weights.
+# These can affect the weights only through a callback.
 EVALUATION_KEYS = ("task.metrics.", "task.monitor", "batch.eval_rows", "debug.eval_slices", *VALIDATION_TIMES)
 
 
@@ -69,6 +77,7 @@ def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def flattened(config: Config) -> Config:
+    """The config by dotted key, without added settings that are left at their earlier behaviour."""
     settings = dict(leaves(config))
     return {key: value for key, value in settings.items() if not counts_as_absent(key, settings)}
 
@@ -80,7 +89,7 @@ def is_layout(key: str, config: Config) -> bool:
 
 
 def is_template_place(key: str, config: Config) -> bool:
-    """lightning-hydra-template's `paths`, and the settings that it derives from them, differ by host and by run."""
+    """Whether a key is one of lightning-hydra-template's `paths` or derives from them. Those vary by host."""
     return isinstance(config.get("paths"), dict) and bool(TEMPLATE_PLACES.fullmatch(key))
 
 
@@ -92,7 +101,7 @@ def declared(kind: str, group: str, config: Config) -> frozenset[str]:
 
 @cache
 def _declared(kind: str, group: str, target: str | None) -> frozenset[str]:
-    # A user's own data has no schema, and its settings mean what those of the same names do in the built-in data.
+    # A user's own data has no schema, so its settings are classed like built-in settings of the same name.
     found: list[Any] = [one for one in schemas().values() if issubclass(one, DataSchema)] if group == "data" else []
     with suppress(InputError):  # A stored run's plugin may be broken by now.
         found.append(schema_of(target) if target else None)
@@ -117,7 +126,7 @@ def experiment_settings(config: Config) -> Config:
 
 
 def fixed_settings(config: Config) -> Config:
-    """Those that stay the same for the whole of a run, in the form in which JSON keeps them."""
+    """The experiment settings that cannot change during a run (all but its length), as JSON would store them."""
     settings: Config = json.loads(to_json(experiment_settings(config)))
     return {key: value for key, value in settings.items() if key not in LENGTH}
 
@@ -128,24 +137,24 @@ def experiment_changes(earlier: Config, config: Config) -> Changes:
 
 
 def changed_settings(fixed: Config, config: Config, summary: Config) -> Changes:
-    """Against `fixed_settings` as they were stored. A plugin may since have declared one of them layout."""
+    """How `config` differs from stored `fixed_settings`. Keys that have since become layout are ignored."""
     kept = {key: value for key, value in upgraded_settings(fixed, summary).items() if not is_layout(key, config)}
     return differences(kept, fixed_settings(config))
 
 
 def with_own_places(config: Config, own: Config) -> Config:
-    """The leader's config, with the places where this host keeps the data."""
+    """The leader's config, with the data paths of this host's config `own`."""
     known = own["data"].keys() & config["data"].keys()
     places = {name: own["data"][name] for name in known if is_layout(f"data.{name}", config)}
     places.pop("read_as_release", None)  # It follows from the stored run, which only the leader has.
     data = {**config["data"], **places}
-    with suppress(InputError):  # A follower's values have met no schema yet. A wrong one fails as the data is read.
+    with suppress(InputError):  # A follower's values are not validated yet. A wrong one fails when the data is read.
         data = validated_group("data", data)
     return {**config, "data": data}
 
 
 def differences(ours: Config, theirs: Config) -> Changes:
-    """For flat settings. Where a group's `_target_` differs, its other keys are beside the point and are left out."""
+    """Compare two flattened configs. If a group's `_target_` differs, its other keys are left out."""
     found = {
         key: (ours.get(key, ADDED.get(key, ABSENT)), theirs.get(key, ADDED.get(key, ABSENT)))
         for key in {**ours, **theirs}
@@ -161,12 +170,12 @@ def change_lines(changes: Changes, verb: str = "is") -> list[str]:
 
 
 def is_setting_key(key: str) -> bool:
-    """Not so a key by which a setting's runs differ, or one that says where a run is recorded."""
+    """Whether a key distinguishes a sweep's settings. The seed, the fold and keys about logging or resuming do not."""
     return key not in REPEATS.values() and not re.match(r"(hydra|logger|resume)\b|resume_", key)
 
 
 def resolved_experiment(config: Config, summary: Config) -> Config:
-    """By dotted key. The batch and the learning rate are those after scaling, and the data is known by its hashes."""
+    """The experiment by dotted key, with the batch and learning rate after scaling, and hashes for the data."""
     exact = with_defaults({**config, "parity": "exact"})
     ignored = (*ARITHMETIC_KEYS, *RESOLVED_AWAY, *(() if config["callbacks"] else EVALUATION_KEYS))
     settings = {
@@ -176,7 +185,7 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
     if config["batch"]["slices"] is None:
         # Under parity=fast the slices follow the layout unless set, so count those that parity=exact would take.
         slices = exact["batch"]["slices"] * max(1, size // config["batch"]["size"])
-    # A warm-up leads from the written rate to the scaled one, so it does nothing if they are equal.
+    # A warm-up goes from the configured learning rate to the scaled one, so it does nothing if they are equal.
     warmup_steps = 0 if lr == config["optimizer"]["lr"] else config["scaling"].get("warmup_steps", 0)
     settings |= {"batch.size": size, "batch.slices": slices, "optimizer.lr": float(lr)}
     settings["scaling.warmup_steps"] = warmup_steps

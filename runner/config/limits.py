@@ -1,4 +1,4 @@
-"""The sizes beyond which a config is refused, since it would otherwise hang or exhaust the memory or the stack."""
+"""Limits on a config's size. A larger one is refused, since it would hang or exhaust the memory or the stack."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,21 +19,21 @@ MAX_SAMPLES = 100
 MAX_THREADS = MAX_LOADER_WORKERS = MAX_SERVERS = 1024
 MAX_LAYERS = 10_000
 MAX_WIDTH = 10_000_000
-MAX_TIMEOUT = 1e9  # 31 years. A longer one is cut to this, since the system's clocks cannot count it.
+MAX_TIMEOUT = 1e9  # 31 years. A longer timeout is reduced to this, since it would overflow the system's timers.
 
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 
 @dataclass
 class _Extent:
-    """Of a YAML node, with its aliases written out."""
+    """The size of a YAML node once its aliases are expanded."""
 
     values: int = 1
     depth: int = 0
 
 
 def check_yaml(name: str, text: str) -> None:
-    """Reads the parser's events, which takes no recursion and writes out no alias."""
+    """Refuse YAML that is too deep or expands too far. Reading parser events avoids recursion and expansion."""
     anchors: dict[str | None, _Extent] = {}
     unclosed: list[tuple[str | None, _Extent]] = []
     aliased = 0
@@ -64,7 +64,7 @@ def check_yaml(name: str, text: str) -> None:
 
 
 def check_depth(key: str, value: Any) -> None:
-    """For a resolved setting, which overrides, packages and interpolations may have made deeper than any file."""
+    """Refuse a resolved setting that overrides, packages or interpolations have nested too deeply."""
     level = [value]
     for _ in range(MAX_DEPTH):
         nodes = [node for node in level if isinstance(node, dict | list)]
@@ -75,6 +75,6 @@ def check_depth(key: str, value: Any) -> None:
 
 
 def _events(text: str) -> Any:
-    # Text that is no YAML is left to the real parse, whose message names the file.
+    # Invalid YAML is left to the real parse, whose message names the file.
     with suppress(yaml.YAMLError):
         yield from yaml.parse(text, yaml.SafeLoader)

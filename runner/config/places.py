@@ -1,4 +1,4 @@
-"""Where a command may write. A URL stands for a local working copy, whose path says which URL that is."""
+"""Turning output locations into local paths. A URL is mapped to a working copy in the cache."""
 
 import hashlib
 import os
@@ -10,19 +10,19 @@ from runner.errors import InputError
 from runner.files import cache_folder
 
 URL = re.compile(r"([A-Za-z][\w+.:-]*)://([^/]*)(.*)", re.DOTALL)
-# Two stores may have buckets of one name.
+# These are hashed into a working copy's path, since two stores may have buckets of the same name.
 ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL", "AWS_PROFILE")
 
 
 def local_path(path: str) -> str:
-    """`path`, unless it is an address. The system would take s3://bucket for a folder named s3:."""
+    """Return `path`, unless it is a URL. The operating system would take s3://bucket for a folder named s3:."""
     if URL.match(path):
-        raise InputError(f"{path} is an address, and this output needs a file system.\nGive a local or mounted path.")
+        raise InputError(f"{path} is a URL, and this output needs a file system.\nGive a local or mounted path.")
     return path
 
 
 def working_path(place: str | os.PathLike[str], key: str) -> Path:
-    """A path as it is, and for a URL that of its working copy. `runner.text.url_of` is the inverse."""
+    """The local path for a path or a URL. `runner.text.url_of` maps a working copy back to its URL."""
     if not (url := URL.fullmatch(place := revealed(os.fspath(place)))):
         return Path(os.path.expanduser(place))
     protocol, host, path = url.groups()

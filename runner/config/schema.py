@@ -1,4 +1,4 @@
-"""The types of the engine's own settings, and the base of every choice's schema. Defaults stand in conf/."""
+"""Schemas for the engine's own settings, and base classes for those of plugins. The defaults are in conf/."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,7 +17,7 @@ def _precision(value: Any) -> Any:
 
 
 def _should_be(text: str) -> Any:
-    """For a setting that takes several kinds of value, of which pydantic's message would name only the first."""
+    """Describe a setting that takes several types, since pydantic's message would name only the first."""
     return Field(description=text)
 
 
@@ -58,16 +58,16 @@ class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, defer_build=True, allow_inf_nan=False)
 
     layout: ClassVar[tuple[str, ...]] = ()
-    """The settings that change no result, so that a resume or another host may give other values."""
+    """The settings that do not affect the result, so that a resume or another host may change them."""
     scaled: ClassVar[tuple[str, ...]] = ()
-    """The settings that follow the number of replicas unless set. A restarted job keeps their stored values."""
+    """The settings whose defaults depend on the number of replicas. A restarted job keeps their stored values."""
 
 
 class DataSchema(Schema):
     task: ClassVar[str | None] = None
     """The data's own task, where it is known without reading the data."""
     paths: ClassVar[tuple[str, ...]] = ()
-    """Those of `layout` that name files. Data is known by its hash, so it may lie anywhere."""
+    """The `layout` settings that name files. Data is identified by its hash, so its location may change."""
 
 
 class Batch(Schema):

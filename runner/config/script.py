@@ -1,4 +1,4 @@
-"""A user's Lightning script as an experiment. Each of its calls of `Trainer.fit` is a run."""
+"""Describing a user's Lightning script as an experiment. Each of its calls to `Trainer.fit` is one run."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,7 @@ TRAINER_ARGUMENTS = (
     *("limit_train_batches", "limit_val_batches", "limit_test_batches", "num_sanity_val_steps", "log_every_n_steps"),
     *("gradient_clip_val", "gradient_clip_algorithm", "check_val_every_n_epoch", "val_check_interval"),
 )
-# Each fit settles these anew, from the values that stand for "not set".
+# Each fit decides these again, starting from these values, which mean "not set".
 OF_ONE_FIT: Config = {
     "batch.size": 64,
     "batch.shuffle": True,
@@ -61,16 +61,16 @@ def decided_settings(config: Any) -> Config:
 
 
 def note_overridden(config: Config, before: Mapping[str, Any], now: Mapping[str, Any], typed: Collection[str]) -> None:
-    """A setting is the user's once they have typed it, or one of their config files has changed it."""
+    """Record which settings override the script's: those typed, and those changed by a user's config file."""
     chosen = [key for key in DECIDED if key in typed or before.get(key) != now.get(key)]
     config["model"]["overridden"] = sorted({*(config["model"]["overridden"] or ()), *chosen})
 
 
 def left_to_the_script(config: Config) -> list[str]:
-    """The settings that it decides, since the user has not."""
+    """The settings that the script decides, because the user has not overridden them."""
     return [key for key in DECIDED if key not in config["model"]["overridden"]] if is_script(config) else []
 
 
 def fit_folder(first: Path, fit: int) -> Path:
-    """The run folders of later fits lie inside that of the first."""
+    """The run folder of a script's `fit`-th fit. Later fits are stored inside the folder of the first."""
     return first if fit == 1 else first / f"fit-{fit}"

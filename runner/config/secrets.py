@@ -1,7 +1,8 @@
-"""Text from the environment stays there, and credentials in URLs are moved there.
+"""Keeping the values of environment variables, and credentials in URLs, out of files, logs and loggers.
 
-A job's config has ${oc.env:NAME} in place of such text, so whatever is stored, compared or logged has only that. The
-text is `revealed` to the plugin that is built from it, and `concealed` again in whatever the plugin prints or saves.
+A job's config holds the reference ${oc.env:NAME} in place of such a value, and a URL's credentials are first moved into
+a variable. The value is `revealed` only to the plugin that needs it, and is `concealed` again in whatever that plugin
+prints or saves.
 """
 
 import hashlib
@@ -25,18 +26,18 @@ URL = re.compile(
     r"(?P<scheme>[A-Za-z][\w+.-]{0,30}://)(?:(?P<login>[^/?\s]+)@)?(?P<address>[^/?\s](?:(?!::\w+://)[^?\s])*)"
     r"(?:\?(?P<query>(?:(?!::\w+://)\S)+))?"
 )
-# In an override: a quoted value, or a bare one up to the next sign of Hydra's grammar.
+# A value in an override: quoted, or bare up to the next special character of Hydra's grammar.
 OVERRIDE_VALUE = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\])*)\1|(?:\\.|\$\{[^}]*\}|[^,\[\]{}()'"\\])+""")
 NUMBER_OR_BOOLEAN = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|true|false|null|", re.IGNORECASE)
 BASE64_KEY = re.compile(r"[A-Za-z0-9+/=]{32,}")
 MOVED_FROM_URL = "LOCKSTEP_URL_"
-# Shorter text, as in ?format=csv, keeps no one out, and would be found all over a log.
+# Shorter text, as in ?format=csv, is too short to be a secret and would match all over a log.
 MIN_LENGTH = 5
 
 _names: set[str] = set()
 """The variables that this process's configs have referred to."""
 _moved: dict[str, str] = {}
-"""The variables that the present command has made."""
+"""The variables that the current command has created."""
 
 
 def reference(name: str) -> str:
@@ -49,7 +50,7 @@ def names_in(value: Any) -> set[str]:
 
 
 def variables(value: Any) -> dict[str, str]:
-    """Those that `value` refers to, and that are set. From now on their text is concealed."""
+    """The values of the set variables that `value` refers to. From now on those values are concealed."""
     _names.update(names := names_in(value))
     return {name: os.environ[name] for name in names if name in os.environ}
 
@@ -63,7 +64,7 @@ def map_text(change: Callable[[str], Any], value: Any) -> Any:
 
 
 def is_plain(text: str) -> bool:
-    """Numbers, booleans and local paths are no secrets, and a run is compared and resumed by them."""
+    """Whether the text is a number, a boolean or a local path. Those are not secret, and runs are compared by them."""
     if NUMBER_OR_BOOLEAN.fullmatch(text) or os.path.exists(path := os.path.expanduser(text)):
         return True
     if text.startswith(("/", "./", "../", "~/")):
@@ -72,7 +73,7 @@ def is_plain(text: str) -> bool:
 
 
 def revealed(value: Any, key: str | None = None) -> Any:
-    """With the text of each variable that is set. With `key`, the value's place in the config, all must be."""
+    """`value` with its references replaced. Given its config `key`, a variable that is not set is an error."""
     if key and isinstance(value, dict):
         return {name: revealed(item, f"{key}.{name}") for name, item in value.items()}
     known = variables(value)
@@ -86,7 +87,7 @@ def revealed(value: Any, key: str | None = None) -> Any:
 
 
 def with_spelling_of(model: Any, value: Any) -> Any:
-    """`value`, with the text of `model` wherever the two differ only in what is a reference."""
+    """`value`, with the text of `model` wherever the two are equal once their references are replaced."""
     if isinstance(model, dict) and isinstance(value, dict):
         return {key: with_spelling_of(model.get(key), item) for key, item in value.items()}
     if isinstance(model, list) and isinstance(value, list) and len(model) == len(value):
@@ -96,15 +97,15 @@ def with_spelling_of(model: Any, value: Any) -> Any:
 
 
 def concealed(value: Any) -> Any:
-    """For what was made from revealed text, such as a message or a module's hyperparameters."""
+    """`value` with secrets turned back into references, for a message or a module's hyperparameters."""
     pattern, owners = _spellings(_known())
     return map_text(partial(pattern.sub, lambda found: reference(owners[found[0]])), value) if owners else value
 
 
 def is_in(value: Any) -> bool:
-    """Whether an object would take a secret into its pickle."""
+    """Whether pickling the object would store a secret."""
     owners = _spellings(_known())[1]
-    with suppress(Exception):  # An object may refuse in any way, and then no file holds it.
+    with suppress(Exception):  # Pickling may fail in any way, and then no file can hold the object.
         pickled = pickle.dumps(value) if owners else b""
         return any(os.fsencode(text) in pickled for text in owners)
     return False
@@ -116,7 +117,10 @@ def _known() -> frozenset[tuple[str, str]]:
 
 @lru_cache(maxsize=1)
 def _spellings(known: frozenset[tuple[str, str]]) -> tuple[re.Pattern[str], dict[str, str]]:
-    """A library may show a URL's parts apart, or escaped. Only long text is looked for within a word."""
+    """A pattern for each form in which a secret may be printed, and the variable that each form belongs to.
+
+    A library may print a URL's parts separately, or escaped. Only long secrets are matched inside a word.
+    """
     owners: dict[str, str] = {}
     for name, text in sorted(known):
         credentials = [text] * name.startswith(MOVED_FROM_URL)
@@ -132,12 +136,15 @@ def _spellings(known: frozenset[tuple[str, str]]) -> tuple[re.Pattern[str], dict
 
 
 def begin_command() -> None:
-    """A new password for a URL takes the variable of the last command's, and so makes no other experiment."""
+    """Forget the last command's variables, so that a URL's new password reuses the name and the config is unchanged."""
     _moved.clear()
 
 
 def moved(name: str, text: str) -> str:
-    """Put the text into a variable. The name gets a number if this command has given it to other text."""
+    """Store the text in a variable and return its reference.
+
+    The name is numbered if this command has already used it.
+    """
     names = (f"{name}_{number}" if number > 1 else name for number in count(1))
     name = next(one for one in names if _moved.setdefault(one, text) == text)
     os.environ[name] = text
@@ -145,7 +152,7 @@ def moved(name: str, text: str) -> str:
 
 
 def without_credentials(text: str, is_escaped: bool = False) -> str:
-    """With references in place of each URL's login and query. Any parameter of a query may be a key."""
+    """Replace each URL's login and query by references. Any parameter of a query may be an access key."""
 
     def replace(url: re.Match[str]) -> str:
         scheme, login, address, query = url.groups()
@@ -157,7 +164,7 @@ def without_credentials(text: str, is_escaped: bool = False) -> str:
             )
 
         is_web = scheme.lower() in ("http://", "https://")
-        if login and (is_web or ":" in login):  # Elsewhere a lone name is a user's or a container's.
+        if login and (is_web or ":" in login):  # In other schemes, a name without a password is a user or a container.
             login = move("LOGIN", login)
         is_glob = query and "=" not in query and (not is_web or "." in query)
         values = [pair.partition("=")[2] or pair for pair in query.split("&")] if query and not is_glob else []
@@ -169,7 +176,7 @@ def without_credentials(text: str, is_escaped: bool = False) -> str:
 
 
 def stored_override(override: str) -> str:
-    """As it may be stored and shown. It means the same to Hydra, which reads the credentials back."""
+    """An override with references in place of credentials, which is safe to store and means the same to Hydra."""
 
     def replace(value: re.Match[str]) -> str:
         mark, quoted = value.groups()

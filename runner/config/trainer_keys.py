@@ -1,4 +1,4 @@
-"""The arguments of Lightning's Trainer that `trainer.` lacks, each with what takes its place."""
+"""The arguments of Lightning's Trainer that have no `trainer.` setting, and what to use instead."""
 
 NONE = "There is no equivalent"
 
@@ -35,8 +35,8 @@ EQUIVALENTS = {
 
 
 def equivalent(key: str) -> str | None:
-    """The whole message for such a key, or for one below it."""
+    """The message for such a key, or for one nested under it. None for any other key."""
     group, name, *_ = *key.split("."), ""
     if group != "trainer" or name not in EQUIVALENTS:
         return None
-    return f"trainer.{name} is a key of Lightning's Trainer, and no setting here. {EQUIVALENTS[name]}"
+    return f"trainer.{name} is a key of Lightning's Trainer, and is not a setting here. {EQUIVALENTS[name]}"

@@ -1,4 +1,4 @@
-"""Checking a composed config against its schemas, with all faults in one report."""
+"""Validating a composed config against its schemas, and reporting all errors together."""
 
 import re
 from collections.abc import Iterator
@@ -104,7 +104,7 @@ def _checked(schema: type[Schema], values: Config, prefix: str, faults: list[str
 
 
 def _with_typed_variables(schema: type[Schema], values: Config) -> Config:
-    """A variable that gives a number, a switch or one of a few words gives no secret, and is read as if typed."""
+    """Convert variables that a schema wants as a number, a boolean or a keyword. Those are not secret."""
     try:
         schema.model_validate(values)
     except ValidationError as error:
@@ -128,7 +128,7 @@ def _describe(schema: type[BaseModel], error: ValidationError, values: Config, p
             continue
         seen.add(key)
         if fault["type"] == "extra_forbidden" and key in ("data.folds", "data.fold"):
-            yield f"{key} is not a setting here. Folds are drawn by {FOLDED_DATA}."
+            yield f"{key} is not a setting here. Folds are supported by {FOLDED_DATA}."
         elif fault["type"] == "extra_forbidden":
             stem = key.removesuffix(path[-1])
             remedy = suggest(path[-1], owner.model_fields, stem)
@@ -152,7 +152,7 @@ def _describe(schema: type[BaseModel], error: ValidationError, values: Config, p
 
 
 def _spells_a_value(text: Any) -> bool:
-    """Whether it is text that without its quotes would be a number, a switch, a list or null."""
+    """Whether it is a string that, without its quotes, would be a number, a boolean, a list or null."""
     return isinstance(text, str) and bool(SPELT_VALUE.fullmatch(text.strip()))
 
 

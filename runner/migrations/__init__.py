@@ -1,1 +1,1 @@
-"""Code that serves only runs which an earlier release stored."""
+"""Code that exists only so that runs stored by earlier releases still open and resume."""

@@ -1,4 +1,7 @@
-"""The command that began a run on pretrained weights continues it, although the defaults for such weights are new."""
+"""Letting a repeated command or sweep continue a stored run, although some defaults have changed since it began.
+
+Settings that the user has set are never touched here, so they are still compared with the stored run's.
+"""
 
 from collections.abc import Collection
 from importlib.resources import files
@@ -14,7 +17,7 @@ GROUPS_WITH_NEW_DEFAULTS = ("data", "task", "callbacks")
 
 
 def keep_earlier_recipe(job: Job, earlier: Config) -> None:
-    """What the user has set stays, and so is still compared."""
+    """Restore the optimizer and loss defaults of a run that began on pretrained weights before they had their own."""
     optimizer, model = job.config["optimizer"], job.config["model"]
     if job.recipe and earlier["optimizer"]["_target_"] == "torch.optim.SGD":
         own = {key: value for key, value in optimizer.items() if key not in job.recipe}
@@ -26,8 +29,8 @@ def keep_earlier_recipe(job: Job, earlier: Config) -> None:
 
 
 def keep_earlier_defaults(job: Job, config: Config, summary: Config) -> None:
-    """`config` and `summary` are the stored run's. What the user has set stays, and so is still compared."""
-    if "variables" in summary:  # Only a run that began in this release has them, however often it was resumed.
+    """Restore the data, task and callback defaults of a sweep's job. `config` and `summary` are the stored run's."""
+    if "variables" in summary:  # Only a run that began in release 0.3 or later has this key, even after a resume.
         return
     summary["unset"] = job.unset
     typed = set(map(key_of, job.overrides))

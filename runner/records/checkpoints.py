@@ -1,4 +1,4 @@
-"""What a checkpoint says of itself, read without torch."""
+"""Reading a checkpoint's metadata without importing torch."""
 
 import io
 import pickle
@@ -13,7 +13,7 @@ OURS = "lockstep"
 
 
 def plain_state(path: Path) -> Config | None:
-    """Our part of a checkpoint, without its tensors. None if the file is damaged, or is not a run's."""
+    """Lockstep's part of a checkpoint, without tensors. None if the file is damaged or was not saved by a run."""
     try:
         with zipfile.ZipFile(path) as archive:
             name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))

@@ -17,7 +17,7 @@ GIT_SECONDS = 5
 
 
 class Code:
-    """Asks git on a thread of its own, while the run's processes load."""
+    """Queries git in a background thread, while the run's processes load."""
 
     def __init__(self, working_folder: str, warn: Callable[[str], None]) -> None:
         self._folder, self._warn = working_folder, warn
@@ -28,15 +28,15 @@ class Code:
         self._thread.start()
 
     def record(self, summary: Config, run_folder: Path, wait: bool) -> bool:
-        """Put git's answer into the summary and the folder, once it has come. Returns whether this call did so."""
+        """Store git's answer in the summary and the folder, if it has arrived. Returns whether this call stored it."""
         self._thread.join(2 * GIT_SECONDS if wait else 0)
         if self._recorded or self._thread.is_alive():
             return False
         earlier, summary["code"], self._recorded = summary["code"], self._facts, True
         changed = earlier and earlier != self._facts
         if changed:
-            now = _described(self._facts) if self._facts else "code that git cannot name"
-            self._warn(f"This run is resumed with other code: {now}. Before, it had {_described(earlier)}.")
+            now = _described(self._facts) if self._facts else "code that git cannot identify"
+            self._warn(f"This run is resumed with different code: {now}. Before, it had {_described(earlier)}.")
             summary["earlier_code"] = [*summary.get("earlier_code", []), earlier]
         path = ours(run_folder / DIFF)
         try:

@@ -1,4 +1,4 @@
-"""The run folder: its files, and the lock that gives it one writer."""
+"""The run folder: its file names, finding and reading stored runs, and the lock that allows only one writer."""
 
 import errno
 import fcntl
@@ -49,7 +49,7 @@ LOGS = "logs"
 LOCK = ".lock"
 LEASE = ".lease"
 SECRET = ".secret-"
-# What flock answers on Lustre that is mounted without it, on NFS without its lock service, and on some FUSE mounts.
+# The errors of flock on Lustre mounted without it, on NFS without its lock service, and on some FUSE mounts.
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 LEASE_SECONDS = 15.0
 STEP_FILES = f"{CHECKPOINTS}/step-{STEP}.ckpt"
@@ -68,19 +68,19 @@ def step_checkpoint(folder: Path, step: int) -> Path:
 
 
 def remove_outdated_checkpoints(folder: Path, keep: int | str) -> None:
-    """One at which the run had finished, before it was made longer, stays."""
+    """Keep the newest `keep` checkpoints, and any at which the run had finished before it was extended."""
     if isinstance(keep, int) and (old := step_checkpoints(folder)[:-keep]):
         ends = read_summary(folder).get("earlier_ends", ())
         remove(set(old) - {step_checkpoint(folder, end["steps"]) for end in ends})
 
 
 def step_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The run's periodic checkpoints, oldest first."""
     return sorted(folder.glob(STEP_FILES))
 
 
 class StoredRun:
-    """A run folder, for reading. `argument` is how the user named it."""
+    """A run folder opened for reading, with its config upgraded to this release. `argument` names it in messages."""
 
     def __init__(self, path: str | Path, argument: str) -> None:
         self.path, self.shown = Path(os.path.abspath(os.path.expanduser(path))), url_of(path) or str(path)
@@ -88,7 +88,7 @@ class StoredRun:
             fault = "does not exist"
             if self.path.exists():
                 fault = f"has no {SUMMARY}" if self.path.is_dir() else "is a file"
-            raise InputError(f"{argument} is no run folder: it {fault}. Name the folder that a run printed.")
+            raise InputError(f"{argument} is not a run folder: it {fault}. Name the folder that a run printed.")
         self.summary = self._read(SUMMARY, read_summary, SUMMARY_KEYS)
         self.config = upgraded_config(self._read(CONFIG, read_config, CONFIG_KEYS), self.summary)
 
@@ -108,9 +108,9 @@ class StoredRun:
 
 
 def read_config(folder: Path) -> Config:
-    """YAML is slow to parse, and the runs of a sweep have most of their top-level sections in common."""
+    """Parse config.yaml by top-level section, with a cache: YAML is slow, and a sweep's runs share most sections."""
     text = (folder / CONFIG).read_text(encoding="utf-8")
-    if not text.endswith("\n"):  # Unlike JSON, most beginnings of a YAML file are valid.
+    if not text.endswith("\n"):  # Unlike JSON, a truncated YAML file is usually still valid.
         raise ValueError("its last line is cut off")
     with suppress(yaml.YAMLError):  # An anchor may join two sections.
         sections = re.split(r"(?<=\n)(?=\w)", text)
@@ -120,7 +120,7 @@ def read_config(folder: Path) -> Config:
 
 @lru_cache(maxsize=1024)
 def _parsed(section: str) -> bytes:
-    """Pickled, so that each reader gets a copy of its own."""
+    """A parsed section, pickled so that each reader gets its own copy."""
     return pickle.dumps(dict(yaml.load(section, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}))
 
 
@@ -141,9 +141,9 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: str, may_rename: bool, at: Callable[[str], "RunFolder"] | None = None) -> "RunFolder":
-        """Lock a folder, as `at` makes it, in which the names of a run's files and its `more` are free.
+        """Lock a folder for a new run. `at` constructs the object for a path.
 
-        A folder's name that we chose ourselves gets a number if it is taken.
+        The folder must not hold any of a run's file names. With `may_rename`, a name that is taken gets a number.
         """
         for number in count(1):
             try:
@@ -187,7 +187,7 @@ class RunFolder:
             self.unlock()
             raise InputError(
                 f"The run folder {self.path} cannot be written: {error.strerror}.\n"
-                "Free disk space, fix the folder's permissions, or set hydra.run.dir to another."
+                "Free disk space, fix the folder's permissions, or set hydra.run.dir to another folder."
             ) from error
 
     def _refuse_if_taken(self) -> None:
@@ -214,7 +214,10 @@ class RunFolder:
         return self.path / LOCK not in self._made
 
     def lock(self) -> None:
-        """The lock ends with this process, however it ends. A lease outlasts a killed one for a while."""
+        """Take the lock, which ends with this process.
+
+        Without flock a lease is used, which expires soon after a kill.
+        """
         self._note_new(self.path / LOCK)
         self._lock = os.open(self.path / LOCK, os.O_CREAT | os.O_RDWR, 0o666)
         try:
@@ -237,13 +240,13 @@ class RunFolder:
     # These three matter only where the folder is mirrored.
 
     def commit(self) -> None:
-        """No later state is to be stored before the present one."""
+        """Make the mirror upload the current state before any later one."""
 
     def check(self) -> None:
-        """Raises a RunError if the folder is no longer ours."""
+        """Raise a RunError if another command has taken over the folder."""
 
     def flush(self, hurried: Callable[[], bool]) -> None:
-        """Wait until all is stored, or raise a RunError."""
+        """Wait until everything is uploaded, or raise a RunError."""
 
     def _make(self, folder: Path) -> None:
         try:
@@ -252,7 +255,7 @@ class RunFolder:
             raise NotADirectoryError(0, f"{folder} is a file") from error
 
     def write(self, name: str, text: str, sync: bool = False) -> None:
-        """`name` is in RUN_FILES, or was given to `create`."""
+        """Write a file whose name is in RUN_FILES, or was passed to the constructor."""
         path = self.new_file(name)
         write_text(path if name in self._more else ours(path), text, sync)
 
@@ -263,13 +266,13 @@ class RunFolder:
         return path
 
     def write_private(self, name: str, text: str) -> Path:
-        """A new file that only its owner reads. Raises an OSError where the file system would let others, too."""
+        """Create a file that only its owner can read. Raises OSError if the file system cannot enforce that."""
         path = ours(self.path / name)
         self._note_new(path)
         with open(path, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             if os.fstat(file.fileno()).st_mode & 0o077:
                 remove([path])
-                raise PermissionError(f"{self.path} keeps no file private")
+                raise PermissionError(f"{self.path} does not support private files")
             file.write(text)
         return path
 
@@ -300,7 +303,7 @@ class RunFolder:
 
 
 def _lease(path: Path) -> SoftFileLease:
-    """Waits for a killed holder's lease to expire, and gives up as soon as a living one renews it."""
+    """Acquire a lease. Waits for a dead holder's lease to expire, and gives up as soon as a live holder renews it."""
 
     def renewed() -> int | None:
         with suppress(FileNotFoundError):
@@ -314,7 +317,7 @@ def _lease(path: Path) -> SoftFileLease:
 
 
 def _flock(descriptor: int) -> bool:
-    """Lock the file, unless its file system cannot."""
+    """Lock the file. Returns False if its file system does not support that."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -325,7 +328,7 @@ def _flock(descriptor: int) -> bool:
 
 
 def runs_below(top: Path, unreadable: Callable[[OSError], None]) -> Iterator[Path]:
-    """`top` itself if it is a run. Links are followed, and no folder is entered twice."""
+    """The run folders in and below `top`. Links are followed, and no folder is entered twice."""
     seen = set()
     for folder, children, files in os.walk(top, onerror=unreadable, followlinks=True):
         place = os.stat(folder)
@@ -341,5 +344,5 @@ def runs_below(top: Path, unreadable: Callable[[OSError], None]) -> Iterator[Pat
 
 
 def _in_order(name: str) -> str:
-    """A sweep numbers its jobs, and job 10 comes after job 9."""
+    """A sort key that puts a sweep's job 10 after job 9."""
     return name.zfill(12) if name.isdigit() else name

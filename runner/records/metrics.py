@@ -1,4 +1,7 @@
-"""metrics.jsonl, of which a crash may have cut the last line short, and a disk may have damaged any."""
+"""Writing and reading metrics.jsonl.
+
+A crash may have truncated its last line, and a disk error may have damaged any.
+"""
 
 import json
 import os
@@ -28,8 +31,8 @@ class Line(NamedTuple):
 
 
 def lines(path: Path) -> Iterator[Line]:
-    """In the order of their steps. A missing file has no lines."""
-    # A hook that ends an epoch before its first step has the same place logged twice, or the place before any step.
+    """The file's lines in step order. A missing file has none."""
+    # If a hook ends an epoch before its first step, a position is logged twice, or (0, 0) is logged.
     places = dict.fromkeys(_place(line.record) for line in _parsed(path) if line.record)
     misplaced = _misplaced([place for place in places if place != (0, 0)])
     for line in _parsed(path):
@@ -44,7 +47,7 @@ def add_line(path: Path, record: Config) -> None:
 
 
 def cut_back(path: Path, step: int, warn: Callable[[str], None]) -> float:
-    """Drop the lines after `step`, so that each step stands once. Returns the seconds of the last line that is left."""
+    """Drop the lines after `step`, so that no step appears twice. Returns the seconds of the last remaining line."""
     kept, lost, seconds = [], [], 0.0
     for line in lines(path):
         if line.record is None:
@@ -74,7 +77,10 @@ def _place(record: Config) -> Place:
 
 
 def _misplaced(places: list[Place]) -> set[Place]:
-    """A damaged digit leaves valid JSON. Of two lines out of order, it is in the one that leaves the wider gap."""
+    """Find lines with a damaged digit, which are still valid JSON.
+
+    Of two lines that are out of order, the one that leaves the wider gap is taken to be damaged.
+    """
     found, steps, reached = set(), [step for step, _ in places], 0
     for index, step in enumerate(steps):
         ahead = steps[index + 1 : index + 3]
@@ -90,7 +96,7 @@ def _parsed(path: Path) -> Iterator[Line]:
         for number, joined in enumerate(file, 1):
             *cut, last = JOINT.split(joined)
             yield from (Line(number, text, None) for text in cut)
-            if last.endswith(b"\n"):  # Else it was being written, which is no damage.
+            if last.endswith(b"\n"):  # Otherwise the line is still being written, which is not damage.
                 yield Line(number, last, _record(last))
 
 

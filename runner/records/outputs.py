@@ -1,4 +1,4 @@
-"""Files that the user names for a command to write."""
+"""Output files that the user names, such as --csv: claiming them safely, and writing text and tables."""
 
 import csv
 import io
@@ -18,12 +18,12 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def output_path(typed: str) -> Path:
-    """A shell leaves the ~ in --json=~/scores.json as it is."""
+    """The path for an output argument. It expands ~, which a shell does not do in --json=~/scores.json."""
     return Path(os.path.expanduser(local_path(typed)))
 
 
 def add_outputs(parser: ArgumentParser, **contents: str) -> None:
-    """A flag for each kind of output, which writes the given content to a file, and --force."""
+    """Add --force, and a flag for each kind of output. Each keyword's value describes the file's content."""
     for kind, content in contents.items():
         parser.add_argument(f"--{kind}", type=output_path, metavar="FILE", help=f"write {content}")
     parser.add_argument("--force", action="store_true", help="replace a file that is not this flag's earlier output")
@@ -32,7 +32,7 @@ def add_outputs(parser: ArgumentParser, **contents: str) -> None:
 
 @contextmanager
 def claimed_outputs(options: Namespace, runs: Sequence[Path], data: Sequence[Path] = ()) -> Iterator[list[Path]]:
-    """Around the work of a command that has called `add_outputs`. Gives the paths that the user has named.
+    """Claim and yield the paths given to the flags of `add_outputs`, while the command does its work.
 
     Not even --force replaces what the command reads, which is `runs` and `data`.
     """
@@ -44,11 +44,11 @@ def claimed_outputs(options: Namespace, runs: Sequence[Path], data: Sequence[Pat
             if target in taken:
                 raise InputError(f"{flag} {path} would overwrite {taken[target]}. Name another file.")
             if any(target.is_relative_to((run / CHECKPOINTS).resolve()) for run in runs):
-                raise InputError(f"{flag} {path} lies among a run's checkpoints. Name another file.")
+                raise InputError(f"{flag} {path} is among a run's checkpoints. Name another file.")
             if is_ours(target) and any(target.is_relative_to(run.resolve()) for run in runs):
                 raise InputError(f"{flag} {path} would overwrite a part of a run. Name another file.")
             if path.exists() and not path.is_file():
-                raise InputError(f"{flag} {path} is no regular file. Name one.")
+                raise InputError(f"{flag} {path} is not a regular file. Name one.")
             try:
                 claims.enter_context(claimed_output(path, f"{options.command} {flag}", options.force))
             except OSError as error:
@@ -61,7 +61,7 @@ def claimed_outputs(options: Namespace, runs: Sequence[Path], data: Sequence[Pat
 
 @contextmanager
 def output_file(path: Path) -> Iterator[BinaryIO]:
-    """Its folder is made, and the file appears whole or not at all."""
+    """Open an output for an atomic write, creating its folder."""
     try:
         with replacing(path) as file:
             yield file
@@ -75,7 +75,7 @@ def write_output(path: Path, text: str) -> None:
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """The suffix decides the format: .jsonl, .tsv, and CSV for any other."""
+    """Write rows as .jsonl, .tsv or, for any other suffix, CSV."""
     with output_file(path) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
         if path.suffix == ".jsonl":
@@ -88,13 +88,13 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula. A leading apostrophe makes it text."""
+    """Prefix an apostrophe to text that a spreadsheet would otherwise run as a formula."""
     if isinstance(value, list | dict):
         value = to_json(value).strip()
     if not isinstance(value, str) or not value.lstrip(" ").startswith(FORMULA_STARTS):
         return value
     try:
-        float(value)  # Such as the label -1, which is no formula.
+        float(value)  # A number, such as the label -1, is not a formula.
     except ValueError:
         return f"'{value}"
     return value

@@ -29,12 +29,14 @@ from runner.records.terminal.progress import Progress
 from runner.records.tracker import Tracker, run_info
 from runner.text import counted, shown_path
 
-# A failed save deletes what it has written, and so leaves a little room.
+# A disk with less free space counts as full. A failed save deletes its partial file, which frees a little.
 FULL_BYTES = 2**20
 
 
 @dataclass
 class Ended:
+    """The outcome of a job."""
+
     job: Job
     code: int
     """The exit status."""
@@ -48,23 +50,26 @@ class Ended:
 
 
 class Run:
-    """Holds the run folder's lock from its construction until `end`."""
+    """Records one run from the messages of its processes. Holds the run folder's lock from construction until `end`."""
 
     def __init__(self, job: Job, batching: Batching, console: Console) -> None:
         self.job, self.batching, self.console = job, batching, console
         self.summary = first_summary(job, batching)
         self.started = False
         self._replicas = replicas_at_end(job.earlier or self.summary)
-        """How many trained last."""
+        """The number of replicas that trained most recently."""
         cluster_job = self.summary["cluster_job"]
         is_same_job = cluster_job is not None and cluster_job == (job.earlier or {}).get("cluster_job")
         self.has_been_resized = is_same_job and (self._replicas != batching.replicas or "membership" in self.summary)
         """Whether the cluster has ever restarted this job at another size, as torchrun does."""
         self._recorded = False
-        """Whether the folder holds this start. A resumed run's does once the checkpoint has been restored."""
+        """Whether this start has been written to the folder.
+
+        On a resume, that waits until the checkpoint is restored.
+        """
         self._encoding: Config | None = None
         self._last_samples: tuple[float, list[Config]] = math.inf, []
-        """With their step. At first, samples.jsonl may hold any step's."""
+        """The latest samples with their step. It starts at infinity, since samples.jsonl may hold any step."""
         self._progress = Progress(console)
         self._tracker = Tracker(job.config["logger"], self._warn_of_logger)
         self._held_back: list[str] = []
@@ -113,9 +118,9 @@ class Run:
             self.record_start()
 
     def train_on(self, replicas: int, step: int) -> None:
-        """So many replicas start together, from this step."""
+        """Note that this many replicas start together at this step."""
         if replicas != self._replicas:
-            self.console.say(f"The run now has {counted(replicas, 'replica')}, in place of {self._replicas}.")
+            self.console.say(f"The run now has {counted(replicas, 'replica')}, instead of {self._replicas}.")
             self.record_membership(step, replicas, "started")
 
     def record_membership(self, step: int, replicas: int, change: str) -> None:
@@ -125,7 +130,7 @@ class Run:
         self._update()
 
     def record_start(self) -> Config:
-        """Only the first call writes. Returns what each checkpoint is to say of its run."""
+        """Write this start to the folder, on the first call only. Returns the run's identity, for its checkpoints."""
         if not self._recorded:
             self._record_code(wait=False)
             self._files.start(self._encoding)
@@ -134,7 +139,7 @@ class Run:
         return {key: self.summary[key] for key in ("id", "settings")}
 
     def add_sources(self, process: str, sources: Config) -> str | None:
-        """Take the files that a process has imported. Returns why the run cannot go on, if it cannot."""
+        """Record the files that a process has imported. Returns why the run cannot continue, if it cannot."""
         before = self.sources.files
         fault = self.sources.add(process, sources)
         if fault or self.sources.files != before:
@@ -142,6 +147,7 @@ class Run:
         return fault
 
     def take(self, message: Message) -> None:
+        """Handle a message from one of the run's processes."""
         self.folder.check()
         match message["kind"]:
             case "note":
@@ -150,7 +156,7 @@ class Run:
                 self.mark_inexact(message["reason"])
             case "progress" if not self.started:
                 self.console.progress(message["label"], message["done"], message["total"], message["unit"])
-            case "step":  # One that is not logged, and only moves the bar.
+            case "step":  # A step that is not logged, and only moves the progress bar.
                 self._reach(message["record"])
             case "record":
                 self._take_logged(message["record"])
@@ -185,9 +191,10 @@ class Run:
     def end(
         self, status: str, code: int, message: str, hurried: Callable[[], bool], saved: Callable[[int], None]
     ) -> Ended:
-        """Once `hurried` returns true, neither git nor the logger is waited for.
+        """Record the run's end and release its folder. Once `hurried` returns true, git and the logger are not awaited.
 
-        `saved` gets the exit status as soon as the run could be resumed, since a logger may take minutes more.
+        `saved` is called with the exit status as soon as the run could be resumed, since a logger may take minutes
+        more.
         """
         self.console.end_progress()
         self.summary |= {"status": status, "seconds": self._seconds()}
@@ -213,14 +220,14 @@ class Run:
         return Ended(self.job, code, self.summary, self._findings)
 
     def _warn_of_logger(self, text: str) -> None:
-        """On a full disk the run is about to fail too. Then its own error says all, and "the run goes on" is untrue."""
+        """Hold back a logger's warning on a full disk. The run is about to fail too, and its error explains both."""
         with suppress(OSError):
             if shutil.disk_usage(self.folder.path).free < FULL_BYTES:
                 return self._held_back.append(text)
         self.console.warn(text)
 
     def _adopt(self, facts: Config) -> None:
-        """Take over what only the loaded data could settle, such as the task, the batch and the number of steps."""
+        """Record what only the loaded data could decide, such as the task, the batch and the number of steps."""
         self.job.config, self.job.tasks, self.job.unset = facts["config"], {}, []
         self.batching = Batching.of(self.job.config)
         recipe = self.batching.recipe
@@ -232,11 +239,12 @@ class Run:
         self.summary["experiment_hash"] = experiment_hash(self.job.config, self.summary)
         self.summary["settings"] = fixed_settings(self.job.config)
         self._encoding = facts["encoding"]
-        if facts.get("has_wandb_run") and self.job.choices.get("logger") == "wandb":  # The script's is the job's one.
+        # The script has started its own W&B run.
+        if facts.get("has_wandb_run") and self.job.choices.get("logger") == "wandb":
             self._tracker = Tracker({}, self._warn_of_logger)
 
     def _keep_restored_lr(self, facts: Config) -> None:
-        """The checkpoint's optimizer brings its own, whatever a LightningModule asks for now."""
+        """The checkpoint restores the optimizer's learning rate, whatever a LightningModule asks for now."""
         if (
             self.job.earlier
             and facts["first_step"]
@@ -268,7 +276,7 @@ class Run:
     def _take_samples(self, step: int, samples: list[Config]) -> None:
         if (step, samples) == self._last_samples:  # A run with hooks validates its final weights again.
             return
-        if step <= self._last_samples[0]:  # After a resume or a restart, each step is to stand once.
+        if step <= self._last_samples[0]:  # After a resume or a restart, no step may appear twice.
             forget_samples_after(self.folder.path, step - 1)
         self._last_samples = step, samples
         add_samples(self.folder.path, step, samples)
@@ -279,7 +287,7 @@ class Run:
         return self._earlier_seconds + time.monotonic() - self._began
 
     def _record_end(self, code: int, hurried: Callable[[], bool]) -> int:
-        """Returns the exit status, which is no longer 0 if the summary cannot be saved."""
+        """Write the final summary. Returns the exit status, which is no longer 0 if that fails."""
         self._record_code(wait=not hurried())
         try:
             self.folder.write_summary(self.summary)
@@ -303,7 +311,7 @@ class Run:
             self.console.warn(text)
 
     def _not_stored(self, error: RunError, code: int) -> int:
-        """The working copy keeps its summary, for the next command to send."""
+        """Report a failed upload. The working copy keeps its summary, for the next command to upload."""
         self.console.warn(f"Error: {error}")
         self.summary |= {"status": "failed", "error": str(error)}
         return code or 1

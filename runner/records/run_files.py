@@ -1,4 +1,4 @@
-"""What a run's supervisor writes into its folder, and what a failed write means at each moment."""
+"""The files that a run's supervisor writes, and how a failed write is handled at each stage."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from runner.records.remote.folder import open_folder
 
 
 class RunFiles:
-    """Holds the folder's lock from its construction. What a resumed run has stored stays as it is until `start`."""
+    """Locks the run folder on construction. A resumed run's stored files are left unchanged until `start`."""
 
     def __init__(self, job: Job, summary: Config, warn: Callable[[str], None]) -> None:
         self._job, self._summary = job, summary
@@ -31,7 +31,7 @@ class RunFiles:
             raise InputError(str(unwritable(self.folder.path, error))) from error
 
     def start(self, encoding: Config | None) -> None:
-        """Raises an OSError where the folder cannot be written."""
+        """Write the config and the summary as training starts. Raises OSError if the folder cannot be written."""
         if (earlier := self._job.earlier) and earlier["status"] == "finished":
             self._keep_end(earlier)
         if encoding is not None:
@@ -40,13 +40,13 @@ class RunFiles:
         self.folder.commit()
 
     def _keep_end(self, finished: Config) -> None:
-        """A run that is made longer may end worse. It keeps the weights, scores and checkpoint of its earlier end."""
+        """Keep the weights, scores and checkpoint of a finished run that is being extended, since it may end worse."""
         if (weights := self.folder.path / WEIGHTS).exists():
             keep_copy(weights, weights.with_stem(f"weights-{finished['steps']:09d}"))
         others = [end for end in finished.get("earlier_ends", ()) if end["steps"] != finished["steps"]]
         self._summary["earlier_ends"] = [*others, {key: finished[key] for key in ("steps", "fingerprint", "metrics")}]
 
-    # A full disk is reported by the checkpoint that it fails, rather than by any of these three.
+    # These three ignore a full disk, which is reported when the next checkpoint fails.
 
     def update(self) -> None:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""samples.jsonl: what a language model wrote at each validation."""
+"""Samples in the run folder: text that a language model generated (samples.jsonl), and logged images (images/)."""
 
 import json
 import os
@@ -18,7 +18,7 @@ OWNER_ONLY = 0o600
 
 
 def add_samples(folder: Path, step: int, samples: Sequence[Config]) -> None:
-    """A full disk is reported by the checkpoint that it fails."""
+    """Append to samples.jsonl. A full disk is ignored here, and reported when the next checkpoint fails."""
     with suppress(OSError):
         if not (folder / SAMPLES).exists():
             forget_samples_after(folder, step)
@@ -26,7 +26,7 @@ def add_samples(folder: Path, step: int, samples: Sequence[Config]) -> None:
 
 
 def forget_samples_after(folder: Path, step: int) -> None:
-    """Write the file anew, for its owner alone. A line that a crash has cut short goes too."""
+    """Rewrite samples.jsonl, readable by its owner only, without later steps or a truncated line."""
     with suppress(OSError), replacing(path := ours(folder / SAMPLES), sync=False) as file:
         os.fchmod(file.fileno(), OWNER_ONLY)
         for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -36,11 +36,13 @@ def forget_samples_after(folder: Path, step: int) -> None:
 
 
 class Images:
+    """Stores the images that the user's code logs, if the run has no logger that accepts them."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._step, self._counts = folder / "images", -1, Counter[str]()
 
     def add(self, text: str, step: int) -> None:
-        """A step that is trained again replaces its images. A full disk is reported by the checkpoint that it fails."""
+        """Save one image. A step that is trained again replaces its images, and a full disk is ignored."""
         key, content = json.loads(text)
         if step != self._step:
             self._step, self._counts = step, Counter()

@@ -12,7 +12,7 @@ from runner.migrations.runs import has_corrected_test_split
 from runner.records.checks.facts import base_difference, data_difference
 from runner.records.folder import FORMAT
 
-# These would be untrue of a resumed run, which may have another layout.
+# A resume drops these keys, since it may have a different layout.
 PER_START_KEYS = ("error", "worker_shares", "graphs")
 RECORDED_FACTS = (
     "total_steps",
@@ -31,7 +31,7 @@ RECORDED_IF_ANY = ("init_fingerprint", "base_model", "class_names", "epochs")
 
 
 def first_summary(job: Job, batching: Batching) -> Config:
-    """Before any process has loaded the experiment. A resumed run keeps what its folder holds."""
+    """The summary before any process has loaded the experiment. A resumed run keeps most of its stored one."""
     summary: Config = {
         "format": FORMAT,
         "status": "running",
@@ -68,13 +68,13 @@ def first_summary(job: Job, batching: Batching) -> Config:
 
 
 def replicas_at_end(summary: Config) -> int:
-    """A list of changes is carried through later starts, which add to it only if they are elastic."""
+    """How many replicas trained last. `membership` survives resumes, and only elastic starts add to it."""
     changes = summary.get("membership")
     return int(changes[-1]["replicas"] if changes else summary["replicas"])
 
 
 def overrides_in_force(summary: Config, later: Sequence[str] = ()) -> list[str]:
-    """Those of the first command, of each resume and of `later`, less those replaced since or of one command only."""
+    """The overrides of the first command, each resume and `later`, except replaced and single-use ones."""
     found: list[str] = []
     for command in (summary["overrides"], *summary.get("resumes", ()), later):
         keys = set(map(key_of, command))
@@ -87,23 +87,23 @@ def overrides_in_force(summary: Config, later: Sequence[str] = ()) -> list[str]:
 
 
 def recorded_facts(facts: Config) -> Config:
-    """The summary's part of the leader's facts. These have an `lr` only if a LightningModule has set its own."""
+    """The leader's facts that the summary stores. They include `lr` only if a LightningModule has set its own."""
     recorded = {key: facts[key] for key in RECORDED_FACTS if key in facts}
     return recorded | {key: facts[key] for key in RECORDED_IF_ANY if facts[key]}
 
 
 def changed_inputs(summary: Config, facts: Config, config: Config) -> str | None:
-    """A message, if the first weights, the base model or the data in `facts` are not those that the run began with."""
+    """An error message if the initial weights, the base model or the data have changed since the run began."""
     first, now = summary.get("init_fingerprint"), facts["init_fingerprint"]
     if first and now and first != now:
         source = f"of init_from={config['init_from']}" if config["init_from"] else "that the script starts from"
         return (
             f"The weights {source} have changed since this run began: "
-            f"their fingerprint was {first}, and is {now}.\nPut them back, or start a new run."
+            f"their fingerprint was {first}, and is {now}.\nRestore them, or start a new run."
         )
     if difference := base_difference(summary, facts):
         revision = summary["base_model"]["revision"]
-        remedy = f"Set model.revision={revision}" if revision else "Put it back"
+        remedy = f"Set model.revision={revision}" if revision else "Restore it"
         return f"The base model has changed since this run began: {difference}.\n{remedy}, or start a new run."
     data = summary.get("data")
     if data and has_corrected_test_split(summary, facts):

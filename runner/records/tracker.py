@@ -1,4 +1,4 @@
-"""A logger plugin on a thread of its own, so that it can neither slow a run nor stop it."""
+"""Running a logger plugin in a background thread, so that it can neither slow a run down nor stop it."""
 
 import json
 import queue
@@ -32,12 +32,12 @@ def run_info(job: Job, summary: Config, folder: Path) -> RunInfo:
 
 
 def for_another_host(node: Config) -> Config:
-    """The logger's config, with what it takes from this host's surroundings written out."""
+    """The logger's config, including the settings that it takes from this host's environment."""
     return _with_settings(node, "for_another_host")
 
 
 def for_a_rerun(node: Config, folder: Path) -> Config:
-    """The logger's config, with what the run in `folder` took from its surroundings and must not lose."""
+    """The logger's config, including the settings that the run in `folder` took from its environment."""
     return _with_settings(node, "for_a_rerun", folder)
 
 
@@ -50,7 +50,7 @@ def _with_settings(node: Config, method: str, *arguments: Any) -> Config:
 
 
 def _built(node: Config) -> Any:
-    """A run's labels are shown to all who see the project, so they keep the names of their variables."""
+    """Build the logger. Everyone in the project sees a run's labels, so these show variables' names, not values."""
     labels = {key: map_text(partial(REFERENCE.sub, r"$\1"), node[key]) for key in LABELS if key in node}
     return build("logger", node | labels) if node else None
 
@@ -66,9 +66,9 @@ class Call(NamedTuple):
 
 
 class Tracker:
-    """Serves one run, or one sweep's table.
+    """Queues calls to a logger, for one run or for one sweep's table.
 
-    `close` and `publish_table` return the logger's line for the user. They stop waiting for it once `hurried` is true.
+    `close` and `publish_table` return the logger's message for the user. They stop waiting once `hurried` is true.
     """
 
     def __init__(self, node: Config, warn: Callable[[str], None]) -> None:
@@ -77,7 +77,7 @@ class Tracker:
         self._warn: Callable[[str], None] = lambda text: warn(concealed(text))
         self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._first: Call
-        """It goes ahead of the queue, which may already hold the user's calls from before the run is opened."""
+        """The thread's first call. The queue may already hold calls that the user's code made before the run opened."""
         self._refusals: set[type] = set()
         self._final_message: str | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -86,11 +86,11 @@ class Tracker:
         try:
             return self._logger.client(run) if hasattr(self._logger, "receive") else None  # type: ignore[union-attr]
         except Exception as error:
-            self._warn(f"The logger can take no calls from your code: {error}")
+            self._warn(f"The logger cannot take calls from your code: {error}")
             return None
 
     def open(self, run: RunInfo) -> None:
-        """Only the first call counts."""
+        """Open the logger's run. Later calls do nothing."""
         if self._logger is not None and self._thread.ident is None:
             self._start(Call("open", [run]))
 
@@ -103,7 +103,7 @@ class Tracker:
             self._calls.put(Call("log_samples", [step, samples]))
 
     def receive(self, text: str, step: int) -> None:
-        """What the logger's client has sent."""
+        """Queue a message from the logger's client."""
         if self._thread.ident is None or self._thread.is_alive():
             self._calls.put(Call("receive", [text, step]))
 

@@ -12,7 +12,7 @@ WEIGHTS_CHOICES = tuple(FILES)
 
 
 def weights_file(stored: StoredRun, which: str, choices: Sequence[str], option: str) -> Path:
-    """`which` is one of the caller's `choices`. `option` is what its user types before one, for messages."""
+    """The file of the weights `which`, one of `choices`. `option` is the flag that selects them, for messages."""
     if which not in choices:
         raise InputError(f"{option}{which!r} is not a choice. {suggest(str(which), choices)}")
     fetch(stored.path, [FILES[which]], newest=1)
@@ -26,7 +26,7 @@ def weights_file(stored: StoredRun, which: str, choices: Sequence[str], option: 
     elif status != "finished":
         fault = f"it is {status}. Resume it first"
     else:
-        fault = "their file is missing. Put it back"
+        fault = "their file is missing. Restore it"
     others = [name for name in choices if name in present]
     alternative = f", or pass {option}{' or '.join(others)}" if others else ""
     raise InputError(f"{stored.shown} has no {which} weights: {fault}{alternative}.")

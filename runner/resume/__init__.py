@@ -1,1 +1,1 @@
-"""Continuing a stored run: what may change, and where the run stands."""
+"""Resuming a stored run: rebuilding its job, and checking that it is still the same experiment."""

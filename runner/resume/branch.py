@@ -1,4 +1,4 @@
-"""resume_step: a new run folder that holds a stored run as it was at one of its checkpoints."""
+"""resume_step: copying a stored run, as it was at one of its checkpoints, into a new run folder."""
 
 import secrets
 from collections.abc import Callable
@@ -19,12 +19,12 @@ from runner.records.samples import SAMPLES, forget_samples_after
 from runner.resume.changes import continue_run
 from runner.text import first_few, shown_path
 
-# What the old run came to later, or where it ran.
+# Summary keys that describe the old run's later steps, or where it ran.
 NOT_INHERITED = ("best", "earlier_ends", "replica_rows", "error", "restarts", "cluster_job", "has_next_fit")
 
 
 def rewind(stored: StoredRun, step: int) -> None:
-    """Give `stored` the summary of the new run. Nothing is written."""
+    """Replace the summary of `stored`, in memory only, by that of a new run that starts at `step`."""
     if is_script(stored.config) and stored.config["model"]["fit"] > 1:
         raise InputError(
             f"resume_step goes back only in a script's first fit, and {stored.shown} is a later one.\n"
@@ -38,7 +38,7 @@ def rewind(stored: StoredRun, step: int) -> None:
         )
     old = stored.summary
     stored.summary = {key: value for key, value in old.items() if key not in NOT_INHERITED} | {
-        # A logger takes it for another run, and the old run's checkpoints are still known as its own.
+        # A new id for loggers. It extends the old one, so the copied checkpoints are still accepted.
         "id": f"{old['id']}-{secrets.token_hex(2)}",
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "branched_from": {"id": old["id"], "step": step},
@@ -69,7 +69,7 @@ def make_branch(job: Job, warn: Callable[[str], None]) -> None:
         for path in _checkpoint_files(checkpoint, origin["step"]):
             keep_copy(path, folder.new_file(str(path.relative_to(source))))
         for name in (name for name in (METRICS, SAMPLES, ENCODING, DIFF) if (source / name).exists()):
-            copy(source / name, ours(folder.new_file(name)))  # No link, since a history is changed in place.
+            copy(source / name, ours(folder.new_file(name)))  # Not a hard link, since these files are changed in place.
         job.earlier["seconds"] = cut_back(folder.path / METRICS, origin["step"], warn)
         if (folder.path / SAMPLES).exists():
             forget_samples_after(folder.path, origin["step"])
@@ -89,7 +89,7 @@ def make_branch(job: Job, warn: Callable[[str], None]) -> None:
 
 
 def _checkpoint_files(checkpoint: Path, step: int) -> list[Path]:
-    """With the best weights, unless they are from a later step."""
+    """The checkpoint and its shards, and also the best weights unless they come from a later step."""
     if plain_state(checkpoint) is None:
         raise InputError(f"{shown_path(checkpoint)} is damaged. Give resume_step another step.")
     best = checkpoint.with_name(BEST)

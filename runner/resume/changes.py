@@ -1,4 +1,4 @@
-"""What may change when a stored run is continued, and how far it has to go."""
+"""Turning a job into the continuation of a stored run, and refusing changes that would alter its experiment."""
 
 from runner.config.identity import LENGTH, Changes, change_lines, declared, experiment_changes, key_of
 from runner.config.job import Job
@@ -16,12 +16,13 @@ from runner.text import shown
 
 
 def migrate(job: Job, stored: StoredRun) -> None:
+    """Keep the stored run's revision of its pretrained model, and its way of reading the data."""
     job.config["model"] = pinned(job.config["model"], stored.summary)
     job.config["data"] = migrated_data(job.config["data"], stored, job.working_folder)
 
 
 def migrated_data(data: Config, stored: StoredRun, folder: str) -> Config:
-    """A data schema may offer `migrated`, which gives the settings under which a stored run keeps its rows."""
+    """Apply the data schema's optional `migrated`, which gives the settings that reproduce a stored run's rows."""
     earlier = stored.config["data"]
     if data["_target_"] == earlier["_target_"] and (migrated := getattr(schema_of(data["_target_"]), "migrated", None)):
         return migrated(data, earlier, stored.summary, folder)
@@ -29,7 +30,7 @@ def migrated_data(data: Config, stored: StoredRun, folder: str) -> Config:
 
 
 def continue_run(job: Job, stored: StoredRun) -> None:
-    """Make `job` the continuation of a stored run, unless it is another experiment or a shorter one."""
+    """Make `job` continue a stored run. Raises InputError if it is a different experiment or a shorter run."""
     earlier = stored.config
     config = job.config = with_spelling_of(earlier, job.config)
     keep_earlier_recipe(job, earlier)
@@ -45,25 +46,26 @@ def continue_run(job: Job, stored: StoredRun) -> None:
         ours.update({name: theirs[name]} if name in theirs else {})
     if job.tasks and isinstance(node := job.tasks.get(stored.summary["choices"].get("task")), dict):
         config["task"], job.choices["task"], job.tasks = node, stored.summary["choices"]["task"], {}
-    if "task_candidates" not in stored.summary:  # Its data has been built, and has settled what was unset.
+    if "task_candidates" not in stored.summary:  # Its data was built, which decided the unset keys.
         config["batch"] |= {
             name: earlier["batch"][name] for name in stored.summary.get("unset", job.unset) if name in job.unset
         }
         job.unset = []
     changes = experiment_changes(earlier, config)
-    if "task_candidates" in stored.summary:  # It may have been cut off between its settled config and its summary.
+    # It may have been killed after writing its final config, but before its summary.
+    if "task_candidates" in stored.summary:
         unsettled = (*(f"batch.{name}" for name in job.unset), *["task."] * bool(job.tasks))
         changes = {key: pair for key, pair in changes.items() if not key.startswith(unsettled)}
     if refused := {key: pair for key, pair in changes.items() if key not in LENGTH}:
         lines = [f"  {line}" for line in change_lines(refused, "would be")]
         raise InputError(
-            "\n".join([f"{stored.shown} holds another experiment, so it cannot be continued:", *lines])
-            + f"\nLeave that as it was, or start a new experiment from its weights with init_from={stored.shown}."
+            "\n".join([f"{stored.shown} holds a different experiment, so it cannot be continued:", *lines])
+            + f"\nRestore those settings, or start a new experiment from its weights with init_from={stored.shown}."
         )
     if changes:
         _refuse_shortening(changes, earlier, config, stored.summary)
     migrate(job, stored)
-    job.earlier, job.chosen = stored.summary, {}  # It has no setting that the stored run lacked.
+    job.earlier, job.chosen = stored.summary, {}  # The stored run has already accepted these settings.
     _note_changed_variables(job, stored)
 
 
@@ -77,21 +79,21 @@ def keep_scaling_factor(job: Job, stored: StoredRun) -> None:
 
 
 def _note_changed_variables(job: Job, stored: StoredRun) -> None:
-    """Their text is read anew, and nothing tells whether it decides the result or only opens a door."""
+    """Mark the run as not exact if a variable has a new value, since that value may affect the result."""
     now, summary = job.recorded.get("variables", {}), stored.summary
     if names := [
         name for name, checksum in summary.get("variables", {}).items() if now.get(name, checksum) != checksum
     ]:
-        reason = f"the variable {names[0]} has other text than when the run began"
+        reason = f"the variable {names[0]} has a different value than when the run began"
         if job.sweep:
-            raise InputError(f"{stored.shown} may hold another experiment: {reason}.")
+            raise InputError(f"{stored.shown} may hold a different experiment: {reason}.")
         if not is_complete(job):
             reasons = list(dict.fromkeys([*summary["inexact_because"], reason]))
             job.earlier = summary | {"exact": False, "inexact_because": reasons}
 
 
 def _refuse_shortening(changes: Changes, earlier: Config, config: Config, summary: Config) -> None:
-    """Also refuses a new limit that the other one leaves without effect."""
+    """Refuse a shorter run, and a raised limit that has no effect because the other limit ends the run first."""
     old, new = planned_steps(earlier, summary), planned_steps(config, summary)
     if old is None or new is None or new > old:
         return

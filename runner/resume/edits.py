@@ -1,4 +1,4 @@
-"""Whether a stored run's config.yaml is still the one that the run wrote."""
+"""Detecting edits to a stored run's config.yaml."""
 
 from typing import cast
 
@@ -9,10 +9,10 @@ from runner.records.folder import CONFIG, StoredRun
 
 
 def edits(stored: StoredRun) -> Changes | None:
-    """None if there are none. Otherwise the old and the new value of each key that can be named."""
+    """None if the config is unedited. Otherwise the changes, which are empty if the run stored only a hash."""
     config, summary = stored.config, stored.summary
     try:
-        # A longer run is no other experiment.
+        # Making a run longer does not change its experiment.
         if (steps := planned_steps(config, summary)) is not None and steps < summary.get("total_steps", 0):
             key = LENGTH[config["trainer"]["max_steps"] != steps]
             return {f"the number of steps, by {key},": (summary["total_steps"], steps)}
@@ -22,11 +22,12 @@ def edits(stored: StoredRun) -> Changes | None:
         stored_hash = summary.get("experiment_hash")
         is_edited = stored_hash and stored_hash != experiment_hash(config, summary, as_first_release=True)
     except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"The {CONFIG} of {stored.shown} is incomplete: {error!r}. Put it back as it was.") from error
+        raise InputError(f"The {CONFIG} of {stored.shown} is incomplete: {error!r}. Restore it.") from error
     return {} if is_edited else None
 
 
 def planned_steps(config: Config, summary: Config) -> int | None:
+    """How many steps `config` asks for, given a stored run's epoch length. None if that is not known yet."""
     epochs, steps = config["trainer"]["max_epochs"], config["trainer"]["max_steps"]
     if epochs is None or "steps_per_epoch" not in summary or steps == summary["total_steps"]:
         return cast(int | None, steps)

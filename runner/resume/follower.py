@@ -1,4 +1,4 @@
-"""A cluster's later tasks on a resume. Only the first has the run folder, and they take the whole config from it."""
+"""Resuming in a cluster's other tasks. Only the first task reads the run folder, and it sends them the config."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from runner.errors import InputError
 
 
 class UnknownStrategy(Strategy):
-    """Until the first task has named the run's strategy. It fits any cluster, with or without servers."""
+    """A placeholder until the first task sends the run's strategy. It fits any cluster, with or without servers."""
 
     def __init__(self, servers: int) -> None:
         pass
@@ -32,7 +32,7 @@ class UnknownStrategy(Strategy):
 
 
 def follower(composer: Composer, overrides: Sequence[str]) -> tuple[DictConfig, Job] | None:
-    """None for the first task, and outside a cluster."""
+    """The placeholder job of a task other than the first. None for the first task, and outside a cluster."""
     own = [item for item in overrides if key_of(item).startswith(("cluster", "trainer.timeout", "trainer.devices"))]
     try:
         composed = composer.compose([f"strategy._target_={__name__}.UnknownStrategy", "+strategy.servers=1", *own])
@@ -47,6 +47,6 @@ def follower(composer: Composer, overrides: Sequence[str]) -> tuple[DictConfig, 
         places = [stored_override(item) for item in overrides if item.startswith("data.")]
         typed = OverridesParser.create().parse_overrides(places)
         values = OmegaConf.create({item.key_or_group.removeprefix("data."): item.value() for item in typed})
-        # Which data that is, and so which of these are its layout, is learnt from the first task.
+        # Only the first task knows the data's type, and so which of these settings are paths.
         job.config["data"], job.follows = settled(resolved(values)), True
     return composed, job

@@ -1,4 +1,4 @@
-"""A stored config is resolved. Where an override changes what a setting read through ${…}, that is read again."""
+"""Restoring ${…} in a stored config, which is resolved, so that settings which depend on an override follow it."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,12 +16,12 @@ from runner.records.folder import CONFIG, StoredRun
 
 COMPOSED = f".hydra/{CONFIG}"
 READ = re.compile(r"\$\{\s*(?:oc\.[\w.]+(?<!oc\.env):\s*)?(\.*)([\w.\[\]]+)\s*[,}]")
-# An experiment that followed its first layout, as a scaled batch does, stays the same on another.
+# An experiment derived from its first layout, such as a scaled batch, must not follow a new layout.
 PLACEMENT = ("trainer.nodes", "trainer.devices", "trainer.accelerator", "strategy", "cluster")
 
 
 def in_force(stored: StoredRun, overrides: Sequence[str]) -> Config:
-    """The run's interpolations by key, less those that a resume or these overrides have replaced."""
+    """The run's interpolations by key, except those that a resume or these overrides have replaced."""
     found = stored.summary.get("interpolations")
     if found is None:  # Until release 0.3, only Hydra's copy of the config had them.
         with suppress(OSError, yaml.YAMLError):
@@ -37,11 +37,12 @@ def restore(config: Config, known: Config, overrides: Sequence[str]) -> None:
     unstored = {key: names_in(node[name]) for key, (node, name) in places.items()}
     typed = set(map(key_of, overrides))
     again = {key for key in places if any(name.startswith(DERIVED) for name in unstored[key])}
-    # Release 0.2 stored a variable's text. While the variable still has it, a rerun need not pass it on.
+    # Release 0.2 stored a variable's value. If the variable still has it, use a reference so that a rerun does not copy
+    # it.
     stored = {key: node[name] for key, (node, name) in places.items() if isinstance(node[name], str)}
     again |= {key for key, text in stored.items() if known[key] != text == revealed(known[key]) and not is_plain(text)}
     again |= {key for key in places if is_layout(key, config) and _reads(key, known, typed)}
-    if "resume_step" in typed:  # What lay in the old run's folder is to lie in the new one.
+    if "resume_step" in typed:  # Paths inside the old run's folder must move to the new one.
         again |= {key for key in places if is_layout(key, config) and "${hydra:" in str(known[key])}
     typed = {key for key in typed if not is_read(key, PLACEMENT)}
     while True:

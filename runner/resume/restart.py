@@ -1,4 +1,4 @@
-"""A job that its cluster has restarted takes up its own run again."""
+"""Resuming a job's own run when its cluster has restarted it."""
 
 import glob
 from itertools import count
@@ -14,7 +14,7 @@ from runner.text import shown_path, url_of
 
 
 def resume_if_restarted(job: Job, console: Console) -> None:
-    """At a URL, so does a command that no cluster has named, if its run is unfinished."""
+    """Continue the run that this job left. Without a cluster, this applies only to an unfinished run at a URL."""
     placement = job.placement
     job_id, restarted = (placement.job_id, placement.restarted) if placement else (None, False)
     if not (job_id or (url_of(job.folder) and not job.folder_is_default)):
@@ -50,7 +50,7 @@ def _finished_end(folder: Path) -> Path | None:
 
 
 def _latest_folder(job: Job) -> Path | None:
-    """A default folder gets a number if a finished run has its name."""
+    """The job's most recently written run folder. A default name is numbered if a finished run already has it."""
     for number in count(1):
         fetch(folder := Path(job.folder if number == 1 else f"{job.folder}-{number}"), below=True)
         if not (job.folder_is_default and (folder / SUMMARY).exists()):

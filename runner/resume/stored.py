@@ -1,4 +1,4 @@
-"""A stored run's config as the base of a job."""
+"""Composing a job from a stored run's config and new overrides."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -84,7 +84,7 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
     job.choices = job.choices | stored.summary["choices"] | chosen
     keep_stored_monitor(job, stored.summary, overrides)
     job.tasks = job.tasks or stored.summary.get("task_candidates", {})
-    if "task_candidates" in stored.summary:  # It ended before its data was built.
+    if "task_candidates" in stored.summary:  # The run ended before its data was built.
         job.unset = [name for name in stored.summary.get("unset", ()) if f"batch.{name}" not in map(key_of, overrides)]
     # The user's modules and relative paths are found from the folder where the run began.
     if not job.placement and os.path.isdir(first := stored.summary["working_folder"]) and first != job.working_folder:
@@ -101,7 +101,7 @@ def stored_job(composer: Composer, stored: StoredRun, overrides: Sequence[str]) 
 def _registered_with_hydra(
     composer: Composer, stored: StoredRun, overrides: Sequence[str], known: Config
 ) -> Iterator[None]:
-    """Offer Hydra the stored config, with each group's node as a choice, so that overrides work as they always do."""
+    """Put the stored config in Hydra's ConfigStore, with each group's node as a choice, so that overrides work."""
 
     def defaults_of(name: str) -> Any:
         found = composer.loader.repository.load_config(name)

@@ -13,7 +13,10 @@ from runner.sweep.jobs import Entry
 
 
 class Checks:
-    """A fault that is found late fails its job alone, so which jobs run never depends on when it was found."""
+    """Validates a batch's jobs.
+
+    An error found after the start fails only its own job, so timing never decides what runs.
+    """
 
     def __init__(self, entries: Sequence[Entry], check: Callable[[Entry], tuple[DictConfig, Job]]) -> None:
         self.pending = deque(entries[place] for place in checking_order([entry.overrides for entry in entries]))
@@ -23,7 +26,7 @@ class Checks:
         self._console = Console(bar=False)  # The running job has the bar.
 
     def check_before_start(self) -> Job:
-        """Check the next job. None has started, so a fault refuses the whole batch."""
+        """Check the next job. No job has started yet, so an error refuses the whole batch."""
         return self._check(self.pending.popleft())[1]
 
     def check_in_background(self) -> None:
@@ -32,7 +35,7 @@ class Checks:
         self._console.progress("Checking", self._total - len(self.pending), self._total, "job")
 
     def check_at_launch(self, entry: Entry) -> tuple[DictConfig, Job] | None:
-        """The job to start. Composing it again costs less than keeping thousands, and sees its folder as it is now."""
+        """Compose the job to start. That is cheaper than keeping thousands, and sees its folder's current state."""
         self._reached.add(entry)
         return self._checked(entry)
 
@@ -46,6 +49,6 @@ class Checks:
             self._shown.add(entry.fault)
             self._console.warn(
                 f"Error in job {entry.number} ({entry.name}): {entry.fault}\n"
-                "The sweep goes on without the jobs that have this fault. Ctrl-C stops it, and it can be continued."
+                "The sweep continues without the jobs that have this error. Ctrl-C stops it, and it can be continued."
             )
         return None

@@ -1,4 +1,4 @@
-"""Which run folder each of a sweep's jobs has. A job finds its own by what it trains and where."""
+"""Assigning run folders to a sweep's jobs, so that a repeated or extended sweep finds each job's earlier run."""
 
 import hashlib
 import os
@@ -15,14 +15,14 @@ from runner.records.folder import SUMMARY, StoredRun
 from runner.records.terminal.console import Console
 from runner.resume.changes import continue_run, keep_scaling_factor
 
-# Layout that makes another job even where it is not swept: where it runs, and where its data lies.
+# Layout keys that distinguish jobs even if they are not swept: where a job runs, and where its data is.
 PLACES = ("strategy", "trainer.nodes", "trainer.devices", "trainer.accelerator", "data.")
 
 
 class Folders:
     def __init__(self) -> None:
         self.stored: list[ComparedRun] = []
-        """Those that earlier commands have left in the sweep's folder."""
+        """The runs that earlier commands left in the sweep's folder."""
         self._unclaimed: dict[str, ComparedRun] = {}
         self._searched: set[tuple[str | None, int]] = set()
         self._owners: dict[str, str] = {}
@@ -31,9 +31,9 @@ class Folders:
         self._next = 0
 
     def claim(self, job: Job, swept: Collection[str], numbered: Callable[[int], str]) -> str:
-        """`job` comes with the folder of its place in the sweep. `numbered` gives that of any place.
+        """Choose the job's folder. Equal jobs share one.
 
-        Equal jobs get one folder.
+        `job.folder` is the folder for its position in the sweep, and `numbered` gives that for any position.
         """
         config = hashlib.sha256(repr([job.config, job.tasks]).encode()).digest()
         if config not in self._by_config:
@@ -60,7 +60,7 @@ class Folders:
         return name_of({key: ours[key] for key in keys or filter(is_setting_key, ours.values)}) or "default"
 
     def _search(self, job: Job) -> None:
-        """Only as deep as the job's own folder lies, since the sweep's folder may hold much else."""
+        """Load the stored runs at the depth of the job's own folder. The sweep's folder may hold much else."""
         top = Path(os.path.abspath(str(job.sweep)))
         depth = len(Path(job.folder).parts) - len(top.parts)
         if (job.sweep, depth) not in self._searched:
@@ -71,7 +71,9 @@ class Folders:
             self._unclaimed |= {str(run.path): run for run in runs}
 
     def _earlier(self, job: Job, swept: Collection[str]) -> str | None:
-        """The stored run with the job's values. It may be shorter, or log otherwise, if no other fits better."""
+        """The folder of the stored run with the job's values, or else of the closest that differs only in length or
+        logging.
+        """
         ours, closest = Typed(job.overrides, job.choices, job.config), []
         for run in filter(None, (self._unclaimed.get(job.folder), *self._unclaimed.values())):
             if not (keys := ours.differs_from(run.typed)):
@@ -83,7 +85,7 @@ class Folders:
         return min(closest)[1] if closest else None
 
     def _new(self, job: Job, numbered: Callable[[int], str]) -> str:
-        """In a sweep that has grown, the first number that is free."""
+        """A folder for a new job. In a sweep that has been extended, it has the first free number."""
 
         def is_taken(folder: str) -> bool:
             return folder in self._owners or (is_recording(job) and os.path.exists(os.path.join(folder, SUMMARY)))
@@ -96,12 +98,12 @@ class Folders:
 
 
 def is_recording(job: Job) -> bool:
-    """Of a cluster's tasks only the first has run folders."""
+    """Whether this task writes run folders. On a cluster, only the first one does."""
     return job.placement is None or job.placement.index == 0
 
 
 def resume_if_stored(job: Job) -> None:
-    """A sweep that is run again into its folder continues the run that each job left there."""
+    """Make the job continue the run in its folder, if an earlier command of this sweep left one."""
     if not (is_recording(job) and (Path(job.folder) / SUMMARY).exists()):
         return
     try:

@@ -16,15 +16,15 @@ from runner.config.validate import GROUPS
 from runner.errors import InputError
 from runner.internals.hydra import Loader
 
-# Counts rather than times, so that every task of a cluster refuses the same sweeps.
+# These are counts rather than time limits, so that every task of a cluster refuses the same sweeps.
 MAX_CHECKED_UP_FRONT = 24
 CHECKED_FIRST = 10
 
 
 def axes(params: Mapping[str, str], arguments: Sequence[str], loader: Loader) -> list[Override]:
-    """The overrides that count. As in Hydra, a later one replaces that of the same key, the recipe's included.
+    """The sweep's effective overrides. As in Hydra, a later one replaces an earlier one, or the recipe's, for its key.
 
-    A mapping does not replace an earlier argument, as Hydra would have it, since in a single run the two are merged.
+    Unlike in Hydra, a mapping does not replace an earlier argument, since a single run would merge the two.
     """
     parse = OverridesParser.create(loader).parse_overrides
     recipes = parse([f"{key}={value}" for key, value in params.items()])
@@ -45,7 +45,7 @@ def jobs(overrides: Sequence[Override]) -> list[list[str]]:
 
 def _values(override: Override) -> list[str]:
     if override.is_interval_sweep():
-        raise InputError(f"{override.input_line} is no list of values. List them, or choose hydra/sweeper=optuna.")
+        raise InputError(f"{override.input_line} is not a list of values. List them, or choose hydra/sweeper=optuna.")
     values = override.sweep_string_iterator() if override.is_sweep_override() else [override.get_value_element_as_str()]
     return [f"{override.get_key_element()}={value}" for value in values]
 
@@ -87,7 +87,7 @@ class OptionalKeys:
 
 
 def check_size(overrides: Sequence[Override]) -> None:
-    """Before the jobs are listed."""
+    """Refuse an empty or oversized grid, without listing its jobs."""
     sizes = {str(one.input_line): _size(one) for one in overrides if one.is_discrete_sweep()}
     for line, size in sizes.items():
         if not size:
@@ -100,7 +100,7 @@ def check_size(overrides: Sequence[Override]) -> None:
 
 
 def checking_order(jobs: Sequence[Sequence[str]]) -> list[int]:
-    """The places of all jobs, from 0. In a large sweep, the fewest that hold every value of every key come first.
+    """The order in which to check jobs. In a large sweep, a few that cover every value of every key come first.
 
     Each key's values are taken from both ends inwards, since a range that goes too far is wrong at an end.
     """
@@ -113,7 +113,7 @@ def checking_order(jobs: Sequence[Sequence[str]]) -> list[int]:
 
 
 def _size(override: Override) -> int:
-    """Counts no further than is needed to refuse it. Hydra's own iterator would list a range to shuffle it."""
+    """Count an override's values, up to just past the limit. Hydra's own iterator would list a range to shuffle it."""
     sweep = override.value()
     values = sweep.range() if isinstance(sweep, RangeSweep) else override.sweep_iterator()
     return sum(1 for _ in islice(values, MAX_JOBS + 1))

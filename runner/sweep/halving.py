@@ -1,6 +1,6 @@
-"""Successive halving (Jamieson and Talwalkar 2016): all jobs train a little, and only the best go on.
+"""Successive halving (Jamieson and Talwalkar 2016): all jobs train a little, and only the best continue.
 
-A job keeps its full length and pauses at each rung, so the winner trains exactly as it would have unbroken.
+A job keeps its full length and pauses at each rung, so the winner trains exactly as it would without pauses.
 """
 
 import math
@@ -23,11 +23,11 @@ from runner.sweep.jobs import Entry
 
 
 def halve(entries: Sequence[Entry], factor: int, train: Callable[[Sequence[Entry], float | None], None]) -> None:
-    """`train` takes jobs to a share of their steps, or to their end.
+    """Run the rungs. `train` runs jobs up to a fraction of their steps, or for None to their end.
 
-    It decides from the runs' records alone, so a sweep that is continued comes to the same decisions.
+    Decisions depend only on the runs' records, so a sweep that is continued makes the same ones.
     """
-    # A setting's seeds go on or stop together, since the mean of its lucky ones would flatter it.
+    # A setting's seeds continue or stop together, since the mean of only its lucky seeds would flatter it.
     rivals = grouped(entries, lambda entry: str(entry.labels | dict.fromkeys(REPEATS.values())))
     rivals = rivals if len(rivals) > 1 else [[entry] for entry in entries]
     cuts = _cuts(len(rivals), factor)
@@ -52,7 +52,7 @@ def halve(entries: Sequence[Entry], factor: int, train: Callable[[Sequence[Entry
 
 
 def already_past_rung(job: Job) -> Ended | None:
-    """The job's end, if an earlier command took it to its rung. A signal may have stopped it just there."""
+    """The job's outcome, if an earlier command has trained it to its rung. A signal may have stopped it just there."""
     if not (job.earlier and job.mode.pause_at and _has_passed(job, job.earlier, job.mode.pause_at)):
         return None
     if job.earlier["status"] in ("interrupted", "running"):
@@ -82,7 +82,7 @@ def _cuts(count: int, factor: int) -> int:
 
 
 def _cost(entry: Entry, share: float, criterion: Criterion) -> float:
-    """By its validation at the rung. A run that passed it without pausing has the nearest one."""
+    """The job's cost at the rung's validation, or at the nearest one if the run passed the rung without pausing."""
     summary = entry.summary
     if not (entry.ended and (summary["status"] == "finished" or _has_passed(entry.ended.job, summary, share))):
         return math.inf

@@ -1,4 +1,4 @@
-"""A sweep's jobs, and the check of each."""
+"""A sweep's state: its jobs, and composing and checking each of them."""
 
 import math
 import os
@@ -32,21 +32,21 @@ class Entry:
     """One job of a sweep. It holds no config, since a sweep may have very many."""
 
     place: int
-    """Among this command's jobs. It is Hydra's job number."""
+    """Its position among this command's jobs, which is Hydra's job number."""
     overrides: Sequence[str]
     labels: dict[str, str]
     """Its value of each swept key."""
     folder: str | None = None
-    """Known from its first check."""
+    """Its run folder, which is known once it has been checked."""
     setting: str = ""
-    """The name that it shares with its repeats, also known from then."""
+    """The name that it shares with its other seeds and folds, also known once it has been checked."""
     ended: Ended | None = None
     fault: str | None = None
     """What is wrong with its config, if that was found after the sweep began."""
 
     @property
     def number(self) -> int:
-        """That of its folder, which differs from its place once the sweep has grown."""
+        """The number of its folder, which may differ from `place` once the sweep has been extended."""
         name = os.path.basename(self.folder or "")
         return int(name) if name.isdecimal() else self.place
 
@@ -76,7 +76,7 @@ class Sweep:
         self._optional_keys = grid.OptionalKeys(self.axes, composer.loader, config)
 
     def proposed(self, job_overrides: Sequence[Sequence[str]]) -> list[Entry]:
-        """One for each job in a batch from the sweeper. Jobs that have the same overrides share theirs."""
+        """An entry for each job in a batch from the sweeper. Jobs with the same overrides share an entry."""
         batch = [self._optional_keys.applying(overrides) for overrides in job_overrides]
         entries = {}
         for place, overrides in enumerate(dict.fromkeys(batch), len(self.entries)):
@@ -106,7 +106,7 @@ class Sweep:
         return composed, job
 
     def add(self, entries: Sequence[Entry], first: Job) -> None:
-        """Take in a batch that is fit to start. `first` is its first job."""
+        """Add a batch that has passed its checks. `first` is its first job."""
         if not self.entries:
             check_objective(self.config.hydra, first, self.spawner)
             self.folder = first.sweep or "."
@@ -125,7 +125,7 @@ def _folder(composed: DictConfig, number: int) -> str:
 
 
 def failure(job: Job, message: str) -> Ended:
-    """For a job that could not record its own end."""
+    """The outcome of a job that could not record its own failure."""
     return Ended(job, 1, {"status": "failed", "error": message})
 
 
@@ -142,6 +142,6 @@ def job_return(composed: DictConfig, ended: Ended) -> JobReturn:
 
 
 def objective(ended: Ended) -> float | None:
-    """The monitored metric, which a sweeper such as Optuna's optimises. None fails a trial, and NaN would fail all."""
+    """The monitored metric, for a sweeper such as Optuna's. None fails one trial, whereas NaN would fail them all."""
     value = ended.summary.get("metrics", {}).get(ended.summary.get("monitor", {}).get("name"))
     return value if value is not None and math.isfinite(value) else None

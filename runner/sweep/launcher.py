@@ -1,4 +1,4 @@
-"""Our own Hydra launcher, which runs a sweep's jobs from this host, `n_jobs` at a time."""
+"""Lockstep's Hydra launcher, which runs a sweep's jobs from this host, `n_jobs` at a time."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -30,11 +30,13 @@ POLL_SECONDS = 0.1
 
 
 class Gpus:
+    """Gives separate GPUs to jobs that run at the same time."""
+
     def __init__(self, names: list[str]) -> None:
         self._all, self._free = names, list(names)
 
     def take(self, replicas: int) -> list[str] | None:
-        """One for each replica, or all for a job that has more replicas. None until that many are free."""
+        """Reserve a GPU for each replica, or all GPUs if there are more replicas. None if not enough are free."""
         count = min(replicas, len(self._all))
         if count > len(self._free):
             return None
@@ -49,7 +51,7 @@ class Running(NamedTuple):
     entry: Entry
     composed: DictConfig
     stop: Interruption
-    """The job's own, so that a signal to one of its replicas stops no other job."""
+    """Each job has its own, so that a signal to one of its replicas stops no other job."""
     gpus: list[str]
 
 
@@ -110,7 +112,7 @@ class SweepLauncher(Launcher):
     def _run_all(
         self, sweep: Sweep, waiting: deque[Entry], checks: Checks, pause_at: float | None
     ) -> dict[Entry, JobReturn]:
-        """Jobs run in threads. Hydra's state is global, so this thread does all the composing, between its polls."""
+        """Run the jobs in threads. Hydra's state is global, so the calling thread does all composing, between polls."""
         gpus = Gpus(listed() if self.n_jobs > 1 else [])
         running: dict[Future[Ended], Running] = {}
         returns: dict[Entry, JobReturn] = {}

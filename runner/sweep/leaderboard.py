@@ -1,4 +1,4 @@
-"""The tables with which a sweep ends: its jobs, and then its settings, best first."""
+"""The tables shown at the end of a sweep: its jobs and then its settings, best first."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,7 +63,7 @@ def show(sweep: Sweep, console: Console) -> None:
 
 
 def has_table(folder: Path) -> bool:
-    """Optuna's sweeper writes no multirun.yaml, so this is how its folder is known."""
+    """Whether the folder holds a sweep's table. Optuna's sweeper writes no multirun.yaml to recognise it by."""
     return (folder / TABLE).is_file() and (folder / TABLE).read_bytes().startswith(b"job,name,status,")
 
 
@@ -79,7 +79,7 @@ def _table(entries: Sequence[Entry], criterion: Criterion) -> tuple[list[str], l
 
 
 def _show_settings(sweep: Sweep, folder: Path, console: Console) -> None:
-    """Of all runs in the sweep's folder, as `compare` shows them. A job that left none has failed."""
+    """Show the results of all runs in the sweep's folder, as `compare` does. A job without a run counts as failed."""
     recorded = {entry: entry.folder for entry in sweep.entries if entry.folder and Path(entry.folder, SUMMARY).exists()}
     runs = load([*recorded.values(), *(run.path for run in sweep.folders.stored)], console.warn)
     runs += [

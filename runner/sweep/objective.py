@@ -1,4 +1,4 @@
-"""What a search optimises, be it Optuna's or halving, and how a stored Optuna study goes on."""
+"""Checking the metric that Optuna or halving optimises, and continuing a stored Optuna study."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from runner.records.terminal.console import Console
 
 
 def check_objective(hydra: DictConfig, job: Job, spawner: Spawner) -> None:
-    """Optuna minimises unless told otherwise, and would happily find the lowest accuracy."""
+    """Refuse a search with no metric or the wrong direction. By default Optuna would look for the lowest accuracy."""
     direction, halving = hydra.sweeper.get("direction"), hydra.launcher.get("halving")
     if direction is None and not halving:
         return
@@ -39,7 +39,7 @@ def check_objective(hydra: DictConfig, job: Job, spawner: Spawner) -> None:
 
 
 def reseed(sweeper: Any, settings: DictConfig) -> None:
-    """A stored study keeps no generator, so a seeded sampler would propose the study's first trials again."""
+    """Advance the sampler's seed. A stored study keeps no random state, so it would repeat its first trials."""
     if settings.get("storage") and settings.get("study_name") and settings.sampler.get("seed") is not None:
         import optuna  # It is optional.
 

@@ -47,7 +47,7 @@ class SubmittedJob:
     config_dirs: Sequence[str]
     config_name: str
     names: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """That of each job, and of its setting."""
+    """The name of each job and of its setting, by job number."""
 
     def __call__(self, _: DictConfig) -> dict[str, Any]:
         hydra, console = HydraConfig.get(), Console()
@@ -79,7 +79,7 @@ class SubmittedJob:
 
 
 class Submitter:
-    """Stands between the sweeper and submitit's launcher, to check the jobs and ask for what each needs."""
+    """Wraps submitit's launcher, to check the jobs and to request the resources that each needs."""
 
     def __init__(self, launcher: Any, sweep: Sweep) -> None:
         from runner.internals.submitit import watch_the_queue  # It imports submitit, which is optional.
@@ -123,7 +123,7 @@ class Submitter:
         return [job_return(composed[entry], entry.ended) for entry in proposed if entry.ended]
 
     def _check(self, entries: Sequence[Entry]) -> None:
-        """All of them, since a submitted job cannot be held back when a later one turns out to be wrong."""
+        """Check all jobs first, since a submitted job cannot be held back when a later one turns out to be wrong."""
         if is_large := len(entries) > MAX_CHECKED_UP_FRONT:
             self.console.say(f"Checking {len(entries):,} jobs before any is submitted.")
         try:
@@ -159,7 +159,7 @@ class Submitter:
         return asked if asked > 1 else min(nodes, Batching.of(job.config).replicas)
 
     def _overrides(self, entry: Entry) -> list[str]:
-        """With the job's folder, which Hydra would choose by its place."""
+        """The job's overrides, plus its folder, which Hydra would otherwise choose by the job's position."""
         subfolder = QuotedString(os.path.relpath(str(entry.folder), self.jobs[entry].sweep), Quote.single)
         return [*entry.overrides, f"hydra.sweep.subdir={subfolder.with_quotes()}"]
 
@@ -181,7 +181,7 @@ class Submitter:
 
 
 def array_size() -> int:
-    """The most jobs that this cluster takes in one array. Where arrays are off, each job goes alone."""
+    """The largest job array that this cluster accepts, or 1 if arrays are disabled."""
     sizes = []
     with suppress(OSError, subprocess.SubprocessError):
         shown = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True, timeout=30).stdout
@@ -191,14 +191,14 @@ def array_size() -> int:
 
 @contextmanager
 def save_before_requeue(interruption: Interruption) -> Iterator[None]:
-    """Let the run stop and save before submitit's own handler requeues the job, or gives it up, and raises."""
+    """On the signal that precedes Slurm's time limit, let the run save before submitit's own handler requeues it."""
     warning = signal.Signals["SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")]
 
     def stop(number: int, _: object) -> None:
         interruption.number = interruption.number or number
 
     def requeue() -> None:
-        """The handler's exception waits for the block's end, so that the logger can still finish."""
+        """Call submitit's handler. Its exception is deferred to the end of the block, so that the logger can finish."""
         if interruption.number == warning and callable(handler) and not raised:
             try:
                 handler(warning, None)
@@ -207,8 +207,8 @@ def save_before_requeue(interruption: Interruption) -> Iterator[None]:
 
     raised: list[BaseException] = []
     handler, interruption.requeue = signal.signal(warning, stop), requeue
-    # Slurm signals every process of the job, and this signal would kill ours. They inherit the block below, while
-    # this thread, which is older than the block, takes the signal for this process.
+    # Slurm signals every process of the job, and this signal would kill our child processes. They inherit the signal
+    # mask set below. This thread is started before the mask is set, so it receives the signal for this process.
     over = threading.Event()
     threading.Thread(target=over.wait, daemon=True).start()
     signal.pthread_sigmask(signal.SIG_BLOCK, [warning])

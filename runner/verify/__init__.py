@@ -1,1 +1,1 @@
-"""Training one experiment on several layouts, and finding where they part."""
+"""Training one experiment on several layouts, and finding where they first differ."""

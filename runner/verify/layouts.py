@@ -1,4 +1,4 @@
-"""One resolved experiment, placed on each layout. Nothing is composed again, so nothing follows the layout."""
+"""The layouts that `verify` tries. The config is not composed again for each, so no setting follows the layout."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,7 @@ from runner.contracts import Config
 from runner.runtime.assignment import Mode
 from runner.text import counted
 
-# Three share the usual eight slices unevenly, which two would not try.
+# Three replicas split the default eight slices unevenly, which two would not test.
 DEFAULT_REPLICAS = 3
 SYNCHRONOUS = {"mode": "sync", "aggregate": None}
 
@@ -33,7 +33,7 @@ class Layout:
 
 
 def traced(composer: Composer, job: Job, steps: int) -> Job:
-    """The user's job as an exact and local one, which traces its first `steps` and keeps nothing."""
+    """The user's job, changed to run locally under parity=exact, trace its first `steps` and store nothing."""
     config = with_defaults({**job.config, "parity": "exact", "resume": None})
     config["cluster"] = _option(composer, "cluster", "local")
     # Evaluation is not compared, and a whole split may take longer than the steps.
@@ -47,7 +47,7 @@ def traced(composer: Composer, job: Job, steps: int) -> Job:
 
 
 def caveats(job: Job) -> list[str]:
-    """The user's settings that promise no equal bits, each with what is verified in its place."""
+    """A note for each of the user's settings that does not promise equal bits, saying what is verified instead."""
     notes = []
     if job.config["parity"] == "fast":
         notes.append("parity=fast makes no promise of equal bits, so this verifies it as parity=exact.")

@@ -1,4 +1,4 @@
-"""What a run's first difference from the reference means, and what to do about it."""
+"""Finding the first difference between two runs' traces, and explaining its likely cause and remedy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,15 +18,15 @@ STAGES = ("split", "batch", "loss", "buffers", "gradients", "weights")
 class Difference:
     stage: str
     step: int
-    """0 is before training."""
+    """The step, or 0 before training."""
     slice: int | None
     member: str
     names: list[str]
-    """Those that differ, in the model's order."""
+    """The tensors that differ, in the model's order."""
 
 
 def differences(reference: Ended, other: Ended) -> Iterator[Difference]:
-    """In the order in which one device computes, so that the first is no consequence of another."""
+    """The differences in the order of computation, so that the first is not a consequence of another."""
     expected: dict[tuple[float, ...], dict[str, str]] = {}
     for record in _trace(reference):
         expected.setdefault(_moment(record), dict(record["hashes"]))
@@ -41,7 +41,7 @@ def _trace(run: Ended) -> list[Config]:
 
 
 def _moment(record: Config) -> tuple[float, ...]:
-    """What is recorded of a whole step comes after all of its slices."""
+    """A sort key. Records of a whole step come after those of its slices."""
     index = float("inf") if record["slice"] is None else record["slice"]
     return record["step"], index, STAGES.index(record["stage"])
 
@@ -54,22 +54,22 @@ class Advice(NamedTuple):
 
 ADVICE = {
     DATA: Advice(
-        f"The data set draws on {UNSEEDED}, or lists its files in no fixed order.",
+        f"The data set depends on {UNSEEDED}, or lists its files in no fixed order.",
         "The data set reads its rank or the number of replicas, or a row depends on the rows read before it.",
         f"Build the same whole data set in every process. Seed it from a constant, or use {GLOBAL_GENERATORS}.",
     ),
     START: Advice(
-        f"The model's constructor draws on {UNSEEDED}.",
+        f"The model's constructor depends on {UNSEEDED}.",
         "The model's constructor reads its rank or the number of replicas.",
         f"Make the starting weights from {GLOBAL_GENERATORS}.",
     ),
     PASS: Advice(
-        f"The model or the loss draws on {UNSEEDED}, or uses a kernel that is not deterministic.",
+        f"The model or the loss depends on {UNSEEDED}, or uses a kernel that is not deterministic.",
         "The model or the loss reads its rank or the number of replicas, or keeps hidden state, such as a cache.",
         f"Compute only from the batch, the parameters and the buffers. For noise, use {GLOBAL_GENERATORS}.",
     ),
     UPDATE: Advice(
-        f"A callback, the optimizer or the schedule draws on {UNSEEDED}.",
+        f"A callback, the optimizer or the schedule depends on {UNSEEDED}.",
         "A callback, the optimizer or the schedule reads its rank or the number of replicas.",
         "Change weights in the same way in every process. If no code of yours changes them, run the doctor command.",
     ),
@@ -84,16 +84,16 @@ class Verdict:
 
 
 def judge(reference: Ended, other: Ended, repeated: bool) -> Verdict:
-    """`reference` has finished. `other` may have been ended by a difference, which then is the better report.
+    """Compare `other` with the finished `reference`. `repeated` says that both ran on the same layout.
 
-    `repeated` says that both ran on the same layout.
+    If `other` failed after a difference appeared, the difference is reported, since it is the likely cause.
     """
     found = list(differences(reference, other))
     if not found and other.code:
         return Verdict(other.code, "failed", f"The run failed, though one device finished:\n{other.summary['error']}")
     if found:
         kind, place = _kind(found[0]), _place(found[0])
-        if found[0].stage == "loss":  # The loss alone does not say which part of the model is touched.
+        if found[0].stage == "loss":  # The loss alone does not show which part of the model is affected.
             gradient = next((one for one in found if one.stage == "gradients"), None)
             place += f" The gradient of {gradient.names[0]} follows." if gradient else ""
         if found[0].stage == "split" and (batch := next((one for one in found if one.stage == "batch"), None)):
@@ -109,7 +109,7 @@ def judge(reference: Ended, other: Ended, repeated: bool) -> Verdict:
     cause = advice.cause_on_one_layout if repeated else advice.cause_between_layouts
     remedy = advice.remedy
     if kind in (PASS, UPDATE) and not repeated and (reasons := other.summary["inexact_because"]):
-        cause, remedy = f"The run is not exact: {'; '.join(reasons)}.", "Do without that, if you need equal bits."
+        cause, remedy = f"The run is not exact: {'; '.join(reasons)}.", "Avoid that if you need equal bits."
     heading = "Two runs of one layout differ" if repeated else "The layouts differ"
     lines = [f"{heading} in {kind}.", f"First difference: {place}", f"Likely cause: {cause}", f"Remedy: {remedy}"]
     return Verdict(1, f"DIFFERS  in {kind}", "\n  ".join(lines))

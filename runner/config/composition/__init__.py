@@ -1,1 +1,1 @@
-"""From a command line and its YAML files to a checked job."""
+"""Composing a validated job from a command line and YAML files."""

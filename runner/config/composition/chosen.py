@@ -1,4 +1,4 @@
-"""Which settings the user has set, and which their config reads through ${…}."""
+"""Finding out what the user has chosen: each group's option, the settings they set, and those that ${…} reads."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -17,20 +17,20 @@ from runner.internals.hydra import Loader
 from runner.migrations.runs import upgraded_monitor
 from runner.text import shown
 
-# The groups whose settings a LightningModule can make void.
+# The groups whose settings a LightningModule may ignore, because it has its own.
 REPLACEABLE = ("optimizer", "scheduler", "task")
 DEFAULT_OPTIMIZER = "sgd"
 REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w.]+)\s*[,}]")
 
 
 def choices_of(composed: DictConfig, config: Config, loader: Loader) -> dict[str, str]:
-    """A primary config may hold a group's node itself, as a run's saved one does. Hydra then knows of no choice."""
+    """The option in each config group. Hydra knows none if the primary config holds the node, as a stored one does."""
     known = {group: name for group, name in composed.hydra.runtime.choices.items() if "/" not in group}
     return known | {group: _option(group, config[group], loader) for group in GROUPS if not known.get(group)}
 
 
 def _option(group: str, node: Config, loader: Loader) -> str:
-    """The first that has the node's `_target_`, or else that target."""
+    """The group's first option with the node's `_target_`, or else that target."""
     for name in loader.get_group_options(group):
         option = loader.repository.load_config(f"{group}/{name}")
         if node and option and OmegaConf.select(option.config, "_target_") == node["_target_"]:
@@ -39,6 +39,7 @@ def _option(group: str, node: Config, loader: Loader) -> str:
 
 
 def is_read(key: str, references: Collection[str]) -> bool:
+    """Whether `key` is one of the `references`, or a parent or child of one."""
     return any(_is_under(key, other) or _is_under(other, key) for other in references)
 
 
@@ -55,7 +56,7 @@ def interpolations(unresolved: Any) -> Config:
 
 
 def chosen_settings(job: Job, composed: DictConfig, loader: Loader, primary: str, built_in: Path) -> dict[str, str]:
-    """Those in `REPLACEABLE`, for `Job.chosen`."""
+    """The user's settings in the `REPLACEABLE` groups, for `Job.chosen`."""
     keys = [key_of(item) for item in job.overrides if not item.startswith("~")]
     for path, package, file in loader.latest_user_files():
         keys += [
@@ -64,19 +65,20 @@ def chosen_settings(job: Job, composed: DictConfig, loader: Loader, primary: str
             if isinstance(one, GroupDefault) and one.override
         ]
         settings = dict(leaves(OmegaConf.to_container(file.config), package))
-        if path.removesuffix(".yaml") == primary.removesuffix(".yaml"):  # It may have to spell out our defaults.
+        # A primary config may have to repeat our defaults.
+        if path.removesuffix(".yaml") == primary.removesuffix(".yaml"):
             usual = [item for group in REPLACEABLE for item in _options(built_in, group)]
             settings = {key: value for key, value in settings.items() if (key, value) not in usual}
         keys += settings
     if not (keys := [key for key in keys if key.partition(".")[0] in REPLACEABLE]):
         return {}
-    # A run's name or folder does nothing with a value.
+    # A value that is only used in a run's name or folder still has no effect.
     read = references(composed, ("hydra", "logger", *REPLACEABLE))
     return {key: shown(job.choices.get(key) or _value(job.config, key)) for key in keys if not is_read(key, read)}
 
 
 def apply_recipe(composed: DictConfig, overrides: Sequence[str], loader: Loader, built_in: Path) -> Config:
-    """Give the config its model's `default_optimizer`, unless the user has chosen one. Returns what that supplied."""
+    """Use the model's `default_optimizer`, unless the user has chosen one. Returns the settings that it supplied."""
     target = OmegaConf.select(composed, "model._target_", throw_on_resolution_failure=False)
     default = getattr(schemas().get(str(target)), "default_optimizer", None)
     if default is None or composed.hydra.runtime.choices.get("optimizer") != DEFAULT_OPTIMIZER:
@@ -88,7 +90,7 @@ def apply_recipe(composed: DictConfig, overrides: Sequence[str], loader: Loader,
     own = {f"{key}.".split(".")[1] for key in keys if _is_under(key, "optimizer")}
     name, settings = default(composed.model)
     recipe = yaml.safe_load((built_in / "optimizer" / f"{name}.yaml").read_bytes()) | settings
-    if "_target_" in own or not own <= recipe.keys() | {"groups"}:  # A momentum, for one, chooses SGD.
+    if "_target_" in own or not own <= recipe.keys() | {"groups"}:  # Setting a momentum, for example, implies SGD.
         return {}
     current: Any = OmegaConf.to_container(composed.optimizer)
     with open_dict(composed), read_write(composed.hydra):
@@ -109,7 +111,7 @@ def keep_stored_monitor(job: Job, summary: Config, overrides: Sequence[str]) -> 
 
 
 def unused_settings_error(job: Job, facts: Config) -> str | None:
-    """A refusal, if the model has turned out to be a LightningModule that does without some of `job.chosen`."""
+    """An error message, if the model is a LightningModule that ignores some of `job.chosen`."""
     unused = facts.get("unused_settings", ())
     void = {key: value for key, value in job.chosen.items() if any(_is_under(key, one) for one in unused)}
     lines = [
@@ -121,7 +123,7 @@ def unused_settings_error(job: Job, facts: Config) -> str | None:
         return None
     example = next((key for key in void if "." in key and not key.endswith("_target_")), "optimizer.lr")
     return "\n".join(lines) + (
-        "\nLeave that out and set the module's own arguments under model, or pass it on to one of them, as in "
+        "\nRemove it and set the module's own arguments under model, or pass it on to one of them, as in "
         f"'++model.{example.rpartition('.')[2]}=${{{example}}}'."
     )
 

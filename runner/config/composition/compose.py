@@ -1,6 +1,6 @@
-"""From a command line to checked jobs, through Hydra.
+"""Composing and validating jobs with Hydra.
 
-`@hydra.main` is not used: it writes into the run folder before we can look at it, and exits with 1 on a wrong config.
+`@hydra.main` is not used: it writes into the run folder before that can be checked, and exits with 1 on a wrong config.
 """
 
 import hashlib
@@ -60,21 +60,24 @@ from runner.text import url_of
 PRIMARY = "lockstep"
 DEFAULT_EPOCHS = 10
 TASKS = ("classification", "regression", "language_model")
-# Their keys are the user's to name, so adding one needs no +.
+# The user names the keys of these mappings, so adding one needs no +.
 OPEN_MAPPINGS = ("callbacks.", "callbacks={", "task.metrics.", "task.metrics={", "task.loss.", "task.loss={")
-# The default data cannot list the keys of folds, since a user's own data._target_ would inherit them.
+# The default data config cannot list the fold keys, since a user's own data._target_ would inherit them.
 OPEN = (*OPEN_MAPPINGS, "data.folds=", "data.fold=", "optimizer.groups=")
 LISTED = "++callbacks={_listed_:"
 
 
 class Composer:
-    """Hydra, set up with the user's conf/ folder first, then those of the installed plugins, then the built-in one."""
+    """Builds jobs with Hydra.
+
+    It searches the user's conf/ folder, then installed plugins, then the built-in configs.
+    """
 
     def __init__(
         self, config_dirs: Sequence[str] = (), config_name: str | None = None, ask_loader: AskLoader | None = None
     ) -> None:
         self._summary: Config | None = None
-        """That of the run whose config.yaml is the primary config."""
+        """The summary of the stored run whose config.yaml is the primary config, if it is one."""
         if config_name and os.path.dirname(config_name) and os.path.isfile(config_name):  # Such as a run's config.yaml.
             with suppress(OSError, ValueError):
                 if Path(config_name).name == "config.yaml":
@@ -122,10 +125,10 @@ class Composer:
             return self.hydra.compose_config(config_name or self.config_name, opened(overrides), RunMode.RUN)
 
     def job(self, composed: DictConfig, folder: str | None = None, adaptable: bool = False, files: bool = True) -> Job:
-        """Resolve and check a composed config.
+        """Resolve and validate a composed config.
 
-        An `adaptable` one, such as a stored run's, takes whatever layout a cluster gives, and lets replicas idle.
-        Without `files` it lacks its `hydra_files`, which take a third of the time.
+        An `adaptable` config, such as a stored run's, accepts whatever layout a cluster gives, and lets replicas idle.
+        Without `files` the job has no `hydra_files`, which saves a third of the time.
         """
         overrides = [typed(override) for override in overrides_of(composed.hydra)]
         self._check_sources(composed)
@@ -159,7 +162,7 @@ class Composer:
             with read_write(composed.hydra):
                 composed.hydra.runtime.output_dir = folder
             HydraConfig.instance().set_config(composed)
-            variables = dict(composed.hydra.job.env_set)  # It holds those of env_copy too.
+            variables = dict(composed.hydra.job.env_set)  # This includes the variables of env_copy.
             template.refuse_secret(variables)
         bare = Job({}, {}, overrides, folder, folder_is_default, os.getcwd(), environment=variables, recipe=recipe)
         job = self._resolved_job(bare, composed, filled({}))
@@ -171,7 +174,7 @@ class Composer:
             is_stored = job.config["model"]["overridden"] is not None
             usual = as_composed if is_stored else decided_settings(primary_defaults())
             note_overridden(job.config, usual, as_composed, list(map(key_of, overrides)))
-        # Usually the run's own processes take the loaders' settings, which saves building the data twice.
+        # Usually the run's own processes read the loaders' settings, which avoids building the data twice.
         elif batch["size"] == "loader" or (is_users and self._needs_loader(composed, job.config, unset)):
             loaders = self._loader_batches.of(
                 lambda tried: self._resolved_job(job, deepcopy(composed), filled(tried)), batch["size"] == "loader"
@@ -185,7 +188,7 @@ class Composer:
             keep_stored_monitor(job, self._summary, overrides)
         check(job.config, allow_idle=adaptable)
         for message in filter(None, (equivalent(key_of(item)) for item in overrides if not item.startswith("~"))):
-            self._warn(message)  # Only a key that the template's trainer group has, and that is ignored, gets here.
+            self._warn(message)  # This is reached only for an ignored key of the template's trainer group.
         if is_users:  # So that Hydra's copy of the config does not pin what a loader may yet replace.
             _write(composed, {f"batch.{name}": batch[name] for name in USUAL if name in unset})
         job.environment = secrets.variables([job.config, job.tasks]) | variables
@@ -202,7 +205,7 @@ class Composer:
         return {"trainer.max_epochs": None} if is_stored and steps_overrule_epochs(self._summary or {}, trainer) else {}
 
     def _needs_loader(self, composed: DictConfig, config: Config, unset: list[str]) -> bool:
-        """Whether the job can be neither resolved nor checked without the training loader's settings."""
+        """Whether the training loader's settings are needed to resolve or validate the job."""
         if not (names := USUAL.keys() & unset):
             return False
         read = references(composed, ("hydra", "data"))
@@ -210,7 +213,7 @@ class Composer:
         return lacks_rows or any(is_read(f"batch.{name}", read) for name in names)
 
     def _resolved_job(self, bare: Job, composed: DictConfig, filled: Config) -> Job:
-        """`filled` has the values of unset keys."""
+        """A copy of `bare` with the resolved config. `filled` gives the values for unset keys."""
         with explained(self.loader):
             config = with_defaults(self._validated(composed, filled))
         job = replace(bare, config=config, choices=choices_of(composed, config, self.loader), tasks={})
@@ -239,7 +242,9 @@ class Composer:
             print(f"Warning: {text}", file=sys.stderr)
 
     def _offer_tasks(self, job: Job, filled: Config) -> None:
-        """For task=auto: take the data's own task, or compose each task, for a choice once the data is read."""
+        """For task=auto: use the data's own task, or compose every task so that one can be picked once the data is
+        read.
+        """
         own = getattr(schema_of(job.config["data"]["_target_"]), "task", None)
         others = [override for override in job.overrides if not override.startswith("task=")]
         for name in [own] if own else TASKS:
@@ -270,10 +275,10 @@ def _setting(composed: DictConfig, key: str) -> Any:
 
 
 def _write(composed: DictConfig, settings: Config) -> None:
-    """Into the config itself, so that ${batch.size} reads a number."""
+    """Set values in the composed config itself, so that ${batch.size} resolves to a number."""
     for key, value in settings.items():
         group = key.partition(".")[0]
-        if group not in composed or isinstance(composed[group], DictConfig):  # Else its schema reports it.
+        if group not in composed or isinstance(composed[group], DictConfig):  # Otherwise validation reports it.
             OmegaConf.update(composed, key, value, force_add=True)
 
 
@@ -282,12 +287,12 @@ def _built_in() -> Path:
 
 
 def overrides_of(hydra: Any) -> list[str]:
-    """From a config's hydra node. Reading that list plainly would resolve each ${…} in it."""
+    """The overrides in a config's hydra node. Reading that list directly would resolve each ${…} in it."""
     return _plain(hydra.overrides.task)
 
 
 def opened(overrides: Sequence[str]) -> list[str]:
-    """The overrides as Hydra must be given them, so that those into an open mapping may add keys."""
+    """The overrides as Hydra needs them: with ++ before those that may add a key to one of the `OPEN` mappings."""
     return [_opened(override) for override in overrides]
 
 
@@ -316,7 +321,7 @@ def _plain(node: Any) -> Any:
 def _replicas(*, _root_: DictConfig) -> int:
     """The ${replicas:} resolver: nodes × devices, whatever the strategy, so that all strategies train alike.
 
-    Settings that are wrong count as one replica here, and are reported later.
+    Invalid settings count as one replica here, and are reported later.
     """
     nodes, devices = (getattr(_root_.get("trainer"), key, None) for key in ("nodes", "devices"))
     if type(nodes) is not int or type(devices) is not int or min(nodes, devices) < 1:

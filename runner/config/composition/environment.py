@@ -18,7 +18,7 @@ from runner.contracts import Config
 from runner.internals.hydra import Loader
 
 DERIVED = "LOCKSTEP_SETTING_"
-# The engine reads these itself, and they name its own things.
+# The engine reads these settings itself, and they hold no credentials.
 NEVER_SECRET = re.compile(r"(trainer|batch|debug)\..*|resume|task\.monitor|cluster\.interface|.*\._target_")
 CREDENTIAL = re.compile(r"token(?!i)|secret|passw|pass\b|pwd|key|auth|credential|^LOCKSTEP_URL_", re.IGNORECASE)
 
@@ -27,7 +27,7 @@ _read: list[str] = []
 
 
 class SecretsLoader(Loader):
-    """Credentials leave before Hydra sees them, since it copies the config and the overrides into files and names."""
+    """Removes credentials before Hydra sees them, since it copies the config and overrides into files and names."""
 
     def load_configuration(self, config_name: str | None, overrides: list[str], *more: Any, **named: Any) -> DictConfig:
         config = super().load_configuration(config_name, list(map(secrets.stored_override, overrides)), *more, **named)
@@ -35,7 +35,7 @@ class SecretsLoader(Loader):
             if parents[:2] != ["hydra", "overrides"] and (stored := secrets.without_credentials(text)) != text:
                 reduce(getitem, parents, config)[key] = stored
         job: Any = OmegaConf.to_container(config.hydra.job)
-        config.hydra.job.override_dirname = job["override_dirname"].replace("${", "{")  # It is to stay as typed.
+        config.hydra.job.override_dirname = job["override_dirname"].replace("${", "{")  # Keep it as typed, unresolved.
         for name in job["env_copy"]:
             config.hydra.job.env_set[name] = secrets.reference(name)
         return config
@@ -58,7 +58,10 @@ def variable(name: str, *default: Any) -> str | None:
 
 
 def resolved(composed: DictConfig) -> Config:
-    """Numbers are still references too, so that a schema can tell them from quoted ones. `settled` puts them in."""
+    """Resolve a config, keeping references to environment variables.
+
+    Even numbers stay references here, so that a schema can tell them from quoted ones. `settled` fills them in later.
+    """
     config = {}
     for key in (str(key) for key in composed if key != "hydra"):
         _read.clear()
@@ -71,7 +74,7 @@ def resolved(composed: DictConfig) -> Config:
 
 
 def _with_references(parent: Any, name: Any, key: str, outer: Collection[str]) -> Any:
-    """Resolve one setting after another, to see which variables went into each. `outer` made its parent."""
+    """Resolve settings one at a time, to see which variables each uses. `outer` are those that its parent used."""
     _read.clear()
     value, read = parent[name], set(_read)
     if isinstance(value, DictConfig | dict):
@@ -89,12 +92,12 @@ def _with_references(parent: Any, name: Any, key: str, outer: Collection[str]) -
         return value
     if found := sorted((text for text in hidden if text in value), key=len, reverse=True):
         return re.sub("|".join(map(re.escape, found)), lambda text: secrets.reference(texts[text[0]]), value)
-    # A resolver has changed the text, as to base64.
+    # A resolver has transformed the value, for example to base64.
     return value if secrets.is_plain(value) else secrets.moved(DERIVED + re.sub(r"\W", "_", key).upper(), value)
 
 
 def settled(value: Any, key: str = "") -> Any:
-    """With the text of those references that need not be any."""
+    """Replace the references whose values are not secret by those values."""
     if isinstance(value, dict):
         return {name: settled(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     is_own = NEVER_SECRET.fullmatch(key)
@@ -107,7 +110,7 @@ def _is_plain(name: str, text: str) -> bool:
 
 
 def checksums(config: Config) -> dict[str, str]:
-    """Of the variables that may decide the result. A credential may be renewed, and so has none."""
+    """A checksum of each variable that may affect the result. Credentials have none, since they may be renewed."""
     if not secrets.names_in(config):
         return {}
     return {
@@ -120,5 +123,5 @@ def checksums(config: Config) -> dict[str, str]:
 
 @lru_cache
 def _checksum(name: str, text: str) -> str:
-    """Long enough to notice a change, and too short and slow to find the text by."""
+    """Long enough to detect a change, but too short and too slow to recover the value from."""
     return hashlib.scrypt(os.fsencode(text), salt=name.encode(), n=2**14, r=8, p=1, dklen=2).hex()

@@ -28,12 +28,15 @@ _FAULTS = (HydraException, OmegaConfBaseException, YAMLError, ValueError, Recurs
 
 
 class _TooMany(InterpolationResolutionError):
-    """OmegaConf lets this kind through, and adds the key."""
+    """Too many interpolations. OmegaConf passes this type of error on, and adds the key."""
 
 
 @contextmanager
 def explained(loader: Loader) -> Iterator[None]:
-    """For work on one config. OmegaConf resolves a value anew at each use, so a few lines can ask for billions."""
+    """Reword errors and limit interpolations, while one config is composed or resolved.
+
+    OmegaConf resolves a value again at each use, so a few lines can cause billions of interpolations.
+    """
     resolved = 0
 
     def count(text: str, result: Any) -> None:
@@ -64,8 +67,8 @@ def _explain(error: Exception, loader: Loader) -> str:
     text = str(error).strip()
     if _ran_out_of_stack(error):
         return (
-            f"The config {TOO_DEEP}, or holds itself through an interpolation or a defaults list.\n"
-            "Flatten it, or break the circle."
+            f"The config {TOO_DEEP}, or contains itself through an interpolation or a defaults list.\n"
+            "Flatten it, or break the cycle."
         )
     if isinstance(error, InterpolationResolutionError):
         remedy = "Name a setting that exists, or write \\${ to keep ${ as text."
@@ -90,7 +93,7 @@ def _explain(error: Exception, loader: Loader) -> str:
         return f"{error.full_key} has no value. Set it with {error.full_key}=…."
     if isinstance(error, OverrideParseException):
         return (
-            f"{error.override!r} is not an override. Write key=value, and quote a value that holds spaces or signs, "
+            f"{error.override!r} is not an override. Write key=value, and quote a value with spaces or punctuation, "
             f"as in \"logger.name='a (b)'\".\n{text.splitlines()[0]}"
         )
     if match := re.match(
@@ -101,7 +104,7 @@ def _explain(error: Exception, loader: Loader) -> str:
         return _unknown_key(match[1], loader)
     if re.search(r"Could not override 'trainer'\..*No match in the defaults list", text, re.DOTALL):
         return (
-            "trainer is no config group here. Leave out trainer=NAME, or a recipe's '- override /trainer: NAME'.\n"
+            "trainer is not a config group here. Leave out trainer=NAME, or a recipe's '- override /trainer: NAME'.\n"
             "Set the keys themselves, such as trainer.max_epochs=10 or trainer.accelerator=gpu."
         )
     if match := re.match(r"Could not override '([^']+)'\.(.*)No match in the defaults list", text, re.DOTALL):

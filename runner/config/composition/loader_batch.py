@@ -1,4 +1,4 @@
-"""The training loader's own batch, where it must be known before the run's processes build the data."""
+"""Reading the training loader's batch settings, when they are needed before the run's processes build the data."""
 
 from collections.abc import Callable
 
@@ -11,18 +11,21 @@ from runner.files import to_json
 USUAL: Config = {"size": 64, "shuffle": True}
 
 AskLoader = Callable[[Job], Config]
-"""The keys under `batch` that the job's loaders set, if it has any. Only a process that builds the data can tell."""
+"""Returns the `batch` settings of the job's loaders, if it has any. It builds the data in another process."""
 
 
 class LoaderBatches:
-    """Asks once for each data config, however many of a sweep's jobs share it."""
+    """Caches the answers, so that the jobs of a sweep that share a data config build it only once."""
 
     def __init__(self, ask: AskLoader | None) -> None:
         self._ask = ask
         self._known: dict[str, Config] = {}
 
     def of(self, trial: Callable[[Config], Job], is_required: bool) -> Config:
-        """`trial` gives the job as it would be with such a loader. batch.size=loader requires that there is one."""
+        """The loader's `batch` settings.
+
+        `trial` resolves the job for given ones. With `is_required`, a loader must exist.
+        """
         job, found = trial({}), Config()
         if (target := job.config["data"]["_target_"]) not in schemas():
             is_circular = (source := _source(job)) != _source(trial({"size": 2 * USUAL["size"]}))
@@ -39,12 +42,12 @@ class LoaderBatches:
         if is_required and not found:
             raise InputError(
                 f"batch.size=loader takes the size of a train_dataloader, and the data, {target}, has none.\n"
-                "Give the rows of a step, as in batch.size=64."
+                "Give the batch size, as in batch.size=64."
             )
         return found
 
 
 def _source(job: Job) -> str:
-    """All that the loaders are built from. A module that has its own is built from the model's settings."""
+    """A key for everything that the loaders depend on. That includes the model if it provides its own loaders."""
     data, model = job.config["data"], job.config["model"]
     return to_json([data, model if model["_target_"] == data["_target_"] else None, job.environment])

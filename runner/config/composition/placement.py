@@ -17,9 +17,9 @@ COUNTS = ("trainer.nodes", "trainer.devices", "strategy.servers")
 
 
 def place(composed: DictConfig, overrides: Sequence[str], adaptable: bool) -> Placement | None:
-    """Ask the cluster plugin where this process stands, and write what it says into `composed`.
+    """Ask the cluster plugin for this process's placement, and write its counts into `composed`.
 
-    In an `adaptable` config, a count that was not typed gives way to the cluster's rather than conflict with it.
+    In an `adaptable` config, the cluster's count replaces one that was not typed, instead of conflicting with it.
     """
     typed = set(map(key_of, overrides))
     if takes_all := OmegaConf.select(composed, "trainer.devices") == "auto":
@@ -28,7 +28,7 @@ def place(composed: DictConfig, overrides: Sequence[str], adaptable: bool) -> Pl
     values = {key: OmegaConf.select(composed, key) for key in COUNTS}
     chosen = {key: value for key, value in values.items() if type(value) is int and (key in typed or value != 1)}
     wanted = {key: value for key, value in chosen.items() if key in typed or not adaptable}
-    if takes_all:  # A cluster that starts one task for each GPU knows better.
+    if takes_all:  # A cluster that starts one task for each GPU decides the count itself.
         wanted.pop("trainer.devices", None)
     cluster = _cluster(composed)
     placement = cluster.join(wanted)
@@ -62,7 +62,7 @@ def place(composed: DictConfig, overrides: Sequence[str], adaptable: bool) -> Pl
 
 
 def is_first_task(composed: DictConfig) -> bool:
-    """Whether this process records what it runs. A sweep's base config may lack settings that its jobs have."""
+    """Whether this is the task that writes run folders. A sweep's base config may lack settings that its jobs have."""
     with suppress(InputError):
         placement = _cluster(composed).join({})
         return placement is None or placement.index == 0

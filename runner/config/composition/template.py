@@ -13,7 +13,7 @@ from runner.contracts import Config
 from runner.errors import InputError
 
 ROOT_VARIABLE, ROOT_MARKER = "PROJECT_ROOT", ".project-root"
-# These groups set up the stock Trainer there, and have other settings here.
+# In the template these groups configure Lightning's Trainer. Here they have different settings.
 CLASHING = ("logger", "debug")
 STOCK_TRAINER = r".*lightning.*\.Trainer"
 # hydra.run.dir and parity decide these.
@@ -25,7 +25,7 @@ def has_stock_trainer(folder: Path) -> bool:
 
 
 def ignored_files(folder: Path, built_in: Path) -> list[Path]:
-    """The files that bear the names of built-in choices, and cannot stand in for them."""
+    """The template's files that have the name of a built-in choice but cannot replace it."""
     if not has_stock_trainer(folder):
         return []
     ours = (file.relative_to(built_in) for group in CLASHING for file in built_in.glob(f"{group}/*.yaml"))
@@ -33,11 +33,11 @@ def ignored_files(folder: Path, built_in: Path) -> list[Path]:
 
 
 def without_stock_trainer(config: Config) -> Config:
-    """Where `trainer` describes Lightning's Trainer, without its keys that change no result here."""
+    """If `trainer` targets Lightning's Trainer, drop those of its keys that have no effect here."""
     trainer = config.get("trainer")
     if not isinstance(trainer, dict) or not re.fullmatch(STOCK_TRAINER, str(trainer.get("_target_"))):
         return config
-    # Deterministic kernels that are asked for and not given are left for the schema to refuse.
+    # deterministic=true contradicts parity=fast, so keep the key for the schema to refuse.
     unmet = "deterministic" if trainer.get("deterministic") and config.get("parity") == "fast" else None
     return {**config, "trainer": {key: value for key, value in trainer.items() if key not in IGNORED or key == unmet}}
 

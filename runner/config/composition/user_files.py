@@ -1,4 +1,4 @@
-"""Slips in the user's config files, which YAML or Hydra would pass over or report without their cause."""
+"""The user's config files: catching mistakes that YAML or Hydra would explain badly, and running resolvers.py."""
 
 import re
 import runpy
@@ -44,7 +44,7 @@ def check_text(name: str, text: str) -> None:
 
 
 def unused_settings(composed: DictConfig, loader: Loader) -> Iterator[str]:
-    """Warnings about files whose settings land where nothing reads them. A recipe that does so is refused."""
+    """Warn of files whose settings end up where nothing reads them. For a recipe this is an error."""
     for path, package, file in loader.latest_user_files():
         if not isinstance(file.config, DictConfig):
             continue
@@ -70,13 +70,14 @@ def _refuse_dotted_keys(name: str, keys: list[str]) -> None:
 
 
 def _is_misplaced(package: str, header: str | None, composed: DictConfig) -> bool:
-    """Whether a file went to the top level by default or by a misspelt header, as variables that no ${…} reads."""
+    """Whether a missing or misspelt header has put a file's settings under a top-level key that nothing reads."""
     if "." in package or package in OURS - {"debug"} or (header and "global" not in header.lower()):
         return False
     return not re.search(rf"\$\{{[^}}]*\b{re.escape(package)}\b", str(OmegaConf.to_container(composed)))
 
 
 def register_resolvers(folder: Path) -> None:
+    """Run the resolvers.py of a config folder, which registers the user's own ${name:…} resolvers."""
     if not (file := folder / "resolvers.py").is_file():
         return
     alias_if_missing()
@@ -93,7 +94,7 @@ def register_resolvers(folder: Path) -> None:
 
 
 def as_plain(key: str, value: Any) -> Any:
-    """A resolver may return anything, and a resolved config is stored and sent as text."""
+    """Convert a resolved value to plain data. A resolver may return anything, but a config is stored as text."""
     if isinstance(value, dict):
         return {name: as_plain(f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list | tuple):

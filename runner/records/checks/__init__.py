@@ -1,1 +1,1 @@
-"""Whether the data, the code and the checkpoints are the run's own."""
+"""Checks that the data, the code and the checkpoints are those that the run began with."""

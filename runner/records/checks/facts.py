@@ -1,4 +1,7 @@
-"""Whether two processes, or two parts of a resumed run, report the same data and code, and would compute alike."""
+"""Comparing the data, code, base model and hardware that two processes, or two starts of one run, report.
+
+A process reports its "facts" once it has loaded the experiment. A summary stores them under the same keys.
+"""
 
 from collections.abc import Sequence
 
@@ -10,12 +13,12 @@ MAX_FILES_NAMED = 12
 
 
 def disagreement(leader: str, ours: Config, other: str, theirs: Config, known: Config) -> str | None:
-    """Why the process `other` cannot train with the leader. `known` are the source files that the run has used."""
+    """Why the process `other` cannot train with the leader, or None. `known` are the run's source files so far."""
     if difference := base_difference(ours, theirs):
-        return f"{other} has another base model than {leader}: {difference}.\nGive every host the same one."
+        return f"{other} has a different base model from {leader}: {difference}.\nGive every host the same one."
     if difference := data_difference(ours["data"], theirs["data"]):
         return (
-            f"{other} has other data than {leader}: {difference}.\n"
+            f"{other} has different data from {leader}: {difference}.\n"
             "Give every host the same files, and seed any randomness in the data set from a constant."
         )
     if (batch := theirs["config"]["batch"]) != ours["config"]["batch"]:
@@ -25,12 +28,12 @@ def disagreement(leader: str, ours: Config, other: str, theirs: Config, known: C
             f"Give every host the same code and data, or set batch.{key}."
         )
     if files := changed_files(present(ours["sources"]) | known, present(theirs["sources"])):
-        return f"{other} has other code than {leader}, in {listed(files)}.\nGive every host the same files."
+        return f"{other} has different code from {leader}, in {listed(files)}.\nGive every host the same files."
     return None
 
 
 def changed_files(ours: Config, theirs: Config) -> list[str]:
-    """Of two sets of source files by module. One that only one side has imported says nothing."""
+    """The files whose hashes differ between two sets of sources. A module that only one side imported is ignored."""
     return sorted({ours[name]["file"] for name in ours.keys() & theirs if ours[name]["hash"] != theirs[name]["hash"]})
 
 
@@ -43,7 +46,7 @@ def differing_sources(summaries: Sequence[Config]) -> Config:
 
 
 def present(sources: Config) -> Config:
-    """Without the files that were looked for and are gone."""
+    """The sources whose files still exist."""
     return {module: one for module, one in sources.items() if one["hash"]}
 
 
@@ -62,7 +65,7 @@ def data_difference(ours: Config, theirs: Config) -> str | None:
 
 
 def differences_in_arithmetic(ours: Config, theirs: Config) -> list[tuple[str, str, str]]:
-    """(what, theirs, ours) for each library or processor that differs, and so can move bits."""
+    """(name, theirs, ours) for each library or processor that differs, and so may change the bits."""
     left, right = ({**one["versions"], "processor": one["hardware"]["processor"]} for one in (ours, theirs))
     if ours["hardware"]["device"] == theirs["hardware"]["device"] == "cpu":
         del left["lockstep"]  # On CPUs, every release gives the same bits.
@@ -73,7 +76,7 @@ def differences_in_arithmetic(ours: Config, theirs: Config) -> list[tuple[str, s
 
 
 def pinned(node: Config, summary: Config) -> Config:
-    """The model's settings with the revision that the run had, since a model on a hub moves on."""
+    """The model's settings with the revision that the run used, since a model on a hub can be updated."""
     base = summary.get("base_model")
     if base and node.get("name") == base["name"] and "revision" in node and node["revision"] is None:
         return {**node, "revision": base["revision"]}
@@ -81,7 +84,7 @@ def pinned(node: Config, summary: Config) -> Config:
 
 
 def base_difference(ours: Config, theirs: Config) -> str | None:
-    """Between two summaries or sets of facts, if both describe a base."""
+    """How the pretrained models of two summaries or sets of facts differ. None unless both have one."""
 
     def described(base: Config) -> str:
         at = f" at revision {base['revision']}" if base["revision"] else ""

@@ -11,11 +11,11 @@ from runner.text import first_few, shown, shown_path
 
 
 def edited(folder: str, changes: Changes) -> str:
-    """`changes` is empty where the run stored too little to name a key."""
+    """The error message for an edited config. `changes` is empty if the run stored too little to name a key."""
     listed = "".join(f"  {line}\n" for line in change_lines(changes))
     return (
         f"The {CONFIG} of {folder} has been edited, and is no longer the run's experiment{':' if listed else '.'}\n"
-        f"{listed}Put it back as it was. To change a setting, start a new experiment with init_from={folder}."
+        f"{listed}Restore it. To change a setting, start a new experiment with init_from={folder}."
     )
 
 
@@ -27,7 +27,10 @@ def of_another_run(path: str | Path, evidence: str) -> str:
 
 
 def missing_checkpoints(summary: Config, folder: Path) -> str | None:
-    """A run that has reported its rows has saved. Its shards would be taken for a crash's leftovers, and deleted."""
+    """Refuse shards whose checkpoint files are missing. They would be deleted as the leftovers of a crash.
+
+    A run that has recorded `replica_rows` is known to have saved a checkpoint.
+    """
     if summary.get("replica_rows") and not step_checkpoints(folder) and any((folder / CHECKPOINTS).glob(SHARD_FOLDERS)):
         return (
             f"{shown_path(folder / CHECKPOINTS)} has folders of shards, and none of the step-….ckpt files that index "
@@ -47,7 +50,7 @@ def _evidence(found: Config, summary: Config, facts: Config) -> Iterator[str]:
     if run := found["run"]:
         changes = changed_settings(run["settings"], facts["config"], summary)
         settings = first_few([f"{key}={shown(theirs)}" for key, (theirs, _) in changes.items()])
-        if not summary["id"].startswith(run["id"]):  # After resume_step, it begins with the old run's.
+        if not summary["id"].startswith(run["id"]):  # After resume_step, the id starts with the old run's.
             yield f"the run {run['id']} saved it{f' with {settings}' if changes else ''}, and this is {summary['id']}"
         elif changes:
             yield f"it was saved with {settings}"

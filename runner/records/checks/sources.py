@@ -1,4 +1,4 @@
-"""The user's source files that a run has imported, and what a change to one of them means."""
+"""Tracking the user's source files that a run has imported, to detect changes to them."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,14 +12,14 @@ CONSENT = "resume_changed_code=true"
 
 
 class Sources:
-    """Keeps the summary's `sources`: the file and the hash of each module."""
+    """Maintains the summary's `sources`: the file and the hash of each module."""
 
     def __init__(
         self, job: Job, summary: Config, folder: Path, note: Callable[[str], None], inexact: Callable[[str], None]
     ) -> None:
         self._summary, self._note, self._inexact = summary, note, inexact
         self._may_change = job.config["resume_changed_code"]
-        # Without any, as after a bug in the first epoch, nothing that the earlier code computed is kept.
+        # If there are no weights, as after a bug in the first epoch, nothing from the earlier code is kept.
         self._has_weights = any((folder / CHECKPOINTS).glob("*.ckpt")) or (folder / WEIGHTS).exists()
 
     @property
@@ -27,17 +27,17 @@ class Sources:
         return dict(self._summary.get("sources", {}))
 
     def objection(self, now: Config, restarted: bool) -> str | None:
-        """Why the leader's files are not those that the run can go on with."""
+        """Why the run cannot continue with the leader's files, or None."""
         files = changed_files(self.files, now)
         if not files or self._may_change or not (restarted or self._has_weights):
             return None
         return (
             f"The code has changed since this run began, in {listed(files)}.\n"
-            f"Put it back, or resume with {CONSENT}. The run is then not exact."
+            f"Restore it, or resume with {CONSENT}. The run is then not exact."
         )
 
     def adopt(self, now: Config, restarted: bool) -> None:
-        """Go on with the leader's files, to which there was no objection."""
+        """Record the leader's files, once `objection` has accepted them."""
         files = changed_files(self.files, now)
         if restarted or self._has_weights:
             self._mark(files)
@@ -48,7 +48,10 @@ class Sources:
         self._summary["sources"] = present(now)
 
     def add(self, process: str, imported: Config) -> str | None:
-        """Returns why the run cannot go on. It is no longer exact either, since the process has not waited for us."""
+        """Record files that a process imported during training. Returns why the run cannot continue, if it cannot.
+
+        A change also makes the run inexact, since the process has already used the new code.
+        """
         known, imported = self.files, present(imported)
         files = changed_files(known, imported)
         self._mark(files)
@@ -56,7 +59,7 @@ class Sources:
         if not files or self._may_change:
             return None
         return (
-            f"{process} has imported other code than the run has used, in {listed(files)}.\n"
+            f"{process} has imported code that differs from the run's, in {listed(files)}.\n"
             "Give every host the same files, and leave them as they are until the run ends."
         )
 

@@ -1,4 +1,4 @@
-"""Making a working copy agree with its store, in the files that a command needs."""
+"""Downloading the files that a command needs from a store into its local working copy."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -49,14 +49,17 @@ def checkpoint_steps(folder: Path) -> list[int]:
 
 
 def fetched(place: str | os.PathLike[str], key: str, globs: Sequence[str] = RECORDS) -> Path:
-    """The local path of a folder that the user has named. For a URL it has these files of each run below it."""
+    """The local path of a folder that the user has named. For a URL, these files of each run in it are downloaded."""
     if (path := working_path(place, key)) != Path(os.path.expanduser(place)):
         fetch(path, globs, below=True)
     return path
 
 
 def fetched_weights(place: str, key: str, name: str) -> Path:
-    """Likewise for a file with any shards that it names, or for a folder's file `name`."""
+    """The local path of a weights file, or of a folder with the file `name`.
+
+    For a URL, it and its shards are downloaded.
+    """
     if (path := working_path(place, key)) != Path(os.path.expanduser(place)) and url_of(path):
         with store_errors(path), cache_lock(path):
             if any((run / WRITER).is_file() and Store(run).unsent() for run in (path, *path.parents)):
@@ -73,21 +76,21 @@ def fetched_weights(place: str, key: str, name: str) -> Path:
 
 
 def fetch(folder: Path, globs: Sequence[str] = RECORDS, newest: int | None = None, below: bool = False) -> None:
-    """Does nothing for a folder that is no working copy."""
+    """Update a working copy as `pull` does. Does nothing for an ordinary local folder."""
     if url_of(folder):
         with store_errors(folder), cache_lock(folder):
             pull(Store(folder), globs, newest, below)
 
 
 def pull(store: Store, globs: Sequence[str], newest: int | None = None, below: bool = False) -> list[str]:
-    """The files that match are downloaded, or deleted if the store lacks them. Returns all of the run's names there.
+    """Download the files that match, and delete local ones that the store lacks. Returns the run's names in the store.
 
-    Of the steps' checkpoints only the `newest` count. A working copy that is ahead of the store is left alone.
+    Only the `newest` periodic checkpoints are included. A working copy that is ahead of the store is left alone.
     """
     for _ in range(TRIES - 1):
         try:
             return _pull(store, globs, newest, below)
-        except FileNotFoundError:  # A living run has replaced a checkpoint since we listed it.
+        except FileNotFoundError:  # A running job has replaced a checkpoint since it was listed.
             continue
     return _pull(store, globs, newest, below)
 
@@ -122,7 +125,7 @@ def shards_named(folder: Path, names: Iterable[str], present: Iterable[str]) -> 
 
 
 def free_space(folder: Path) -> None:
-    """Delete the weights and checkpoints of the runs here that the store has whole."""
+    """Delete the local weights and checkpoints of runs that have been uploaded completely."""
     if url_of(folder):
         with store_errors(folder), cache_lock(folder):
             for run in (folder / name for name in runs_among(list(names_in(folder)))):
@@ -132,7 +135,10 @@ def free_space(folder: Path) -> None:
 
 @contextmanager
 def cache_lock(folder: Path) -> Iterator[None]:
-    """Among this host's commands. Only their user may enter the working copies, which hold samples of the data."""
+    """Lock a store's working copies against this host's other commands.
+
+    It also makes them private to their user, since they hold samples of the data.
+    """
     make_folder(root := root_of(folder))
     with suppress(OSError):  # Some file systems have no modes.
         root.chmod(0o700)
@@ -163,7 +169,7 @@ def is_checkpoint(name: str) -> bool:
 
 
 def runs_among(names: Collection[str]) -> set[str]:
-    """The folders that are runs of their own, as a sweep's jobs are. The top one is the empty name."""
+    """The folders that hold separate runs, such as a sweep's jobs. The top folder has the empty name."""
 
     def holding(file: str) -> set[str]:
         return {os.path.dirname(name) for name in names if os.path.basename(name) == file}

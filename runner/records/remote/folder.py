@@ -24,7 +24,7 @@ class MirroredFolder(RunFolder):
     def lock(self) -> None:
         super().lock()
         self._mirror = Mirror(self.path, self._trainer["timeout"], self._warn)
-        # Checkpoints that are never to be deleted need not be here.
+        # If no checkpoint is ever deleted, only the newest ones need to be downloaded.
         self._stored = self._mirror.pull(
             self._resumes, MIN_CHECKPOINTS if self._trainer["keep_checkpoints"] == "all" else None
         )
@@ -67,7 +67,7 @@ def open_folder(job: Job, warn: Callable[[str], None], resumes: bool) -> RunFold
 
 
 def send_finished(job: Job, warn: Callable[[str], None]) -> None:
-    """Make up for the failed last upload of a run that has nothing left to train."""
+    """Retry the failed last upload of a run that has finished training."""
     for record in map(Path(job.folder).joinpath, list(names_in(Path(job.folder))) if url_of(job.folder) else ()):
         with suppress(InputError, FileNotFoundError):
             if record.name == WRITER and read_summary(record.parent)["status"] == "finished":

@@ -1,4 +1,4 @@
-"""One writer for each URL. A store has no lock, so the writer keeps renewing a small object there."""
+"""A lease that allows one writer for each URL. A store has no locks, so the writer keeps renewing a small object."""
 
 import secrets
 import threading
@@ -19,7 +19,10 @@ class Lost(Exception):
 
 class Lease:
     def __init__(self, store: Store, token: str | None, warn: Callable[[str], None]) -> None:
-        """A killed holder on this host has left its `token`. Any other is watched, so that no clocks need agree."""
+        """Acquire the lease. `token` is one that a killed holder on this host left behind.
+
+        Any other holder's lease is watched for renewals, so the hosts' clocks need not agree.
+        """
         self._store, self.token = store, token or secrets.token_hex(8)
         self._over, self._lock = threading.Event(), threading.Lock()
         self.is_lost = False
@@ -34,7 +37,7 @@ class Lease:
                 time.sleep(RENEWAL_SECONDS / 4)
             if is_silent:
                 store.write_lease(self.token)
-                time.sleep(RENEWAL_SECONDS)  # Of two that take over at once, the later one wins.
+                time.sleep(RENEWAL_SECONDS)  # If two take over at once, the later one wins.
         if store.lease()[:1] != [self.token]:
             raise InputError(
                 f"Another run is writing to {store.url}. Wait for it, or set hydra.run.dir to a new folder."
@@ -46,7 +49,7 @@ class Lease:
             self._check()
 
     def end(self, is_whole: bool, has_written: bool) -> None:
-        """One that is left in the store tells its holder's host that the working copy there is ahead."""
+        """Release the lease if `is_whole`. Otherwise it stays in the store, to show that the working copy is ahead."""
         self._over.set()
         if is_whole:
             with self._lock, suppress(Exception):  # Then it expires.
@@ -63,7 +66,7 @@ class Lease:
 
     def _keep(self) -> None:
         while not (self._over.wait(RENEWAL_SECONDS) or self.is_lost):
-            with self._lock, suppress(Exception):  # The uploads report a store that fails.
+            with self._lock, suppress(Exception):  # A failing store is reported by the uploads.
                 self._check()
                 if not self._over.is_set():
                     self._store.write_lease(self.token)

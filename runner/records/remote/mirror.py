@@ -1,4 +1,4 @@
-"""Uploading a working copy in the background, in an order that leaves a run to resume wherever it is cut off."""
+"""Uploading a working copy in the background, in an order that leaves a resumable run wherever it is interrupted."""
 
 import os
 import threading
@@ -25,12 +25,12 @@ QUIET_SECONDS = 60
 MAX_PAUSE_SECONDS = 5
 
 Version = list[int]
-"""A file's inode, size and time. Empty for an object that no local file stands for."""
+"""A file's inode, size and modification time. Empty for a stored object that has no local file."""
 
 
 class Snapshot(NamedTuple):
     folder: Path
-    """Has a link to each file that was still to be sent, so the run may replace or delete it meanwhile."""
+    """Holds a hard link to each file that is still to be sent, so that the run may replace or delete the original."""
     files: dict[str, Version]
 
 
@@ -53,7 +53,7 @@ class Mirror:
         remove([folder / STAGING])
 
     def pull(self, resumes: bool, newest: int | None) -> list[str]:
-        """Give the working copy the store's run, or for a new run empty it. Returns the names in the store."""
+        """Download the stored run, or empty the working copy for a new run. Returns the names in the store."""
         with store_errors(self._folder), fetching.cache_lock(self._folder):
             if self._earlier:
                 self._sent = self._earlier["sent"]
@@ -69,7 +69,7 @@ class Mirror:
             return names
 
     def commit(self) -> None:
-        """The store is to pass through the present state. The first call begins the uploads."""
+        """Queue the folder's current state for upload. The first call starts the upload thread."""
         with self._lock:
             while not (snapshot := self._snapshot()):
                 pass
@@ -85,7 +85,7 @@ class Mirror:
             )
 
     def flush(self, hurried: Callable[[], bool] = lambda: False) -> None:
-        """Wait until the store has everything. Raises a RunError after `timeout` with no headway."""
+        """Wait until the store has everything. Raises a RunError after `timeout` seconds without progress."""
         self._has_given_up, self._moved = True, time.monotonic()
         self.commit()
         while self._queue:
@@ -100,7 +100,7 @@ class Mirror:
         self._has_given_up = False
 
     def close(self) -> None:
-        """Sends what has changed since `flush`, unless that has failed."""
+        """Upload what has changed since `flush`, unless that failed, and release the lease."""
         try:
             if self._thread.ident and not self._has_given_up:
                 self.flush()
@@ -111,7 +111,7 @@ class Mirror:
                 with self._lock:
                     remove([self._folder / STAGING])
                     discard([self._folder / WRITER])
-            elif self.lease.is_lost:  # The next command would make the working copy agree with the store.
+            elif self.lease.is_lost:  # Move it, or the next command would overwrite it from the store.
                 move(self._folder, self._rescued)
             self.lease.end(is_whole, has_written=bool(self._thread.ident))
 
@@ -138,11 +138,11 @@ class Mirror:
                 self._failure, pause = cause_of(error), min(2 * pause, MAX_PAUSE_SECONDS)
 
     def _send(self, snapshot: Snapshot) -> None:
-        """A checkpoint follows its shards and its history, the summary follows all, and only then is any deleted."""
+        """Upload shards and logs first, then checkpoints, then the summary. Delete old files only after that."""
 
         def rank(name: str) -> int:
             if SUMMARY not in self._sent and name in (CONFIG, SUMMARY) and not any(map(is_checkpoint, snapshot.files)):
-                return -1  # These two make it a run.
+                return -1  # These two files mark the folder as a run.
             return 2 if name == SUMMARY else int(is_checkpoint(name))
 
         changed = [name for name, version in snapshot.files.items() if self._sent.get(name) != version]
@@ -164,7 +164,7 @@ class Mirror:
         remove([snapshot.folder])
 
     def _snapshot(self) -> Snapshot | None:
-        """The reverse of the order of sending, so that each file finds what it needs. None if a save got in the way."""
+        """List files in reverse upload order, so that what each depends on is included. None if a save interfered."""
         snapshot = Snapshot(self._folder / STAGING / str(next(self._numbers)), {})
 
         def take(is_wanted: Callable[[str], bool]) -> None:
@@ -190,7 +190,7 @@ class Mirror:
         return None
 
     def _names(self) -> list[str]:
-        """Runs below this one have mirrors of their own, and a link may lead to what is no part of the run."""
+        """This run's files. Nested runs have their own mirrors, and a symbolic link may point outside the run."""
         names, top = list(fetching.names_in(self._folder)), self._folder.resolve()
         runs = fetching.runs_among(names)
         own = (name for name in names if fetching.is_mirrored(name) and not fetching.run_of(name, runs))
@@ -204,7 +204,7 @@ class Mirror:
         return found
 
     def _note_progress(self) -> None:
-        if not self._failure:  # An upload that keeps breaking off makes no headway.
+        if not self._failure:  # An upload that keeps failing does not count as progress.
             self._moved = time.monotonic()
 
     def _record(self) -> None:

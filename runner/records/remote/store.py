@@ -1,4 +1,4 @@
-"""The objects at the URL of a working copy, by their names below it."""
+"""Access to the objects at a working copy's URL, through fsspec."""
 
 import json
 import os
@@ -15,11 +15,11 @@ from runner.files import PARTIAL, replacing
 from runner.text import url_of
 
 WRITER = ".writer"
-"""In the store, the lease. In a working copy, that lease's token and what has been sent under it."""
+"""In the store, this file is the lease. In a working copy, it holds the lease's token and what has been sent."""
 
 
 class Store:
-    """Its methods raise whatever the store's library does."""
+    """The objects under one URL, by relative name. Methods raise the exceptions of the store's own library."""
 
     def __init__(self, folder: Path, on_progress: Callable[[], None] = lambda: None) -> None:
         from fsspec import Callback
@@ -48,7 +48,10 @@ class Store:
                     os.utime(file.name, (time.time(), self._system.modified(f"{self._root}/{name}").timestamp()))
 
     def put(self, source: Path, name: str) -> None:
-        """An object store shows a file only once it is whole. Any other file system must rename it."""
+        """Upload atomically.
+
+        An object store does that by itself; on other file systems the file is renamed into place.
+        """
         target = self._place(name)
         first = target if self._system.async_impl else target + PARTIAL
         self._system.put_file(str(source), first, callback=self._progress())
@@ -66,7 +69,7 @@ class Store:
         return []
 
     def write_lease(self, token: str, mode: str = "overwrite") -> None:
-        with suppress(FileExistsError):  # The caller reads who has got it.
+        with suppress(FileExistsError):  # The caller reads the lease back to see who got it.
             self._system.pipe_file(self._place(WRITER), f"{token} {time.time()}".encode(), mode=mode)
 
     def unsent(self, run: str = "") -> dict[str, Any] | None:
@@ -78,13 +81,13 @@ class Store:
         return record if self.lease(run)[:1] == [record["token"]] else None
 
     def _place(self, name: str) -> str:
-        if not self._system.async_impl:  # An object store has no folders, and would make the bucket.
+        if not self._system.async_impl:  # An object store has no folders, and makedirs would create the bucket.
             self._system.makedirs(os.path.dirname(f"{self._root}/{name}"), exist_ok=True)
         return f"{self._root}/{name}"
 
 
 def send(folder: Path, names: Iterable[str]) -> None:
-    """Upload those of a few small files that exist. Does nothing for a folder that is no working copy."""
+    """Upload those of the named small files that exist. Does nothing for an ordinary local folder."""
     with store_errors(folder):
         for name in (name for name in names if url_of(folder) and (folder / name).exists()):
             Store(folder).put(folder / name, name)
@@ -96,6 +99,7 @@ def cause_of(error: Exception) -> str:
 
 @contextmanager
 def store_errors(folder: Path) -> Iterator[None]:
+    """Turn any error from the store into an InputError that names its URL."""
     try:
         yield
     except InputError:
@@ -120,7 +124,7 @@ def _connect(url: str, folder: str) -> tuple[Any, str]:
 
 @cache
 def _file_system(url: str, *_: object) -> Any:
-    """One for each store and process. fsspec's own cache would overlook another endpoint in the environment."""
+    """One file system for each store and process. fsspec's own cache would miss a changed endpoint variable."""
     from fsspec.core import url_to_fs
 
     return url_to_fs(url, skip_instance_cache=True)[0]

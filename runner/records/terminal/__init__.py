@@ -1,1 +1,1 @@
-"""What a run says on the console."""
+"""What a run prints to the terminal."""

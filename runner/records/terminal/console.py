@@ -1,4 +1,4 @@
-"""The terminal: one progress bar, or plain lines where the output is no terminal."""
+"""Console output with one progress bar, or with plain progress lines if the output is not a terminal."""
 
 import math
 import sys
@@ -33,7 +33,7 @@ class Console:
         self._label: str | None = None
         self._parts_shown, self._shown_at = 0, 0.0
         self._began = 0, 0.0
-        """What was done at the first call for this label, and when."""
+        """The amount done and the time at the first call with the current label."""
 
     def say(self, text: str = "") -> None:
         if not self.quiet:
@@ -93,7 +93,7 @@ class Console:
         return f"  {timedelta(seconds=math.ceil(seconds))} left"
 
     def opened(self, folder: Path) -> None:
-        """The run's folder exists. It is not `job.folder` if that default name was taken, and so got a number."""
+        """Note the run's folder. It differs from `job.folder` if that default name was taken and got a number."""
         self.run_folder = folder
 
     def end_progress(self) -> None:

@@ -1,4 +1,4 @@
-"""What the console says while a run goes on."""
+"""The messages and the progress bar that are shown during a run."""
 
 from pathlib import Path
 
@@ -61,7 +61,7 @@ class Progress:
             self.warn_once(text)
 
     def step(self, record: Config, summary: Config) -> None:
-        """`record` has the form of a line of metrics.jsonl."""
+        """Update the progress bar. `record` has the form of a line of metrics.jsonl."""
         if (monitor := summary["monitor"]["name"]) in record:
             self._last_validation = f"  {monitor} {number(record[monitor])}"
         detail = f"loss {record['train/loss']:.4f}" if record.get("train/loss") is not None else ""
@@ -72,7 +72,7 @@ class Progress:
         self._console.progress("Training", record["step"], summary["total_steps"], "step", detail)
 
     def samples(self, step: int, samples: list[Config]) -> None:
-        """Quoted as Python does, so that no line break or control sequence of the model's reaches the terminal."""
+        """Show generated text with `repr`, so that none of its line breaks or control sequences reach the terminal."""
         lines = [f"Samples at step {step:,}:"]
         for sample in samples:
             prompt = sample["prompt"][-MAX_PROMPT_SHOWN:]
@@ -95,7 +95,7 @@ class Progress:
 
 
 def _schedule_end_warning(job: Job, batching: Batching, facts: Config) -> str | None:
-    """A run that was made longer keeps its schedule, since another would have changed the steps that are done."""
+    """Warn that an extended run keeps its old schedule, since a new one would have changed the completed steps."""
     node, total = job.config["scheduler"], facts["total_steps"]
     is_longer = total > (job.earlier or {}).get("total_steps", total)
     if not (is_longer and node.get("floor") and total > node.get("total_steps", total)):

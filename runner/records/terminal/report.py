@@ -36,7 +36,7 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
         ["Batch", _batch(batching)],
         ["Slices", f"{recipe.slices}, parity={config['parity']}{_better_slices(batching)}"],
         *([["", _whole_step(recipe.slices, facts)]] if facts["config"]["batch"]["slicing"] == "networks" else []),
-        ["Rate", f"{facts.get('lr', recipe.lr):g}{warmup}{usual}"],
+        ["LR", f"{facts.get('lr', recipe.lr):g}{warmup}{usual}"],
         ["Steps", f"{facts['total_steps']:,}, with {facts['steps_per_epoch']:,} per epoch"],
     ]
     if (recipe.size, recipe.lr) != (base.size, base.lr):
@@ -64,7 +64,7 @@ def _whole_step(slices: int, facts: Config) -> str:
 
 
 def idle_hardware(job: Job, batching: Batching, hardware: Config) -> str | None:
-    """How to use what a local run leaves idle."""
+    """A hint on how to use the GPUs or cores that a local run leaves idle."""
     replicas, slices, gpus, cores = batching.replicas, batching.recipe.slices, hardware["gpus"], hardware["cores"]
     strategy = "strategy=ddp " if job.choices["strategy"] == "single" else ""
     if hardware["device"] != "cpu":
@@ -76,7 +76,7 @@ def idle_hardware(job: Job, batching: Batching, hardware: Config) -> str | None:
     if cores - used < MANY_CORES or used > cores // 2:
         return None
     if (devices := min(slices, cores // hardware["threads"])) > replicas:
-        remedy = f"{strategy}trainer.devices={devices}, which changes no bit"
+        remedy = f"{strategy}trainer.devices={devices}, which gives the same weights"
     else:
         remedy = f"trainer.threads={cores // replicas}, which changes the fingerprint"
     return f"This run uses {used} of {cores} cores. A large model trains faster with {remedy}."
@@ -129,7 +129,7 @@ def resume_command(folder: os.PathLike[str]) -> str:
 
 
 def _choice(job: Job, group: str) -> str:
-    """The option's name, unless a _target_ of the user's own has displaced it."""
+    """The name of the group's option, or the user's own _target_ if they have set one."""
     target = job.config[group]["_target_"]
     return job.choices[group] if target.startswith("runner.") else target
 
@@ -159,7 +159,7 @@ def _spread(sizes: Sequence[int]) -> str:
 
 
 def _better_slices(batching: Batching) -> str:
-    """Where the slices do not go evenly round the replicas, the next batch.slices that does."""
+    """If the slices do not divide evenly among the replicas, suggest the next batch.slices that does."""
     slices, replicas = batching.recipe.slices, _replicas_per_batch(batching)
     share = busy_share(slices, replicas)
     if slices < replicas or share == 1:

@@ -1,4 +1,4 @@
-"""Standard output and error. Nobody may be reading them, as after `| head`, or a terminal may obey what they carry."""
+"""Wrappers for stdout and stderr that survive a closed pipe, as after `| head`, and escape control characters."""
 
 import logging
 import os
@@ -11,17 +11,17 @@ from typing import Any
 
 from runner.errors import is_full_disk
 
-# Control characters but for tabs and line breaks, those that reverse the text's direction, and bytes that are no text.
+# Control characters except tabs and line breaks, characters that reverse the text direction, and undecodable bytes.
 CONTROLS = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def visible(text: str) -> str:
-    """With each control character as Python would write it."""
+    """Escape each control character as Python would."""
     return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class TolerantStream:
-    """A text stream whose output goes nowhere once it cannot be written."""
+    """A text stream that discards its output once a write has failed."""
 
     def __init__(self, stream: Any) -> None:
         # Python sets a standard stream to None if it was closed at the start.
@@ -44,15 +44,15 @@ class TolerantStream:
         try:
             yield
         except OSError as error:
-            # The descriptor itself, or the flush at exit and our child processes would fail in their turn.
+            # Redirect the descriptor itself, or the flush at exit and our child processes would fail too.
             with suppress(OSError), open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
-                if not isinstance(error, BrokenPipeError):  # Such as a full disk, which nobody chose.
+                if not isinstance(error, BrokenPipeError):  # Unlike a closed pipe, a full disk is worth a warning.
                     os.write(2, f"Warning: the output cannot be written: {error.strerror}.\n".encode())
 
 
 class PlainText(TolerantStream):
-    """Any text may come from a file or an override, so none of it commands the terminal. Only `raw` can do that."""
+    """A stream that escapes terminal control codes, since any text may come from a file. `raw` does not."""
 
     def __init__(self, stream: Any) -> None:
         self.raw: Any = stream.raw if isinstance(stream, PlainText) else TolerantStream(stream)
@@ -66,13 +66,13 @@ class PlainText(TolerantStream):
         self.write("".join(lines))
 
     def isatty(self) -> bool:
-        """So that libraries leave their colours out."""
+        """False, so that libraries print no colour codes."""
         return False
 
 
 @contextmanager
 def quiet_loggers() -> Iterator[None]:
-    """A run reports a full disk once. wandb's log and TensorBoard's threads would add a traceback for each write."""
+    """Silence the traceback that wandb's log and TensorBoard's threads would print for each write to a full disk."""
     raises, hook = logging.raiseExceptions, threading.excepthook
     logging.raiseExceptions = False
     threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else hook(failure)
@@ -84,7 +84,7 @@ def quiet_loggers() -> Iterator[None]:
 
 @contextmanager
 def tolerant_streams() -> Iterator[None]:
-    """For a whole command, so that what Hydra, argparse and a logger print is covered too."""
+    """Wrap both streams for a whole command, which also covers what Hydra, argparse and loggers print."""
     # A closed standard descriptor would go to the next file or socket that we open, and get stray output.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)

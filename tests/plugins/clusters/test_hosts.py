@@ -149,7 +149,7 @@ def test_ssh_names_a_host_with_other_data_and_one_that_is_unreachable(ssh, hosts
         )
     shutil.copy(hosts[0].folder / "own.py", hosts[0].root / "host3")
     refused = ssh("strategy=ddp", "data._target_=own.data", "batch.size=6", "logger=none", HERE).wait(1)
-    assert re.search(r"on host2\b.* has other data .* 47 rows .* 48 rows", refused.stderr), refused.stderr
+    assert re.search(r"on host2\b.* has different data .* 47 rows .* 48 rows", refused.stderr), refused.stderr
     assert not records(hosts[0].folder / "run")
     wait_until_idle(hosts)
 

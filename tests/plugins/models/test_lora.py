@@ -234,7 +234,7 @@ def test_every_command_says_that_the_base_has_changed(trained, command):
         assert "The base model has changed" in resume(command, trained, "trainer.max_steps=5", code=2).stderr
         assert "The base model has changed" in command("evaluate", trained.folder, code=2).stderr
         assert "The base model has changed" in command("export", trained.folder, "out", code=2).stderr
-        assert "Other base model" in command("rerun", trained.folder, "hydra.run.dir=again", code=1).stdout
+        assert "Different base model" in command("rerun", trained.folder, "hydra.run.dir=again", code=1).stdout
         assert "model (hash)" in command("compare", trained.folder, "again").stdout
         with pytest.raises(InputError, match="The base model has changed"):
             runner.load(trained.folder)

@@ -52,7 +52,7 @@ def test_one_process_is_not_said_to_have_sound_links(command):
 @pytest.mark.slow
 def test_other_data_fails_the_examination(command):
     result = command("doctor", CPU, *ddp(2), *part("data", rows, odd_rank=1), *part("model", Line), code=1)
-    assert "has other data than replica 0" in result.stderr
+    assert "has different data from replica 0" in result.stderr
     assert SUCCESS not in result.stdout
 
 

@@ -64,7 +64,7 @@ def test_the_best_weights_of_an_unfinished_run(train, command):
         (["--json=~/run/summary.json"], "would overwrite a part of a run"),
         (["--json", "run/checkpoints/step-000000003.ckpt"], "among a run's checkpoints"),
         (["--predictions", "out", "--json", "out"], "would overwrite the output of --predictions"),
-        (["--json", "pipe"], "no regular file"),
+        (["--json", "pipe"], "not a regular file"),
     ],
 )
 def test_an_output_replaces_nothing_that_is_needed(command, tmp_path, monkeypatch, arguments, message):
@@ -78,10 +78,10 @@ def test_a_finished_run_that_lost_its_weights_is_not_told_to_resume(command):
     shutil.copytree(REPOSITORY / "tests/fixtures/format-1", "run", ignore=shutil.ignore_patterns("*.ckpt"))
     summary = Path("run/summary.json")
     summary.write_text(json.dumps(json.loads(summary.read_text()) | {"status": "finished"}))
-    assert "their file is missing. Put it back." in command("evaluate", "run", code=2).stderr
+    assert "their file is missing. Restore it." in command("evaluate", "run", code=2).stderr
 
 
 def test_a_folder_that_holds_no_run_is_refused(command):
-    assert "missing is no run folder" in command("evaluate", "missing", code=2).stderr
-    assert "is no run folder" in command("resume=missing", code=2).stderr
+    assert "missing is not a run folder" in command("evaluate", "missing", code=2).stderr
+    assert "is not a run folder" in command("resume=missing", code=2).stderr
     assert not Path("missing").exists()

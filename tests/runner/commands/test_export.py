@@ -71,9 +71,9 @@ def test_tied_weights_views_and_other_state_all_arrive(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["run", "full"], "no empty folder"),
-        (["run", "full/notes"], "no empty folder"),
-        (["run", "run"], "no empty folder"),
+        (["run", "full"], "not an empty folder"),
+        (["run", "full/notes"], "not an empty folder"),
+        (["run", "run"], "not an empty folder"),
         (["run", "full/notes/below"], "cannot be written"),
         (["run", "new/out", "--merge"], "nothing to merge"),
         (["swapped", "new/out"], "Put the run's own file back"),

@@ -80,7 +80,7 @@ def test_changed_data_is_named(train, rerun, tmp_path):
     run = train(*SHORT, "data=table", "data.path=line.csv", "data.target=y")
     assert "Reproduced" in rerun(run.folder).stdout
     write(2)
-    assert "Other data: its train split" in rerun(run.folder, code=1).stdout
+    assert "Different data: its train split" in rerun(run.folder, code=1).stdout
 
 
 @pytest.mark.slow
@@ -103,7 +103,7 @@ def test_a_run_of_the_first_release_is_repeated(train, rerun, tmp_path):
 def test_an_edited_config_and_a_resume_are_refused(rerun, tmp_path):
     old = shutil.copytree(REPOSITORY / "tests/fixtures/release-0.1", tmp_path / "old")
     assert "without rerun" in rerun(old, f"resume={old}", code=2).stderr
-    assert "is no run folder" in rerun(tmp_path, code=2).stderr
+    assert "is not a run folder" in rerun(tmp_path, code=2).stderr
     (old / "config.yaml").write_text((old / "config.yaml").read_text().replace("shuffle: true", "shuffle: false"))
     assert "has been edited" in rerun(old, code=2).stderr
 

@@ -155,7 +155,7 @@ def test_names_stay_text_in_the_csv(command, copy):
         (["a", "b", "--json", "a/encoding.json"], "would overwrite"),
         (["a", "b", "--csv", "b/checkpoints/best.ckpt"], "among a run's checkpoints"),
         (["a", "b", "--json", "x", "--csv", "x"], "would overwrite"),
-        (["a", "b", "--html", "a"], "no regular file"),
+        (["a", "b", "--html", "a"], "not a regular file"),
         (["a", "b", "--table", "t.xlsx"], ".csv, .md, .tex"),
         (["a", "b", "--figure", "f.jpg"], ".svg, .pdf, .png"),
         (["a", "b", "--target", "0.9"], "val/accuracy=0.9"),

@@ -42,8 +42,8 @@ FILES = {
     "interpolated text": (tower("x", lambda n: f"${{a{n}}}" * 9), "5,000 interpolations"),
     "interpolated lists": (tower([1] * 99, lambda n: [f"${{a{n}}}"] * 9), "5,000 interpolations"),
     "a circle of values": ("a: ${b}\nb: ${a}", "Recursive interpolation"),
-    "a circle of mappings": ("a: {x: '${b}'}\nb: {y: '${a}'}", "break the circle"),
-    "a circle of defaults": ("defaults: [mine]", "break the circle"),
+    "a circle of mappings": ("a: {x: '${b}'}\nb: {y: '${a}'}", "break the cycle"),
+    "a circle of defaults": ("defaults: [mine]", "break the cycle"),
 }
 
 

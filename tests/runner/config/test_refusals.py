@@ -28,7 +28,7 @@ REFUSALS = {
     "callbacks.stop.patience=1": "callbacks.stop has no _target_",
     "--optimizer.lr=0.1": "without dashes, as in optimizer.lr=0.1",
     "trainer.max_steps=None": "write null",
-    "runs --csv s3://bucket/runs.csv": "s3://bucket/runs.csv is an address",
+    "runs --csv s3://bucket/runs.csv": "s3://bucket/runs.csv is a URL",
     "-m optimizer.lr=interval(0,1)": "hydra/sweeper=optuna",
     "--config-dir nowhere": "nowhere does not exist",
     "--cfg job batch.sise=3": "Did you mean batch.size?",

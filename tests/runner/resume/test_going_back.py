@@ -56,7 +56,7 @@ def test_the_new_folder_has_the_usual_name(old, command, tmp_path):
     ("line", "remedy"),
     [
         ("resume={} resume_step=3", "steps 8, 6, 4, 2."),
-        ("resume={} resume_step=4 optimizer.lr=1", "holds another experiment"),
+        ("resume={} resume_step=4 optimizer.lr=1", "holds a different experiment"),
         ("resume={0} resume_step=4 hydra.run.dir={0}", "already holds a run"),
         ("resume_step=4", "needs resume="),
         ("trainer.keep_checkpoints=0", "a whole number from 1, or all"),

@@ -62,6 +62,6 @@ def test_a_change_after_the_last_step_is_found_at_the_end(train):
 
 def test_a_replica_with_one_other_value_in_its_data_does_not_train(train):
     result = train(*ddp(2), *SMALL, *part("data", rows, odd_rank=1), *part("model", Line), code=1)
-    assert "has other data than replica 0" in result.stderr
+    assert "has different data from replica 0" in result.stderr
     assert "its train split has 32 rows with hash" in result.stderr
     assert not result.records

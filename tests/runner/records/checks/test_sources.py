@@ -183,7 +183,7 @@ def test_compare_names_the_files_that_differ(train, command, project):
     first = train(*project())
     edit("net.py", "Tanh", "ReLU")
     second, other_seed = train(*project()), train(*project("seed=1"))
-    assert "Other code, in net.py." in command("compare", first.folder, second.folder).stdout
+    assert "Different code, in net.py." in command("compare", first.folder, second.folder).stdout
     assert "net.py" in command("compare", first.folder, other_seed.folder, "--json", "both.json").stdout
     assert list(json.loads(Path("both.json").read_text())["sources"]) == ["net.py"]
     assert "net.py" not in command("compare", second.folder, other_seed.folder).stdout

@@ -251,7 +251,7 @@ def test_a_refused_run_leaves_the_bucket_as_it_was(bucket, command):
         ("hydra.run.dir=unknown://runs/run", "unknown://runs/run cannot be reached"),
         ("hydra.run.dir=s3://runs/a/../b", "takes a plain URL"),
         ("hydra.run.dir=s3://id:made-up-key@runs/a", "Give credentials in the environment"),
-        ("resume=s3://runs/nothing", "is no run folder"),
+        ("resume=s3://runs/nothing", "is not a run folder"),
     ],
 )
 def test_a_bad_url_is_refused(bucket, command, line, remedy):
