@@ -1,4 +1,4 @@
-"""Callbacks whose Lightning form has a default that misleads."""
+"""Lightning callbacks with safer defaults."""
 
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class EMA(EMAWeightAveraging):
-    """With TensorFlow's warm-up of the decay. Without one, the first weights dominate a short run."""
+    """Lightning's EMA with TensorFlow's warm-up of the decay. Without it, the initial weights dominate a short run."""
 
     def __init__(self, decay: float = 0.999, device: Any = None, use_buffers: bool = True, **schedule: Any) -> None:
         super().__init__(device, use_buffers, decay, **schedule)

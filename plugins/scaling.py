@@ -40,7 +40,7 @@ class Linear:
         return replace(base.grown(self.factor), lr=base.lr * self.factor, warmup_steps=warmup_steps)
 
     def for_length(self, steps: int) -> Config:
-        """The unset settings, for a run of so many steps. They are stored with its config."""
+        """Defaults for the unset settings, given the run's length. They are stored with its config."""
         return {"warmup_steps": min(MAX_WARMUP_STEPS, steps // 10)} if self.warmup_steps is None else {}
 
 

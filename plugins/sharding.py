@@ -1,4 +1,4 @@
-"""How the training rows are dealt to slices."""
+"""How the training rows are assigned to slices."""
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass

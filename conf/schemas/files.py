@@ -55,7 +55,7 @@ class Shards(Columns):
         listing = import_module("runner.plugins.data.shards.listing")
         try:
             release = config["data"].get("read_as_release")
-            splits, _ = listing.by_split(listing.Place("data.path", path, release, config["trainer"]["timeout"]))
+            splits, _ = listing.by_split(listing.Location("data.path", path, release, config["trainer"]["timeout"]))
         except InputError as error:
             raise InputError(f"{error}\nIf only other hosts have the files, set batch.slices.") from error
         return len(splits["train"])

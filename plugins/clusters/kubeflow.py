@@ -13,7 +13,7 @@ from .rendezvous import bind_address, number, token
 
 
 def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement | None:
-    """From the variables of a PyTorchJob, which are also those of torch's env:// method."""
+    """Read the variables of a PyTorchJob, which are also those of torch's env:// method."""
     if not environment.keys() >= {"MASTER_ADDR", "WORLD_SIZE", "RANK"}:
         return None
     if slurm.has_started(environment, number(environment, "RANK"), number(environment, "WORLD_SIZE")):

@@ -15,25 +15,25 @@ PORT_ATTEMPTS = 8
 
 
 def token(*identity: object) -> str:
-    """Equal in all tasks of one job, and different in any other. It is a name, not a secret."""
+    """A name for the job: equal in all its tasks, and different in any other job. It is not a secret."""
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
 
 def bind_address(first: str, others: Sequence[str] = ()) -> str:
-    """Loopback where the cluster is described by loopback addresses alone."""
+    """The address to listen on. It is loopback if all the cluster's addresses are."""
     if not all(map(is_loopback, (first, *others))):
         return EVERYWHERE
     return LOOPBACK if first == "localhost" else first
 
 
 def ports_for(job_token: str) -> list[int]:
-    """Where a cluster gives no port. All tasks try them in this order, and the token tells which one is theirs."""
+    """The ports to try if the cluster gives none. Tasks try them in order, and recognise theirs by the token."""
     first = int(job_token, 16)
     return [PORTS[(first + 1009 * attempt) % len(PORTS)] for attempt in range(PORT_ATTEMPTS)]
 
 
 def grid(tasks: int, nodes: int) -> dict[str, int]:
-    """The counts for one task per replica. Where nodes have unequal shares, each task counts as a node."""
+    """trainer.nodes and trainer.devices for one task per replica. If nodes are uneven, each task counts as a node."""
     even = nodes and tasks % nodes == 0
     return {"trainer.nodes": nodes if even else tasks, "trainer.devices": tasks // nodes if even else 1}
 

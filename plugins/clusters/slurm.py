@@ -66,7 +66,7 @@ def read(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Placement
 
 
 def restart_fields(environment: Mapping[str, str]) -> dict[str, Any]:
-    """What lets a placement outlast a requeue, whichever launcher has started the tasks. Empty outside Slurm."""
+    """What a placement needs to survive a Slurm requeue, whichever launcher started the tasks. Empty outside Slurm."""
     if "SLURM_JOB_ID" not in environment:
         return {}
     return {
@@ -84,7 +84,7 @@ def has_started(environment: Mapping[str, str], rank: int, size: int) -> bool:
 
 
 def expand(nodes: str) -> list[str]:
-    """Slurm's list of hosts, such as a[01-03,7],b. A container often has no scontrol to ask."""
+    """Expand a Slurm host list, such as a[01-03,7],b. A container often has no scontrol to do that."""
     names = []
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodes):
         match = re.fullmatch(r"([^\[]*)\[([^\]]*)\](.*)", pattern)
@@ -112,7 +112,7 @@ def _place(environment: Mapping[str, str], nodes: list[str], tasks: int) -> tupl
 
 
 def _own_id(environment: Mapping[str, str]) -> str:
-    """One job of an array has the array's id, which to scontrol means all of them.
+    """The id that scontrol needs for this job alone. The bare id of an array would mean all its jobs.
 
     Any other job goes by its own id: one that was submitted from an array's job inherits that job's variables.
     """
@@ -126,7 +126,7 @@ def _is_step(environment: Mapping[str, str]) -> bool:
 
 
 def _is_shell(environment: Mapping[str, str]) -> bool:
-    """That of `srun --pty`. Tasks started from that shell inherit its variables, but not its terminal."""
+    """Whether this is the shell of `srun --pty`. Tasks started from it inherit its variables, but not its terminal."""
     if "SLURM_PTY_PORT" not in environment:
         return False
     # A shell gives each command a process group of its own. Without one, this is the first of srun's own tasks.
@@ -140,12 +140,12 @@ def _is_shell(environment: Mapping[str, str]) -> bool:
 
 
 def _of_step(environment: Mapping[str, str], name: str, fallback: str) -> str:
-    """A step may use only a part of its job."""
+    """The name of the job step's variable, or else the job's. A step may use only a part of its job."""
     return f"SLURM_STEP_{name}" if f"SLURM_STEP_{name}" in environment else fallback
 
 
 def _address(node: str) -> str:
-    """A node's name need not resolve, and then Slurm knows its address."""
+    """A node's address. If its name does not resolve, Slurm is asked."""
     try:
         socket.getaddrinfo(node, None)
         return node

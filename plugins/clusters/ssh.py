@@ -52,7 +52,7 @@ class Ssh:
         )
 
     def _script(self) -> str:
-        """By default a host uses our folder and our Python if it has them, else its home and its python3."""
+        """The shell command for a host. It uses our folder and Python if it has them, else its home and its python3."""
         folder = f"cd {_path(self.workdir)} || exit 2" if self.workdir else f"cd {_path(os.getcwd())} 2>/dev/null"
         python = f"p={_path(self.python)}" if self.python else f'p={_path(sys.executable)}; test -x "$p" || p=python3'
         return f'{folder}; {python}; exec "$p" -m runner.launch.remote'
@@ -101,5 +101,5 @@ def _read_hosts(path: str) -> list[str]:
 
 
 def _path(path: str) -> str:
-    """Quoted, but for a leading ~, which means the home on that host."""
+    """Quote a path for the shell, except for a leading ~, which means the home folder on that host."""
     return '"$HOME"' + shlex.quote(path[1:]) if path == "~" or path.startswith("~/") else shlex.quote(path)

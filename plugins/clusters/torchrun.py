@@ -49,7 +49,7 @@ def _restart_fields(environment: Mapping[str, str]) -> dict[str, Any]:
     command = " ".join(agent.cmdline())
 
     def option(name: str) -> str:
-        """torchrun passes on none of these."""
+        """Read a rendezvous option from torchrun's command line, since torchrun does not pass it on."""
         typed = re.search(rf"--rdzv[-_]{name}[= ](\S+)", command)
         return typed[1] if typed else environment.get(f"PET_RDZV_{name.upper()}", "")
 

@@ -12,7 +12,7 @@ TORCHRUN = "have each host start the command with torchrun"
 
 
 def refuse(environment: Mapping[str, str]) -> None:
-    """For a task that has joined no cluster. It may be one of several, which would each train alone."""
+    """Refuse a task that joined no cluster but is one of several, since each would train on its own."""
     for name, count, remedy in (
         ("LSF", len(set(environment.get("LSB_MCPU_HOSTS", "").split()[::2])), MPIRUN),  # Each host, then its slots.
         ("PBS", max(len(set(_pbs_hosts(environment))), _count(environment, "PBS_NODENUM") + 1), MPIRUN),

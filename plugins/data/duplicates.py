@@ -16,14 +16,14 @@ LEAKAGE_REMEDY = "If such rows recur in real use too, set data.allow_leakage=tru
 
 
 def hash_rows(rows: Iterable[bytes]) -> np.ndarray:
-    """Equal for the copies of a row, in any file."""
+    """A hash for each row. Copies of a row get the same hash, in any file."""
     return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64)
 
 
 def is_common(keys: np.ndarray) -> np.ndarray:
-    """For each row, whether it is one of a few cases that the data consists of, as with three yes-or-no columns.
+    """For each row, whether its value is so frequent that repeats are expected, as with three yes-or-no columns.
 
-    Such rows are no copies of one another: they are as common in real use.
+    Such rows are not duplicates: they are just as common in real use.
     """
     _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
     return counts[which] >= max(MIN_COMMON_ROWS, MIN_COMMON_SHARE * len(keys))
@@ -43,7 +43,7 @@ def first_occurrences(keys: np.ndarray) -> np.ndarray:
 def draw_with_duplicates(
     firsts: np.ndarray, sizes: Mapping[str, float], draw: Draw, notes: list[str]
 ) -> dict[str, np.ndarray]:
-    """Each split's rows. `deal` is given the distinct rows, and returns places among them. Their copies follow."""
+    """Draw the splits with each row's duplicates beside it. `draw` sees only distinct rows, and returns positions."""
     distinct = np.unique(firsts)
     if copies := len(firsts) - len(distinct):
         sizes = {
@@ -70,7 +70,7 @@ def draw_without_leakage(
 
 
 def leaked_rows(trained: np.ndarray, held: np.ndarray, split: str, notes: list[str]) -> np.ndarray:
-    """Which of the `trained` keys to leave out, as copies of rows that the user has set aside as `split`."""
+    """A mask of the `trained` rows to leave out, because they duplicate rows of the user's own `split`."""
     leaked = np.isin(trained, held) & ~is_common(trained)
     copies = int(np.isin(held, trained[leaked]).sum())
     if np.array_equal(trained, held):
@@ -83,7 +83,7 @@ def leaked_rows(trained: np.ndarray, held: np.ndarray, split: str, notes: list[s
 
 
 def check_overlap(copies: int, total: int, split: str, max_share: float, notes: list[str], unit: str = "row") -> None:
-    """For data from which no row can be left out."""
+    """Refuse or report rows that also occur in training, for data from which no row can be left out."""
     if copies >= max(MIN_REFUSED_COPIES, max_share * total):
         raise _refusal(copies, total, split, unit)
     if copies:

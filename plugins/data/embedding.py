@@ -8,7 +8,7 @@ from runner.errors import InputError
 
 
 def check_embedded(tokenizer: Any, tokens: np.ndarray) -> None:
-    """The model that offers the tokenizer gives it `embedding_rows`."""
+    """Refuse tokens that have no embedding. The model sets `embedding_rows` on the tokenizer that it offers."""
     if (rows := getattr(tokenizer, "embedding_rows", None)) and (token := int(tokens.max(initial=0))) >= rows:
         raise InputError(
             f"The data has the token {tokenizer.decode([token])!r}, number {token}, and the embedding of "

@@ -1,4 +1,4 @@
-"""What the choices that read a user's folders share. The config check imports this, so it must not import torch."""
+"""File name rules that the folder readers share. The config check imports this, so it must not import torch."""
 
 from collections.abc import Sequence
 

@@ -27,7 +27,7 @@ USUAL_SPLITS = {"train": ("train",), "val": ("validation", "valid", "val", "dev"
 
 @dataclass(frozen=True, order=True)
 class EmbeddedImage:
-    """An image in a row of a data set, which stands for a file."""
+    """An image stored in a row of a data set, with the interface of a file."""
 
     row: int
     name: str
@@ -59,7 +59,7 @@ def datasets(
     new_rows: bool = False,
     **settings: Any,
 ) -> Splits:
-    """Those of the other `settings` that are not None go to the reader."""
+    """Load the data set, and pass it to a reader with the `settings` that are not None."""
     loaded, notes = _load(path, name, revision), list[str]()
     settings = {key: value for key, value in settings.items() if value is not None}
     splits = _chosen(loaded, {"train": train_split, "val": val_split, "test": test_split}, new_rows)
@@ -155,7 +155,7 @@ def _reader_for(features: Mapping[str, Any], target: str | int | None) -> str:
 
 
 def _has_labels(split: Any, target: str | int) -> bool:
-    """A benchmark's test split often has the class -1 throughout."""
+    """Whether the split has real labels. A benchmark's test split often has the class -1 throughout."""
     if not isinstance(target, str):
         return True
     return target in split.features and not set(split.with_format("arrow")[target].unique().to_pylist()) <= {-1, None}
@@ -178,7 +178,7 @@ def _images(split: Any, name: str, target: Any, new_rows: bool) -> list[Labelled
 
 
 def _written(split: Any, file: Path, reader: str) -> Path:
-    """The readers take files, and hold in memory what they have read."""
+    """Write a split to a file, since the readers take files. They then hold the data in memory."""
     still_working()
     if reader != "text":
         file.parent.mkdir()

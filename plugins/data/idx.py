@@ -91,7 +91,7 @@ def _to_unit_range(pixels: Tensor) -> Tensor:
 
 
 def _find(folder: Path, torchvision_name: str, name: str) -> Path:
-    """Unpacking tools and torchvision each leave the files under other names."""
+    """Find an IDX file under any of the names that unpacking tools and torchvision give it."""
     for place in (folder, folder / "raw", folder / torchvision_name / "raw"):
         for spelling in (name, name.replace("-idx", ".idx")):
             for path in (place / spelling, place / f"{spelling}.gz", place / spelling / spelling):

@@ -1,4 +1,4 @@
-"""The limit on JSON's depth, beyond which parsers overflow their stacks."""
+"""Parsing JSON with helpful errors, and with a limit on its depth, beyond which parsers overflow their stacks."""
 
 import json
 import re

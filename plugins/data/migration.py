@@ -9,7 +9,7 @@ LEGACY_RELEASES = (FIRST_RELEASE, "0.2")
 
 
 def legacy_charset(content: bytes) -> str:
-    """What data=text took a file for until release 0.3."""
+    """The charset that data=text assumed before release 0.3."""
     from charset_normalizer import detect
 
     if (found := find_charset(content, "utf-8")) != "utf-8":

@@ -48,7 +48,7 @@ def _explaining_read_errors() -> Iterator[None]:
 
 @contextmanager
 def opened(path: str, kept: Kept | None = None) -> Iterator[IO[bytes]]:
-    """The bytes as they are stored, in a file that can seek. A URL among `kept` is not fetched again."""
+    """Open the stored bytes as a seekable file. A URL that is in `kept` is not downloaded again."""
     if "://" in (local := path.removeprefix("file://")):
         file = pa.BufferReader(_copy(path, {} if kept is None else kept))
     elif Path(local).expanduser().is_dir():
@@ -60,7 +60,7 @@ def opened(path: str, kept: Kept | None = None) -> Iterator[IO[bytes]]:
 
 
 def _copy(url: str, kept: Kept) -> Any:
-    """In a file without a name, which no other user can open and no crash leaves behind.
+    """Download into an unnamed temporary file, which no other user can open and no crash leaves behind.
 
     It is mapped, so that forked loader workers share it without sharing a position.
     """
@@ -104,7 +104,7 @@ def read(path: str, max_bytes: float = MAX_BYTES) -> bytes:
 
 
 def check_lines(content: bytes, lines_before: int = 0, may_be_array: bool = False) -> None:
-    """For a file with one row on each line. A JSON array may be written on a single one."""
+    """Refuse overlong lines in a file with one row per line. A JSON array may be written on a single line."""
     start = 0
     while len(content) - start > MAX_LINE_BYTES:
         if (end := max(content.rfind(mark, start, start + MAX_LINE_BYTES + 1) for mark in b"\n\r")) < 0:

@@ -206,7 +206,7 @@ def _holds_conversations(document: str) -> bool:
 
 
 def _check_copies(documents: Sequence[str], train_share: float, notes: list[str]) -> None:
-    """Rows are windows, which begin anywhere, so copies are known by their sentences."""
+    """Check for held-out text that also occurs in training. Windows start anywhere, so sentences are compared."""
     whole = "".join(documents)
     cut = round(train_share * len(whole))
     trained, held = (
@@ -221,7 +221,7 @@ def _code_points(document: str) -> np.ndarray:
 
 
 def _passages(document: str) -> Iterator[str]:
-    """Cut before a space where there is one, since tokenizers join a space to the word that follows."""
+    """Split a document into passages, before a space if possible, since tokenizers join it to the next word."""
     start = 0
     while start < len(document):
         end = start + MAX_TOKENIZED_AT_ONCE

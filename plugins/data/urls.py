@@ -37,7 +37,7 @@ def without_query(path: str) -> tuple[str, str]:
 
 
 def redacted(path: str) -> str:
-    """For messages and notes. A URL's user, password and query may each be a credential."""
+    """The path without a URL's user, password and query, which may be credentials. Use it in messages."""
     return re.sub(r"(?<=://)[^/]*@", "", without_query(path)[0])
 
 
@@ -46,7 +46,7 @@ def file_name(path: str) -> str:
 
 
 def file_system(path: str, timeout: float | None = None) -> tuple[Any, str]:
-    """With the path in it, less any query. Made anew each time, since a connection does not survive a fork."""
+    """The fsspec file system and the path within it. It is built each time, as connections do not survive a fork."""
     (address, query), options = without_query(os.path.expanduser(path)), {}
     if is_web(path):
         from aiohttp import ClientTimeout
@@ -64,7 +64,7 @@ def file_system(path: str, timeout: float | None = None) -> tuple[Any, str]:
 
 
 def retried(action: Callable[[], T], path: str, position: Callable[[], int] = int) -> T:
-    """Repeat `action` after a fault that may pass. The attempts are counted anew whenever `position` has grown."""
+    """Retry `action` after transient errors. The count of attempts restarts whenever `position` has grown."""
     failures, furthest = count(), 0
     while True:
         try:

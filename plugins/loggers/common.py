@@ -40,7 +40,7 @@ def best_score(summary: Config) -> Config:
 
 
 def as_html(samples: Sequence[Config]) -> str:
-    """On one line and in ASCII, so that neither Markdown nor a page's charset can change the text."""
+    """The samples as an HTML table, on one line and in ASCII, so that Markdown and charsets cannot change them."""
     header = "".join(f"<th>{escape(column)}</th>" for column in samples[0])
     rows = ("".join(f"<td><pre>{escape(text)}</pre></td>" for text in sample.values()) for sample in samples)
     table = "<table>" + "".join(f"<tr>{row}</tr>" for row in (header, *rows)) + "</table>"

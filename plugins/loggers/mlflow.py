@@ -120,7 +120,7 @@ class Mlflow:
             raise
 
     def _describe(self, run: RunInfo, earlier: Any) -> None:
-        """MLflow cannot change a parameter, so what a resume has changed becomes a tag."""
+        """Log the config. MLflow cannot change a parameter, so a value that a resume has changed becomes a tag."""
         from mlflow.entities import Param
 
         for key in earlier.tags:
@@ -152,7 +152,7 @@ class Mlflow:
         self._pending += [Metric(_key(name), float(value), now, self._step) for name, value in numbers.items()]
 
     def _flush(self) -> None:
-        """What a failed call leaves is sent with the next."""
+        """Send the pending metrics. If that fails, they are sent with the next batch."""
         try:
             self._client.log_batch(self._id, metrics=self._pending)
             self._pending = []
@@ -169,6 +169,6 @@ def _leaves(node: Config, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _key(name: str) -> str:
-    """MLflow refuses a whole batch for one name that has other signs, is long, or is no plain relative path."""
+    """Sanitise a name. MLflow refuses a whole batch for one that is long, has odd characters or is no relative path."""
     parts = re.sub(r"[^/\w.\- :]", "_", name)[:240].split("/")
     return "/".join(part if part.strip(".") and not part.startswith("..") else f"_{part}" for part in parts)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def add_stop_tokens(generation: Any, tokenizer: Any, stops: Sequence[int]) -> bool:
-    """A base model knows only the end of a text, and a template may end a turn with another. True if any is new."""
+    """Add the tokens with which the template ends a turn to the stop tokens. Returns whether any is new."""
     known = generation.eos_token_id
     known = known if isinstance(known, list) else [] if known is None else [known]
     if new := [token for token in stops if token not in known]:
@@ -19,7 +19,7 @@ def add_stop_tokens(generation: Any, tokenizer: Any, stops: Sequence[int]) -> bo
 
 
 def name_outputs(config: Any, class_names: Sequence[str] | None, is_regression: bool) -> None:
-    """Those of a pretrained head would be wrong. A single logit is that of the second class."""
+    """Replace a pretrained head's label names with the run's. A single logit belongs to the second class."""
     names = (class_names or range(config.num_labels))[-config.num_labels :]
     config.id2label = dict(enumerate(map(str, names)))
     config.label2id = {label: number for number, label in config.id2label.items()}
@@ -29,7 +29,7 @@ def name_outputs(config: Any, class_names: Sequence[str] | None, is_regression: 
 
 @torch.no_grad()
 def rescale_output(network: nn.Module, predict: Callable[[], Tensor], mean: float, scale: float) -> bool:
-    """Fold both into the layer that gives the output. False if that is no linear layer with a bias."""
+    """Fold `mean` and `scale` into the output layer. Returns False if that is not a linear layer with a bias."""
     outputs: dict[Any, Tensor] = {}
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer.bias is not None]
     hooks = [layer.register_forward_hook(lambda layer, _, output: outputs.update({layer: output})) for layer in layers]

@@ -14,7 +14,7 @@ HASH = "base_model_hash"
 
 
 class FrozenBase:
-    """Stands for the parameters that `model` has frozen by now. `described` has the base's name, revision and hash.
+    """Omits the parameters that `model` has frozen. `described` has the base model's name, revision and hash.
 
     One that a callback unfreezes or writes to is stored like any other.
     """

@@ -111,12 +111,12 @@ class HuggingFace(nn.Module):
 
     @classmethod
     def offer_image_processor(cls, node: Config) -> ImageProcessor | None:
-        """If there is one, the data gets it in place of a tokenizer."""
+        """The model's image processor, if it has one. The data then gets it in place of a tokenizer."""
         return image_processor(node["name"], node.get("revision"))
 
     @classmethod
     def offer_tokenizer(cls, node: Config) -> Any:
-        """The engine hands it to the data, which is built before the model."""
+        """The model's tokenizer. The engine passes it to the data, which is built before the model."""
         tokenizer = load("AutoTokenizer", node["name"], node.get("revision"))
         # For a folder without the tokenizer's files, transformers makes one that knows no word.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
@@ -134,7 +134,7 @@ class HuggingFace(nn.Module):
         return self.adapted
 
     def describe_base(self) -> Config:
-        """The run records this, and goes on only with a base of the same hash."""
+        """The base model's identity. The run records it, and resumes only with a base of the same hash."""
         return self._base
 
     def save_for_export(self, export: Export) -> str:
@@ -192,7 +192,7 @@ class HuggingFace(nn.Module):
         return RoutedLogits(output.logits, torch.stack(routing, dim=2))
 
     def _last_logits(self, tokens: Any, cache: Any) -> Tensor:
-        """`cache` comes back with each further token, so that the earlier ones are not read again."""
+        """The next token's logits. `cache` holds the keys and values of earlier tokens from call to call."""
         from transformers import Cache
 
         kept = vars(cache)  # Under the name that the output gave it, which differs between models and releases.
@@ -201,7 +201,7 @@ class HuggingFace(nn.Module):
         return output.logits[:, -1:]
 
     def input_encoder(self) -> Callable[[Any], dict[str, Tensor]] | None:
-        """On a GPU the engine applies this as it fetches a slice, so that a CUDA graph can serve the forward pass."""
+        """The tokenizer that the engine applies as it fetches a slice on a GPU, so that the model can be captured."""
         if self.images:
             return None
         # Padding on the left would move the tokens to other positions.
@@ -220,7 +220,7 @@ class HuggingFace(nn.Module):
         return dict(tokens)
 
     def _described(self, name: str, revision: str | None, new_weights: Collection[str]) -> Config:
-        """The hash covers the pretrained weights, the config and the vocabulary or preprocessing, wherever they lie."""
+        """The base model's identity. The hash covers its weights, config, and vocabulary or preprocessing."""
         from transformers.utils import CONFIG_NAME, cached_file
 
         file = Path(str(cached_file(source(name), CONFIG_NAME, revision=revision)))
@@ -243,7 +243,7 @@ class HuggingFace(nn.Module):
 
 
 def _balancing_loss(network: Any, name: str) -> Callable[[Sequence[Tensor], Tensor], Tensor]:
-    """The model's own function, of each layer's router logits and a mask."""
+    """The model's own load-balancing loss, as a function of each layer's router logits and a mask."""
     try:
         function = sys.modules[type(network).__module__].load_balancing_loss_func
         weight, experts, chosen = network.router_aux_loss_coef, network.num_experts, network.num_experts_per_tok
@@ -257,7 +257,7 @@ def _balancing_loss(network: Any, name: str) -> Callable[[Sequence[Tensor], Tens
 
 @torch.no_grad()
 def _check_causal(network: nn.Module, name: str) -> None:
-    """An encoder such as BERT also loads as a language model, and would learn to copy the token it is to predict."""
+    """Refuse a model that sees later tokens. BERT loads as a language model, and would learn to copy its target."""
     first, second = (network(input_ids=torch.tensor([[5, last]]), use_cache=False).logits[0, 0] for last in (6, 7))
     if not torch.allclose(first, second, rtol=1e-4, atol=1e-4):
         raise InputError(

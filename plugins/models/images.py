@@ -20,7 +20,7 @@ TRIED_SIDE = 256
 
 
 def image_processor(name: str, revision: str | None) -> "ImageProcessor | None":
-    """None for a model that reads text."""
+    """The model's image processor, or None for a model that reads text."""
     config = load("AutoConfig", name, revision)
     from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
@@ -47,7 +47,7 @@ class ImageProcessor:
         return processed["pixel_values"][0].astype(np.float32)
 
     def resize(self, size: int | Sequence[int] | None) -> None:
-        """Any crop keeps its share of the image."""
+        """Change the output size. Any crop keeps its share of the image."""
         sides = [size, size] if isinstance(size, int) else list(size or self.shape[1:])
         if sides == self.shape[1:]:
             return
@@ -78,14 +78,14 @@ def check_input(network: nn.Module, name: str, shape: Shape) -> None:
 
 
 def adapted_layers(network: Any) -> list[str]:
-    """peft has no choice for most of these models. All linear layers below the head, or else the convolutions."""
+    """The default LoRA targets, which peft lacks for most image models: linear layers, or else convolutions."""
     layers = dict(network.base_model.named_modules(prefix=network.base_model_prefix))
     linear = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
     return linear or [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
 
 
 def whole_layers(network: Any) -> set[str]:
-    """The head, and BatchNorm, whose statistics change in training and so must be part of the adapter."""
+    """The layers that LoRA trains in full: the head, and BatchNorm, whose statistics change in training."""
     heads = {name for name, part in network.named_children() if part is not network.base_model and [*part.parameters()]}
     return heads | {
         name

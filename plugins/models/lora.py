@@ -44,7 +44,7 @@ def with_adapter(
 
 
 def merged(adapted: Any) -> Any:
-    """The transformers model, with the adapter added to its weights. This uses `adapted` up."""
+    """The transformers model with the adapter merged into its weights. `adapted` cannot be used afterwards."""
     from peft.tuners.lora import LoraLayer
 
     if adapted.dtype == torch.bfloat16:  # It would round most of the adapter away.
@@ -59,7 +59,7 @@ def merged(adapted: Any) -> Any:
 
 
 def _targets(network: nn.Module, targets: str | Sequence[str] | None) -> str | list[str] | None:
-    """peft passes over a misspelt name as long as another one matches."""
+    """Validate the target names, since peft ignores a misspelt one as long as another matches."""
     if targets is None or (isinstance(targets, str) and not targets.isidentifier()):
         return targets
     names = [targets] if isinstance(targets, str) else list(targets)

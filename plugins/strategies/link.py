@@ -24,14 +24,14 @@ Address = tuple[str | None, int, str]
 
 
 def packed(message: Message) -> bytes:
-    """The message as it is now, whatever happens to its tensors later."""
+    """Serialise the message now, so that later changes to its tensors do not affect it."""
     return b"".join(encode(to_host(message)))
 
 
 def listen(process: Process, handle: Callable[[Channel, Member], None]) -> Address:
     """Accept the run's other processes, and call `handle` on a thread for each.
 
-    They prove a key that they get through the supervisor, joined to the run's given secret, which never travels.
+    They authenticate with a key from the supervisor, combined with the run's secret, which is never sent.
     """
     listener, key = process.network.listen(), secrets.token_hex()
 
@@ -55,7 +55,7 @@ def connect(process: Process, peer: Member) -> Channel:
 
 
 def dial(process: Process, peer: Member, address: Address) -> Channel:
-    """Any thread may call this."""
+    """Connect to a peer, authenticate and test the link. Any thread may call this."""
     host, port, key = address
     connection = socket.create_connection((host or process.network.leader, port), process.timeout)
     connection.settimeout(None)
@@ -98,7 +98,7 @@ def time_link(
 
 
 def _known_bytes(direction: int) -> bytes:
-    """These are sent without a message header, which a faulty link would corrupt too."""
+    """The test pattern. It is sent without a message header, which a faulty link would corrupt too."""
     return probes.known_values(direction, 0, torch.device("cpu")).numpy().tobytes()
 
 

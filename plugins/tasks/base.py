@@ -27,7 +27,7 @@ DEFAULT_REGRESSION_METRICS = ("mse", "mae", "r2")
 
 
 class ConfiguredTask(nn.Module):
-    """A module, so that a loss's own tensors follow the model to its device and type."""
+    """The base of the built-in tasks. It is a module, so that a loss's tensors follow the model's device and dtype."""
 
     def __init__(self, loss: Config, metrics: Mapping[str, Config | None], monitor: str | None) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class ConfiguredTask(nn.Module):
         self._has_default_loss, self._has_prediction = loss in DEFAULT_LOSSES, True
 
     def adapt(self, output: Any, target: Any, rows: int, has_targets: bool) -> None:
-        """The engine calls this before training, with the output of a user's model for a few rows."""
+        """Adapt to the form of the model's output. The engine calls this before training, with a few rows."""
         if not self.takes_any_output and _own_loss(output) is not None and (rows > 1 or not has_targets):
             if not self._has_default_loss:
                 raise InputError(
@@ -83,7 +83,7 @@ class ConfiguredTask(nn.Module):
         return isinstance(prediction, Tensor) and isinstance(target, Tensor) and prediction.numel() == target.numel()
 
     def models_loss(self, output: Any, rows: int) -> Measure:
-        """A mean over the rows. Other single numbers in a mapping are logged."""
+        """Use the loss that the model returned, as a mean over rows. Other scalars in a mapping are logged."""
         if (loss := _own_loss(output)) is None:
             raise InputError("The model returned its loss in evaluation mode, and now none. Return it in both modes.")
         others = output.items() if isinstance(output, Mapping) else ()
@@ -91,7 +91,7 @@ class ConfiguredTask(nn.Module):
         return Measure(loss * rows, rows, logged)
 
     def plain_outputs(self, output: Any) -> dict[str, list[Any]]:
-        """The columns for an output that is no prediction of the target: each of its tensors that has rows."""
+        """The prediction columns for an output that does not predict the target: each of its tensors that has rows."""
         parts = output if isinstance(output, Mapping) else {"output": output}
         if isinstance(output, tuple | list):
             parts = {f"output_{number}": one for number, one in enumerate(output)}
@@ -107,7 +107,7 @@ class ConfiguredTask(nn.Module):
         return self._metrics[width]
 
     def metric_arguments(self, width: int) -> Config:
-        """Offered to each metric whose signature names them."""
+        """The arguments that are passed to each metric whose signature names them."""
         raise NotImplementedError
 
     def dummy_example(self) -> tuple[int, Tensor, Tensor]:
@@ -131,7 +131,7 @@ class ConfiguredTask(nn.Module):
         return found
 
     def feed(self, metric: Metric, predictions: Tensor, target: Tensor, reset: bool = True) -> None:
-        """torchmetrics' own and ours are updated on the device. A user's may only work on the CPU, and stays there."""
+        """Update a metric. Built-in ones run on the device; a user's stays on the CPU, where alone it may work."""
         if isinstance(metric, BaseAggregator):
             raise InputError(
                 f"task.metrics holds a {type(metric).__name__}, which takes one value rather than predictions and "
@@ -207,7 +207,7 @@ def logits_of(output: Any) -> Tensor:
 
 
 def prediction_of(output: Any) -> Tensor:
-    """What metrics score. Of several outputs, that is the first."""
+    """The tensor that metrics score: the first of several outputs."""
     return logits_of(_first(output))
 
 
@@ -227,13 +227,13 @@ def _is_number(value: Any) -> bool:
 
 
 def rows_where(kept: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """`kept` is a flat mask on the CPU. With one on a GPU, we would have to wait to learn the results' sizes."""
+    """Select rows by `kept`, a flat CPU mask. A mask on a GPU would force a wait for the results' sizes."""
     rows = kept.nonzero()[:, 0]
     return [tensor.index_select(0, to_device(rows, tensor.device)) for tensor in tensors]
 
 
 def _build_loss(node: Config) -> Any:
-    """A class is built, a function of (output, target) is used as it is, and any other function makes the loss."""
+    """Build the loss from a class, from a function of (output, target), or from a function that returns one."""
     if "_target_" not in node:
         raise InputError("task.loss has no _target_. Set task.loss._target_=torch.nn.MSELoss, for one.")
     target = locate("task.loss", node)

@@ -83,7 +83,7 @@ class Classification(ConfiguredTask):
         return metric
 
     def compile_loss(self) -> None:
-        """Over a large vocabulary, the plain loss writes all logits twice more, in float32."""
+        """Compile the loss. Over a large vocabulary, the plain one writes all logits twice more, in float32."""
         self._cross_entropy = torch.compile(F.cross_entropy, dynamic=False)
 
     def measure(self, output: Any, target: Tensor) -> Measure:
@@ -207,7 +207,7 @@ class Classification(ConfiguredTask):
         return torch.cat([1 - positive, positive], dim=1)
 
     def _measure_counted(self, output: Any, target: Tensor) -> Measure:
-        """Another loss may not know -100, so it is shown the counted targets alone."""
+        """Apply a custom loss to the counted targets alone, since it may not ignore -100."""
         count = ask_host(target, lambda values: int((values != IGNORED_TARGET).sum()))
         if self._binary:
             self._check_binary(ask_host(target, lambda values: max(2, int(values.max()) + 1)))

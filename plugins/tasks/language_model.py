@@ -65,7 +65,7 @@ class LanguageModel(Classification):
         self._balancing_loss: Callable[[Sequence[Tensor], Tensor], Tensor] | None = None
 
     def add_balancing_loss(self, loss: Callable[[Sequence[Tensor], Tensor], Tensor]) -> None:
-        """It compares the experts' loads over the whole batch, so the loss is no sum over rows."""
+        """Add a load-balancing loss. It spans the whole batch, so the total is no longer a sum over rows."""
         self._balancing_loss, self.is_sum_over_rows = loss, False
 
     def measure(self, output: Any, target: Tensor) -> Measure:
@@ -100,7 +100,7 @@ class LanguageModel(Classification):
         return width
 
     def feed_by_token(self, metrics: Sequence[Metric], logits: Tensor, target: Tensor) -> None:
-        """On a GPU, all probabilities in float64 would cost as much as the forward pass."""
+        """Update metrics with one value per token. On a GPU, all probabilities would cost as much as the forward pass."""
         for metric in metrics:
             if isinstance(metric, Perplexity):
                 exact = logits.to(torch.promote_types(logits.dtype, torch.float32))

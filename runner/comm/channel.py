@@ -48,7 +48,10 @@ class Pipes:
 
 
 class Channel:
-    """Any thread may send, and one may receive. Every failure is an OSError. Waits have the connection's timeout."""
+    """A connection for messages. Any thread may send, and one may receive.
+
+    Every failure is an OSError. Waits have the connection's timeout.
+    """
 
     def __init__(self, connection: socket.socket | Pipes) -> None:
         self.connection: Any = connection
@@ -66,12 +69,12 @@ class Channel:
         self.write(b"\n" if self._noisy else b"", line, b"\n", *body)
 
     def emit(self, kind: str, **content: Any) -> None:
-        """Send to a peer that may be gone, which the reader will notice."""
+        """Send, ignoring errors. If the peer is gone, the reader will notice."""
         with suppress(OSError):
             self.send({"kind": kind, **content})
 
     def keep_alive(self) -> None:
-        """Ping from now on, so that the peer can take silence for a loss."""
+        """Ping from now on, so that the peer can treat silence as a lost connection."""
 
         def ping() -> None:
             with suppress(OSError, ValueError):  # The second is that of a closed pipe.
@@ -82,7 +85,7 @@ class Channel:
         threading.Thread(target=ping, daemon=True).start()
 
     def receive(self) -> Message:
-        """A "chunk" comes with its bytes, as `data`. Memory grows only with what arrives, so a stranger may be read."""
+        """The next message, with a chunk's bytes as `data`. Memory use is bounded, so the peer need not be trusted."""
         while True:
             with suppress(ValueError, RecursionError):
                 match json.loads(self._read_line()):
@@ -109,7 +112,7 @@ class Channel:
         self.send({"kind": "tensors"}, [value] if isinstance(value, bytes) else wire.encode(value))
 
     def receive_tensors(self) -> Message:
-        """This trusts the size that is announced, so the peer must have proved itself."""
+        """Receive tensors. This trusts the announced size, so the peer must be authenticated."""
         from runner.comm import wire
 
         message = wire.empty(self.receive()["size"])
@@ -122,7 +125,7 @@ class Channel:
         return bool(self._buffer or poll.poll(1000 * seconds))
 
     def write(self, *pieces: bytes | bytearray | memoryview) -> None:
-        """Bare bytes, for `read`."""
+        """Write raw bytes, for `read`."""
         small = bytearray()
         with self._sending:
             for piece in pieces:
@@ -145,13 +148,13 @@ class Channel:
             memory = memory[_receive_into(self.connection, memory, socket.MSG_WAITALL) :]
 
     def write_some(self, memory: memoryview) -> int:
-        """On a socket with no timeout: as many bare bytes as go without waiting. Returns how many."""
+        """Write as many raw bytes as possible without blocking, and return the count. The socket must have no timeout."""
         with suppress(BlockingIOError):
             return int(self.connection.send(memory, socket.MSG_DONTWAIT))
         return 0
 
     def read_some(self, memory: memoryview) -> int:
-        """As `write_some`, into `memory`."""
+        """Read as many raw bytes into `memory` as possible without blocking, and return the count."""
         rest = self._take_buffered(memory)
         with suppress(BlockingIOError):
             rest = rest[_receive_into(self.connection, rest, socket.MSG_DONTWAIT) :] if rest else rest
@@ -171,7 +174,7 @@ class Channel:
         return self.read(end + 1)
 
     def _take_buffered(self, memory: memoryview) -> memoryview:
-        """Returns the part of `memory` that is left to fill."""
+        """Fill `memory` from the buffer, and return the part that is left to fill."""
         count = min(len(memory), len(self._buffer))
         memory[:count] = self._buffer[:count]
         del self._buffer[:count]
@@ -179,7 +182,7 @@ class Channel:
 
 
 def exchange(outgoing: Mapping[Channel, memoryview], incoming: Mapping[Channel, memoryview]) -> None:
-    """Write and fill all of these at once. It cannot block on a peer that is writing too."""
+    """Send and receive on all these channels at once, so that two peers that both write cannot deadlock."""
     unsent = {channel.connection: memory for channel, memory in outgoing.items() if memory}
     unfilled = {one.connection: rest for one, memory in incoming.items() if (rest := one._take_buffered(memory))}  # noqa: SLF001
     connections = {*unsent, *unfilled}
@@ -199,7 +202,7 @@ def exchange(outgoing: Mapping[Channel, memoryview], incoming: Mapping[Channel, 
 
 
 def _advance(pending: dict[socket.socket, memoryview], move: Callable[[socket.socket, memoryview], int]) -> None:
-    """Move as many bytes as go without waiting, and keep the rest."""
+    """Transfer as many bytes as possible without blocking, and keep the rest in `pending`."""
     for connection, memory in list(pending.items()):
         with suppress(BlockingIOError):
             pending[connection] = memory[move(connection, memory) :]

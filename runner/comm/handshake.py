@@ -1,8 +1,8 @@
 """How the two ends of a connection prove to each other that they know a secret, without sending it.
 
 Each end sends a random challenge, and then an HMAC of both challenges and its own role, so an answer is of no use on
-another connection or in the other direction. The listening end answers last, and only a peer that has answered right,
-which leaves a stranger nothing to test guesses against. All four pieces have one fixed size, and none is parsed.
+another connection or in the other direction. The listening end answers last, and only to a peer that has answered
+correctly, so an attacker gets nothing to test guesses against. All four pieces have a fixed size, and none is parsed.
 """
 
 import hmac
@@ -26,7 +26,7 @@ _lock = threading.Lock()
 
 
 def given_secret() -> str:
-    """Empty if there is none. A secret that was read from a file often ends in a newline on some hosts only."""
+    """The secret from the environment, or "". It is stripped, since a file may add a newline on some hosts only."""
     return os.environ.get(VARIABLE, "").strip()
 
 
@@ -76,7 +76,7 @@ def _receive(connection: socket.socket, deadline: float | None = None) -> bytes:
 
 @contextmanager
 def _among_unauthenticated(connection: socket.socket) -> Iterator[None]:
-    """Silent strangers must neither use up the descriptors nor keep a newcomer waiting, so the oldest makes room."""
+    """Limit unauthenticated connections by dropping the oldest, so that idle ones cannot lock out a real peer."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     with _lock:
         if len(_unauthenticated) >= min(descriptors // 4, MAX_UNAUTHENTICATED):

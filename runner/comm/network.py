@@ -18,7 +18,7 @@ RETRY_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Network:
-    """As one host sees it. The defaults are those of a local run."""
+    """The run's addresses as one host sees them. The defaults are those of a local run."""
 
     address: str = LOOPBACK
     """This host's own, on the route between it and the leader's host."""
@@ -72,12 +72,12 @@ def serve(listener: socket.socket, handle: Callable[[socket.socket], None]) -> N
 
 
 def plain(address: str) -> str:
-    """A dual-stack socket spells IPv4 addresses the IPv6 way."""
+    """Remove the IPv6 prefix that a dual-stack socket gives IPv4 addresses."""
     return address.removeprefix("::ffff:")
 
 
 def is_loopback(host: str) -> bool:
-    """By the spelling alone: a host's own name often resolves to loopback there, and to a real address elsewhere."""
+    """Judged without resolving the name, since a host's own name often resolves to loopback on that host alone."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -13,7 +13,7 @@ from runner.runtime.process import Process
 
 
 class Terminal(io.StringIO):
-    """Shows what has been written when the next line is asked for."""
+    """The debugger's terminal. Output is buffered and sent to the supervisor when a line is requested."""
 
     def __init__(self, process: Process, has_raised: bool = False) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Terminal(io.StringIO):
 
 
 def serve_breakpoints(process: Process) -> None:
-    """`breakpoint()` calls `pdb.set_trace`. It stops on the first replica, and never in a trial of the engine's."""
+    """Make `breakpoint()` open a debugger on the first replica, except during the engine's dry runs."""
 
     def set_trace(*_: Any, **__: Any) -> None:
         prevent_capture("the step has a breakpoint")
@@ -37,7 +37,7 @@ def serve_breakpoints(process: Process) -> None:
 
 
 def post_mortem(process: Process, error: BaseException, text: str, is_users: Callable[[str], bool]) -> None:
-    """Begins in the innermost frame whose file `is_users`, since an error often comes from deep inside torch."""
+    """Open a debugger in the user's innermost frame, since an error often comes from deep inside torch."""
     terminal = Terminal(process, has_raised=True)
     terminal.write(f"{process.member} has raised:\n{text}\n")
     frames = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -28,7 +28,7 @@ def fault_in(received: Tensor, expected: Tensor) -> str | None:
 
 
 def report_fault(process: Process, source: str, target: str, fault: str, between_gpus: bool) -> None:
-    """Stop the run. The doctor goes on to the other links."""
+    """Stop the run for a faulty link. Under `doctor`, report it and go on to the other links."""
     advice = "Check the network between the two hosts and their memory, or try another cluster.interface."
     if between_gpus:
         advice = (
@@ -42,6 +42,6 @@ def report_fault(process: Process, source: str, target: str, fault: str, between
 
 
 def report_speed(process: Process, source: str, target: str, transport: str, small: float, large: float) -> None:
-    """From the seconds of a round trip with one value, and of one with `BULK_VALUES`."""
+    """Report latency and bandwidth, from the round-trip seconds of one value and of `BULK_VALUES`."""
     speed = {"latency": small / 2, "bandwidth": 2 * 4 * BULK_VALUES / large}
     process.find("link", source=source, target=target, transport=transport, **speed)

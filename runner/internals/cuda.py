@@ -53,7 +53,7 @@ def failed_allocations(device: torch.device) -> int:
 
 
 def on_freeing_cublas_workspaces(callback: Callable[[], None]) -> None:
-    """torch.compile's mode reduce-overhead frees those of all streams, whoever's graphs still use them."""
+    """Call `callback` before cuBLAS's workspaces are freed, as torch.compile's reduce-overhead mode does."""
     if free := getattr(torch._C, "_cuda_clearCublasWorkspaces", None):
 
         def free_and_tell() -> None:

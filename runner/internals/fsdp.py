@@ -33,8 +33,10 @@ class ParameterGroup:
         group._register_post_backward_hook = self._await_backward
 
     def _await_backward(self, arguments: Any, named: Any) -> tuple[Any, Any]:
-        """FSDP would pass the inputs through a node of its own. Where an input has a second use, as in a skip
-        connection, its gradients would then be added in another order than on one device.
+        """Reduce once the inputs have their gradients, using hooks in place of FSDP's own autograd node.
+
+        With that node, an input that is used twice, as in a skip connection, would have its gradients added in a
+        different order than on one device.
         """
         if torch.is_grad_enabled() and not self.is_awaited:  # The first call is the last in the backward pass.
             self.is_awaited = True
@@ -63,7 +65,7 @@ class ParameterGroup:
 
 
 def stay_in_forward(root: Any) -> None:
-    """A backward pass ends FSDP's forward pass, after which the root's return would free its weights."""
+    """Keep the root in its forward state after a nested backward pass, or its return would free its weights."""
     if group := root._get_fsdp_state()._fsdp_param_group:
         group._training_state = type(group._training_state).FORWARD
 
@@ -76,7 +78,7 @@ def end_pass(root: Any) -> None:
 
 
 def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
-    """Those of `register_hook`, now and later."""
+    """Make `target` share the `register_hook` hooks of `source`, including those added later."""
     if target._backward_hooks is not source._backward_hooks:
         target._backward_hooks = source._backward_hooks
 
@@ -86,12 +88,12 @@ def has_accumulation_hooks(weight: Tensor) -> bool:
 
 
 def nodes_made() -> int:
-    """In this thread. The backward pass runs autograd's nodes from the last made to the first."""
+    """The number of autograd nodes created in this thread. The backward pass runs them from last to first."""
     return torch.autograd._get_sequence_nr()
 
 
 def nodes_behind(loss: Tensor) -> dict[int, Any]:
-    """Those that its backward pass runs, each under the count of nodes that were made before it."""
+    """The autograd nodes that the loss's backward pass runs, by sequence number."""
     seen, due = set(), [loss.grad_fn]
     while due:
         if (node := due.pop()) is not None and node not in seen:
@@ -101,7 +103,7 @@ def nodes_behind(loss: Tensor) -> dict[int, Any]:
 
 
 def gather_before(node: Any, module: Any) -> None:
-    """As FSDP does before the node of the module's output."""
+    """Gather the module's weights before `node` runs, as FSDP does for the node of the module's output."""
     node.register_prehook(module._get_fsdp_state()._pre_backward)
 
 
@@ -115,7 +117,7 @@ def allow_plain_operands(allowed: bool) -> None:
 
 
 def random_operations() -> set[str]:
-    """The names of ATen's that draw from a generator."""
+    """The names of the ATen operations that draw random numbers."""
     found = (name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     return {
         packet
@@ -170,7 +172,7 @@ def intercept_calls(handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any],
 
 
 def replace_shard(tensor: DTensor, new: Tensor) -> None:
-    """Assigning to `.data` would change only the wrapper, and be lost without a word."""
+    """Replace a DTensor's local shard. Assigning to `.data` would change only the wrapper, and be silently lost."""
     tensor._local_tensor = new
 
 

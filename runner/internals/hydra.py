@@ -109,7 +109,7 @@ class Repository(ConfigRepository):
 
 
 def _with_late_header(result: ConfigResult | None, text: str) -> ConfigResult | None:
-    """Hydra misses `# @package _global_` after a comment, a --- or a byte order mark."""
+    """Honour `# @package _global_` after a comment, a --- or a byte order mark, where Hydra misses it."""
     if result and not result.header["package"] and "_target_" not in result.config and GLOBAL_HEADER.search(text):
         result.header["package"] = "_global_"
     return result
@@ -174,7 +174,7 @@ class Loader(ConfigLoaderImpl):
         return bool(read - added - set(given))
 
     def _is_displaced(self, default: ResultDefault, repo: IConfigRepository) -> bool:
-        """model._target_=my.Net means that class, without the settings of the built-in choice in whose place it is."""
+        """Whether a `_target_` override such as model._target_=my.Net replaces this built-in choice and its settings."""
         group = default.package
         if group not in DISPLACEABLE or not str(default.config_path).startswith(f"{group}/"):
             return False
@@ -185,7 +185,7 @@ class Loader(ConfigLoaderImpl):
         return own is not None and own != chosen
 
     def _make_room(self, group: str, rate: Any) -> None:
-        """The displaced choice's keys are gone, so an override of one needs a place to go."""
+        """Add the overridden keys to a group whose built-in choice was replaced, so that the overrides apply."""
         typed = {key.removeprefix(f"{group}."): None for key in self._typed if key.startswith(f"{group}.")}
         keys = {key: None for key in typed if "." not in key} | ({"lr": rate} if group == "optimizer" else {})
         self.latest[group] = OmegaConf.merge(keys, self.latest.get(group) or {})
@@ -269,5 +269,5 @@ def own_hydra() -> Iterator[None]:
 
 
 def returned_value(returned: Any) -> Any:
-    """Of a JobReturn, whose public property raises for a failed job. Anything else stands for itself."""
+    """The value of a JobReturn, whose public property raises for a failed job. Anything else is returned as it is."""
     return getattr(returned, "_return_value", returned)

@@ -30,25 +30,25 @@ class Driver(Protocol):
     """What the loops call."""
 
     def after_restore(self) -> None:
-        """Once Lightning has restored a checkpoint, if there is one."""
+        """Called once Lightning has restored a checkpoint, if there is one."""
 
     def after_start_hooks(self) -> None: ...
 
     def train_batch(self, batch: Any, index: int) -> None:
-        """With its hooks. It calls `count_update`, or `optimizer_step`, then `step_schedulers` and `count_batch`."""
+        """Train a batch with its hooks: call `count_update` or `optimizer_step`, then `step_schedulers`, `count_batch`."""
 
     def validates(self) -> bool:
         """Whether validation follows the batch that was just trained on."""
 
     def after_validation(self) -> None:
-        """After its hooks, and ahead of the schedulers that wait for it."""
+        """Called after the validation hooks, and before the schedulers that depend on validation."""
 
     def end_step(self) -> None:
-        """When a batch, its validation and any hooks for the end of its epoch are over."""
+        """Called when a batch, its validation and any hooks for the end of its epoch are over."""
 
 
 def failing_on_stop(function: Callable[P, T]) -> Callable[P, T]:
-    """Lightning's loops and Python's iterators would take a StopIteration in the user's code for the data's end."""
+    """Turn a StopIteration from the user's code into an error, or Lightning would take it for the end of the data."""
 
     @wraps(function)
     def guarded(*arguments: P.args, **named: P.kwargs) -> T:
@@ -63,7 +63,7 @@ def failing_on_stop(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class EpochEnded(StopIteration):
-    """A hook has asked for that."""
+    """A hook has asked to end the epoch."""
 
 
 def install(trainer: pl.Trainer, driver: Driver) -> None:
@@ -78,12 +78,12 @@ def install(trainer: pl.Trainer, driver: Driver) -> None:
 
 
 def trainer_of(module: pl.LightningModule) -> Any:
-    """None, where `module.trainer` would raise."""
+    """The module's Trainer, or None where `module.trainer` would raise."""
     return module._trainer
 
 
 def call_hook(trainer: pl.Trainer, name: str, *arguments: Any, callbacks: bool = True) -> Any:
-    """The callbacks' and then the module's, whose result is returned."""
+    """Call a hook on the callbacks and then on the module, whose result is returned."""
     if callbacks:
         _call_callback_hooks(trainer, name, *arguments)
     return _call_lightning_module_hook(trainer, name, *arguments)
@@ -94,7 +94,7 @@ def begin_logging(trainer: pl.Trainer, batch: Any) -> None:
 
 
 def count_batch(trainer: pl.Trainer) -> None:
-    """Ahead of on_train_batch_end, where ModelCheckpoint saves how far the epoch has come."""
+    """Count the batch as processed. Call it before on_train_batch_end, where ModelCheckpoint saves the progress."""
     trainer.fit_loop.epoch_loop.batch_progress.increment_processed()
 
 
@@ -104,7 +104,7 @@ def end_logging(trainer: pl.Trainer) -> None:
 
 
 def optimizer_step(trainer: pl.Trainer, index: int, closure: Callable[[], Any]) -> None:
-    """Through the module's hook of that name, and its hooks for clipping."""
+    """Step the optimizer through the module's `optimizer_step` hook and its clipping hooks."""
     trainer.fit_loop.epoch_loop.automatic_optimization._optimizer_step(index, closure)
 
 
@@ -130,7 +130,7 @@ def optimize(trainer: pl.Trainer, batch: Any, index: int) -> Any:
 
 
 def watch_gradients(trainer: pl.Trainer, look: Callable[[Optimizer, bool], None]) -> None:
-    """Ahead of each update's hooks and clipping. `look` also learns whether a loss scale is still in the gradients."""
+    """Call `look` before each update's hooks and clipping, and tell it whether the gradients are still scaled."""
     plugin = trainer.precision_plugin
     after_closure = plugin._after_closure
 
@@ -142,7 +142,7 @@ def watch_gradients(trainer: pl.Trainer, look: Callable[[Optimizer, bool], None]
 
 
 def skips_backward(trainer: pl.Trainer) -> bool:
-    """In the epoch that StochasticWeightAveraging adds for BatchNorm."""
+    """Whether this is the epoch that StochasticWeightAveraging adds for BatchNorm, which has no backward pass."""
     return trainer.fit_loop._skip_backward
 
 
@@ -151,7 +151,7 @@ def may_stop(trainer: pl.Trainer) -> bool:
 
 
 def resume_pruning(trainer: Any) -> None:
-    """Once ModelPruning has rewound the weights, they share their memory with its copies. Call it before they load."""
+    """Repeat ModelPruning's rewind, which makes weights share memory with its copies. Call it before loading them."""
     for callback in (one for one in trainer.callbacks if isinstance(one, pl.callbacks.ModelPruning)):
         rewinds = vars(callback)["_use_lottery_ticket_hypothesis"]
         if any(map(rewinds, range(trainer.current_epoch))) if callable(rewinds) else rewinds:
@@ -177,7 +177,7 @@ def average_without_drift(trainer: Any) -> None:
 
 
 def resume_averaging(callback: StochasticWeightAveraging, trainer: pl.Trainer) -> None:
-    """It rebuilds its schedule only when an epoch starts, and that moves the rates which were just restored."""
+    """Rebuild StochasticWeightAveraging's schedule in mid-epoch, without changing the restored learning rates."""
     vars(callback).setdefault("_accumulate_grad_batches", trainer.accumulate_grad_batches)
     if callback._scheduler_state is not None and trainer.current_epoch <= callback.swa_end:
         groups = trainer.optimizers[0].param_groups
@@ -194,7 +194,7 @@ def combination_mode(loader: CombinedLoader) -> str:
 
 
 def step_schedulers(trainer: pl.Trainer) -> None:
-    """Those that wait for a validation are left to the loop."""
+    """Step the schedulers, except those that depend on a validation, which the loop steps."""
     loop = trainer.fit_loop.epoch_loop
     loop.update_lr_schedulers("step", update_plateau_schedulers=False)
     if loop._num_ready_batches_reached():
@@ -213,7 +213,7 @@ def dump(trainer: pl.Trainer) -> dict[str, Any]:
 
 
 def batches_behind(checkpoint: dict[str, Any], batches_per_epoch: int) -> int:
-    """Where one of Lightning's own checkpoints stands, in epochs of this length."""
+    """The number of batches that one of Lightning's own checkpoints has trained, in epochs of this length."""
     loop = checkpoint["loops"]["fit_loop"]
     epochs, batches = loop["epoch_progress"]["current"]["started"], loop["epoch_loop.batch_progress"]
     left = 0 if batches["is_last_batch"] else max(0, batches_per_epoch - batches["current"]["processed"])
@@ -277,7 +277,7 @@ class EpochLoop(_FitLoop):
 
     @property
     def skip(self) -> bool:
-        """A run that is resumed after its last step still has the hooks for the end of training to call."""
+        """Skip only a fit of no steps. One that resumes after its last step must still call the final hooks."""
         return self.max_steps == 0
 
     @property

@@ -1,6 +1,7 @@
-"""The package `lightning` under its own names, with the contents of `pytorch_lightning`.
+"""Making `import lightning` give the contents of `pytorch_lightning`.
 
-Each holds a copy of every class, and a Trainer takes only its own. The alias costs nothing until it is used.
+The two packages each hold a copy of every class, and a Trainer accepts only its own. The alias costs nothing until it
+is used.
 """
 
 import os
@@ -45,7 +46,7 @@ class _Alias:
         vars(module).update(exports, __all__=list(exports))
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        """A library that has found the package goes on to ask for its version, which is that of the code it gets."""
+        """Report pytorch-lightning's version for `lightning`, since that is the code that an import gets."""
         if getattr(context, "name", None) != TOP or not (self.is_in_use() or self._top()):
             return []
         from importlib.metadata import distributions
@@ -71,13 +72,13 @@ _alias = _Alias()
 
 
 def alias_if_missing() -> None:
-    """For a process that runs no Trainer of ours. It may be a user's program, whose own Trainer needs the real one."""
+    """Alias `lightning` only if it is not installed, for a user's program whose own Trainer needs the real one."""
     if _alias not in sys.meta_path:
         sys.meta_path.insert(0, _alias)
 
 
 def alias_always() -> None:
-    """For a training process."""
+    """Alias `lightning` even if it is installed, for a training process."""
     alias_if_missing()
     _alias.replaces_installed = True
     if _is_lightnings(getattr(sys.modules.get(TOP), "__file__", None)):  # By a sitecustomize module, for one.
@@ -87,7 +88,7 @@ def alias_always() -> None:
 
 @contextmanager
 def alias_withdrawn_afterwards() -> Iterator[None]:
-    """Unless code has been imported through it, which may import more later."""
+    """Remove the alias after the block, unless code was imported through it, which may import more later."""
     try:
         yield
     finally:
@@ -96,7 +97,7 @@ def alias_withdrawn_afterwards() -> Iterator[None]:
 
 
 def _is_lightnings(file: str | None) -> bool:
-    """A user's own lightning.py or lightning/__init__.py is not."""
+    """Whether the file belongs to the real package, rather than a user's own lightning.py."""
     return file is not None and os.path.isfile(os.path.join(os.path.dirname(file), "pytorch", "core", "module.py"))
 
 

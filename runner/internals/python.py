@@ -77,7 +77,7 @@ def watch_sources(is_watched: Callable[[str, Path], bool], on_import: Callable[[
 
 
 def intercept_warnings(phrase: str, take: Callable[[str], None]) -> None:
-    """For good, hand `take` each warning that holds `phrase`, whatever filters and handlers are set, now or later."""
+    """Permanently route each warning that contains `phrase` to `take`, whatever filters and handlers are set."""
     _phrases.append(re.escape(phrase))
     ours = ("always", re.compile(f".*({'|'.join(_phrases)})", re.DOTALL), Warning, None, 0)
     names = vars(warnings)

@@ -1,4 +1,4 @@
-"""Lightning's private names that it takes to stand between a script and its Trainer."""
+"""The private names and patches of Lightning that are needed to intercept a script's Trainer."""
 
 import inspect
 import sys
@@ -27,7 +27,7 @@ def intercept_hardware(choose: Callable[[dict[str, Any]], dict[str, Any]]) -> No
 
 
 def intercept_runs(around: Callable[[pl.Trainer, Callable[[], Any]], Any]) -> None:
-    """Of each Trainer's fit, validate, test and predict."""
+    """Wrap each Trainer's fit, validate, test and predict in `around`."""
     usual = pl.Trainer._run
     pl.Trainer._run = lambda self, *given, **named: around(self, partial(usual, self, *given, **named))  # type: ignore[method-assign]
 
@@ -61,7 +61,7 @@ def intercept_seed(choose: Callable[[Any], int]) -> None:
 
 
 def name_wandb_runs(name: Callable[[], str]) -> None:
-    """For each new WandbLogger that has been given no id."""
+    """Give each new WandbLogger that has no id the one that `name` returns."""
     usual = pl.loggers.WandbLogger.__init__
 
     @wraps(usual)
@@ -117,7 +117,7 @@ def begin_fit(
 
 
 def lend(trainer: Any, ours: Any, with_logged: Callable[[Mapping[str, Any], bool], dict[str, Any]]) -> None:
-    """`with_logged` is given the values for the loggers, and whether they are a step's. It returns all of them."""
+    """Share the script's connectors with our Trainer. `with_logged` adds the steps' values to what is logged."""
     vars(ours).update({name: vars(trainer)[name] for name in LENT})
     ours.fit_loop.epoch_loop.min_steps = trainer.min_steps
     connector = ours._logger_connector

@@ -20,7 +20,7 @@ GONE = "CANCELLED, or no longer in the queue"
 
 
 class QueueWatcher(slurm.SlurmInfoWatcher):
-    """submitit asks sacct, and so waits for ever for a cancelled job on a cluster that keeps no accounts."""
+    """Watches squeue. submitit asks sacct, and so waits forever for a cancelled job if accounting is off."""
 
     _asking = threading.Lock()
 
@@ -44,10 +44,7 @@ class QueuedJob(slurm.SlurmJob[Any]):
     watcher = QueueWatcher(delay_s=POLL_SECONDS)
 
     def results(self) -> list[Any]:
-        """Hydra's launcher would give up a whole array at the first job that raises.
-
-        It takes the first task's result, and the task that has recorded the run need not be Slurm's first.
-        """
+        """The tasks' results, the one with the summary first, or the error. Hydra would abandon the array if it raised."""
         try:
             return sorted(super().results(), key=_lacks_summary)
         except (FailedJobError, UncompletedJobError) as error:
@@ -60,5 +57,5 @@ def _lacks_summary(returned: Any) -> bool:
 
 
 def watch_the_queue() -> None:
-    """Hydra's launcher makes the executor itself, and submitit names the class of an array's jobs directly."""
+    """Patch submitit to use `QueuedJob`. Hydra builds the executor itself, so no subclass can be passed."""
     slurm.SlurmExecutor.job_class = slurm.SlurmJob = QueuedJob  # type: ignore[misc]

@@ -21,7 +21,7 @@ MODULE_HOOKS = frozenset(name for name, value in vars(nn.Module()).items() if "h
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """Unlike named_buffers, this has those that are None, and can be written to."""
+    """The module's own dict of buffers. Unlike named_buffers, it includes None and can be modified."""
     return module._buffers
 
 
@@ -36,7 +36,7 @@ def flat_weights(layer: nn.RNNBase, replacements: Mapping[Tensor, Tensor]) -> di
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Apart from our own."""
+    """Whether the module has forward or backward hooks, apart from ours."""
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return any(hooks) and not all(
         getattr(hook, "__module__", "").startswith("runner.") for some in hooks for hook in some.values()
@@ -84,7 +84,7 @@ def keeps_graph() -> bool:
 
 @contextmanager
 def default_group(group: Any) -> Iterator[None]:
-    """With None, code that asks torch.distributed finds that it runs on one device."""
+    """Replace the default process group in the block. With None, user code finds that it runs on one device."""
     world = torch.distributed.distributed_c10d._world
     before, world.default_pg = world.default_pg, group
     try:
@@ -98,7 +98,7 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 
 def version(tensor: Tensor) -> int:
-    """Grows with each change in place, except through `.data`."""
+    """The tensor's version counter. It grows with each in-place change, except through `.data`."""
     return tensor._version
 
 
@@ -116,7 +116,7 @@ def detach_ddp(wrapper: Any) -> None:
 
 
 def guard_determinism(allows: Callable[[bool], bool]) -> None:
-    """Every public way to switch deterministic kernels on or off ends in this call, compiled code included."""
+    """Let `allows` veto each switch of deterministic kernels, by patching the call that all public ways end in."""
     switch = torch._C._set_deterministic_algorithms
 
     def guarded(mode: bool, *, warn_only: bool = False) -> None:

@@ -20,7 +20,7 @@ merge_correlations = _final_aggregation
 
 
 def walk(module: nn.Module, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, nn.Module]]:
-    """As `named_modules`, with a dot before each name. That would hash each metric, and so each item of its lists."""
+    """Like `named_modules`, with a dot before each name, but without hashing metrics, which hashes their lists."""
     seen = set() if seen is None else seen
     seen.add(id(module))
     yield path, module
@@ -43,7 +43,7 @@ def reduction(metric: Metric, state: str) -> Any:
 
 
 def attributes(metric: Metric) -> dict[str, Any]:
-    """Those of its own class that are no states, such as its settings or the place in a running window."""
+    """The metric's own attributes that are not states, such as its settings or its position in a running window."""
     common, states = _common_attributes(), metric._defaults
     return {name: value for name, value in vars(metric).items() if name not in common and name not in states}
 
@@ -59,7 +59,7 @@ def value_of_last_call(metric: Metric) -> Any:
 
 
 def never_sync() -> None:
-    """For the whole process, where every replica's metrics see all rows."""
+    """Disable torchmetrics' own syncing for the whole process, since every replica's metrics see all rows."""
     Metric.sync = lambda *_, **__: None  # type: ignore[method-assign]
 
 
@@ -73,7 +73,7 @@ def extend(tracker: MetricTracker, steps: int) -> None:
 
 
 def count_classes_linearly() -> None:
-    """For the whole process. Accuracy, F1 and their like would fill a matrix of classes × classes at every update."""
+    """Patch accuracy, F1 and similar metrics for the whole process, to avoid a classes × classes matrix per update."""
     stat_scores._multiclass_stat_scores_update = _count  # type: ignore[assignment]
 
 

@@ -14,7 +14,7 @@ def compiled_chat_template(source: str) -> Any:
 
 @contextmanager
 def masks_without_waits() -> Iterator[None]:
-    """Around a forward pass on rows that each hold one sequence.
+    """Stop transformers from reading the GPU to build masks, for rows that each hold one sequence.
 
     transformers reads a GPU to learn whether any token is padding, and whether several sequences share a row. During a
     capture it does not, and so takes other kernels. Within the block it never reads, and always takes the same ones.

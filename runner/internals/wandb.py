@@ -40,7 +40,7 @@ def take_apart(value: Any) -> tuple[dict[str, Any], bytes | None]:
 
 
 def put_together(name: str, state: dict[str, Any], content: bytes | None, folder: str) -> Any:
-    """The file is made in `folder`, from where logging moves it."""
+    """Rebuild a value from `take_apart`. Its file is created in `folder`, from where logging moves it."""
     value: Any = object.__new__(value_classes()[name])
     vars(value).update(state)
     if content is not None:
@@ -85,7 +85,7 @@ def redirect_globals(attributes: Mapping[str, Any]) -> None:
 
 
 def remove_files_with_their_media() -> None:
-    """Each image is a temporary file until a run takes it or the interpreter exits. A training process does neither."""
+    """Delete an image's temporary file along with the image. wandb would wait for a run or for a normal exit."""
     from wandb import Image
     from wandb.sdk.data_types.base_types.media import Media
 

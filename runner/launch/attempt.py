@@ -58,7 +58,7 @@ class Attempt:
                 self.policy.start(member)
 
     def _on_fault(self, process: ProcessState, message: str) -> None:
-        """It has crashed or stalled. If its CUDA graphs may be the cause, the other processes would be next."""
+        """Handle a crashed or stalled process. If its CUDA graphs may be the cause, the whole attempt ends."""
         is_own_fault = not (process.was_killed or process.is_frozen(time.monotonic(), self.timeout))
         if process.uses_graphs and is_own_fault and not process.dropped:
             return self.policy.end("failed", 1, message)
@@ -213,7 +213,7 @@ class Attempt:
                 self.run.take(message)
 
     def _end_at_next_fit(self) -> None:
-        """Where the replicas keep the script's objects whole, they go on. New ones would run its beginning again."""
+        """End the attempt at a script's next fit. Replicas with whole models are kept, to avoid rerunning the script."""
         if self.policy.outcome is None:
             self.run.summary["has_next_fit"] = True
             if self.run.batching.strategy.lets_slices_meet and not self.hosts.is_elastic:
@@ -225,7 +225,7 @@ class Attempt:
             self.policy.end("failed", 1, fault, permanent=True)
 
     def _on_signalled(self, process: ProcessState, number: int) -> None:
-        """A worker that is asked to leave does so alone, unless it is the last."""
+        """Handle a signal to one process. A worker leaves alone, unless it is the last; otherwise the run stops."""
         others = [one for one in self.monitor.living if one is not process and self.policy.is_expendable(one.member)]
         if self.policy.is_expendable(process.member) and others and not self.interruption.number:
             self.policy.lose(process, f"{process} was interrupted by signal {number}.", 128 + number)

@@ -17,7 +17,7 @@ from runner.resume.changes import continue_run, is_complete
 
 
 class Fits:
-    """`given` is the job that the user has started, resumed or rerun. It may be that of any fit."""
+    """The sequence of a script's fits. `given` is the job that the user started, resumed or reran, of any fit."""
 
     def __init__(self, given: Job) -> None:
         self._given, self._config = given, deepcopy(given.config)
@@ -26,7 +26,7 @@ class Fits:
         self._result: Ended | None = None
 
     def first(self) -> Job:
-        """The fit at which the script is to go on. It passes through any earlier ones without training."""
+        """The first fit that must be trained. The script passes through any earlier ones without training."""
         job = given = self._given
         if not given.earlier and self._number > 1:
             job = self._job(1, Path(given.folder), given)
@@ -41,7 +41,7 @@ class Fits:
         return job
 
     def first_id(self, run: Run) -> str | None:
-        """That of the script's first fit, where a script is trained."""
+        """The run id of the script's first fit, or None if the run is not a script."""
         if not self._is_script:
             return None
         first = first_folder(run.job)
@@ -77,7 +77,7 @@ def first_folder(job: Job) -> Path:
 
 
 def read_earlier_fit(job: Job, fit: int, name: str, start: int) -> str:
-    """A part of one of its files, for a replica whose host may lack the folder."""
+    """A chunk of an earlier fit's file, for a replica whose host may not have the folder."""
     path = fit_folder(first_folder(job), fit) / {one: one for one in (END_OF_FIT, WEIGHTS)}[name]
     try:
         with path.open("rb") as file:

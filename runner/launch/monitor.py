@@ -1,4 +1,4 @@
-"""One set of processes, followed from their start to their end. What their events mean is for its owner to say."""
+"""Following a set of processes from start to end. The monitor's owner decides what their events mean."""
 
 import queue
 import time

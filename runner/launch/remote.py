@@ -35,7 +35,7 @@ FIRST_TIMEOUT = 300
 
 
 class RemoteConsole(Console):
-    """Its calls are made again on the launcher's console, and the run folder that it is told of is copied there."""
+    """A console whose calls are repeated on the launcher's. It also copies the run folder there."""
 
     def __init__(self, channel: Channel, job: Job, interruption: Interruption) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class RemoteConsole(Console):
         self.channel.emit("console", call="end_progress", arguments=[])
 
     def opened(self, folder: Path) -> None:
-        """The launcher gets the config at once, so that it can resume a run whose end it did not see."""
+        """Send the config at once, so that the launcher can resume a run whose end it did not see."""
         super().opened(folder)
         self.offer(CONFIG, SUMMARY)
 

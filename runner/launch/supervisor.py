@@ -80,7 +80,7 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
 
 
 def _supervise_run(job: Job, fits: Fits, hosts: Hosts, console: Console, stop: Interruption) -> tuple[Ended, str]:
-    """With the last words for the other tasks."""
+    """Supervise the run. Also returns the final message for the other tasks."""
     if job.earlier and is_complete(job):
         console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
         return Ended(job, 0, job.earlier), "The run is finished."
@@ -91,7 +91,7 @@ def _supervise_run(job: Job, fits: Fits, hosts: Hosts, console: Console, stop: I
         hosts.authenticator.prepare(run.folder, run.note)
 
     def requeue(code: int) -> None:
-        """Before any other task exits, since srun may then kill this one."""
+        """Requeue before any other task exits, since srun may then kill this one."""
         if code:
             stop.requeue()
         requeue_if_warned(job, code, console)
@@ -158,7 +158,7 @@ def run_in_scratch(job: Job, console: Console | None = None) -> Ended:
 
 
 def _dismiss_late_tasks(hosts: Hosts, console: Console, interruption: Interruption) -> None:
-    """A listed task that found nobody here could not tell a finished run from a broken network."""
+    """Tell tasks that never arrived that the run is over, or they could not tell that from a broken network."""
     if awaited := ", ".join(map(hosts.name, sorted(hosts.awaited))):
         console.say(f"Waiting up to {hosts.timeout:g} s to tell {awaited} that the run is over.")
     deadline = time.monotonic() + hosts.timeout

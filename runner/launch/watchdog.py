@@ -62,7 +62,7 @@ class ProcessState:
 
     @property
     def was_killed(self) -> bool:
-        """By a user, a scheduler or the system, rather than by a fault of its own."""
+        """Whether a user, a scheduler or the system killed it, rather than a fault of its own."""
         return self.place.get("code") == -signal.SIGKILL
 
     def observe(self, message: Message) -> None:

@@ -7,7 +7,7 @@ from runner.contracts import ClientInfo, Config, Member
 
 @dataclass(frozen=True)
 class Mode:
-    """How a command other than training departs from it."""
+    """How a command such as verify or evaluate differs from ordinary training."""
 
     checks_links: bool = False
     """For doctor, in place of training."""
@@ -38,7 +38,7 @@ class Mode:
 
 @dataclass
 class Assignment:
-    """It holds the resolved config, never the command line."""
+    """A process's instructions. They hold the resolved config, never the command line."""
 
     member: Member
     members: list[Member]

@@ -8,7 +8,7 @@ LIST_SECONDS = 30
 
 
 def listed() -> list[str]:
-    """Those that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return [name for name in re.split(r"[,\s]+", os.environ["CUDA_VISIBLE_DEVICES"]) if name not in ("", "-1")]
     try:

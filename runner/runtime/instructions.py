@@ -34,7 +34,7 @@ FLAGS = {"avx512": {"avx512vl", "avx512bw", "avx512dq", "fma"}, "avx2": {"avx2",
 
 
 def own(environment: Mapping[str, str]) -> Level:
-    """That of a process on this host, with these variables on top of ours. Empty on anything but x86 Linux."""
+    """The level of a process on this host with these extra variables. Empty on anything but x86 Linux."""
     given = {**os.environ, **environment}
     return _native() and _native() | {name: given[name] for name in VARIABLES if given.get(name)}
 
@@ -49,7 +49,7 @@ def of_run(summary: Config | None) -> Level:
 
 
 def lowest(*levels: Level) -> Level:
-    """What all of these can reach. Among equals, a later one's variables stand."""
+    """The highest level that all of these support. Among equal levels, the later one's variables win."""
     ranks = {name: rank for rank, name in enumerate(LEVELS)}
     falling = sorted(levels, key=lambda level: -ranks.get(level.get(TORCH, ""), len(ranks)))
     return {name: value for level in falling for name, value in level.items()}

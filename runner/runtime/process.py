@@ -22,7 +22,7 @@ BEAT_SECONDS = 0.2
 
 
 class Process:
-    """Waits here have no clock of their own: the supervisor's watchdog ends them, and so does its death."""
+    """This process's link to the supervisor. Waits have no timeout here: the watchdog ends them, as does its death."""
 
     current: ClassVar["Process | None"] = None
 
@@ -108,7 +108,7 @@ class Process:
             return self._shared[key]
 
     def once(self, key: str, compute: Callable[[], Any], phase: str) -> Any:
-        """Plain data that the leader alone computes."""
+        """Compute plain data on the leader alone, and share it with all processes."""
         if self.is_leader:
             value = compute()
             self.share(key, value)
@@ -122,12 +122,12 @@ class Process:
             return self._answers.get()
 
     def begin_again(self, assignment: Assignment) -> None:
-        """For a script's next fit, which is another run."""
+        """Reset for a script's next fit, which is a new run."""
         self.assignment, self.step, self._notes = assignment, 0, set()
         self._shared.clear()
 
     def train_with(self, members: list[Member]) -> None:
-        """In an elastic run: these are the replicas now, and the first leads."""
+        """Set the current replicas of an elastic run. The first is the leader."""
         assignment = self.assignment
         assignment.members, self.is_leader = members, self.member == members[0]
         if self.is_leader and not assignment.is_remote:

@@ -49,7 +49,7 @@ class Contract:
 
 
 class TorchFreeContract(Contract):
-    """For the kinds that are built while the config is checked."""
+    """The base for the kinds of plugin that are built while the config is checked, and so must not import torch."""
 
     def built(self, *more: str) -> Any:
         return build(self.group, self.config(*more)[self.group])

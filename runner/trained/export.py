@@ -24,7 +24,7 @@ UNITS = ("mean", "scale")
 
 
 def export(stored: StoredRun, weights: Path, folder: Path, merge: bool, warn: Callable[[str], None]) -> str:
-    """Fill the empty `folder`, and return what it holds, in words."""
+    """Fill the empty `folder`, and return a description of its contents."""
     encoding = _encoding(stored)
     target = encoding.get("target")
     units = {key: target[key] for key in UNITS} if isinstance(target, dict) and set(UNITS) <= target.keys() else {}

@@ -1,4 +1,4 @@
-"""Leaving the caller's Hydra, import path and environment as they were, where Lockstep is a guest in a program."""
+"""Leaving the caller's Hydra, import path and environment unchanged, when Lockstep is called from a program."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ api_lock = threading.RLock()
 
 @contextmanager
 def own_import_path() -> Iterator[None]:
-    """Take back the entries that we add, or this working folder's modules would hide those of the next."""
+    """Undo our additions to sys.path afterwards, or this working folder's modules would hide those of the next."""
     before = list(sys.path)
     try:
         with alias_withdrawn_afterwards():
@@ -26,7 +26,7 @@ def own_import_path() -> Iterator[None]:
 
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
-    """As in a training process, unless the caller has chosen. transformers reads this as it loads a model."""
+    """Disable transformers' Hub kernels as a training process does, unless the caller has chosen otherwise."""
     is_chosen = "USE_HUB_KERNELS" in os.environ
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     try:

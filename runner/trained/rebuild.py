@@ -30,7 +30,7 @@ MODEL_ARGUMENTS = {"input_shape", "num_outputs", "configured_task"}
 
 
 def checked_weights(stored: StoredRun, weights: Path) -> Mapping[str, Any]:
-    """The state_dict in a file of this run, unless that is another run's."""
+    """Read the state_dict from a file of this run, and refuse it if it belongs to another run."""
     state = read_weights(str(weights), stored.summary["id"])
     if weights.name == WEIGHTS and (found := fingerprint(state)) != stored.summary["fingerprint"]:
         raise InputError(
@@ -41,7 +41,7 @@ def checked_weights(stored: StoredRun, weights: Path) -> Mapping[str, Any]:
 
 
 def trained_model(stored: StoredRun, weights: Path) -> nn.Module:
-    """On the CPU and in evaluation mode. The caller's import path and random state are left as they were."""
+    """The model on the CPU, in evaluation mode. The caller's import path and random state are left unchanged."""
     state = checked_weights(stored, weights)
     with in_working_folder(stored), own_randomness(), without_hub_kernels():
         arguments = _model_arguments(stored)
@@ -66,7 +66,7 @@ def trained_model(stored: StoredRun, weights: Path) -> nn.Module:
 
 
 def rebuilt_data(config: Config) -> Data:
-    """This seeds the global generators."""
+    """Build the run's data. This seeds the global generators."""
     seed_all(config["seed"])
     return Data(datasets(config, task_is_chosen=True))
 
@@ -117,7 +117,7 @@ def _warn_of_changed_code(recorded: Config) -> None:
 
 
 def _warn_of_shadowed_module(module: str, home: str) -> None:
-    """Python keeps one module of each name, and two projects may both have a model.py."""
+    """Warn if a module of the same name is already imported, as when two projects both have a model.py."""
     imported, own = getattr(sys.modules.get(module), "__file__", None), PathFinder.find_spec(module, [home])
     if imported and own and own.origin and Path(imported).resolve() != Path(own.origin).resolve():
         warnings.warn(

@@ -1,1 +1,1 @@
-"""Prompts with their answers, of which only the answers are learnt."""
+"""Prompts with their answers. The loss counts only the answers."""

@@ -35,13 +35,13 @@ MIN_PADDED_LENGTH = 32
 
 
 def padded_length(length: int) -> int:
-    """32, 64, 96, 128, 192, 256, 384 and so on. Each shape costs a CUDA graph, or a compilation."""
+    """Round up to 32, 64, 96, 128, 192, 256, 384 and so on, since each shape costs a CUDA graph or a compilation."""
     unit = max(MIN_PADDED_LENGTH, 2 ** (length - 1).bit_length() // 4)
     return max(1, -(-length // unit)) * unit
 
 
 class Conversations(Dataset[tuple[Tensor, Tensor]]):
-    """Padding follows a row's tokens, where a causal model's earlier positions do not see it, so it needs no mask."""
+    """Rows padded on the right. A causal model's earlier positions do not see the padding, so no mask is needed."""
 
     def __init__(self, rows: Sequence[Encoded], context: int, vocabulary: Vocabulary) -> None:
         self._tokens, self._counted = map(np.concatenate, zip(NO_ANSWER, *rows, strict=True))
@@ -84,7 +84,7 @@ class Conversations(Dataset[tuple[Tensor, Tensor]]):
 
 
 class EncodedFile:
-    """One file's rows, cut to `context` tokens. A row that has no answer, or is left with none, has no tokens."""
+    """One file's rows, truncated to `context` tokens. A row with no answer, before or after that, has no tokens."""
 
     def __init__(self, key: str, path: str, encoder: Encoder, context: int, ignored: Sequence[str]) -> None:
         self.name, self._setting, self._context = file_name(path), f"{key}={redacted(path)}", context
@@ -210,7 +210,7 @@ def conversations(
 
 
 def _split(examples: np.ndarray, sizes: Mapping[str, float], seed: int, fold: Fold | None) -> dict[str, np.ndarray]:
-    """Rows without an answer are dealt too, so that a row's split does not depend on the model."""
+    """Draw the splits. Rows without an answer are included, so that a row's split does not depend on the model."""
     rows = len(examples)
     counts = {name: int(size) if size >= 1 else max(1, round(size * rows)) for name, size in sizes.items()}
     if sum(counts.values()) >= rows:

@@ -1,4 +1,4 @@
-"""From examples to their tokens, and to which of them the model must write."""
+"""Tokenizing examples, and marking the tokens that the model must learn to generate."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Encoder:
         self.vocabulary, self.template = vocabulary, Template(vocabulary, template)
 
     def encode(self, example: Pair | Chat) -> list[Encoded]:
-        """One row or more. Each ends with the last token that counts, and its first never counts."""
+        """Encode an example as one or more rows. Each ends with a counted token, and its first token never counts."""
         if isinstance(example, Pair):
             return [self._trimmed(*self._pair(example))]
         if not example.answers:
@@ -71,7 +71,7 @@ class Encoder:
                 yield Encoded(found.numbers, counted)
 
     def _tokenized_separately(self, prompt: str, answer: str) -> Encoded | None:
-        """Where a token would span the two, the model still gets the prompt's own. None if that changes the text."""
+        """Tokenize prompt and answer apart, so that no token spans both. Returns None if that changes the text."""
         asked, written, whole = (self.vocabulary.encode(one).numbers for one in (prompt, answer, prompt + answer))
         tokens = np.r_[asked, written]
         if self.vocabulary.decode(tokens.tolist()) != self.vocabulary.decode(whole.tolist()):

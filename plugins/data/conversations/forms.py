@@ -29,7 +29,7 @@ MEANINGFUL |= {"image", "images", "video", "videos", "audio", "audios"}
 
 
 def plain(row: Object, ignored: Collection[str], unread: set[str]) -> Object:
-    """The keys that are left over are added to `unread`."""
+    """Convert a row to the plain form. Its unused keys are added to `unread`."""
     row = _without(row, ignored)
     try:
         found = _row(row, ignored)
@@ -53,7 +53,7 @@ def unread_keys(owner: str, keys: list[str]) -> InputError:
 
 
 def _row(row: Object, ignored: Collection[str]) -> Object | None:
-    """It takes what it reads out of `row`. None for no known form."""
+    """Convert a row, removing the keys that are read. Returns None if its form is unknown."""
     if row.keys() & TURNS:
         turns = _parsed(_take(row, TURNS))
     elif not (row.keys() & ANSWER and row.keys() & {*QUESTION, *DETAILS}):
@@ -83,7 +83,7 @@ def _row(row: Object, ignored: Collection[str]) -> Object | None:
 
 
 def _messages(turn: Any, ignored: Collection[str]) -> list[Any]:
-    """Several, where the results of tools are parts of one turn. What is no message is left for `example_of`."""
+    """Convert a turn to messages: several if it holds tool results. `example_of` checks anything else."""
     if not isinstance(turn, dict) or not isinstance(role := _take(rest := dict(turn), ("role", "from", "author")), str):
         return [turn]
     rest = _without(rest, ignored) if ignored else rest
@@ -170,7 +170,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _parsed(value: Any) -> Any:
-    """Files hold as JSON text what differs in shape from row to row."""
+    """Parse a field that is stored as JSON text, as fields whose shape varies by row often are."""
     if not isinstance(value, str):
         return value
     check_nesting(value, "A string of JSON in it")

@@ -1,4 +1,4 @@
-"""Encoding a file once for all the replicas of a host, and for later runs."""
+"""Caching a file's encoding, so that it is computed once for all replicas of a host, and for later runs."""
 
 import json
 from collections.abc import Collection
@@ -28,7 +28,7 @@ MAX_WAIT_SECONDS = 1800
 
 
 class Prepared(NamedTuple):
-    """The rows of a file's examples, end to end and uncut."""
+    """A file's encoded rows, concatenated and not truncated."""
 
     tokens: np.ndarray
     counted: np.ndarray

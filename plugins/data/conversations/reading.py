@@ -31,7 +31,7 @@ class Chat(NamedTuple):
 
 
 def rows_of(content: bytes, is_legacy: bool) -> Iterator[tuple[str, Any]]:
-    """Each row after its place, such as "line 3"."""
+    """Yield each row with its location, such as "line 3"."""
     if content.startswith(PARQUET):
         rows = enumerate(parquet_table(content).to_pylist(), 1)
         return ((f"row {number}", _without_nulls(row, ())) for number, row in rows)
@@ -116,7 +116,7 @@ def _kind(value: Any) -> str:
 
 
 def _without_nulls(value: Any, kept: tuple[str, ...]) -> Any:
-    """Parquet gives every object the keys that any other has, and a template would take them as set."""
+    """Drop null keys. Parquet gives each object the keys of all others, and a template would take them as set."""
     if isinstance(value, dict):
         return {
             key: item if type(item) is str or key in kept else _without_nulls(item, kept)

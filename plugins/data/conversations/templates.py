@@ -1,4 +1,4 @@
-"""What a chat template has the model read and write, learnt by rendering it."""
+"""Finding what a chat template makes the model read and generate, by rendering it."""
 
 import json
 import re
@@ -56,7 +56,7 @@ class Template:
         self.source = PLAIN if source is None and isinstance(vocabulary, ByteVocabulary) else source
 
     def texts(self, chat: Chat) -> list[Text]:
-        """Answers share a row as long as the template leaves the earlier ones as the model wrote them."""
+        """Render a chat as rows. Answers share a row as long as the template leaves the earlier ones unchanged."""
         self._check(chat)
         texts: list[Text] = []
         for number, prompt, whole in self._turns(chat):
@@ -83,7 +83,7 @@ class Template:
             ) from error
 
     def content_span(self, messages: list[Message], variables: Any, number: int, text: str) -> tuple[int, int]:
-        """Where in `text` an answer lies: what changes when another takes its place."""
+        """The span of an answer in `text`, found by rendering again with a placeholder in its place."""
         before, *others = self.render([*messages[:number], ANSWERED, *messages[number + 1 :]], variables).split(
             PLACEHOLDER
         )
@@ -96,7 +96,7 @@ class Template:
         return start, len(text) - shared_prefix(text[start:][::-1], others[0][::-1])
 
     def _turns(self, chat: Chat) -> Iterator[tuple[int, str, str]]:
-        """For each answer, its generation prompt, and that with all that the model must write."""
+        """For each answer: its generation prompt, and that prompt followed by all that the model must generate."""
         messages = chat.messages
         if any("tool_calls" in one for one in messages) and self._needs_json_arguments:
             messages = list(map(_with_json_arguments, messages))
@@ -126,7 +126,7 @@ class Template:
         return self._ending
 
     def _ending_before(self, role: str) -> tuple[str, str]:
-        """What a last answer has after its stop token, and what it lacks up to one."""
+        """The text that the template puts after a final answer's stop token, and the text to add if it has none."""
         last = self.render([ASKED, ANSWERED], {}).rpartition(PLACEHOLDER)[2]
         followed = self.render([ASKED, ANSWERED, {"role": role, "content": NEXT}], {})
         between, end = followed.rpartition(PLACEHOLDER)[2].partition(NEXT)[0], self._vocabulary.end_text
@@ -146,7 +146,7 @@ class Template:
         return True
 
     def _check(self, chat: Chat) -> None:
-        """Each part of a chat of this shape is given a mark, which must then be in one of its rows."""
+        """Refuse a template that drops data, by marking each part of the chat and looking for the marks in its rows."""
         keys = [(one["role"], bool(one["content"]), len(one.get("tool_calls", ())), *one) for one in chat.messages]
         if (shape := (*keys, *chat.answers, *chat.variables)) in self._checked:
             return

@@ -1,4 +1,4 @@
-"""A pretrained model's tokenizer, and bytes for a model that has none, in the one form that encoding needs."""
+"""One interface for a pretrained model's tokenizer, and for bytes where a model has none."""
 
 import re
 from bisect import bisect_right
@@ -37,7 +37,7 @@ class Tokens(NamedTuple):
         return bisect_right(range(len(self.numbers)), place, key=lambda token: self.span(token)[1])
 
     def begins_before(self, token: int, place: int) -> bool:
-        """By the end of the one before it, since some tokenizers trim spaces from the starts."""
+        """Whether a token starts before that character. Judged by the previous token's end, as starts may be trimmed."""
         return 0 < token < len(self.numbers) and self.span(token - 1)[1] < place
 
 
@@ -63,7 +63,7 @@ class ModelVocabulary:
         self._variables = {"tools": None, "documents": None, **tokenizer.special_tokens_map}
 
     def described(self) -> list[Any]:
-        """All that decides the tokens of a chat."""
+        """Everything that decides a chat's tokens, as a cache key."""
         settings = [self._tokenizer.chat_template, self._tokenizer.special_tokens_map, self.opening]
         return [self._backend.to_str(), self._backend.encode_special_tokens, *settings, version("transformers")]
 

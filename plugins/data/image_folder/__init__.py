@@ -132,7 +132,7 @@ def _found_images(
 def _new_images(
     path: Path, tables: Sequence[str] | None, target: str | None, classes: Sequence[str], notes: list[str]
 ) -> tuple[Path, dict[str, list[Labelled]]]:
-    """All under `path`, with the folder that their names start from. A table or a folder's name may give a label."""
+    """The images to predict under `path`, and the folder that their names are relative to. Labels are optional."""
     root = path.parent if path.is_file() else path
     if not (files := [path] if path.is_file() else all_images(root)):
         raise InputError(f"data.path={path} has no images. They end in {' '.join(sorted(SUFFIXES))}.")

@@ -26,7 +26,7 @@ MIN_USUAL_VALUE = 0.01  # Floats that are all below it would share a few of the 
 
 
 class Header(NamedTuple):
-    """Of the upright image."""
+    """An image's size and content key, after its EXIF rotation."""
 
     height: int
     width: int
@@ -53,7 +53,7 @@ def read_header(file: File) -> Header:
 
 
 def value_range(headers: Iterable[Header]) -> list[float] | None:
-    """The values that stand for black and white in measurements such as scans, unless the usual ones suit them."""
+    """The values to map to black and white in images such as scans, or None if the usual range suits them."""
     if not (spans := [header.span for header in headers if header.span]):
         return None
     low, high = min(span[0] for span in spans), max(span[1] for span in spans)
@@ -62,13 +62,13 @@ def value_range(headers: Iterable[Header]) -> list[float] | None:
 
 
 def read_pixels(file: File, encoding: Mapping[str, Any], is_legacy: bool = False) -> NDArray[np.uint16]:
-    """(channels, height, width) in 16 bits, so that deep images lose nothing."""
+    """The pixels as (channels, height, width) in 16 bits, so that deep images lose nothing."""
     with _opened(file) as image:
         return resized(*_bands(file, image, encoding, is_legacy), encoding["shape"])
 
 
 def read_image(file: File, encoding: Mapping[str, Any]) -> Image.Image:
-    """Upright, opaque and of its own size. Its mode is L or RGB, or I;16 for deep grey."""
+    """The image upright, opaque and at its original size. Its mode is L or RGB, or I;16 for deep grey."""
     with _opened(file) as image:
         is_grey = image.mode.startswith(("I", "F"))
         bands, gain = _bands(file, image, encoding, is_legacy=False)
@@ -88,7 +88,7 @@ def resized(bands: Sequence[Image.Image], gain: int, shape: Sequence[int]) -> ND
 def _bands(
     file: File, image: Image.Image, encoding: Mapping[str, Any], is_legacy: bool
 ) -> tuple[list[Image.Image], int]:
-    """With the factor that takes them to 16 bits."""
+    """The image's channels, and the factor that scales them to 16 bits."""
     channels, low_bytes = encoding["shape"][0], None if is_legacy else _low_bytes_mode(image)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's convert would clip these at 255.
@@ -106,7 +106,7 @@ def _usual_white(image: Image.Image) -> int:
 
 
 def _measured(file: File, image: Image.Image, limits: Sequence[float] | None) -> Image.Image:
-    """From 0 to the usual white. A value that is no number is black."""
+    """Scale an integer or float image to the usual range. NaN becomes black."""
     values, white = np.asarray(image, np.float32), _usual_white(image)
     if limits:
         values = (values - limits[0]) * np.float32(white / (limits[1] - limits[0]))
@@ -117,7 +117,7 @@ def _measured(file: File, image: Image.Image, limits: Sequence[float] | None) ->
 
 
 def _background(image: Image.Image) -> int:
-    """The grey to put behind transparent parts: the first from which what is visible stands out."""
+    """The grey to put behind transparent parts: the first that contrasts with the visible pixels."""
     grey, alpha = np.asarray(image.convert("RGBA").convert("LA")).reshape(-1, 2).T
     visible = np.bincount(grey, alpha, 256)
     hidden = {level: visible[max(0, level - 32) : level + 33].sum() for level in BACKGROUNDS}
@@ -125,7 +125,7 @@ def _background(image: Image.Image) -> int:
 
 
 def _low_bytes_mode(image: Any) -> str | None:
-    """Of 16-bit colour, Pillow keeps the high bytes. This raw mode would give the others. Ask before decoding."""
+    """The raw mode that reads the low bytes of 16-bit colour, which Pillow drops. Call this before decoding."""
     raw = image.tile[0].args if image.tile else None
     if found := re.fullmatch(r"(RGB[AX]?;16)([BLN])", str(raw[0] if isinstance(raw, tuple) and raw else raw)):
         return found[1] + ("L" if found[2] == "B" else "B")

@@ -32,7 +32,7 @@ class LabelTable(NamedTuple):
 
 
 def tables_in(root: Path) -> list[Path]:
-    """Those in `root` and in its folders. A sample submission has made-up labels."""
+    """The tables in `root` and its subfolders, except sample submissions, whose labels are made up."""
     found = (path for pattern in ("*", "*/*") for suffix in TABLES for path in root.glob(pattern + suffix))
     return sorted(path for path in found if not re.search(r"^\.|submission", path.name.lower()))
 
@@ -78,7 +78,7 @@ def _found(root: Path, name: str) -> Path:
 
 
 def _index(images: Sequence[Path]) -> dict[str, list[Path]]:
-    """By each end of their paths, with and without the suffix."""
+    """Index the images by every trailing part of their paths, with and without the suffix."""
     index = defaultdict(list)
     for file in images:
         for start in range(1, len(file.parts) + 1):

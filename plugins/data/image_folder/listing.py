@@ -1,4 +1,4 @@
-"""Finding the images of data=image_folder, and dealing them to splits. No file is opened."""
+"""Finding the images of data=image_folder, and assigning them to splits. No file is opened."""
 
 import os
 import re
@@ -28,13 +28,13 @@ class Labelled(NamedTuple):
 
 
 def split_named(name: str) -> str | None:
-    """Such as that of test_images, or of trainLabels.csv."""
+    """The split that a name such as test_images or trainLabels.csv refers to."""
     words = SPLIT_WORD.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     return SPLIT_FOLDERS[words[0]] if words else None
 
 
 def all_images(root: Path) -> list[Path]:
-    """At any depth, in the order of their paths."""
+    """All images at any depth, sorted by path."""
     return list(_images(root, []))
 
 
@@ -66,7 +66,7 @@ def find_images(root: Path, is_legacy: bool = False) -> tuple[dict[str, list[Lab
 
 
 def draw_splits(labels: Sequence[str], shares: Mapping[str, float], seed: int) -> dict[str, np.ndarray]:
-    """Places among `labels`. Each class gives its share to each split, and keeps at least one image for training."""
+    """Stratified splits, as positions in `labels`. Each class keeps at least one image for training."""
     classes: dict[str, list[int]] = {}
     for place, label in enumerate(labels):
         classes.setdefault(label, []).append(place)

@@ -1,4 +1,4 @@
-"""From an image to a model's input: by the training images' own figures, or as a pretrained model's were made."""
+"""From an image to a model's input: standardised by the training images, or by a pretrained model's processor."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from .transforms import Transform
 
 
 class Standardization:
-    """Its pixels have 16 bits."""
+    """Standardises 16-bit pixels by the training images' mean and deviation."""
 
     def __init__(self, encoding: Mapping[str, Any], is_legacy: bool) -> None:
         self._encoding, self._as_released = encoding, is_legacy
@@ -33,7 +33,7 @@ class Standardization:
 
 
 class ModelPreprocessing:
-    """`processor` takes a PIL image of 8 bits, and returns the model's input."""
+    """A pretrained model's own preprocessing. `processor` takes an 8-bit PIL image, and returns the model's input."""
 
     def __init__(self, encoding: Mapping[str, Any], processor: Any) -> None:
         self._encoding, self._processor = encoding, processor

@@ -24,7 +24,7 @@ MAX_KEPT_BYTES = 1 << 29
 
 
 class Images(Dataset[tuple[Tensor, int]]):
-    """Decodes every image at the start, so that none fails in training. Keeps the pixels if they are few."""
+    """A split's images. All are decoded at the start, so that none fails in training, and cached if they fit."""
 
     shift, flip = 0.0, False
     transform: Transform | None = None

@@ -16,7 +16,7 @@ SEARCHED_DEPTH = 6
 
 
 class Transform:
-    """Takes a PIL image, and returns one or floats of (channels, height, width) from 0 to 1."""
+    """The user's augmentation. It takes a PIL image, and returns one, or (channels, height, width) floats in [0, 1]."""
 
     def __init__(self, nodes: Config | Sequence[Config]) -> None:
         listed = [nodes] if isinstance(nodes, dict) else nodes
@@ -53,7 +53,7 @@ class Transform:
 
 
 def _built(key: str, node: Config) -> Any:
-    """A class is built, and a function is given each image with its settings."""
+    """Instantiate a class, or bind a function's settings so that it takes only the image."""
     if "_target_" not in node:
         raise InputError(f"{key} has no _target_. Name a class or a function that takes an image.")
     return build(key, node) if isinstance(locate(key, node), type) else prepare(key, node)

@@ -71,7 +71,7 @@ def _json(file: IO[bytes], rows: int, skip: int, columns: Sequence[str]) -> Iter
 
 
 def _json_column(cells: list[Any]) -> pa.Array:
-    """Unlike a table's, integers and floats may mix, or a column's type would depend on where a block ends."""
+    """Convert a column of JSON cells. Integers and floats may mix, or its type would depend on where a block ends."""
     kinds = {type(cell) for cell in cells if cell is not None}
     if kinds <= {int, float}:
         with suppress(pa.ArrowInvalid, OverflowError):  # An integer may be too large to keep its digits.

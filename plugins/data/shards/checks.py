@@ -1,4 +1,4 @@
-"""What a survey's blocks show: whether rows are sorted by target, and whether splits share rows or identifiers."""
+"""Checks on the blocks of shards: whether rows are sorted by target, and whether splits share rows or ids."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ MAX_COPIED_SHARE = 0.01
 
 
 class TargetOrder:
-    """Pearson's chi-squared test of blocks against classes, without keeping their table."""
+    """Detects rows sorted by target, by a streaming chi-squared test of blocks against classes."""
 
     def __init__(self, target: Mapping[str, Any]) -> None:
         self._classes = len(target.get("classes", ()))
@@ -67,7 +67,7 @@ class HeldOutRows:
 
 
 def _is_row_number(column: Column) -> bool:
-    """Such an id may begin anew in each file."""
+    """Whether the column just numbers the rows. Such an id may start again in each file."""
     is_distinct = len(column.texts) == len(column.codes) and column.looks_like("number")
     return is_distinct and bool((np.diff(column.parsed("number", ".")[column.codes]) == 1).all())
 

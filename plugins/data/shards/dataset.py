@@ -74,7 +74,7 @@ def shards(
 
 
 def _indexes(sources: Mapping[str, Source], encoder: Encoder, checks_copies: bool, notes: list[str]) -> dict[str, Any]:
-    """The training files come last, so that their rows can be compared with the others' as they pass."""
+    """Index each split. Training comes last, so that its rows can be compared with the others as they are read."""
     identifiers = [spec["name"] for spec in encoder.encoding["columns"] if spec["kind"] == "group" and checks_copies]
     held = {split: HeldOutRows(split, identifiers) for split in sources if split != "train"}
     indexes = {split: index(split, sources[split], encoder, rows.add) for split, rows in held.items()}

@@ -136,7 +136,7 @@ def _block_name(file: str, start: int) -> str:
 
 
 def _subject(note: str) -> tuple[str, str]:
-    """The same for two notes on one column that differ only in their counts and examples."""
+    """A key that is equal for two notes on one column that differ only in their counts and examples."""
     column, _, text = note.partition(": ")
     return (column, re.sub(r"\d+|'.*'", "", text)) if text else ("", "")
 
@@ -147,7 +147,7 @@ def _lowest(sample: pa.Table, keys: np.ndarray, size: int) -> tuple[pa.Table, np
 
 
 def _joined(one: pa.Table, other: pa.Table) -> pa.Table:
-    """Files may store a column in different types, which then meet as text."""
+    """Concatenate two tables. A column that they store in incompatible types becomes text."""
     if not len(other) and set(other.column_names) <= set(one.column_names):
         return one
     for name in set(one.column_names) & set(other.column_names):

@@ -66,7 +66,7 @@ class Location:
         return f"{folder}{name}{chained}{outer}{query}"
 
     def as_on_disk(self, name: str) -> str:
-        """A web server's links escape signs such as the = in split=test."""
+        """Unescape a name from a web server's links, which escape signs such as the = in split=test."""
         return unquote(name) if is_web(self.path) and self.release not in LEGACY_RELEASES else name
 
     def partitions(self, name: str, known: Sequence[str]) -> dict[str, str | None]:
@@ -98,7 +98,7 @@ class Location:
         return shards, sorted(set(names) - set(shards))
 
     def _walk(self, system: Any, folder: str, pattern: Sequence[str]) -> Iterator[str]:
-        """fsspec's own find and glob pass over a folder that cannot be listed, and so would leave its rows out."""
+        """List the matching files. fsspec's find and glob would silently skip a folder that cannot be listed."""
         for info in retried(lambda: system.ls(folder or "/", detail=True), self.path):
             path = info["name"].rstrip("/")
             name, last = path.removeprefix(f"{self.root}/"), self.as_on_disk(posixpath.basename(path))
@@ -143,7 +143,7 @@ def by_split(location: Location) -> tuple[dict[str, list[str]], list[str]]:
 
 
 def _named_split(name: str) -> str | None:
-    """As in data/test-00000-of-00001.parquet, iris_val.jsonl or split=train/0.parquet. The file's own name wins."""
+    """The split in a path such as data/test-00000-of-00001.parquet or split=train/0.parquet. The file's name wins."""
     for part in reversed(name.lower().split("/")):
         if "=" in part and not re.match(r"(split|set|subset)=", part):
             continue  # In group=test, the word is a value like any other.

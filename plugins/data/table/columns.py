@@ -44,7 +44,7 @@ class CellFormat:
 
 @dataclass
 class Column:
-    """`codes` holds each row's place in the distinct `texts`, or -1 for a missing cell."""
+    """A dictionary-encoded column. `codes` indexes the distinct `texts` for each row, with -1 for a missing cell."""
 
     name: str
     texts: pa.Array
@@ -75,7 +75,7 @@ class Column:
 
     @cached_property
     def values(self) -> list[str]:
-        """`texts`, in several times the memory. A column of numbers does without."""
+        """`texts` as a Python list. It takes several times the memory, so numeric columns avoid it."""
         return self.texts.to_pylist()
 
     @cached_property
@@ -93,14 +93,14 @@ class Column:
         return parse_numbers(texts, style, amounts=self.release != FIRST_RELEASE)
 
     def styles(self, kind: str) -> list[str]:
-        """The styles that read the most values."""
+        """The decimal marks or date orders that parse the most values."""
         if self.typed and kind == "number":
             return ["."]
         unread = {style: int(np.isnan(self.parsed(kind, style)).sum()) for style in STYLES[kind]}
         return [style for style in unread if unread[style] == min(unread.values())]
 
     def looks_like(self, kind: str) -> bool:
-        """A few stray cells do not turn measurements into categories: they are reported when the column is read."""
+        """Whether most cells parse as `kind`. A few stray cells are reported later, and do not make it categorical."""
         if all(np.isnan(self._parse(self.texts[:200], kind, style)).all() for style in STYLES[kind]):
             return False
         read = np.any([~np.isnan(self.parsed(kind, style)) for style in STYLES[kind]], axis=0)
@@ -113,7 +113,7 @@ class Column:
         return bool(share >= 0.9 or (read.sum() >= 5 and read.mean() >= 0.75))
 
     def _holds_codes(self, is_number: np.ndarray) -> bool:
-        """Whether its numbers are whole, and most other cells are codes, too many of them to be slips."""
+        """Whether the column holds codes: its numbers are whole, and too many other cells are codes to be typos."""
         if is_number.all():
             return False
         coded = self.counts[matching(self.texts, CODE) & ~is_number].sum()
@@ -123,9 +123,9 @@ class Column:
 
     @cached_property
     def typos(self) -> dict[str, str]:
-        """Rare texts that are slips for a common one, each with that one.
+        """Map each rare misspelling to its common form.
 
-        There are none if any two texts that look alike are no such pair, since spelling may then carry meaning.
+        The result is empty if any two similar texts are not such a pair, since spelling may then carry meaning.
         """
         usual: dict[str, int] = {}
         found = {}
@@ -145,7 +145,7 @@ class Column:
 
 
 class Cells:
-    """The columns of one table. What one column cannot show of the file's cell_format, another may."""
+    """The columns of one table. A cell format that is ambiguous in one column may be inferred from another."""
 
     def __init__(self, table: pa.Table, cell_format: CellFormat) -> None:
         self.table, self.cell_format, self.names = table, cell_format, table.column_names
@@ -213,7 +213,7 @@ class Cells:
         return {}
 
     def styles_shown(self, kind: str) -> dict[str, str]:
-        """By column, for those that can be read in only one."""
+        """The style of each column that can be parsed in only one way."""
         if kind not in self._shown:
             texts = (self[item.name] for item in self.table.schema if item.type in (pa.string(), pa.large_string()))
             styles = {column.name: column.styles(kind) for column in texts if column.looks_like(kind)}
@@ -222,14 +222,14 @@ class Cells:
 
 
 def _plain_texts(texts: pa.Array) -> pa.Array:
-    """Accents are composed, and a no-break or doubled space becomes a plain one, so that what looks equal is equal."""
+    """Normalise accents and spaces, so that texts that look equal are equal."""
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         texts = pa.array([text and unicodedata.normalize("NFC", text) for text in texts.to_pylist()], texts.type)
     return pc.replace_substring_regex(texts, r"[\t\p{Zs}]{2,}|[\t\x{a0}\x{2007}\x{2009}\x{202f}]", " ")
 
 
 def look(text: str) -> str:
-    """The same for texts that differ only in case, in the width of their letters, or by a final period."""
+    """A key that is equal for texts that differ only in case, in character width, or by a final period."""
     return _narrow(text).casefold()
 
 
@@ -238,7 +238,7 @@ def _narrow(text: str) -> str:
 
 
 def _is_typo(rare: str, usual: str) -> bool:
-    """For texts that look alike. Case tells symbols apart, as Aa from AA, Co from CO and mHz from MHz."""
+    """Whether `rare` is a typo for the similar `usual`. Case distinguishes symbols, such as Co and CO."""
     rare, letters = _narrow(rare), sum(map(str.isalpha, rare))
     if rare == _narrow(usual):
         return letters > 1
@@ -251,7 +251,7 @@ def plain_name(name: str) -> str:
 
 
 def find_column(key: str, wanted: str | int, names: Sequence[str]) -> str:
-    """By name, or by number from 0. A number beyond the last column may be a name, such as a year."""
+    """Find a column by name, or by number from 0. A number beyond the last column may be a name, such as a year."""
     if isinstance(wanted, int) and -len(names) <= wanted < len(names):
         if str(wanted) in names and names[wanted] != str(wanted):
             raise InputError(

@@ -18,7 +18,7 @@ class Codes(NamedTuple):
 
 @dataclass(frozen=True)
 class CompactFeatures:
-    """Stands for a float32 array of (rows, width), whose other features are zero."""
+    """A compact form of a float32 array of (rows, width). The features that it does not store are zero."""
 
     width: int
     numbers: np.ndarray

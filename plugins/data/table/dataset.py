@@ -28,7 +28,7 @@ VALUES_HASHED_AT_ONCE = 2**20
 
 
 class TextRows:
-    """A slice's input is a list of strings, for the model's own tokenizer."""
+    """Rows of text. A slice's input is a list of strings, for the model's own tokenizer."""
 
     def __init__(self, texts: list[str], targets: Tensor) -> None:
         self.texts, self.targets = texts, targets

@@ -27,7 +27,7 @@ PATTERNS = {order: [re.compile(form + TIME + ZONE) for form in (*NAMED, NUMBERED
 
 
 def parse_date(text: str, order: str) -> float:
-    """NaN if `text` is no date in this order of day and month."""
+    """Parse a date with this order of day and month, or return NaN."""
     text = " ".join(text.lower().split())
     found = next(filter(None, (pattern.fullmatch(text) for pattern in PATTERNS[order])), None)
     if found is None:

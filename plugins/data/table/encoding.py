@@ -202,7 +202,7 @@ def _texts(cells: Cells, names: Sequence[str]) -> list[str]:
 
 
 def _gain(features: np.ndarray) -> float:
-    """A squared error diverges when many features move together, so their strongest direction is scaled down.
+    """A scale for the features. A squared error diverges when many features are correlated, unless they are scaled.
 
     The factor is a power of two, which is exact and hides the last bits of the estimate.
     """

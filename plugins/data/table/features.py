@@ -24,7 +24,7 @@ TEXT_LENGTH = 4.0  # That of 16 distinct words, so that a long text does not nee
 
 
 def moments(name: str, values: Floats) -> Spec:
-    """Sums are exact, so that they do not depend on a host's vector instructions."""
+    """A column's mean and scale. The sums are exact, so they do not depend on a host's vector instructions."""
     values = values[~np.isnan(values)]
     if not len(values):
         raise InputError(f"The column {name!r} has no value in the training rows. Give the training more rows.")
@@ -37,9 +37,10 @@ def moments(name: str, values: Floats) -> Spec:
 def fit_column(
     cells: Cells, name: str, kind: str, rows: np.ndarray, max_categories: int, text_features: int, as_written: bool
 ) -> Spec:
-    """`width` is the number of features, the last of which marks missing cells if the training rows have any.
+    """Learn how to encode a column from the training rows.
 
-    Columns that are left out have none. Under `as_written`, no category is taken for a slip.
+    `width` is its number of features, or 0 if it is left out. The last marks missing cells if the training rows have
+    any. Under `as_written`, no category is corrected as a typo.
     """
     column = cells[name]
     codes = column.codes[rows]
@@ -68,7 +69,7 @@ def fit_column(
 
 
 def number_features(cells: Cells, spec: Spec, out: np.ndarray) -> None:
-    """Of a number or a date. They fill `out`, which holds zeros of (rows, width)."""
+    """Write the features of a number or date column into `out`, which holds zeros of (rows, width)."""
     name, kind = spec["name"], spec["kind"]
     present = cells[name].codes >= 0
     values = cells.read(name, kind, spec["style"])[present]
@@ -83,7 +84,7 @@ def number_features(cells: Cells, spec: Spec, out: np.ndarray) -> None:
 
 
 def coded_features(cells: Cells, spec: Spec) -> Codes:
-    """Of a category or a text."""
+    """The features of a category or text column."""
     name, width = spec["name"], spec["width"]
     column = cells[name]
     if spec["kind"] == "text":
@@ -106,7 +107,7 @@ def coded_features(cells: Cells, spec: Spec) -> Codes:
 
 
 def refuse_new_categories(cells: Cells, specs: Sequence[Spec], is_guessed: bool) -> None:
-    """A file that is spelt otherwise than the training's would be scored as if it lacked the column."""
+    """Refuse a file whose categories are mostly new, since it would be scored as if it lacked the column."""
     for spec in specs:
         if spec["kind"] == "category" and spec["width"]:
             column, known = cells[spec["name"]], set(spec["categories"])
@@ -128,7 +129,7 @@ def numbered(column: Column, texts: Sequence[str], names: Sequence[str]) -> np.n
 
 
 def spellings(cells: Cells, name: str) -> Spec:
-    """For the column's spec, if it has rare spellings to correct."""
+    """The corrections of rare misspellings, if any, for the column's spec."""
     column = cells[name]
     if not (found := column.typos):
         return {}

@@ -29,7 +29,7 @@ QUANTITY = r"^([^\d\s]{0,2}[$€£¥] ?[\d.,]+ ?\pL*|[+-]?[\d.,]+( [^\d\s]{1,10}
 
 
 def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> str:
-    """By the training `rows`. A doubt about the choice goes into the notes of `cells`."""
+    """Infer a column's kind from the training `rows`. Any doubt is added to the notes of `cells`."""
     column = cells[name]
     codes = column.codes[rows]
     present, seen = int((codes >= 0).sum()), np.unique(codes[codes >= 0])
@@ -61,7 +61,7 @@ def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> s
 
 
 def note_codes(cells: Cells, name: str) -> None:
-    """A few cells such as 10-20 may as well be slips among measurements."""
+    """Note a column that is read as codes because of a few cells such as 10-20, which may instead be typos."""
     column = cells[name]
     digits = matching(column.texts, r"^\d+$")
     if column.counts[digits].sum() >= 0.9 * column.counts.sum() and not column.looks_like("number"):
@@ -75,13 +75,13 @@ def name_words(name: str) -> str:
 
 
 def _has_words(column: Column, sample: list[str]) -> bool:
-    """Short titles have words that vary. Codes such as "AB 123" and "Order 17" do not."""
+    """Whether short values are text with varying words, rather than codes such as "AB 123" or "Order 17"."""
     words = [frozenset(LETTERS.findall(value)) for value in sample]
     return column.release not in LEGACY_RELEASES and sum(map(bool, words)) > len(words) / 2 and len(set(words)) > 1
 
 
 def _identifies(column: Column) -> bool:
-    """For distinct whole numbers. Those that are issued, as to accounts or parcels, are long and of one length."""
+    """Whether a column of distinct integers is an identifier, by its name or by values of one long length."""
     if (is_named := bool(LEGACY_ID_NAME.fullmatch(column.name))) or column.release == FIRST_RELEASE:
         return is_named
     if ID_NAME.fullmatch(words := name_words(column.name)):
@@ -99,7 +99,7 @@ def _identifies(column: Column) -> bool:
 
 
 def _refuse_doubtful_billions(column: Column) -> None:
-    """Among whole numbers with no thousands or millions between, 221B is more likely a house or a seat."""
+    """Refuse cells such as 221B among whole numbers, which may be codes rather than billions."""
     doubtful, whole = matching(column.texts, r"^\d{1,3} ?B$"), matching(column.texts, r"^\d+$")
     if doubtful.any() and whole.any() and (doubtful | whole).all():
         raise InputError(

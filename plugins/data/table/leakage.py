@@ -26,7 +26,7 @@ MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def all_kinds(cells: Cells, target: str, options: Options) -> dict[str, str]:
-    """Of each column but the target, judged by all rows, since there are no training rows yet."""
+    """The kind of each column but the target, inferred from all rows, since the splits are not drawn yet."""
     chosen, rows, noted = chosen_kinds(cells, options), np.arange(cells.table.num_rows), len(cells.notes)
     kinds = {name: chosen.get(name, "text") for name in cells.names if name != target}
     for name in kinds.keys() - chosen.keys():
@@ -37,7 +37,7 @@ def all_kinds(cells: Cells, target: str, options: Options) -> dict[str, str]:
 
 
 def repeating_identifiers(cells: Cells, kinds: Mapping[str, str], options: Options) -> list[str]:
-    """The columns that say whose each row is. One that the user has listed as a feature is none."""
+    """The identifier columns whose values repeat, such as a patient id. A column listed as a feature is excluded."""
     chosen, found = chosen_kinds(cells, options), []
     for name, kind in kinds.items():
         words = name_words(name)
@@ -57,7 +57,7 @@ def refuse_shared_values(name: str, shared: Collection[str], whose: str) -> None
 
 
 def row_keys(cells: Cells, kinds: Mapping[str, str]) -> np.ndarray:
-    """Equal for rows that differ only in their targets, or in columns that the model does not read."""
+    """A key per row that ignores the target and the columns that the model does not read."""
     keys = np.zeros(cells.table.num_rows, np.uint64)
     for name, kind in kinds.items():
         if kind in READ_KINDS and name in cells.names:
@@ -72,7 +72,7 @@ def row_keys(cells: Cells, kinds: Mapping[str, str]) -> np.ndarray:
 
 
 def groups_of(cells: Cells, identifiers: Sequence[str], copies: Sequence[np.ndarray]) -> np.ndarray:
-    """For each row, the first of those that it is tied to by an identifier, or as in one of `copies`."""
+    """For each row, the first row of its group. Rows are grouped by a shared identifier, or as `copies`."""
     links = [first_rows(_codes_with_distinct_gaps(cells[name])) for name in identifiers]
     groups = _joined(links, cells.table.num_rows)
     if len(links) > 1 and _has_giant_group(groups):
@@ -85,7 +85,7 @@ def groups_of(cells: Cells, identifiers: Sequence[str], copies: Sequence[np.ndar
 
 
 def copies_of(cells: Cells, kinds: Mapping[str, str], keys: np.ndarray) -> list[np.ndarray]:
-    """Rows repeat as a whole, or in a column that is nearly all distinct."""
+    """Find duplicates: of whole rows, and within columns whose values are nearly all distinct."""
     read = [name for name, kind in kinds.items() if kind in READ_KINDS]
     if len(read) == 1 and kinds[read[0]] == "category" and share_matching(cells[read[0]].texts, " ") < 0.5:
         keys = np.arange(len(keys))  # From one category alone, a model can learn only values that it has seen.

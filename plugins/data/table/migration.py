@@ -33,7 +33,7 @@ def stored_charsets(data: Config, stored: Config, notes: list[str], folder: str)
 
 
 def _charset(file: Path, guess: str | None) -> str | None:
-    """The guess holds unless the file shows otherwise: it may be a new one, or have been saved again."""
+    """The stored guess, unless the file contradicts it: it may be a new file, or have been saved again."""
     with suppress(InputError, UnicodeError), opened(str(file)) as stream:
         parts = chunks(stream)
         head = (first := next(parts, b""))[:400]

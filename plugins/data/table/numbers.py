@@ -30,7 +30,7 @@ PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def parse_number(text: str, mark: str) -> float:
-    """NaN if `text` is no number with this decimal mark."""
+    """Parse a number with this decimal mark, or return NaN."""
     text = re.sub(r"^([+-]) ", r"\1", " ".join(UNIT.sub("", text, count=1).replace("−", "-").split()))
     if text[:1] + text[-1:] == "()":  # Accountants' negatives.
         text = "-" + text[1:-1].strip()

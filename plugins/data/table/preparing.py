@@ -57,7 +57,7 @@ class TableReader:
         encoding: Mapping[str, Any] | None = None,
         fold: Fold | None = None,
     ) -> Prepared:
-        """A split that has a file among `others` takes no rows from `path`."""
+        """Read and split the training file. A split that has its own file in `others` takes no rows from `path`."""
         with errors_about(f"data.path={redacted(path)}"), mentioning_guessed_charsets(self.notes):
             cells = self._read(path, encoding)
             name = encoding["target"]["name"] if encoding else find_column("data.target", self.target, cells.names)
@@ -90,7 +90,7 @@ class TableReader:
         return Prepared(splits, encoding, [*describe(encoding), *([str(fold)] if fold else []), *self.notes])
 
     def for_prediction(self, path: str, encoding: Mapping[str, Any]) -> Prepared:
-        """Every row is a test row. They stand as the training rows too, from which the model takes its shape."""
+        """Read a file as test rows. They also serve as the training rows, from which the model takes its shape."""
         if guess := encoding.get("guessed_charset"):
             self._note(path, [f"the run was trained on {guess}"])
         with errors_about(f"data.path={redacted(path)}"), mentioning_guessed_charsets(self.notes):
@@ -135,7 +135,7 @@ class TableReader:
         identifiers: Sequence[str],
         copies: Sequence[np.ndarray],
     ) -> dict[str, np.ndarray]:
-        """The test rows are drawn first, so they are the same with any fold and with none."""
+        """Draw the splits. Test rows are drawn first, so they are the same with any fold and with none."""
         strata, firsts = self._strata(cells, name), leakage.groups_of(cells, identifiers, copies)
         sizes = {key: size for key, size in sizes.items() if not (fold and key == "val")}
 

@@ -59,7 +59,7 @@ def split_groups(
 
 
 def _evenly(sizes: np.ndarray, count: int) -> np.ndarray:
-    """Which groups to take for about `count` rows, so that every stretch of them gives its share."""
+    """Choose groups with about `count` rows in all, spread evenly through the list."""
     taken, held = np.zeros(len(sizes), bool), 0
     for place, (size, due) in enumerate(zip(sizes.tolist(), sizes.cumsum() * count / sizes.sum(), strict=True)):
         if held + size / 2 <= due:

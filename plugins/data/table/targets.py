@@ -17,7 +17,7 @@ LABEL_LIST = r"^(0|[1-9]\d*)(, ?(0|[1-9]\d*))*$"
 
 
 def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: bool = False) -> str:
-    """`chosen_task` is a task's name or `_target_`. A task of the user's own leaves the choice to the column."""
+    """Choose the task. `chosen_task` is a name or a `_target_`; with a custom task, the column decides."""
     chosen, is_careful = (
         (chosen_task or "").rpartition(".")[2].lower(),
         cells.cell_format.release not in LEGACY_RELEASES,
@@ -45,7 +45,7 @@ def choose_task(cells: Cells, name: str, chosen_task: str | None, categorical: b
 
 
 def _refuse_label_lists(cells: Cells, name: str) -> None:
-    """3,7 is a decimal number only where a setting or another column says so."""
+    """Refuse targets such as 3,7, which may be lists of labels, unless a decimal comma is set or seen elsewhere."""
     texts = cells[name].texts
     if cells[name].typed or cells.cell_format.decimal or not matching(texts, LABEL_LIST).all():
         return

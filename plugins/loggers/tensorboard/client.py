@@ -15,7 +15,7 @@ from .logger import FOLDER, USERS, text_tensors
 
 
 class TensorBoardClient:
-    """Lightning's TensorBoardLogger lacks the last three methods. They take what its WandbLogger's do."""
+    """TensorBoardLogger's methods, and three more that take the same arguments as WandbLogger's."""
 
     def __init__(self, link: LoggerLink) -> None:
         self._link, self.experiment = link, Writer(link)
@@ -61,12 +61,12 @@ class Writer(RedirectedWriter):
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Any, global_step: int | None = None, walltime: float | None = None
     ) -> None:
-        """Curves share a chart if they have one tag, and so each needs a folder."""
+        """Write each curve to its own subfolder under one tag, so that they share a chart."""
         for tag, value in tag_scalar_dict.items():
             Writer(self._link, f"{main_tag}_{tag}").add_scalar(main_tag, value, global_step, walltime)
 
     def add_graph(self, model: Any, *arguments: Any, **named: Any) -> None:
-        """Tracing runs the model, and the other replicas do not."""
+        """Trace a copy of the model, since tracing runs it and the other replicas do not."""
         twin = copy.deepcopy(model)
         with suppress(AttributeError, RuntimeError):  # Tracing reads every property of a LightningModule.
             twin.trainer = model.trainer
@@ -78,7 +78,7 @@ class Writer(RedirectedWriter):
         return str(self._link.folder / FOLDER / USERS)
 
     def _send(self, event: Any) -> None:
-        """Its texts travel as such, so that a secret in them is concealed as in any message."""
+        """Send an event, with its texts as plain strings, so that secrets in them are concealed as in any message."""
         texts = [[text.decode(errors="replace") for text in tensor.string_val] for tensor in text_tensors(event)]
         for tensor in text_tensors(event):
             del tensor.string_val[:]

@@ -43,7 +43,7 @@ def _confusion_chart(title: str, matrix: list[list[float]], class_names: Sequenc
 
 
 def _uniform(rows: list[list[Any]]) -> list[list[Any]]:
-    """wandb refuses a column of mixed types, so such a column becomes text."""
+    """Convert columns of mixed types to text, since wandb refuses them."""
     kept = [_is_numbers_or_flags(column) for column in zip(*rows, strict=True)]
     return [[cell if keep or cell is None else str(cell) for cell, keep in zip(row, kept, strict=True)] for row in rows]
 

@@ -59,7 +59,7 @@ class Run:
         self.send("alert", *arguments, **named)
 
     def save(self, glob_str: str, base_path: str | None = None, policy: str = "live") -> None:
-        """The supervisor may have another working folder."""
+        """Forward the call with absolute paths, since the supervisor may have another working folder."""
         pattern = os.path.abspath(glob_str)
         beside = os.path.dirname(pattern) if os.path.isabs(glob_str) else "."
         self.send("save", pattern, os.path.abspath(base_path or beside), policy)
@@ -70,7 +70,7 @@ class Run:
         self.send("__setattr__", name, value)
 
     def finish(self, *_: Any, **__: Any) -> None:
-        """The run ends with the job."""
+        """Do nothing: the run ends with the job."""
 
     def send(self, method: str, /, *arguments: Any, **named: Any) -> None:
         self._link.send([method, values.encode(arguments), values.encode(named)])

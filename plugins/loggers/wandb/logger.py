@@ -97,7 +97,7 @@ class Wandb:
         self._run.log(record)
 
     def log_samples(self, step: int, samples: Sequence[Config]) -> None:
-        """As HTML. A table would be an artifact, for which wandb waits for the server."""
+        """Log samples as HTML. A table would be an artifact, for which wandb waits for the server."""
         if self.mode != "disabled":
             import wandb
 
@@ -150,7 +150,7 @@ class Wandb:
         return farewell
 
     def _choose_mode(self, may_overtake: bool) -> str:
-        """`may_overtake`: whether to go online before an earlier part, whose upload would then undo this one's end."""
+        """Choose wandb's mode. Unless `may_overtake`, stay offline while an earlier part awaits its upload."""
         self.mode = self.mode or self._users_mode()
         privacy.store(self._info.folder, self.mode)
         if self._is_online and not may_overtake and self._unsynced():
@@ -213,7 +213,7 @@ class Wandb:
         naming.store(self._info, self._run.settings)
 
     def _init_again(self) -> Any:
-        """After a failed start wandb's service still holds the id. It lets go when told, but not at once."""
+        """Retry a failed start. wandb's service still holds the run id, and takes a moment to release it."""
         release_run_id(self._session, self._names["run_id"])
         for _ in range(RELEASE_SECONDS):
             time.sleep(1)
@@ -244,7 +244,7 @@ class Wandb:
             )
 
     def _surviving(self, call: Callable[[], T]) -> T:
-        """A scheduler's SIGTERM goes to every process of the job, and wandb's service then drops what it holds."""
+        """Call wandb, and reconnect if its service has died, as when a scheduler sends SIGTERM to every process."""
         try:
             return call()
         except service_errors():

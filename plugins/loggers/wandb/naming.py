@@ -26,7 +26,7 @@ OF_ONE_RUN = ("run_id", "resume", "resume_from", "fork_from", "sweep_id", "sweep
 def configured(
     project: str | None, entity: str | None, name: str | None, group: str | None, tags: Sequence[str]
 ) -> Config:
-    """The config's names, as wandb takes them. For one that it refuses, the whole run would go unlogged."""
+    """Validate the config's names. If wandb refused one, the whole run would go unlogged."""
     if project and (len(project) > MAX_PROJECT_LENGTH or re.search(r"[/\\#?%:]", project)):
         raise InputError(
             f"logger.project={project} is no name that wandb takes.\nUse at most {MAX_PROJECT_LENGTH} characters, and "
@@ -60,6 +60,6 @@ def foreseen(run: RunInfo, configured: Config) -> Config:
 
 
 def store(run: RunInfo, settings: Any) -> None:
-    """`settings` are those of the started run, in which the server has filled in the entity."""
+    """Store the started run's `settings`, in which the server has filled in the entity."""
     with suppress(OSError):  # A full disk is reported by the checkpoint that it fails.
         write_text(ours(run.folder / STORED), to_json({key: getattr(settings, key) for key in (*ADDRESS, *LABELS)}))

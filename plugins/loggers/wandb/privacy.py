@@ -15,7 +15,7 @@ MODES = ("offline", "disabled")
 
 
 def asked(run_folder: Path | None = None) -> str | None:
-    """What wandb's settings say now, here or in the folder from which the run's modules and data are read.
+    """The mode that wandb's settings request now, here or in the run's working folder.
 
     A session reads the files and the environment only once, and misses what `wandb offline` writes under WANDB_DIR.
     """

@@ -55,7 +55,7 @@ def without(names: Sequence[str]) -> Iterator[None]:
 
 
 def drop(session: Any) -> None:
-    """Have the next run start a new service, unless another job has already seen to that."""
+    """Tear down a dead service so that the next run starts a new one, unless another job has already done so."""
     import wandb
 
     with LOCK, suppress(SystemExit, *service_errors()):  # wandb exits with the dead service's status.
@@ -64,7 +64,7 @@ def drop(session: Any) -> None:
 
 
 def answers(server: str) -> bool:
-    """Asked first and without the key, since wandb itself retries a dead server for long."""
+    """Whether the server responds. It is asked first, without the key, since wandb retries a dead server for long."""
     query = Request(f"{server}/graphql", b'{"query": "{__typename}"}', {"Content-Type": "application/json"})
     try:
         urlopen(query, timeout=PROBE_SECONDS).close()

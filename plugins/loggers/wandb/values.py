@@ -47,7 +47,7 @@ def decode(value: Any, folder: str) -> Any:
 
 
 def _simplified(value: Any) -> Any:
-    """As wandb itself would take it."""
+    """Convert tensors and similar values as wandb itself would."""
     import numpy as np
     import wandb
 

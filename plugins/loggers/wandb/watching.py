@@ -43,7 +43,7 @@ class Watcher:
                 hook.remove()
 
     def _look(self, optimizer: Any, model: Any, prefix: str, kinds: Sequence[str]) -> None:
-        """Only at what this step has updated: another server's parameters are out of date here."""
+        """Log histograms of the parameters that this step updated. Those of another server are out of date here."""
         try:
             updated = {id(one) for group in optimizer.param_groups for one in group["params"] if one.grad is not None}
             row = {

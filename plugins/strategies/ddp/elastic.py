@@ -44,7 +44,7 @@ class ElasticStrategy(ReplicaStrategy):
     # Every collective is a part that is repeated after a loss.
 
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
-        """Left to `combine`, since a loss deals the slices anew."""
+        """Do nothing. `combine` computes the slices, since losing a replica reassigns them."""
         return {}
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
@@ -105,7 +105,7 @@ class ElasticStrategy(ReplicaStrategy):
         return self.process.is_leader and bool(membership["is_short"] or membership["has_candidates"])
 
     def _transfer_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        """`state` is empty in a newcomer."""
+        """Send the current state to any replicas that have just joined, in which `state` is empty."""
         group = self.group
         # This also shows the leader that all are here, which is the only place where a newcomer can be added.
         newcomers = [rank for rank, has_state in enumerate(group.gather(bool(state))) if not has_state]

@@ -1,4 +1,4 @@
-"""The variables that tell Gloo and NCCL which way to the other replicas."""
+"""The environment variables that choose the network interface for Gloo and NCCL."""
 
 import os
 import pwd
@@ -24,7 +24,7 @@ HIDDEN_GPUS = (
 
 
 def socket_variables(environment: Mapping[str, str], process: Process, on_gpu: bool) -> dict[str, str]:
-    """The user's choice stands, since a site may keep a faster network for tensors. Otherwise both take the run's."""
+    """Set both libraries to the run's interface, unless the user chose one, as for a site's faster network."""
     interface = process.network.interface
     variables = {GLOO: interface, NCCL: f"={interface}"}  # Without the "=", NCCL takes the name for a prefix.
     if on_gpu and not environment.get(NCCL) and not is_loopback(process.network.address):
@@ -50,7 +50,7 @@ def socket_variables(environment: Mapping[str, str], process: Process, on_gpu: b
 def peer_variables(
     environment: Mapping[str, str], views: Sequence[tuple[str, int]], note: Callable[[str], None]
 ) -> dict[str, str]:
-    """For replicas with a GPU each. `views` has the host of each, and the number of GPUs that it sees.
+    """NCCL's settings where Slurm hides GPUs. `views` has each replica's host, and the number of GPUs that it sees.
 
     Slurm hides a task's other GPUs from the driver too, unlike CUDA_VISIBLE_DEVICES. NCCL tries to reach them anyway,
     and fails with "invalid device ordinal".
@@ -64,7 +64,7 @@ def peer_variables(
 
 
 def _from_nccl_conf(environment: Mapping[str, str]) -> str:
-    """NCCL takes the first value in these files, but only if the variable is unset, and we would set it."""
+    """The interface named in NCCL's config files. NCCL would ignore them once we set the variable."""
     home = ""
     with suppress(KeyError):  # A container's user may have no entry. NCCL does not read HOME.
         home = pwd.getpwuid(os.getuid()).pw_dir
@@ -80,7 +80,7 @@ def _gloo_accepts(chosen: str, usable: Sequence[str]) -> bool:
 
 
 def _nccl_accepts(chosen: str, usable: Sequence[str]) -> bool:
-    """NCCL takes any interface that matches a list of prefixes. "=" asks for whole names, and "^" for the others."""
+    """Whether NCCL's list of prefixes matches a usable interface. "=" asks for whole names, and "^" negates."""
     names = [name.partition(":")[0] for name in chosen.lstrip("^=").split(",") if name]
     is_exact = chosen.removeprefix("^").startswith("=")
     matches = (one in names if is_exact else one.startswith(tuple(names)) for one in usable)

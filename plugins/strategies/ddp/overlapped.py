@@ -46,7 +46,7 @@ class _Caller(nn.Module):
 
 
 class OverlappedExecutor(Executor):
-    """`used` names the gradients that its slices gave, and `summed` holds all replicas' values."""
+    """Runs slices under DDP. `used` names the gradients that they produced, and `summed` gives all replicas' sum."""
 
     communicates = True
 
@@ -100,7 +100,7 @@ class OverlappedExecutor(Executor):
         return collective(self.group.process, SUMMING, self._slice_runner.precision.device)
 
     def _wrap(self) -> None:
-        """DDP fixes its set of parameters, and a callback may freeze or thaw some."""
+        """Wrap the model in DDP, again whenever a callback has frozen or unfrozen parameters."""
         trained = {
             name: parameter for name, parameter in self._slice_runner.parameters.items() if parameter.requires_grad
         }
@@ -138,6 +138,6 @@ def _sum_bucket(mesh: Mesh, bucket: GradBucket) -> Future[Tensor]:
 
 
 def _make_dense(parameter: Tensor) -> None:
-    """Runs before DDP's own hook, whose buckets take no sparse gradient."""
+    """Make a sparse gradient dense before DDP's own hook, whose buckets cannot hold it."""
     if parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()

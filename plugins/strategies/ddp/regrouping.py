@@ -1,4 +1,4 @@
-"""A group that outlives its members. It follows the supervisor's membership, and talks over the mesh alone.
+"""A group that survives the loss of members. It follows the supervisor's membership, and uses only the mesh.
 
 Unlike Gloo's, the mesh's sockets can be shut while a collective waits on a frozen peer.
 """
@@ -37,13 +37,13 @@ class Links:
         process.emit("listening", address=address)
 
     def wait(self, phase: str, condition: Callable[[], Any]) -> Message:
-        """Returns the membership at that moment."""
+        """Wait until `condition` holds, and return the membership at that moment."""
         with self._process.waiting(phase), self._change:
             self._change.wait_for(condition)
             return self.membership
 
     def connect(self, membership: Message) -> dict[int, Channel]:
-        """By rank. Raises an OSError if a newer membership comes first."""
+        """Connect to the members, and return the links by rank. Raises an OSError if a newer membership arrives first."""
         number, members = membership["number"], [Member(*member) for member in membership["members"]]
         with self._change:
             for older in [one for one in self._made if one < number]:
@@ -111,10 +111,10 @@ class RegroupingGroup(Group):
         return self._links.membership
 
     def atomically(self, part: Callable[[], T]) -> T:
-        """Call `part` on all replicas, anew after each loss, until it has returned on all. It must bear repeating.
+        """Call `part` on all replicas, and again after each loss, until it returns on all. It must be repeatable.
 
-        A barrier follows it. Whoever has passed that knows that all have their result, so a survivor which a loss has
-        caught in the barrier keeps its own if any other has passed.
+        A barrier follows it. Passing that proves that all have their result, so a survivor that a loss has caught in
+        the barrier keeps its own result if any other replica has passed.
         """
         if self._is_inside:
             return part()
@@ -143,7 +143,7 @@ class RegroupingGroup(Group):
         return result
 
     def admit_candidates(self) -> None:
-        """For the leader, while all replicas are in one part. That part is then repeated with the newcomers in it."""
+        """Admit waiting replicas. The leader calls this inside `atomically`, whose part is then repeated with them."""
         if self.membership["is_short"]:
             self.process.emit("paused")
         membership = self._links.wait(
@@ -175,11 +175,11 @@ class RegroupingGroup(Group):
         return bool(self.membership["number"] > self._number)
 
     def _report(self, error: OSError) -> None:
-        """Usually a peer has died, which the supervisor is about to learn for itself."""
+        """Report a failed link. Usually a peer has died, which the supervisor is about to learn for itself."""
         self.process.emit("link_failed", number=self._number, text=str(error))
 
     def _regroup(self, phase: str) -> int:
-        """Link up under the next membership that holds. Returns the most parts that any replica has completed."""
+        """Connect under the next stable membership. Returns the most parts that any replica has completed."""
         while True:
             self.process.lost_peer = False
             membership = self._links.wait(phase, self._is_outdated)

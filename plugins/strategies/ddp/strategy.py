@@ -132,7 +132,7 @@ class ReplicaStrategy(GroupStrategy):
         return early
 
     def _sum_gradients(self, parts: Sequence[Contribution], spans: Spans) -> tuple[Tensors, list[str]]:
-        """Takes the gradients out of `parts`. Returns all replicas' sum, and the parameters that we did not use."""
+        """Sum the gradients of `parts`, consuming them. Also returns the parameters that this replica did not use."""
         trained = self._trained()
         if self._overlapped:
             used, gradients = self._overlapped.used, self._overlapped.summed()

@@ -12,7 +12,7 @@ SUMMING = "summing with the other replicas"
 
 @contextmanager
 def collective(process: Process, phase: str, device: torch.device) -> Iterator[None]:
-    """A wait for the other replicas. NCCL's calls return at once, and the wait would be blamed on what comes next."""
+    """Mark a wait for the other replicas. The GPU is synchronised, since NCCL's calls return at once."""
     _finish_queued_work(device)
     with process.waiting(phase):
         yield

@@ -38,7 +38,7 @@ class Unit:
         return found
 
     def widths(self, used: Sequence[int]) -> list[int]:
-        """A buffer of gradients has a row for each replica. These are the values of each parameter in such a row."""
+        """The length of each used parameter's gradient within one replica's row of the reduce-scatter buffer."""
         return [self._shards.padded_rows(self.shapes[place]) * self.shapes[place][1:].numel() for place in used]
 
     def columns(self, rows: Tensor, used: Sequence[int]) -> Iterator[tuple[str, torch.Size, Tensor]]:
@@ -46,7 +46,7 @@ class Unit:
             yield self.names[place], self.shapes[place], columns
 
     def _around_reduction(self, reduce: Callable[[], None], *_: Any) -> None:
-        """FSDP would add the result to the parameters' gradients, which get theirs only once the step has its sum."""
+        """Wrap FSDP's reduction, so that `grad` is set only once the step has its complete sum."""
         if self.is_held:
             return
         self.used = [place for place, one in enumerate(self.group.gathered) if one is not None and one.grad is not None]
@@ -65,7 +65,7 @@ class Unit:
 
 
 class Collective:
-    """What FSDP expects of a custom one."""
+    """The interface that FSDP expects of a custom collective."""
 
     def __init__(self, call: Callable[[Tensor, Tensor], None]) -> None:
         self._call = call
@@ -132,7 +132,7 @@ class Collectives:
             wanted.copy_(everyone)
 
     def _serve_reduce(self, subject: Any, slices: Mapping[int, int]) -> None:
-        """`slices` has the slice of each replica that sends. The tree needs their terms apart."""
+        """Reduce one unit's gradients. `slices` maps each sending replica to its slice; the tree needs each term apart."""
         group, unit, used = self._group, self.units[subject[0]], subject[1]
         width, sends, is_ordered = sum(unit.widths(used)), group.rank in slices, isinstance(self.sums, TreeSums)
         terms = torch.empty(

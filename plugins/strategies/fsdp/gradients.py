@@ -19,19 +19,19 @@ class ShardedGradients(Gradients):
         self._shards, self._scheduler = shards, scheduler
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
-        """For a sharded parameter, the tensor holds this replica's rows."""
+        """Set each parameter's `grad`. For a sharded parameter, the tensor holds this replica's rows."""
         shapes = {name: weight.shape for name, weight in self.parameters.items() if is_sharded(weight)}
         super().assign(
             {name: self._shards.join(one, shapes[name]) if name in shapes else one for name, one in tensors.items()}
         )
 
     def add(self, earlier: Mapping[str, Tensor]) -> None:
-        """Those from a checkpoint are whole."""
+        """Add earlier gradients. Those from a checkpoint are whole, and are sharded first."""
         to_cut = {name for name, one in earlier.items() if is_sharded(self.parameters[name]) and not is_sharded(one)}
         super().add({name: self._shards.cut(one) if name in to_cut else one for name, one in earlier.items()})
 
     def norms(self) -> dict[str, float]:
-        """A norm's bits follow the order of its sum, so each tensor is gathered, by one replica and for that long."""
+        """Each tensor's norm. One replica briefly gathers each, since a norm's bits depend on the order of its sum."""
         held = self._held()
         sharded = sorted((name for name in held if is_sharded(held[name])), key=lambda name: held[name].numel())
         found = norms({name: one for name, one in held.items() if not is_sharded(one)})

@@ -29,7 +29,7 @@ MAX_WATCHED_COPIES = 8
 
 
 class Operations:
-    """Building it changes DTensor, for the rest of the process."""
+    """Patches DTensor's operations, for the rest of the process."""
 
     def __init__(self, units: Units) -> None:
         self._units, self._shards, self._scheduler = units, units.collectives.shards, units.collectives.scheduler
@@ -73,7 +73,7 @@ class Operations:
         self._units.collectives.adopt_new_data()
 
     def _gathering(self, gather: Callable[[], Tensor]) -> Tensor:
-        """DTensor gathers for an operation such as taking a row, whose result is then a view of a mere copy."""
+        """Wrap DTensor's implicit gather, as for indexing a row, to detect writes to what is only a copy."""
         self._meet("read part of a sharded tensor")
         copy = gather()
         self._copies.append((copy, digest(copy)))
@@ -96,7 +96,7 @@ class Operations:
 
 @contextmanager
 def explaining_unsharded_operations() -> Iterator[None]:
-    """Around a run. torch has no sharded form of some operations, such as flattening rows that are unevenly shared."""
+    """Explain torch's errors for operations with no sharded form, such as flattening unevenly sharded rows."""
     try:
         yield
     except (RuntimeError, AssertionError) as error:

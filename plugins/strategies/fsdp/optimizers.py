@@ -19,7 +19,7 @@ TENSORS, STEPS, LEARNING_RATE = 12, 3, 0.1
 
 
 def why_inexact(optimizer: Optimizer, shards: Shards) -> str | None:
-    """By trying copies of it on small tensors. All replicas call this together."""
+    """Why the optimizer gives shards other bits, found by trying it on small tensors. All replicas must call this."""
     if inner := next((part for part in vars(optimizer).values() if isinstance(part, Optimizer)), None):
         return why_inexact(inner, shards)
     name = type(optimizer).__name__

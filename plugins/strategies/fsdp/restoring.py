@@ -28,7 +28,7 @@ class Restorer:
         return outline
 
     def with_the_rest(self, outline: dict[str, Any]) -> dict[str, Any]:
-        """With each tensor whole, except for the checkpoint's weights and its optimizers' state."""
+        """Fetch all tensors whole, except for the checkpoint's weights and its optimizers' state."""
 
         def fetch(key: str, tensor: Tensor) -> Tensor:
             is_due = tensor.is_meta and not key.startswith((WEIGHTS, OPTIMIZERS))
@@ -37,7 +37,7 @@ class Restorer:
         return shard_files.replace_tensors(outline, fetch)
 
     def weights(self, saved: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        """They arrive in the model's `own` tensors, so as to be there once. Load them before anything else does."""
+        """Fetch the weights into the model's `own` tensors, to avoid a second copy. Call this before they are loaded."""
 
         def fetch(name: str, tensor: Tensor) -> Tensor:
             if not tensor.is_meta:
@@ -50,7 +50,7 @@ class Restorer:
         return shard_files.replace_tensors(saved, fetch)
 
     def optimizer_state(self, number: int, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """With this replica's rows of whatever has the shape of its sharded parameter."""
+        """Fetch an optimizer's state. Tensors with the shape of a sharded parameter are sharded like it."""
         places = (place for group in saved.get("param_groups", ()) for place in group["params"])
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
         owners = dict(zip(map(str, places), weights, strict=False))

@@ -48,7 +48,7 @@ class Saver:
         self._saving: Future[None] | None = None
 
     def begin(self, checkpoint: Checkpoint, parent: Path, commit: Callable[[Checkpoint], None]) -> None:
-        """`parent` is the leader's folder of checkpoints. There `commit` gets the rest, once all shards are stored."""
+        """Start saving shards under the leader's `parent` folder. `commit` gets the rest once they are stored."""
         self.finish()
         outline, staged, keys = self._stage(checkpoint)
         folder = parent / f"{shard_files.PREFIX}{self._process.step:09d}-{secrets.token_hex(4)}"
@@ -74,7 +74,7 @@ class Saver:
         threading.Thread(target=save, daemon=True).start()
 
     def check(self) -> None:
-        """Raise what has gone wrong in the background, without waiting."""
+        """Raise any error from the background save, without waiting for it."""
         if self._saving and self._saving.done():
             self.finish()
 
@@ -85,7 +85,7 @@ class Saver:
             saving.result()  # The watchdog is the deadline.
 
     def _stage(self, checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Tensor], dict[str, str]]:
-        """A copy of all but the shards; the shards, on the host; and the key under which each of those is saved."""
+        """Copy the checkpoint to the host. Returns all but the shards, the shards, and the key of each shard."""
         staged: dict[str, Tensor] = {}
         keys: dict[str, str] = {}
         firsts: dict[Any, str] = {}
@@ -150,5 +150,5 @@ class Saver:
 
 
 def identity(tensor: Tensor) -> Any:
-    """Tied weights have the same one."""
+    """A key that is equal for tied weights."""
     return own_part(tensor).untyped_storage(), own_part(tensor).storage_offset(), tensor.shape

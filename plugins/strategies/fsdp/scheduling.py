@@ -1,7 +1,7 @@
-"""Letting each replica use the model when it likes, although that takes a collective of all replicas.
+"""Scheduling FSDP's collectives, so that each replica can use the model independently.
 
-FSDP needs every replica to enter every unit at the same time. Here they first say what they want, and all of them
-serve each request. So a replica may be idle, skip a unit, evaluate fewer slices or generate text on its own.
+FSDP needs every replica to enter every unit at the same time. Here replicas first exchange requests, and all of them
+serve each one. So a replica may be idle, skip a unit, evaluate fewer slices or generate text on its own.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +26,7 @@ class CollectiveScheduler:
         self.before_meeting: Callable[[str], None] = lambda purpose: None
 
     def ask(self, service: str, subject: Any, detail: Any = None) -> None:
-        """Replicas that ask one service for one `subject` in the same turn share a collective."""
+        """Request a collective. Replicas that ask the same service for the same `subject` in one round share it."""
         self._round([service, subject, detail])
 
     def meet(self, purpose: str) -> None:
@@ -42,7 +42,7 @@ class CollectiveScheduler:
             )
 
     def _round(self, ours: str | list[Any]) -> list[str] | None:
-        """Returns what the replicas wait for, if none had a request."""
+        """Exchange and serve one round of requests. If there were none, returns what each replica is waiting for."""
         said = self._group.exchange(ours, "turn")
         requests: dict[str, tuple[str, Any, dict[int, Any]]] = {}
         for rank, one in enumerate(said):
@@ -56,7 +56,7 @@ class CollectiveScheduler:
 
     @contextmanager
     def _in_order(self) -> Iterator[None]:
-        """FSDP asks from several CUDA streams, and a request may be served from any of them."""
+        """Run collectives on one CUDA stream, since FSDP makes its requests from several."""
         if self._stream is None:
             yield
             return

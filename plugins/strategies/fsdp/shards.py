@@ -1,4 +1,4 @@
-"""Tensors that are cut by rows, as FSDP cuts them, and moving them between that form and a whole one."""
+"""Tensors that are sharded by rows, as FSDP shards them, and converting them to and from whole tensors."""
 
 from collections.abc import Sequence
 
@@ -31,17 +31,17 @@ class Shards:
         return slice(min(shape[0], rank * each), min(shape[0], (rank + 1) * each))
 
     def join(self, ours: Tensor, shape: torch.Size) -> DTensor:
-        """`ours` holds this replica's rows of a tensor of `shape`, in any shape of that size."""
+        """A DTensor of `shape` from this replica's rows, `ours`, which may be flat."""
         rows, stride = self.rows(shape), torch.empty(shape, device="meta").stride()
         part = ours.to(self.device).view(rows.stop - rows.start, *shape[1:])
         return DTensor.from_local(part, self.mesh, BY_ROWS, run_check=False, shape=shape, stride=stride)
 
     def cut(self, whole: Tensor) -> DTensor:
-        """From a tensor that every replica has."""
+        """Shard a tensor that every replica has."""
         return self.join(whole.detach()[self.rows(whole.shape)].contiguous().clone(), whole.shape)
 
     def scatter(self, whole: Tensor) -> DTensor:
-        """From the leader's tensor. That of the others gives only its shape and type."""
+        """Shard the leader's tensor. On the other replicas, `whole` gives only the shape and dtype."""
         sizes, is_leader, nothing = self._sizes(whole), self.group.rank == 0, [0] * self.group.size
         outgoing = _bytes(whole) if is_leader else torch.empty(0, dtype=torch.uint8)
         ours = self._all_to_all(outgoing, [sizes[self.group.rank], *nothing[1:]], sizes if is_leader else nothing)
@@ -57,7 +57,7 @@ class Shards:
         return None if ours is None else found.view(ours.dtype).view(ours.shape).to(self.device)
 
     def whole(self, tensor: DTensor) -> Tensor:
-        """For every replica."""
+        """Gather the whole tensor on every replica."""
         if tensor.placements != BY_ROWS:
             return tensor.redistribute(placements=[Replicate()]).to_local()
         found = self.gather([tensor] * self.group.size)

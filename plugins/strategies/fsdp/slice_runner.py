@@ -30,9 +30,10 @@ from .units import USED_OUTSIDE_UNIT, Units
 
 
 class ShardedSliceRunner(SliceRunner):
-    """`differentiate` serves audits, which compute a slice on one replica and only compare its gradients.
+    """Runs slices on a sharded model.
 
-    No replica has room for those, so it gets a sketch of each: the sum of its shards, which every value reaches.
+    `differentiate` serves audits, which compute a slice on one replica and only compare its gradients. No replica has
+    room for those, so it gets a sketch of each: the sum of its shards, to which every value contributes.
     """
 
     def __init__(self, experiment: Experiment, units: Units) -> None:

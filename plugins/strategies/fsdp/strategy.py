@@ -113,7 +113,7 @@ class ShardedStrategy(GroupStrategy):
         return super().contribute(work)
 
     def combine(self, work: Work, ours: Mapping[tree.Span, Contribution]) -> tuple[Work, Contribution]:
-        """The sharded gradients were summed as they came. All else travels in one message."""
+        """Sum the step. Sharded gradients were summed as they arrived, and all else travels in one message."""
         self._saver.finish() if self._saver.saves_in_place else self._saver.check()
         count = len(work.slices)
         own = {"parts": [vars(part) for part in ours.values()], "flags": list(self.local_flags())}
@@ -145,7 +145,7 @@ class ShardedStrategy(GroupStrategy):
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def whole(self, content: Any) -> Any:
-        """The tensors are maps of a temporary file, so the leader's memory need not hold them."""
+        """Gather sharded tensors into a memory-mapped temporary file, so that they need not fit the leader's memory."""
         with tempfile.TemporaryFile(dir=self.recorder.save_dir if self.is_global_zero else None) as file:
 
             def mapped(tensor: Tensor) -> Tensor:
@@ -179,7 +179,7 @@ class ShardedStrategy(GroupStrategy):
         return content if self.is_global_zero else None
 
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: Any, storage_options: Any = None) -> None:
-        """That of a user's ModelCheckpoint, which `load_from_checkpoint` must be able to read."""
+        """Save a user's ModelCheckpoint with whole tensors, so that `load_from_checkpoint` can read it."""
         given = checkpoint.get("hyper_parameters", {})
         if modules := [name for name, value in given.items() if isinstance(value, nn.Module)]:
             self.process.note(

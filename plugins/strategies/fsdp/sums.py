@@ -12,7 +12,7 @@ Nodes = dict[tree.Span, Tensor | None]
 
 
 class TreeSums:
-    """A node is added to its sibling as soon as both are there, so few are kept at a time."""
+    """Sums along the tree, adding a node to its sibling as soon as both exist, so that few are kept at a time."""
 
     def __init__(self, count: int, on_disorder: Callable[[str], None]) -> None:
         self._count, self._on_disorder = count, on_disorder
@@ -26,7 +26,7 @@ class TreeSums:
                 inner += tree.children(node)
 
     def add(self, name: str, slices: Iterable[tuple[int, Tensor]]) -> None:
-        """The tensors may be views of a buffer. They are written to, and none is kept."""
+        """Add slices' gradients. They may be views of a buffer: they are overwritten, and none is kept."""
         if name not in self._nodes:
             self._nodes[name] = dict.fromkeys(tree.subtrees(range(self._closed), self._count))
         nodes = self._nodes[name]
@@ -49,7 +49,7 @@ class TreeSums:
         self._closed = stop
 
     def total(self) -> Tensors:
-        """Once all slices are closed."""
+        """The sums, once all slices are closed."""
         return {name: total for name, nodes in self._nodes.items() if (total := nodes[0, self._count]) is not None}
 
     def _insert(self, nodes: Nodes, span: tree.Span, value: Tensor | None) -> None:
@@ -60,7 +60,7 @@ class TreeSums:
 
 
 class RunningSums:
-    """parity=fast: in the order of arrival."""
+    """The sums under parity=fast, in the order of arrival."""
 
     def __init__(self) -> None:
         self._sums: Tensors = {}
@@ -70,7 +70,7 @@ class RunningSums:
             self._sums[name] = self._sums[name].add_(gradient) if name in self._sums else gradient
 
     def close(self, stop: int) -> None:
-        """Nothing waits for a slice."""
+        """Do nothing, since no sum waits for a slice."""
 
     def total(self) -> Tensors:
         return self._sums

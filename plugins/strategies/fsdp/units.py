@@ -28,7 +28,7 @@ USED_OUTSIDE_UNIT = (
 
 
 def blocks_of(module: nn.Module, classes: Sequence[str] | None) -> list[nn.Module]:
-    """The modules that become units, each before those inside it. One that shares a weight with others is none."""
+    """The modules that become FSDP units, outermost first. One that shares a weight with another module is left out."""
     blocks = repeated_blocks(module, classes, "strategy.units")
     holders = _holders(module)
     return [
@@ -46,13 +46,13 @@ def _holders(module: nn.Module) -> Counter[nn.Parameter]:
 
 
 class ForwardingParameter(nn.Parameter):
-    """Stands for the parameter that is in its place at the moment: sharded between steps, and gathered in them."""
+    """Forwards to whichever parameter now holds its place: the sharded one between steps, the gathered one in them."""
 
     current: Callable[[], nn.Parameter]
 
     @classmethod
     def make(cls, weight: Any, current: Callable[[], nn.Parameter]) -> None:
-        """Its successor takes over its attributes and gradient hooks."""
+        """Turn `weight` into a forwarder. Its successor takes over its attributes and gradient hooks."""
         vars(current()).update(vars(weight))
         fsdp.share_gradient_hooks(weight, current())
         weight.__class__, weight.current = cls, current
@@ -67,7 +67,7 @@ class ForwardingParameter(nn.Parameter):
 
 
 class Root(nn.Module):
-    """The unit of the weights that no block holds. Around a step, since that may use them outside any forward."""
+    """The unit for weights outside all blocks. It wraps the whole step, which may use them outside any forward."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class Root(nn.Module):
 
 
 class Units:
-    """`kept_whole` names parameters that every replica keeps, as it does those that FSDP cannot cut."""
+    """The model's FSDP units. `kept_whole` names parameters to replicate, besides those that FSDP cannot shard."""
 
     def __init__(
         self, module: nn.Module, classes: Sequence[str] | None, kept_whole: Sequence[str], collectives: Collectives
@@ -141,7 +141,7 @@ class Units:
         block.register_forward_hook(after, prepend=True)
 
     def _hook_callers(self, module: nn.Module, of_root: set[nn.Parameter]) -> None:
-        """A hook may call any part of the model, between steps."""
+        """Gather the root's weights around any call of a layer that uses them, as by a hook between steps."""
         for part in module.modules():
             if not isinstance(part, torch.jit.ScriptModule) and not of_root.isdisjoint(part.parameters()):
                 part.register_forward_pre_hook(lambda *_: self._enter(), prepend=True)
@@ -149,7 +149,7 @@ class Units:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Around code that computes with the model. The root's weights stay whole for that long."""
+        """Keep the root unit's weights gathered for the length of the block."""
         self._enter()
         try:
             check = self.watch(self._root_unit.copies() if self._root_unit else {})
@@ -180,7 +180,7 @@ class Units:
             fsdp.allow_plain_operands(True)
 
     def call(self, forward: Callable[[], T]) -> T:
-        """As one forward pass of the whole model, in which FSDP overlaps a unit's gathering with the one before."""
+        """Run `forward` as one pass of the whole model, in which FSDP prefetches each unit during the one before."""
         results: list[T] = []
 
         def run() -> None:
@@ -204,7 +204,7 @@ class Units:
             copy.grad = None
 
     def prepare_backward(self, loss: Tensor) -> None:
-        """FSDP gathers a block when its output gets a gradient. A loss may also reach into it by another way."""
+        """Gather each block in time for its backward pass, even if the loss bypasses the block's output."""
         nodes = fsdp.nodes_behind(loss)
         for block, made in self._calls:
             if first := next((nodes[number] for number in reversed(made) if number in nodes), None):

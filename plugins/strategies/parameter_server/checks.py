@@ -1,4 +1,4 @@
-"""The doctor's look at each link to a server."""
+"""The doctor's test of each link to a server."""
 
 import torch
 from torch import Tensor

@@ -35,7 +35,7 @@ class Server(SlicedStrategy):
         return map(self.experiment.batches.work, numbers)
 
     def contribute(self, work: Work) -> Mapping[tree.Span, Contribution]:
-        """A server computes no slice. It audits one at first, and whenever its own hooks could hide state."""
+        """Compute nothing, but audit one slice at the start, and whenever the server's hooks could hide state."""
         if not self.version or self.experiment.has_hooks:
             with self.slice_runner.auditing(work, range(0)):
                 pass
@@ -68,7 +68,7 @@ class Server(SlicedStrategy):
         return {span: Scores.from_plain(piece.content) for span, piece in pieces.items()}
 
     def check_graphs(self) -> None:
-        """All workers run the same code, so any one of them can stand for the rest."""
+        """Have one worker audit its CUDA graphs. All run the same code, so one is enough."""
         if self.pool.workers and self.experiment.slice_runner.executor.uses_graphs:
             self.snapshots.expire()
             collect(self.pool, "audit", 1, self.order_details(), other=self.queue_gradient)

@@ -23,7 +23,7 @@ UNKNOWN_SECONDS = 1.0
 
 @dataclass
 class Order:
-    """Consecutive slices of one batch or one split, given to one worker."""
+    """A work order: consecutive slices of one batch or one split, given to one worker."""
 
     id: int
     kind: str
@@ -79,14 +79,14 @@ class Pool:
         worker.outbox.put(packed(message))
 
     def cancel(self, unwanted: Callable[[Order], bool]) -> None:
-        """The worker gives up between two slices, and then is idle again."""
+        """Cancel orders. A worker stops between two slices, and is then idle."""
         for worker, order in self.busy:
             if unwanted(order):
                 order.cancelled = True
                 worker.outbox.put(packed({"op": "cancel"}))
 
     def pace(self, worker: WorkerHandle, kind: str) -> float:
-        """Seconds per slice. A worker that has not shown its own is taken to be like the others."""
+        """A worker's seconds per slice. One that has not been timed yet gets the median of the others."""
         if kind in worker.seconds_per_slice:
             return worker.seconds_per_slice[kind]
         known = [other.seconds_per_slice[kind] for other in self.workers if kind in other.seconds_per_slice]
@@ -96,7 +96,7 @@ class Pool:
         return order.issued + OVERDUE_FACTOR * len(order.held) * self.pace(worker, order.kind) + MARGIN_SECONDS
 
     def on_schedule(self) -> list[Order]:
-        """The orders that are best left to their workers."""
+        """The orders that are on time, and so need not be given to another worker."""
         now = self._checked_at = time.monotonic()
         return [
             order
@@ -105,7 +105,7 @@ class Pool:
         ]
 
     def _is_outpaced(self, worker: WorkerHandle, order: Order, now: float) -> bool:
-        """Whether an idle worker would finish well before it. A slow worker is given much when it alone is idle."""
+        """Whether an idle worker would finish the order much sooner, as when a slow worker was given a large one."""
         remaining = order.issued + len(order.held) * self.pace(worker, order.kind) - now
         return any(
             OVERDUE_FACTOR * len(order.held) * self.pace(other, order.kind) + MARGIN_SECONDS < remaining

@@ -16,7 +16,7 @@ RETRY_AFTER_SLICES = 20
 
 
 class Piece(NamedTuple):
-    """One node of the tree, as a worker answered it."""
+    """A worker's answer for one node of the reduction tree."""
 
     order: int
     content: Any

@@ -16,7 +16,7 @@ from ..link import listen, packed
 
 
 def cloned(state: Message) -> Message:
-    """One parameter's optimizer state, out of the memory of the message that brought it."""
+    """Copy one parameter's optimizer state out of the memory of the message that brought it."""
     return {key: value.clone() if torch.is_tensor(value) else value for key, value in state.items()}
 
 

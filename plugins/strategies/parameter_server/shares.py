@@ -1,4 +1,4 @@
-"""Who gets what: slices for workers, by their speeds, and whole tensors for servers, by their sizes."""
+"""Dividing slices among workers by their speeds, and whole tensors among servers by their sizes."""
 
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ def by_speed(count: int, seconds_per_slice: Sequence[float]) -> list[range]:
 
 
 def runs(numbers: Iterable[int]) -> list[range]:
-    """The stretches of consecutive numbers."""
+    """Group numbers into consecutive ranges."""
     groups = [list(group) for _, group in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
     return [range(group[0][1], group[-1][1] + 1) for group in groups]
 

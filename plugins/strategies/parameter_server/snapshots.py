@@ -13,7 +13,7 @@ from .pool import WorkerHandle
 
 
 class Snapshots:
-    """Packs the state once for all workers. What cannot have changed is sent only to a newcomer."""
+    """Serialises the state once for all workers. What cannot have changed is sent only to a new worker."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment

@@ -24,7 +24,7 @@ HARMLESS_CALLBACKS = (EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer
 
 
 class SpreadGradients(Gradients):
-    """What is done to our gradients is done on every server. Calls are batched until one needs an answer."""
+    """Applies each gradient operation on every server. Calls are batched until one needs an answer."""
 
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment.slice_runner.parameters)

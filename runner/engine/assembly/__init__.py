@@ -1,1 +1,1 @@
-"""From a resolved config to an Experiment."""
+"""Building an `Experiment` from a resolved config."""

@@ -156,7 +156,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
 def _evaluator(
     config: Config, process: Process, source: Any, data: Data, slice_runner: SliceRunner, precision: Precision
 ) -> tuple[Evaluator, list[str]]:
-    """With the splits that it is to score."""
+    """Build the evaluator, and list the splits that it will score."""
     learner, mode, plans = slice_runner.learner, process.assignment.mode, evaluation_plans(config, source, data)
     evaluator = Evaluator(learner, data, plans, precision, config["seed"], process, slice_runner.mutations)
     splits = [name for name in plans if name != "train" and plans[name].count and learner.can_score(name)]
@@ -230,7 +230,7 @@ def _facts(process: Process, source: Any, data: Data, plan: Plan, learner: Learn
 
 
 def _use_the_gpu(experiment: Experiment, recomputes: bool) -> None:
-    """Choose the executor, and what is kept on the device or fetched ahead."""
+    """Choose the GPU executor, and which data is kept on the device or prefetched."""
     process, slice_runner, device = experiment.process, experiment.slice_runner, experiment.device
     trainer, is_exact = experiment.config["trainer"], experiment.config["parity"] == "exact"
     wants_graphs = trainer["graphs"] and is_exact and not slice_runner.tracer

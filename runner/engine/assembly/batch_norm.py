@@ -22,7 +22,7 @@ FEW_ROWS = 8
 
 
 def slices_for_batch_norm(module: nn.Module, config: Config, unset: Collection[str], batches: Batches) -> int | None:
-    """What an unset batch.slices is for a model whose BatchNorm normalises within each slice."""
+    """The default of batch.slices for a model whose BatchNorm normalises within each slice, or else None."""
     is_unset = "slices" in unset and config["batch"]["slices"] and batches.plan.name != "file"
     if not is_unset or config["trainer"]["sync_batchnorm"] or not _normalises_per_slice(module):
         return None
@@ -67,7 +67,7 @@ def _normalises_per_slice(module: nn.Module) -> bool:
 
 
 def _normalises_one_row(slice_runner: SliceRunner, batches: Batches) -> bool:
-    """BatchNorm needs two values per channel, which one image has and one vector has not."""
+    """Whether the model accepts a single row. BatchNorm needs two values per channel, which an image has."""
     try:
         with dry_run(slice_runner), torch.no_grad(), slice_runner.precision.computing():
             slice_runner.learner.measure(slice_runner.precision.prepare(batches.split.fetch(np.array([0]), 0)), 0, 1)

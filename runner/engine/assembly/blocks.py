@@ -1,4 +1,4 @@
-"""Finding the blocks of a model: the parts that are sharded, or computed again, one at a time."""
+"""Finding a model's repeated blocks, which are the units of sharding and of activation checkpointing."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -37,14 +37,14 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _members(container: nn.ModuleList | nn.Sequential) -> Iterator[nn.Module]:
-    """A list within a list is never called, so its own members count in its place."""
+    """The container's modules, with nested ModuleLists flattened, since a list is never called itself."""
     for part in container:
         if part is not None:
             yield from _members(part) if isinstance(part, nn.ModuleList) else [part]
 
 
 def _is_holder(module: nn.Module) -> bool:
-    """Whether it has no forward pass of its own, as a ModuleDict has not."""
+    """Whether the module is a pure container with no forward pass, such as a ModuleDict."""
     return type(module).forward is nn.Module.forward
 
 

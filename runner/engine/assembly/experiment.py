@@ -94,12 +94,12 @@ class Experiment:
         draw_loader_seeds(self.source, [kind] * (kind in ("train", *self.scored_splits)), is_first)
 
     def saved_state(self) -> SavedState:
-        """With all that an evaluation may change."""
+        """Save the state that an evaluation may change: attributes, buffers and mutated parameters."""
         rewritten = [self.slice_runner.parameters[name] for name in self.slice_runner.mutations.names]
         return SavedState(self.module, self.state.snapshot(), [*self.module.buffers(), *rewritten])
 
     def compute_with(self, slice_runner: SliceRunner) -> None:
-        """For a strategy that has given the model new parameters, ahead of the first step."""
+        """Replace the slice runner before the first step, for a strategy that has replaced the model's parameters."""
         self.slice_runner, self.evaluator.mutations = slice_runner, slice_runner.mutations
         self.state.begin()
         self._attach_auditor()

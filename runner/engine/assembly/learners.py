@@ -1,4 +1,4 @@
-"""From a config to a model, and from a model to what the engine trains."""
+"""Building the model from a config, and wrapping it in the `Learner` that the engine trains."""
 
 from functools import cache, partial
 from typing import Any
@@ -41,7 +41,7 @@ def build_learner(
 
     @cache
     def task() -> Task:
-        """Built only where it is needed: a LightningModule needs no task, and its rows need be no pairs."""
+        """Build the task on first use. A LightningModule needs no task, and its rows need not be pairs."""
         if tasks := process.assignment.tasks:
             if isinstance(node := tasks[data.task], str):
                 raise InputError(f"The data's task is {data.task}, unless you set task. {node}")
@@ -91,7 +91,7 @@ def build_learner(
 
 
 def choose_optimizer(learner: Learner, config: Config, facts: Config) -> None:
-    """A LightningModule's own, or else the config's. The `facts` get what the module does for itself."""
+    """Use the LightningModule's optimizer if it has one, or else the config's. The choice is added to `facts`."""
     module, batching = learner.module, Batching.of(config)
     if isinstance(learner, LightningLearner) and hooks.overrides(module, "configure_optimizers"):
         own = adopt(learner, batching)

@@ -41,7 +41,7 @@ class Length(NamedTuple):
 
 
 def final_length(config: Config, source: Any, learner: Learner, batches: Batches, everyone: Sequence[Any]) -> Length:
-    """Once all callbacks are known, which may accumulate batches or add an epoch."""
+    """The run's length, given all callbacks, since one may accumulate gradients or add an epoch."""
     trainer, module = config["trainer"], learner.module
     accumulation = callbacks.accumulation(everyone, trainer["accumulate_grad_batches"])
     length = Length.of(trainer, batches.plan, accumulation, callbacks.adds_an_epoch(everyone, module))
@@ -94,7 +94,7 @@ def training_batches(config: Config, source: Any, data: Data) -> Batches:
 
 
 def evaluation_plans(config: Config, source: Any, data: Data) -> dict[str, EvaluationPlan]:
-    """A limit counts batches of the loader's size, as in Lightning, and without a loader those of batch.size."""
+    """Plan each split's evaluation. A limit counts the loader's batches, or without one those of batch.size."""
     plans: dict[str, EvaluationPlan] = {}
     eval_rows, most_slices = config["batch"]["eval_rows"], config["debug"]["eval_slices"]
     keeps_batches = eval_rows == "loader"

@@ -17,7 +17,7 @@ from runner.internals.lightning import batches_behind
 
 
 def deals_rows(read: set[str]) -> bool:
-    """Whether code that reads these names deals the rows to the ranks. It gives all of them to a world of one."""
+    """Whether code that reads these names shards the rows by rank. With a world size of one it yields all rows."""
     return "DistributedSampler" in read or ("world_size" in read and bool(read & {"global_rank", "local_rank"}))
 
 
@@ -41,19 +41,19 @@ class Live:
         }
 
     def attach(self, trainer: Any, learner: Any, logger: Any) -> None:
-        """The engine has made its Trainer. `logger` is the run's own."""
+        """Called once the engine has built its Trainer. `logger` is the run's own."""
 
     def end(self, checkpoint: Checkpoint | None, weights: Mapping[str, Any] | None, fingerprint: str | None) -> None:
-        """Training is complete. Only the leader is given these."""
+        """Called when training is complete. Only the leader gets the checkpoint, weights and fingerprint."""
 
     def monitor(self) -> Config | None:
-        """What the script itself picks its best weights by."""
+        """The metric that the script's ModelCheckpoint or EarlyStopping monitors, if any."""
         kinds = (ModelCheckpoint, EarlyStopping)
         watchers = [one for kind in kinds for one in self.callbacks if isinstance(one, kind) and one.monitor]
         return {"name": watchers[0].monitor, "higher_is_better": watchers[0].mode == "max"} if watchers else None
 
     def begin(self, origin: Origin, accumulation_schedule: AccumulationSchedule, max_steps: int | None) -> None:
-        """On the leader, where the run has no checkpoint of its own yet."""
+        """Start from the script's weights or `ckpt_path`. Called on the leader if the run has no checkpoint yet."""
         if self.read_checkpoint is None:
             origin.weights = origin.weights or self.module.state_dict()  # As Lightning's DDP, all take the leader's.
             return

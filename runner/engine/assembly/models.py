@@ -66,7 +66,7 @@ def materialize(learner: Learner, batch: Any, rows: int, precision: Precision) -
 
 
 def show_output_to_task(learner: Any, data: Data, config: Config, precision: Precision) -> None:
-    """From a trial on a few rows, a task that has `adapt` learns what the user's model returns."""
+    """Run the model on a few rows, so that a task with `adapt` can learn the form of its output."""
     if not hasattr(learner.task, "adapt"):
         return
     with own_randomness():
@@ -85,12 +85,12 @@ def show_output_to_task(learner: Any, data: Data, config: Config, precision: Pre
 
 
 def described_base(model: Any) -> Config | None:
-    """A model that starts from a pretrained one may give that one's name, revision and hash."""
+    """The name, revision and hash of the pretrained base model, if the model reports them."""
     return model.describe_base() if hasattr(model, "describe_base") else None
 
 
 def convert(model: nn.Module, precision: Precision, channels_last: bool) -> None:
-    """To the run's dtype and device."""
+    """Move the model to the run's dtype and device."""
     if precision.dtype != torch.float32:
         model.double() if precision.dtype == torch.float64 else model.bfloat16()
     model.to(precision.device)
@@ -107,7 +107,7 @@ def _channels_last(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def max_norm_weights(module: nn.Module) -> list[str]:
-    """An embedding writes to these in evaluation too, which may come before any step has shown it."""
+    """The weights of embeddings with `max_norm`. Evaluation mutates them too, perhaps before any training step."""
     embeddings = (nn.Embedding, nn.EmbeddingBag)
     limited = {
         id(part.weight) for part in module.modules() if isinstance(part, embeddings) and part.max_norm is not None
@@ -116,7 +116,7 @@ def max_norm_weights(module: nn.Module) -> list[str]:
 
 
 def compile_model(learner: Learner, data: Data, device: torch.device) -> list[str]:
-    """Compile in place, which keeps the tensors' names. Returns the reasons why bits may then follow the layout."""
+    """Compile in place, which keeps the tensors' names. Returns any reasons why bits may depend on the layout."""
     is_deterministic = configure_compiler(MAX_SHAPES)
     # A LightningModule's steps call its layers, rather than its forward.
     parts: list[nn.Module] = [learner.model]

@@ -17,14 +17,14 @@ from runner.text import first_few
 
 
 def with_horizon(node: Config, total_steps: int) -> Config:
-    """Fix the schedule's length in the config, so that a longer run later keeps the rates of this one."""
+    """Fix the schedule's length in the config, so that extending the run later keeps its learning rates."""
     if "total_steps" in parameters(locate("scheduler", node)) and node.get("total_steps") is None:
         return {**node, "total_steps": total_steps}
     return node
 
 
 def choose_sparsity(module: nn.Module, optimizers: Sequence[Any]) -> None:
-    """Gradients are summed as dense tensors. Only SparseAdam must know which rows of an embedding were used."""
+    """Make embeddings' gradients dense, as they are summed, unless SparseAdam needs to know the rows that were used."""
     if not any(isinstance(kind, type) and issubclass(kind, SparseAdam) for kind in optimizers):
         for part in module.modules():
             if isinstance(part, nn.Embedding | nn.EmbeddingBag):

@@ -35,7 +35,7 @@ def checkpoint_blocks(
     rewritten: Callable[[], Collection[str]],
     on_inexact: Callable[[str], None],
 ) -> list[str]:
-    """Returns the names of the blocks. `rewritten` gives those of the parameters that a step writes to."""
+    """Checkpoint the model's blocks, and return their names. `rewritten` names the parameters that a step mutates."""
     blocks = repeated_blocks(module, None if setting is True else setting, KEY)
     names = {part: name for name, part in (*module.named_modules(), *module.named_parameters())}
     inner = {part for block in blocks for part in block.modules() if part is not block}
@@ -50,7 +50,7 @@ def checkpoint_blocks(
 
 
 class Checkpointed:
-    """A block's `forward`. A copy or a pickle of the block has the plain one again."""
+    """Replaces a block's `forward` with a checkpointed one. A copy or pickle of the block gets the original."""
 
     def __init__(
         self, block: nn.Module, name: str, is_rewritten: Callable[[], bool], on_inexact: Callable[[str], None]

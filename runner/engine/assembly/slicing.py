@@ -51,7 +51,7 @@ def choose(
     callbacks: Sequence[Any],
     refuses: bool,
 ) -> Choice:
-    """It depends on the experiment alone. With `refuses`, a strategy that cannot serve it is an error."""
+    """Resolve batch.slicing, whatever the layout. With `refuses`, a strategy that cannot run the choice is an error."""
     learner: Any = slice_runner.learner
     requirement, setting = requires_whole_step(learner.module, config, callbacks), config["batch"]["slicing"]
     choice = Choice(setting, requirement, False, False)
@@ -66,7 +66,7 @@ def choose(
 
 
 def choose_collation(config: Config, batches: Batches, source: Any, state: TrackedState) -> list[str]:
-    """Settles batch.collate, which matters only to the user's own collate function under `step`. Returns warnings."""
+    """Resolve batch.collate, which matters only for a custom collate function under `step`. Returns warnings."""
     batch, warnings = config["batch"], []
     if batch["collate"] != "slices" and batch["slicing"] == "step" and _has_own_collate(batches.split.dataset, source):
         before = state.snapshot()
@@ -84,7 +84,7 @@ def choose_collation(config: Config, batches: Batches, source: Any, state: Track
 
 
 def requires_whole_step(module: Any, config: Config, callbacks: Sequence[Any]) -> str | None:
-    """Why no slice could run the step by itself."""
+    """The reason why the step must run on the whole batch, or None if it could run on each slice."""
     if not module.automatic_optimization:
         return "the step uses manual optimization"
     synced = BatchNorm if config["trainer"]["sync_batchnorm"] else nn.SyncBatchNorm
@@ -128,12 +128,15 @@ def _why_not_a_row_sum(slice_runner: SliceRunner, batches: Batches, source: Any,
 
 
 def has_own_model(learner: Learner) -> bool:
-    """Whether it is a user's plain nn.Module."""
+    """Whether the model is a plain nn.Module written by the user."""
     return learner.model is not learner.module and not comes_from(type(learner.model), "runner")
 
 
 def later_obstacle(slice_runner: SliceRunner, batches: Batches, work: Work) -> str | None:
-    """For a run that `auto` has put on `step`. Neither a callback's hooks nor divergence shows that rows are mixed."""
+    """Check again during training whether the model mixes rows, after `auto` chose `step`. Returns the reason.
+
+    Hooks that a callback has added, and outputs that are not finite, are no evidence of mixing.
+    """
     with own_randomness(), slice_runner.precision.computing():
         batch = replace_tensors(batches.whole(work), lambda one: one[:PROBED_ROWS] if one.ndim else one)
         obstacle = model_obstacle(slice_runner.learner.model, slice_runner.precision.prepare(batch))

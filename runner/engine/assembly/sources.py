@@ -99,7 +99,7 @@ def loader_batch(config: Config, task_is_chosen: bool) -> Config:
 
 
 def draw_loader_seeds(source: Any, kinds: Sequence[str], is_first: bool = True) -> None:
-    """Each pass over a DataLoader draws a seed. So do we, so that a whole step draws what it does in Lightning."""
+    """Draw a seed from the global generator as each DataLoader pass does, so that later draws match Lightning's."""
     for kind in kinds:
         for loader in flattened(source.given.get(kind), kind) if isinstance(source, Loaded) else [None]:
             keeps_workers = getattr(loader, "persistent_workers", False) and not is_first  # And so their seed.
@@ -145,7 +145,7 @@ def _is_the_model(config: Config) -> bool:
 
 
 def _stream(config: Config, split: str, dataset: Any, collate: Callable[[Any], Any], size: int | None) -> Stream:
-    """`size` is the loader's batch size: None if each row is a batch, and 0 if there is no loader."""
+    """Wrap an IterableDataset. `size` is its loader's batch size: None if each row is a batch, 0 with no loader."""
     trainer: Mapping[str, Any] = config["trainer"]
     ours = 1 if size is None else Batching.of(config).recipe.size
     limit = trainer.get(f"limit_{kind_of(str(split))}_batches")

@@ -29,7 +29,7 @@ def has_custom_layers(module: nn.Module) -> bool:
 
 
 def _is_custom(layer: nn.Module) -> bool:
-    """Our own layers and torch's write to no parameter unannounced, so a model made of these alone needs no guard."""
+    """Whether the layer runs user code. Only such layers can mutate parameters unexpectedly, and need a guard."""
     return not comes_from(type(layer), "runner", "torch.nn", "torchmetrics") or has_own_code(layer)
 
 
@@ -64,7 +64,7 @@ class Auditor:
 
     @contextmanager
     def around_step(self, work: Work, held: range) -> Iterator[None]:
-        """Around the slices `held`, which may be none."""
+        """Wrap this process's slices of a step, `held`, which may be empty, and audit them if an audit is due."""
         self._steps += 1
         with self.around_slices(runs_model=not self.is_whole):
             has_changed = self._note_changes(work) or self._has_new_state
@@ -80,7 +80,7 @@ class Auditor:
 
     @contextmanager
     def around_slices(self, runs_model: bool = True) -> Iterator[None]:
-        """With hooks, each change is put down to them or to the slices. Without, it can wait for the next audit."""
+        """Attribute state changes to hooks or to the slices. Without hooks, that can wait until the next audit."""
         if self.hooks_read is not None:
             self.state.note_hooks()
         slice_runner, device = self.slice_runner, self.slice_runner.precision.device
@@ -127,7 +127,7 @@ class Auditor:
                 self._fail(fault)
 
     def _look_ahead(self, work: Work, index: int) -> None:
-        """Find the parameters that the step writes to, and whether its slices add up to the whole batch."""
+        """Dry-run the step to find the parameters that it mutates, and whether its slices add up to the whole batch."""
         slice_runner, before = self.slice_runner, self.state.snapshot()
         findings: list[str] = []
         try:

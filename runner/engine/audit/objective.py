@@ -122,7 +122,7 @@ class Objective:
 
 
 def _distance(ours: Tensors, theirs: Tensors) -> float:
-    """The norm of their difference, as a share of the first's norm."""
+    """The norm of the difference between two sets of tensors, relative to the norm of `ours`."""
     zero = torch.zeros(())
     gaps = [float((ours.get(name, zero) - theirs.get(name, zero)).norm()) for name in {**ours, **theirs}]
     return math.hypot(*gaps) / (math.hypot(*(float(value.norm()) for value in ours.values())) or 1)

@@ -144,12 +144,12 @@ def _changed_by_steps(paths: Sequence[str], in_rows: bool = False) -> str:
 
 
 def _is_lost(snapshot: Snapshot, path: str) -> bool:
-    """Too large to be put back, so that no replay can tell whether it matters."""
+    """Whether the value is too large to restore, so that no replay can tell whether it affects the result."""
     return path in snapshot.entries and not can_be_put_back(snapshot.entries[path].value)
 
 
 def _replay_slice(slice_runner: SliceRunner, work: Work, index: int) -> Replay:
-    """Fetch included. It leaves the weights, the buffers and the gradients as they were."""
+    """Fetch and compute a slice again, leaving the weights, buffers and gradients unchanged."""
 
     def compute() -> Replay:
         batch, rows = slice_runner.precision.prepare(work.fetch(index)), len(work.slices[index])
@@ -188,7 +188,7 @@ def _layer_outputs(model: nn.Module) -> Iterator[list[tuple[str, str]]]:
 
 
 class WasRead(BaseException):
-    """Not an Exception, so that the user's own handlers let it pass."""
+    """Raised when a step reads watched state. Not an Exception, so that the user's handlers do not catch it."""
 
 
 class Unread:

@@ -11,7 +11,7 @@ Checkpoint = dict[str, Any]
 
 
 class Damaged(Exception):
-    """The file's own bytes are wrong."""
+    """The checkpoint file is corrupt."""
 
 
 def check_archive(file: BinaryIO) -> None:

@@ -21,11 +21,11 @@ NOT_SAVED = "it is not a file that torch.save wrote"
 
 
 class Unloadable(RunError):
-    """For a reason that says nothing against the file, such as a lack of memory."""
+    """A checkpoint could not be loaded for a reason other than corruption, such as a lack of memory."""
 
 
 def save(content: Any, path: Path) -> None:
-    """`path` is `ours`, or one that the user's own code has named."""
+    """Write a checkpoint atomically. `path` is marked by `ours`, or was named by the user's code."""
     if relay.is_needed(path):
         return relay.save(content, path)
     try:
@@ -40,7 +40,7 @@ def save(content: Any, path: Path) -> None:
 
 
 def load(path: Path, mapped: bool = False, checked: bool = True) -> Any:
-    """Tensors and plain data. `mapped` tensors take no memory until they are read, and sharded ones are `Stored`.
+    """Load tensors and plain data. `mapped` tensors take no memory until read, and sharded ones are `Stored`.
 
     torch.load alone would accept flipped bits, so the archive's sums are checked first. Without `checked`, a file may
     also have torch's older format, which has no sums.
@@ -77,7 +77,7 @@ def _refuse_newer(path: Path, version: int) -> None:
 
 
 class _Reader(io.BufferedReader):
-    """Remembers a read that failed."""
+    """Records a failed read, which zipfile and torch would report as a corrupt archive."""
 
     failure: OSError | None = None
 
@@ -126,5 +126,5 @@ def _load(file: _Reader, path: Path, mapped: bool, checked: bool) -> Any:
 
 
 def _lacks_memory(error: Exception) -> bool:
-    """torch's allocator on the CPU has no exception of its own."""
+    """Whether the error means out of memory. torch's CPU allocator has no exception class of its own."""
     return isinstance(error, MemoryError) or bool(re.search("allocate memory|allocation failed|bad_alloc", str(error)))

@@ -25,7 +25,7 @@ FOR_RESUMING = (OURS, "optimizer_states", "lr_schedulers", "callbacks", "loops")
 
 
 def as_stored(checkpoint: Checkpoint) -> Checkpoint:
-    """With plain numbers, and plain configs that still have their keys as attributes after `load_from_checkpoint`."""
+    """Convert NumPy scalars and configs to plain data. Configs keep attribute access after `load_from_checkpoint`."""
     states = {key: checkpoint[key] for key in ("callbacks", "lr_schedulers") if key in checkpoint}
     changed: Checkpoint = apply_to_collection(states, np.generic, lambda number: number.item())
     for owner in OWNERS:
@@ -40,9 +40,9 @@ def as_stored(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def split_objects(checkpoint: Checkpoint) -> tuple[Checkpoint, Checkpoint | None]:
-    """The checkpoint without objects and, if rebuilding the module needs any, what does that.
+    """Return the checkpoint without Python objects, and a copy with them if rebuilding the module needs any.
 
-    Those among the hyperparameters are left out, since a resume builds them anew. Any others are `packed`.
+    Objects among the hyperparameters are left out, since a resume builds them again. Any others are `packed`.
     """
     whole = as_stored(checkpoint)
     keys = whole.keys() & {f"{owner}hyper_parameters" for owner in OWNERS}
@@ -54,7 +54,7 @@ def split_objects(checkpoint: Checkpoint) -> tuple[Checkpoint, Checkpoint | None
 
 
 def save_beside(with_objects: Checkpoint, checkpoint: Path) -> None:
-    """A resume does not need this file, so a failure to pickle it does not end the run."""
+    """Save the copy that holds Python objects. A resume does not need it, so a pickling error is only a warning."""
     path = checkpoint.parent / WITH_OBJECTS / (BEST if checkpoint.name == BEST else "last.ckpt")
     try:
         save(with_objects, ours(path))

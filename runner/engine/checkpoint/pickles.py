@@ -18,7 +18,7 @@ PLAIN = (type(None), bool, int, float, str, bytes)
 
 
 def packed(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The checkpoint with `{PICKLED: bytes}` for each object, and those of its keys that had any."""
+    """Replace each Python object with `{PICKLED: bytes}`. Also returns the top-level keys that held any."""
     keys = []
 
     def pack(key: str, value: Any) -> Any:
@@ -42,7 +42,7 @@ def packed(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def unpacked(content: Any, load: Callable[[bytes], Any] | None = None) -> Any:
-    """With each object, or with what `load` makes of its pickle."""
+    """Undo `packed`. If `load` is given, it replaces the usual unpickling."""
 
     def unpack(_: str, value: Any) -> Any:
         if not (isinstance(value, dict) and PICKLED in value):

@@ -1,4 +1,4 @@
-"""The run folder for a leader on another host, which has taken over from a lost one. The supervisor writes for it."""
+"""Run folder access for a leader that has taken over on another host. The supervisor writes on its behalf."""
 
 import base64
 import io
@@ -34,7 +34,7 @@ def remove(path: Path) -> None:
 
 
 def sync() -> None:
-    """Wait until the supervisor has taken all that this process has sent, and has put the history on its disk."""
+    """Wait until the supervisor has received everything from this process, and flushed the history to disk."""
     _ask("sync")
 
 

@@ -42,7 +42,7 @@ class Origin:
 
 
 def find(process: Process, init_from: str | None, model: nn.Module, mapped: bool = False) -> Origin:
-    """A `mapped` checkpoint is read later, a tensor at a time."""
+    """Find what the run starts from. A `mapped` checkpoint is read later, one tensor at a time."""
     origin = Origin()
     if process.assignment.folder is None:
         return origin
@@ -63,7 +63,7 @@ def find(process: Process, init_from: str | None, model: nn.Module, mapped: bool
 
 
 def step_of(checkpoint: Checkpoint) -> int:
-    """Under manual optimization, Lightning's global_step counts each optimizer's steps, and ours the batches."""
+    """The checkpoint's step. Under manual optimization it counts batches, while global_step counts optimizer steps."""
     return int(checkpoint[OURS].get("step", checkpoint["global_step"]))
 
 
@@ -89,7 +89,7 @@ def _read_checkpoint(path: Path, mapped: bool = False) -> Checkpoint:
 
 
 def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]:
-    """With a `run_id`, a checkpoint that names another run is refused."""
+    """Read the weights that `init_from` names. With a `run_id`, a checkpoint of another run is refused."""
     path = fetched_weights(init_from, "init_from", WEIGHTS)
     if path.is_dir():
         if not (path / WEIGHTS).exists():

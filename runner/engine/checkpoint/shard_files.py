@@ -56,7 +56,7 @@ class Stored:
                 raise Damaged(f"in {self.folder.name}/{place[0]}, {error}") from error
 
     def _shard(self, name: str, offset: int, length: int) -> io.BytesIO:
-        """A checkpoint is written after its shards, so no crash leaves them short. A copy that is under way does."""
+        """Read one shard. A crash cannot truncate it, as the checkpoint is written last, but an unfinished copy can."""
         path = self.folder / Path(name).name
         if not path.exists() or path.stat().st_size < offset + length:
             raise InputError(
@@ -88,7 +88,7 @@ def with_index(outline: Checkpoint, folder: Path, index: Index) -> Checkpoint:
 
 
 def with_stored(outline: Checkpoint, path: Path) -> Checkpoint:
-    """The checkpoint from `path`, with a `Stored` for each sharded tensor. Their sums are checked."""
+    """The checkpoint from `path`, with a `Stored` for each sharded tensor. The shards' checksums are verified."""
     if not (shards := outline[OURS].pop(SHARDS, None)):
         return outline
     folder, index = path.resolve().parent / Path(shards["folder"]).name, shards["index"]
@@ -107,7 +107,7 @@ def read_all(content: Any) -> Any:
 
 
 def deferred(content: Any) -> tuple[Any, dict[str, Callable[[], Tensor]]]:
-    """`content` with no values in its stored and its large tensors, and by key what reads each of them."""
+    """Replace sharded and large tensors with meta tensors. Also returns, by key, a function that reads each."""
     readers: dict[str, Callable[[], Tensor]] = {}
 
     def defer(key: str, tensor: Tensor | Stored) -> Tensor:
@@ -123,7 +123,7 @@ def deferred(content: Any) -> tuple[Any, dict[str, Callable[[], Tensor]]]:
 
 
 def _copy_of_mapped(tensor: Tensor) -> Tensor:
-    """The pages of a mapped file would count as this process's memory until all of it was read."""
+    """Copy a memory-mapped tensor and release its pages, which would otherwise count as this process's memory."""
     # On the heap, the short-lived copies would leave holes between the shards that are cut from them.
     copied = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE), dtype=tensor.dtype).view(tensor.shape)
     copied.copy_(tensor.detach())
@@ -133,7 +133,7 @@ def _copy_of_mapped(tensor: Tensor) -> Tensor:
 
 
 def remove_unused(checkpoints: Path) -> None:
-    """The folders of shards that no file in the folder `checkpoints` names. The best and a step's may share one."""
+    """Delete the shard folders that no checkpoint refers to. The best checkpoint and a step's may share one."""
     unused = {folder.name for folder in checkpoints.glob(SHARD_FOLDERS)}
     for path in (*checkpoints.glob("*.ckpt"), *checkpoints.glob("*.damaged")) if unused else ():
         try:

@@ -15,7 +15,7 @@ LARGE_BYTES = 2**16
 
 
 def share(content: dict[str, Any], broadcast: Callable[[Any], Any], is_source: bool) -> dict[str, Any]:
-    """The source's `content`. Its outline travels first, and then each large tensor in pieces."""
+    """Broadcast the source's `content`: first its structure, and then each large tensor in pieces."""
     outline = broadcast(_outline(content) if is_source else None)
     if not is_source:
         content = torch.load(io.BytesIO(outline.numpy()), map_location="cpu", weights_only=True)
@@ -43,7 +43,7 @@ def _outline(content: dict[str, Any]) -> Tensor:
 
 
 def _large_tensors(holder: Any) -> Iterator[tuple[Any, Any]]:
-    """Their places in nested dicts and lists. Only those that are one plain block of memory count."""
+    """The container and key of each large contiguous tensor in nested dicts and lists."""
     for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if isinstance(item, dict | list):
             yield from _large_tensors(item)

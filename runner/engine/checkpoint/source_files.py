@@ -16,7 +16,7 @@ from runner.runtime.process import Process
 
 
 class SourceFiles:
-    """Sees every import from its construction on, also in the loader workers that the process forks."""
+    """Records the user's files as they are imported, also in the loader workers that this process forks."""
 
     def __init__(self, process: Process) -> None:
         self._process, self._folder = process, Path.cwd()
@@ -25,7 +25,7 @@ class SourceFiles:
         watch_sources(self._is_users, self._record)
 
     def so_far(self) -> Config:
-        """With the files that the run had imported before, as they are now. Each later import is sent by itself."""
+        """The hashes of the files imported so far, by this or an earlier attempt. Later imports are sent singly."""
         self._is_loading = False
         return found_again(self._process.assignment.sources, self._folder) | self._imported
 
@@ -47,7 +47,7 @@ class SourceFiles:
 
 
 def found_again(recorded: Config, folder: Path) -> Config:
-    """The recorded files as they are now, without importing any. One that is gone from `folder` has no hash."""
+    """Hash the recorded files again, without importing them. A file that is gone from `folder` has no hash."""
     found = {}
     for module, one in recorded.items():
         is_inside = not Path(one["file"]).is_absolute()
@@ -65,7 +65,7 @@ def _file_of(module: str) -> Path | None:
 
 
 def _looked_up(module: str) -> Iterator[Path]:
-    """`find_spec` alone would import the packages above the module."""
+    """Find a module's file without importing its parent packages, as `find_spec` would."""
     top, *parts = module.split(".")
     with suppress(ImportError, ValueError):
         spec = find_spec(top) if top.isidentifier() else None
@@ -76,5 +76,5 @@ def _looked_up(module: str) -> Iterator[Path]:
 
 
 def _hash(source: bytes) -> str:
-    """Python reads both kinds of line break alike, and git may check out either."""
+    """Hash source code with normalised line endings, since git may check out either kind."""
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:DIGITS]

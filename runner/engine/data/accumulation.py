@@ -21,7 +21,10 @@ class StepPosition(NamedTuple):
 
 
 class AccumulationSchedule:
-    """`accumulation` gives the batches of a step, from each of its epochs on. No step crosses an epoch's end."""
+    """Maps batches to steps. `accumulation` maps an epoch to the batches per step from then on.
+
+    No step crosses the end of an epoch.
+    """
 
     def __init__(self, batches_per_epoch: int, accumulation: Mapping[int, int]) -> None:
         self.batches_per_epoch, self.accumulation = batches_per_epoch, {0: 1, **accumulation}
@@ -31,11 +34,11 @@ class AccumulationSchedule:
         return max(self.accumulation.values()) > 1
 
     def steps_in(self, epochs: int) -> int:
-        """In the first `epochs`."""
+        """The number of steps in the first `epochs` epochs."""
         return sum((min(stop, epochs) - start) * steps for start, stop, _, steps in self._stretches() if start < epochs)
 
     def batches_in(self, steps: int) -> int:
-        """In the first `steps`."""
+        """The number of batches in the first `steps` steps."""
         for start, stop, size, each in self._stretches():
             if steps < (stop - start) * each:
                 return (start + steps // each) * self.batches_per_epoch + steps % each * size
@@ -54,6 +57,6 @@ class AccumulationSchedule:
         return StepPosition(self.steps_in(epoch) + index // size + 1, epoch, index, size, index % size == 0, ends)
 
     def _stretches(self) -> Iterator[tuple[int, int, int, int]]:
-        """Epochs from and to, the batches of a step there, and the steps of an epoch."""
+        """For each range of epochs: its start, its stop, the batches per step and the steps per epoch."""
         for start, stop in pairwise([*sorted(self.accumulation), UNENDING]):
             yield start, stop, self.accumulation[start], -(-self.batches_per_epoch // self.accumulation[start])

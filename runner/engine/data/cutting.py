@@ -20,7 +20,7 @@ Cut = Callable[[Any, range, int], Any]
 
 
 class NotRows(Exception):
-    """A part of the batch grows with its rows and has no entry for each, such as a graph's joined nodes."""
+    """The batch cannot be cut into rows, because a part has no entry per row, such as a graph's joined nodes."""
 
 
 def find_cut(split: Split) -> Cut:

@@ -51,11 +51,11 @@ class Work:
         return self.fetched.pop(index) if index in self.fetched else self.fetch(index)
 
     def fetch(self, index: int) -> Any:
-        """As `batch`, but read anew."""
+        """Like `batch`, but ignores anything prefetched."""
         return self._fetch(self.slices[index], self.number, index)
 
     def replace(self, batches: Mapping[int, Any]) -> None:
-        """With each slice's part of a batch that a hook has changed."""
+        """Use these per-slice batches from now on, after a hook has changed the batch."""
         self.fetched, self._fetch = {}, lambda rows, number, index: deepcopy(batches[index])
         self._fetch_resident = lambda slices: None
 
@@ -95,7 +95,7 @@ class Batches(Dataset[dict[int, Any]]):
         return Work(number, index, slices, self._fetch, {}, ends_epoch, _fetch_resident=self.split.fetch_resident)
 
     def stream(self, numbers: Sequence[int], held: Callable[[int], range], workers: int) -> Iterator[Work]:
-        """The work of each batch in `numbers`. `held` gives the slices that we compute, from their count."""
+        """Yield the work of each batch in `numbers`. `held` maps a number of slices to this process's share."""
         if self.is_sequential:
             return map(self.work, numbers)
         works = self._from_workers(numbers, held, workers) if workers else map(self.work, numbers)
@@ -144,12 +144,12 @@ class Batches(Dataset[dict[int, Any]]):
         )
 
     def forget_fetched(self, work: Work) -> None:
-        """A hook has changed the data since these rows, and any after them, were fetched ahead."""
+        """Discard prefetched rows, because a hook has changed the data since they were read."""
         work.fetched = {}
         self.data_changes += 1
 
     def whole(self, work: Work, parts: Sequence[Any] | None = None) -> Any:
-        """All slices' rows, each as its slice reads it, collated as one batch. `parts` has any that were fetched."""
+        """Collate all slices' rows as one batch, each read with its slice's seed. `parts` has any already fetched."""
         seed = partial(derive, self.seed, Purpose.FETCH, work.number)
         with self.reading(work.number):
             if parts is None and not self.split.is_read_in_bulk:

@@ -29,7 +29,7 @@ class FirstBatches:
 
 
 class Sampled:
-    """Each process draws every epoch's batches in turn, under the plan's seed.
+    """A plan that follows the user's sampler. Each process draws every epoch in turn, under the plan's seed.
 
     So a sampler that keeps a generator or a counter of its own gives one order on any layout, and after a resume.
     `draw` takes the epoch, and whether to ask the user's own samplers rather than copies that no hook can reach.
@@ -59,7 +59,7 @@ class Sampled:
         return self._cut(batches[index % len(batches)])
 
     def begin_epoch(self, epoch: int) -> None:
-        """Draw from the samplers as the hooks have left them. Rows that were read ahead may be the wrong ones."""
+        """Draw an epoch from the samplers as hooks have left them. Rows that were prefetched may then be wrong."""
         for due in range(self.present.epoch + 1, epoch + 1):
             self._check_count(batches := self._drawn(due, True), due)
             vars(self.present).update(
@@ -98,7 +98,7 @@ class UnevenEvaluation(EvaluationPlan):
 
 
 class Streamed:
-    """A stream's rows are numbered through all epochs, since each epoch reads it anew."""
+    """A plan for a stream. Rows are numbered across epochs, since each epoch reads the stream again."""
 
     def __init__(self, in_order: Plan) -> None:
         self._plan, self.name = in_order, "stream"

@@ -14,7 +14,7 @@ TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 def is_pair(batch: Any) -> bool:
-    """A list of strings is a batch of rows that are strings."""
+    """Whether the batch is (input, target). A list of two strings is instead two rows of text."""
     return isinstance(batch, list | tuple) and len(batch) == 2 and not isinstance(batch[0], str)
 
 
@@ -23,7 +23,7 @@ def has_target(batch: Any) -> bool:
 
 
 def input_and_target(batch: Any) -> tuple[Any, Any]:
-    """A row without a target is its own, as for an autoencoder."""
+    """Split a batch into input and target. Without a target the input is used, as for an autoencoder."""
     if is_pair(batch):
         return batch[0], batch[1]
     if isinstance(batch, Mapping):
@@ -42,7 +42,7 @@ def input_and_target(batch: Any) -> tuple[Any, Any]:
 
 
 def arguments_for(model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """A mapping becomes keyword arguments. Its target is among them only if `forward` takes it."""
+    """The model's arguments. A mapping becomes keywords, with its target only if `forward` accepts it."""
     if type(batch) is list and len(batch) == 2 and type(batch[0]) is Tensor:
         return batch[:1], {}
     inputs, (names, takes_any) = input_and_target(batch)[0], _keywords(type(model).forward)

@@ -117,7 +117,7 @@ class Split:
         return self._fetch_rows is not None
 
     def keep_on(self, device: torch.device, most_bytes: int) -> None:
-        """Hold the rows on the device, if they fit and are plain tensors that no other row or call can change."""
+        """Cache the rows on the device, if they fit and are plain tensors that do not depend on other rows or calls."""
         if self._fetch_rows is None or not _is_tensors(self.dataset):
             return
         first = self._fetch_rows(np.array([0]))
@@ -139,7 +139,7 @@ class Split:
         return self._resident.fetch(slices) if self._resident and slices else None
 
     def reader(self, rows: Rows, seed: int) -> Callable[[range], Any]:
-        """Reads the rows once, and returns a function that makes a batch of any stretch of them."""
+        """Read the rows once, and return a function that collates any range of them."""
         if self._fetch_rows is not None:
             return lambda part: self.fetch(rows[part.start : part.stop], seed)
         items = self.items(rows, seed)
@@ -168,9 +168,9 @@ class Split:
         return digest([self.rows, *self._sample[0]])
 
     def further_hashes(self, stored: Collection[str]) -> dict[str, str]:
-        """Of what `hash` leaves out: the content of objects, and the rows beyond its sample.
+        """Hashes of what `hash` leaves out: the content of objects, and the rows beyond its sample.
 
-        Those are all read if that is quick, or if the `stored` hashes have them. The columns in memory always count.
+        All rows are read if that is quick, or if the `stored` hashes cover them. Columns in memory always count.
         """
         if hasattr(self.dataset, "content_hash") or self._fetch_rows is not None:
             return {}
@@ -184,7 +184,7 @@ class Split:
 
     @cached_property
     def _sample(self) -> tuple[list[str], list[str], float]:
-        """Rows may be slow to read, so a large set is sampled. Each row's hash, that of its content, and the time."""
+        """Read a sample, as rows may be slow. Returns the rows' hashes, their contents' hashes and the time taken."""
         numbers = np.linspace(0, self.rows - 1, min(self.rows, MAX_HASHED_ROWS)).round().astype(int)
         began = time.monotonic()
         hashes = [(digest(row), _content(row)) for row in map(self.row, numbers)]
@@ -204,7 +204,7 @@ def _content(row: Any) -> str:
 
 
 def _narrow_columns(dataset: Any) -> Iterator[Any]:
-    """Such as labels: the long arrays, tables and lists of numbers that a data set holds."""
+    """The long numeric arrays, tables and lists that a data set holds in memory, such as its labels."""
     for value in (entry.value for entry in Snapshot({"data": dataset}, lambda _: None, lambda _: ()).entries.values()):
         if hasattr(value, "select_dtypes") and not isinstance(value, type):
             yield value.select_dtypes("number").to_numpy()
@@ -286,7 +286,7 @@ class Data:
         return "language_model" if self._has_tokens() else "classification"
 
     def _has_tokens(self) -> bool:
-        """Whether each target is the next input, or one of more classes than tagging a sequence would have."""
+        """Whether the data is for language modelling: targets are the next inputs, or have too many classes for tags."""
         is_numbers = all(isinstance(part, Tensor) and not part.is_floating_point() for part in self.example)
         if not is_numbers or len(shape := self.target_shape or ()) != 1 or shape != _row_shape(self.example[0]):
             return False

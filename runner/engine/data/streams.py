@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
 
 class Stream:
-    """`undoing` gives a function that puts the source's state back as it is at that moment."""
+    """An IterableDataset with numbered rows. `undoing` returns a function that restores its current state."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Stream:
             self._undo()
 
     def read_ahead(self, row: int) -> None:
-        """As far as `row`. One that has been passed and dropped is reached from the epoch's start."""
+        """Read the stream up to `row`. A row that was already dropped is reached by restarting the epoch."""
         size, (epoch, place) = self._reading.block_rows, divmod(int(row), self._rows)
         if (epoch, wanted := place // size) in self._blocks:
             return
@@ -88,7 +88,7 @@ class Stream:
             still_working()
 
     def _pass(self, epoch: int) -> Iterator[list[Any]]:
-        """Blocks, and after the source's end empty ones."""
+        """Yield an epoch's rows in blocks, and empty blocks after the source ends."""
         with self._seeded(epoch):
             rows = iter(self.source)
         for block in count():

@@ -1,4 +1,4 @@
-"""What code inside a slice can tell the CUDA graph that is recording it. A graph replays kernels, and no Python."""
+"""How code inside a slice talks to the CUDA graph capture. A graph replays kernels, but no Python code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ class Uncapturable(Exception):
 
 
 class Guard(NamedTuple):
-    """A graph serves only those batches for which `question` has this answer about the tensor at `position`."""
+    """A graph is valid only for batches where `question` gives `answer` for the tensor at `position`."""
 
     position: int
     question: Callable[[Any], Any]

@@ -24,9 +24,9 @@ _is_our_call = False
 
 
 def prefer_deterministic_kernels() -> None:
-    """For the whole process, whatever the user's code asks of torch later.
+    """Turn on deterministic kernels for the whole process, whatever the user's code asks of torch later.
 
-    Outside `strictly`, a kernel with no deterministic form is known by its warning.
+    Outside `strictly`, a kernel with no deterministic form is detected by its warning.
     """
     _switch(True, warn_only=True)
     guard_determinism(_may_switch)
@@ -37,9 +37,9 @@ def prefer_deterministic_kernels() -> None:
 
 
 def strictly(compute: Callable[[], T], can_repeat: bool = True) -> T:
-    """Flash attention is deterministic only while torch is told to raise for a kernel that is not.
+    """Call `compute` with nondeterministic kernels forbidden, which flash attention needs to be deterministic.
 
-    If one does raise, it is named, and `compute` is called again with such kernels allowed from then on.
+    If a kernel raises, it is reported, and `compute` is called again with such kernels allowed from then on.
     """
     if torch.are_deterministic_algorithms_enabled() and not _kernels_found:
         try:
@@ -63,7 +63,7 @@ def is_repeatable(device: torch.device) -> bool:
 
 
 def keep_attention_strict() -> None:
-    """For steps that `strictly` could not repeat. Only attention then runs as it does there, in both passes."""
+    """Keep attention deterministic, forward and backward, in steps that `strictly` could not repeat."""
     attention = F.scaled_dot_product_attention
 
     @wraps(attention)
@@ -106,7 +106,7 @@ def _switch(deterministic: bool, warn_only: bool) -> None:
 
 
 def _may_switch(deterministic: bool) -> bool:
-    """Nor may others switch it on: code that does so after a kernel that it has excused would fail at the next."""
+    """Allow only our own calls to set determinism. Code that turns it back on would fail at the next excused kernel."""
     if not (_is_our_call or deterministic) and torch.are_deterministic_algorithms_enabled():
         _warn_of("torch.use_deterministic_algorithms(False)")
     return _is_our_call

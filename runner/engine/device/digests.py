@@ -20,7 +20,7 @@ CHECKSUM_ROW_WORDS = 512
 
 @dataclass
 class Pieces:
-    """A tensor that is too large to hold, as its rows in consecutive parts. It has the hash of the whole."""
+    """A tensor that is too large to hold, given as consecutive blocks of rows. It hashes like the whole tensor."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -54,7 +54,7 @@ def digest(value: Any) -> str:
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """One integer that follows every byte and its place. It is computed where the tensor is, alike on any device."""
+    """One integer that depends on every byte and its position. It is the same on any device, with no copy."""
     data = raw_bytes(tensor)
     data = data.clone() if data.storage_offset() % 8 else data
     end = len(data) - len(data) % (8 * CHECKSUM_ROW_WORDS)
@@ -76,7 +76,7 @@ def fingerprint(state: Mapping[str, Any]) -> str:
 
 
 def first_difference(ours: Any, theirs: Any, path: str = "") -> str | None:
-    """Where two nests of tensors and plain data first differ in a bit, as a dotted path."""
+    """The dotted path at which two nested values first differ in any bit, or None."""
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         same_kind = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         return None if same_kind and torch.equal(raw_bytes(ours), raw_bytes(theirs)) else path

@@ -16,7 +16,7 @@ _excused = 0
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: of this process's tensors on a GPU, or else of all that it has had resident."""
+    """Peak memory in bytes: that of this process's tensors on a GPU, or else its resident set size."""
     if device.type == "cuda":  # max_memory_allocated would first flatten and sort all of the statistics.
         return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -27,19 +27,19 @@ def ran_out_of_memory(device: torch.device) -> bool:
 
 
 def excuse_failed_allocation() -> None:
-    """For one whose exception has reached us, so that nothing went on in another way."""
+    """Discount one failed GPU allocation, whose exception reached us, so no library fell back to other kernels."""
     global _excused
     _excused += 1
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed blocks that lie between live ones, and they count towards the process's peak."""
+    """Return freed heap blocks to the system. glibc would keep them, and they would count towards the peak."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_freed_memory() -> None:
-    """Each slice allocates a whole gradient. glibc would give that back each time, and then fault it in again."""
+    """Stop glibc from returning freed memory. Each slice allocates a whole gradient, and would fault it in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**28)

@@ -66,7 +66,7 @@ def set_host_state(state: tuple[Any, ...]) -> None:
 
 
 def generator_states() -> tuple[Any, ...]:
-    """Those of the host, and of this process's GPU if it uses one."""
+    """The states of the host's generators, and of this process's GPU if it uses one."""
     return *host_state(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None, [*_entropy]
 
 
@@ -79,7 +79,7 @@ def set_generator_states(states: tuple[Any, ...]) -> None:
 
 @contextmanager
 def own_randomness() -> Iterator[None]:
-    """Leave the global generators as they were."""
+    """Restore the global generators after the block."""
     states = generator_states()
     try:
         yield

@@ -45,7 +45,7 @@ def remember_original(tensor: Tensor, values: Callable[[], Tensor]) -> None:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """The values on the CPU, to be read only. For an unchanged tensor of a slice's batch, no GPU is waited for.
+    """A read-only CPU copy of the tensor. For an unchanged tensor of a slice's batch, the GPU is not waited for.
 
     A step that calls this cannot be captured in a CUDA graph. One that calls `ask_host` can.
     """
@@ -54,7 +54,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def ask_host(tensor: Tensor, question: Callable[[NDArray[Any]], T]) -> T:
-    """`question` of the values of one of the batch's tensors. A CUDA graph is replayed only for the same answer."""
+    """Apply `question` to a batch tensor's values on the host. A CUDA graph is replayed only for the same answer."""
     answer = question(host_values(tensor).numpy(force=True))
     if capture := Capture.current:
         if id(tensor) not in capture.positions:
@@ -71,7 +71,7 @@ def host_values(tensor: Tensor) -> Tensor:
 
 
 class ResidentRows:
-    """A data set's columns on a device. One that the host asks about is copied back once."""
+    """A data set's columns, cached on a device. A column that the host asks about is copied back once."""
 
     def __init__(self, columns: Sequence[Tensor]) -> None:
         self._columns = columns
@@ -111,7 +111,7 @@ def move_all(value: T, device: torch.device) -> T:
 
 
 class Readback(Generic[T]):
-    """A value whose tensors are on their way to the host. One wait serves all readbacks that were begun before it."""
+    """An asynchronous copy of a value's tensors to the host. One wait completes all readbacks begun before it."""
 
     _streams: ClassVar[set[torch.cuda.Stream]] = set()
     """Those with copies that have not been waited for."""
@@ -146,7 +146,7 @@ def to_host(value: T) -> T:
 
 
 def _joinable(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """The groups that can each cross as one flat tensor."""
+    """Group the tensors that can be transferred together as one flat tensor."""
     groups: dict[Any, dict[int, Tensor]] = defaultdict(dict)
     for tensor in tensors:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
@@ -166,7 +166,7 @@ def _split(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 @torch.no_grad()
 def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With one kernel for all of a type."""
+    """Clone the tensors, with one kernel launch per dtype."""
     copies = [torch.empty_like(tensor) for tensor in tensors]
     copy_all(copies, tensors)
     return copies
@@ -184,7 +184,7 @@ def for_each_dtype(operation: Callable[..., Any], targets: Sequence[Tensor], sou
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """A GPU kernel may sum in another order where a tensor starts in the middle of a vector, as a view can."""
+    """Copy a misaligned GPU tensor, such as a view, since a kernel may sum its values in a different order."""
     return tensor.clone() if tensor.is_cuda and tensor.data_ptr() % ALIGNMENT_BYTES else tensor
 
 

@@ -64,7 +64,7 @@ class Watch:
 
 
 def same(left: Tensor | None, right: Tensor | None) -> bool:
-    """A NaN equals itself."""
+    """Whether two tensors are equal, counting NaN as equal to NaN."""
     if left is right or left is None or right is None:
         return left is right
     return torch.equal(left, right) or bool(((left == right) | (left.isnan() & right.isnan())).all())
@@ -77,7 +77,7 @@ def _sampled(tensor: Tensor) -> Tensor:
 
 
 def _summary(buffer: Tensor) -> list[Tensor]:
-    """The sum of the words in its memory, which any new value changes, and a few of them, which a rotation does."""
+    """A checksum of the buffer's memory, and a few samples to catch a rotation, which keeps the checksum."""
     storage = buffer.untyped_storage()
     words = torch.empty(0, dtype=torch.int64, device=buffer.device).set_(storage, 0, (storage.nbytes() // 8,), (1,))
     spread = words.as_strided((SAMPLED_VALUES,), (len(words) // SAMPLED_VALUES,)) if len(words) else None

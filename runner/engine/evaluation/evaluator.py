@@ -33,7 +33,7 @@ PHASES = {"train": "evaluating the training rows", "val": "validating", "test": 
 
 @dataclass
 class Scores:
-    """The merged results of the slices under one node of the tree."""
+    """The merged evaluation results of the slices under one node of the reduction tree."""
 
     reports: list[Report] = field(default_factory=list)
     predictions: dict[str, list[Any]] = field(default_factory=dict)
@@ -70,10 +70,10 @@ class Evaluator:
 
     @torch.no_grad()
     def score(self, split: str, held: range, count: int | None = None, batch: Any = None) -> dict[tree.Span, Scores]:
-        """The scores of the whole subtrees among the slices `held`. The model is already in evaluation mode.
+        """Evaluate the slices `held`, and merge them by complete subtree. The model is already in evaluation mode.
 
-        With a `count`, every Trainer's process scores that many slices itself, as it runs every hook. `batch` is then
-        the one slice's, if a hook has seen it.
+        With a `count`, every process that runs a Trainer evaluates that many slices itself, because it runs every hook.
+        `batch` is then the single slice's batch, if a hook has seen it.
         """
         spans = tree.subtrees(held, count or self.plans[split].count)
         measures: list[tuple[int, int, Measure]] = []
@@ -113,7 +113,7 @@ class Evaluator:
         return results
 
     def fetch(self, split: str, index: int) -> Any:
-        """A slice's batch, which leaves the generators seeded for its step."""
+        """Fetch a slice's batch, and seed the generators for its evaluation step."""
         place = SPLITS.index(kind_of(split)) + len(SPLITS) * number_of(split), index
         with own_randomness() if self.draws_on else nullcontext():
             batch = self.data.splits[split].fetch(

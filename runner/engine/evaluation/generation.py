@@ -34,20 +34,20 @@ class Prompt(NamedTuple):
 
 
 class Generator:
-    """It calls the whole model, as a slice does, since a strategy may hold a layer's weights only during that call."""
+    """Generates text by calling the whole model, since a strategy may gather weights only during that call."""
 
     def __init__(self, settings: Config, evaluator: Evaluator) -> None:
         self._settings, self._evaluator = settings, evaluator
         self._has_failed = False
 
     def serves(self, split: str) -> bool:
-        """The same in every process. What a LightningModule's forward takes is unknown."""
+        """Whether to generate samples for this split. Never for a LightningModule, whose inputs are unknown."""
         learner, dataset = self._evaluator.learner, self._evaluator.data.splits[split].dataset
         is_wanted = split == "val" and self._settings["samples"] > 0
         return is_wanted and learner.model is not learner.module and hasattr(dataset, "generation_prompts")
 
     def log(self, split: str, slice_runner: SliceRunner, state: Snapshot) -> None:
-        """One process does this alone, so it must leave no trace. Nor is a sample worth a run, if the model fails."""
+        """Generate and log samples. Only one process does, so no state may change. A failure does not end the run."""
         if self._has_failed:
             return
         process = self._evaluator.process
@@ -83,7 +83,7 @@ class Generator:
         return samples
 
     def _continue(self, prompts: Sequence[Prompt], choose: Callable[[Tensor], Tensor], width: int) -> list[list[int]]:
-        """The prompts have one length. A model may have more outputs than the `width` of the vocabulary."""
+        """Extend prompts of equal length. Outputs beyond `width`, the vocabulary's size, are ignored."""
         evaluator, model = self._evaluator, self._evaluator.learner.model
         (context,), tokens = evaluator.data.input_shape or (), torch.tensor([prompt.tokens for prompt in prompts])
         # An object, since a strategy may hand the model a copy of a dict.
@@ -102,7 +102,7 @@ class Generator:
 
 
 def _choose(draws: torch.Generator, temperature: float, logits: Tensor) -> Tensor:
-    """With Gumbel noise added, the largest logit is a draw from their softmax."""
+    """Sample the next token by the Gumbel-max trick, or greedily at temperature 0."""
     if temperature:
         logits = logits - temperature * torch.empty_like(logits).exponential_(generator=draws).log()
     return logits.argmax(dim=1, keepdim=True)

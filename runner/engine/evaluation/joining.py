@@ -1,4 +1,4 @@
-"""The calls of metrics that a training step's slices have made, as those of one step on the whole batch."""
+"""Merging the metric calls of a step's slices into the calls that one step on the whole batch would make."""
 
 import math
 from collections import Counter
@@ -35,7 +35,7 @@ def in_order(reports: Sequence[Report]) -> list[Piece]:
 
 
 def matched(reports: Sequence[Report]) -> list[list[Piece]]:
-    """Each slice's first call of a metric's method belongs to the others' first, and so on."""
+    """Group the slices' calls: the nth call of a metric's method in each slice belongs to the same group."""
     groups: dict[tuple[Any, ...], list[Piece]] = {}
     # A slice may skip a call, so the order is that of the one with the most.
     for report in sorted(reports, key=lambda one: -len(one.extra.get("calls", ()))):
@@ -47,7 +47,7 @@ def matched(reports: Sequence[Report]) -> list[list[Piece]]:
 
 
 def replay_whole(metric: Metric, pieces: Sequence[Piece]) -> Any:
-    """One call on the slices' joined arguments, or else each slice's own. Returns the value on the whole batch."""
+    """Update the metric with the joined arguments, or else slice by slice. Returns the value on the whole batch."""
     first = pieces[0].call
     if first.arguments and (len(pieces) == 1 or first.method in ("compute", "reset")):
         return replay(metric, first)
@@ -84,7 +84,7 @@ def _whole_arguments(metric: Metric, pieces: Sequence[Piece]) -> Any:
 
 
 def _is_one_of_a_loop(piece: Piece) -> bool:
-    """Whether the step seems to call the metric once for each row, and not on the rows."""
+    """Whether the step seems to call the metric in a loop over rows, rather than once on the batch."""
     report = piece.report
     same = sum(tuple(call[:2]) == piece.call[:2] for call in report.extra["calls"])
     shapes = [tensor.shape[:1] for tensor in tensors_in(piece.call.arguments)]
@@ -96,7 +96,7 @@ def _value_and_weight(value: Any, weight: Any = None) -> tuple[Any, Any]:
 
 
 def _aggregated(metric: Metric, numbers: Sequence[tuple[Any, Any]], reports: Sequence[Report]) -> tuple[Any, ...]:
-    """A number from each slice is reduced as `self.log` would, in the metric's own way. The loss is always a mean."""
+    """Reduce the slices' numbers for an aggregation metric, as `self.log` would. The loss is always averaged."""
     values = [float(value) for value, _ in numbers]
     weights = [report.rows for report in reports]
     if isinstance(metric, MeanMetric) and all(weight is not None for _, weight in numbers):

@@ -21,7 +21,7 @@ class MetricMemory:
         self._told: set[str] = set()
 
     def foresee(self, task: Any, data: Data, splits: list[str]) -> list[str]:
-        """Warnings for the start of a run. The model is not run for them, since that could change what it learns."""
+        """Warnings for the start of a run. They are made without running the model, which could change its state."""
         if not splits or not hasattr(task, "listing_metrics"):
             return []
         split = max(splits, key=lambda name: self._plans[name].total)
@@ -32,7 +32,7 @@ class MetricMemory:
         return [text for text in texts if text]
 
     def observe(self, calls: Sequence[Call], split: str, rows: int) -> None:
-        """From a split's first slice, for the metrics that could not be foreseen."""
+        """Warn from a split's first slice about the metrics whose size could not be predicted."""
         for path in dict.fromkeys(call.path for call in calls):
             size = size_of([call for call in calls if call.path == path])
             if text := self._cost(f"self{path}" if path.startswith(".") else path, split, size / rows):

@@ -33,7 +33,7 @@ BY_ROW = tuple(f"torchmetrics.{name}." for name in ("classification", "regressio
 
 
 class Call(NamedTuple):
-    """It crosses between processes as a list, so its values are frozen."""
+    """One recorded call of a metric. It is sent between processes as a list, so its values are `freeze`d."""
 
     path: str
     method: str
@@ -47,7 +47,7 @@ class Call(NamedTuple):
 
 
 class Journal:
-    """One slice's calls. Each runs on an empty metric, whose value it returns, and leaves no trace in the real one."""
+    """Records one slice's metric calls. Each runs on an empty copy of the state, so the real metric is unchanged."""
 
     def __init__(self, metrics: Mapping[str, Metric], training: bool) -> None:
         self._metrics, self._training = metrics, training
@@ -67,7 +67,7 @@ class Journal:
             yield
 
     def origin(self, logged: Any) -> list[Any] | None:
-        """The place of the call that returned this very value, and the value's name. A Metric has its last call's."""
+        """Which recorded call returned the logged value, and under what name. For a Metric, it is its last call."""
         if isinstance(logged, str):
             places = [place for place, call in enumerate(self.calls) if call[:2] == (logged, "forward")]
             return [places[-1], None] if places else None
@@ -120,7 +120,7 @@ class Journal:
             return torch.tensor(torch.nan)  # Such as R² of one row. The replay raises if the whole batch has no value.
 
     def _with_content(self, call: Call, given: Any, run: Any, before: States, is_known: bool) -> Call:
-        """Called while the metric holds what the call has left."""
+        """Fill in the call's arguments or its resulting states. The metric must still hold those states."""
         metric, size = self._metrics[call.path], size_of(given)
         runs_a_network = internals.has_network(metric)  # Which no replica should run on all rows.
         if self._training:
@@ -142,7 +142,7 @@ class Journal:
         )
 
     def _added(self, call: Call, run: Any, before: States, is_known: bool) -> States | None:
-        """The states that the call has left, if adding them does all that it does."""
+        """The states that the call produced, if adding them to a metric has the same effect as the call."""
         metric = self._metrics[call.path]
         if call.method not in ("update", "forward") or call.generator is not None or not metric_states.can_add(metric):
             return None
@@ -159,7 +159,7 @@ class Journal:
 
 
 def replay(metric: Metric, call: Call, arguments: Any = None) -> Any:
-    """Make the call again, or with other `arguments`, and return its value. Added states give none."""
+    """Repeat the call, optionally with other `arguments`, and return its value. Added states return None."""
     if call.states:
         return metric_states.add(metric, thaw(call.states, metric.device))
     positional, named = arguments or thaw(call.arguments, metric.device)
@@ -182,7 +182,7 @@ def results(name: str, metric: Any) -> dict[str, Any]:
 
 @contextmanager
 def same_randomness() -> Iterator[None]:
-    """A metric may draw, as KID does, and the generators hold the state of this replica's last slice."""
+    """Seed the generators alike on every replica, since a metric such as KID draws random numbers."""
     with own_randomness():
         seed_all(0)
         yield
@@ -200,7 +200,7 @@ def size_of(value: Any) -> int:
 
 
 def _adds_by_contract(metric: Metric) -> bool:
-    """torchmetrics' own `forward` relies on this flag to add states."""
+    """Whether the metric declares that its states can be added, as torchmetrics' own `forward` assumes."""
     return metric.full_state_update is False and type(metric).__module__.startswith(("torchmetrics.", "runner."))
 
 

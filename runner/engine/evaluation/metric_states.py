@@ -41,7 +41,7 @@ def states_of(metric: Metric) -> States:
 
 
 def back_up(metrics: list[Metric], empty: bool = False) -> Callable[[], None]:
-    """Give these copies of all that an update may change, or `empty` states. The returned function undoes it."""
+    """Swap in copies of the metrics' mutable state, or `empty` states. The returned function restores the originals."""
     kept = [(vars(metric), dict(vars(metric))) for metric in metrics]
     for metric in metrics:
         own, defaults = vars(metric), internals.defaults(metric)
@@ -63,7 +63,7 @@ def back_up(metrics: list[Metric], empty: bool = False) -> Callable[[], None]:
 
 @contextmanager
 def emptied(metrics: list[Metric]) -> Iterator[None]:
-    """The block leaves no trace in these metrics."""
+    """Run the block on empty states, and then restore the metrics."""
     undo = back_up(metrics, empty=True)
     try:
         yield
@@ -95,7 +95,7 @@ def add(metric: Metric, states: States) -> None:
 
 
 def save(metric: Metric) -> dict[str, Any]:
-    """What a checkpoint holds of one part: its plain attributes, and the states that it has gathered."""
+    """A single metric's entry in a checkpoint: its plain attributes, and the states that it has accumulated."""
     own, saved, defaults = vars(metric), {}, internals.defaults(metric)
     gathered = [name for name, default in defaults.items() if metric.update_count or _differs(own[name], default)]
     for name in (*internals.attributes(metric), *gathered, internals.COUNT):

@@ -83,7 +83,7 @@ def _of_task(node: Config, task: Any) -> tuple[str, Any]:
 def _logged_under(
     name: str, learner: Learner, data: Data, splits: list[str], precision: Precision, datamodule: Any
 ) -> Any:
-    """The Metric whose value a trial of validation_step logs under `name`. A hook's is the attribute of that name."""
+    """The Metric that a dry run of validation_step logs under `name`, or else the attribute with that name."""
     module, name = learner.module, re.sub(r"_epoch(?=/|$)", "", name)
     parts, path = dict(module.named_modules()), name.replace("/", "_")
     if all(getattr(part, "higher_is_better", None) is None for part in parts.values()):

@@ -28,7 +28,7 @@ NO_GRAPHS = {"graphs": False}
 
 @contextmanager
 def trying(device: torch.device) -> Iterator[None]:
-    """Around dry runs. The same slice has run eagerly, so an error here speaks only against graphs."""
+    """Turn a dry run's errors into reasons not to capture. The same slice has already run eagerly without them."""
     try:
         yield
     except Uncapturable:
@@ -67,7 +67,7 @@ def _empty_cache(device: torch.device) -> None:
 
 
 def kept_in_autograd(parameters: Mapping[str, nn.Parameter]) -> str | None:
-    """A parameter whose autograd node outlives the steps, as it does once a hook has kept `parameter.clone()`.
+    """The name of a parameter whose autograd node outlives a step, as when a hook keeps `parameter.clone()`.
 
     That node belongs to the stream on which it was made, and a capture may not depend on another stream.
     """
@@ -82,9 +82,9 @@ def kept_in_autograd(parameters: Mapping[str, nn.Parameter]) -> str | None:
 
 
 class Stream:
-    """Its graphs share cuBLAS's workspace, a generator and by default a memory pool, so they run one at a time.
+    """A CUDA stream. Its graphs run one at a time, as they share a cuBLAS workspace, a generator and a pool.
 
-    Freeing one of them may free that workspace. So they are all dropped together, with the stream.
+    Freeing one graph may free that workspace, so they are all dropped together with the stream.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -93,7 +93,7 @@ class Stream:
         self._generator = self._default.clone_state()
 
     def dry_run(self, compute: Callable[[], Any], watches_copies: bool) -> None:
-        """Run eagerly, and refuse what a capture forbids. There it could leave the process unsound."""
+        """Run eagerly, and raise for anything that a capture forbids. A failed capture could corrupt the process."""
         seed_all(0, self._device)  # After seeding, cuDNN's dropout waits for the GPU, which this run must reveal.
         try:
             with self._current(), ExitStack() as stack:
@@ -136,7 +136,7 @@ class Stream:
             graph.replay()
 
     def join(self) -> None:
-        """Have later work wait for this stream. The host does not."""
+        """Make later work on the current stream wait for this one. The host does not wait."""
         torch.cuda.current_stream().wait_stream(self._stream)
 
     @contextmanager
@@ -147,7 +147,7 @@ class Stream:
 
 
 def replay_all(replays: Sequence[tuple[Stream, Any, int]]) -> None:
-    """Each is a stream, a graph and a seed. The streams run at once, and later work waits for them all."""
+    """Replay (stream, graph, seed) triples concurrently. Later work on the current stream waits for them all."""
     for stream, graph, seed in replays:
         stream.replay(graph, seed)
     for stream in {stream for stream, *_ in replays}:

@@ -80,7 +80,7 @@ class GraphExecutor(Executor):
             raise Restart(f"The GPU ran out of memory with {streams} slices at once.", fewer)
 
     def _compute_in_rounds(self, work: Work, held: range) -> Computed:
-        """A round runs one slice on each lane. Its gradients are then added as far as the tree allows."""
+        """Run the slices in rounds of one per lane. After each round, add the gradients as far as the tree allows."""
         count, width = len(work.slices), max(1, len(self._lanes))
         self._steps += bool(self._lanes)
         audited = policy.is_audit_due(self._steps, self._has_hooks, work.ends_epoch)
@@ -133,7 +133,7 @@ class GraphExecutor(Executor):
         return Batch(self._slice_runner.fetch(work, index), len(work.slices[index]))
 
     def _run_and_watch(self, work: Work, index: int, batch: Batch) -> Pass:
-        """Run eagerly. If the shape is due for a capture, see that the slice leaves no trace on the host."""
+        """Run a slice eagerly. If its shape is due for capture, check that it changes no Python state."""
         slice_runner, captured = self._slice_runner, len(self._due) + (self._lanes[0].count if self._lanes else 0)
         if self._is_eager or batch.shape in self._due or not self._shapes.is_due(batch.shape, work.number, captured):
             return slice_runner.run_slice(work, index, batch.content)
@@ -148,7 +148,7 @@ class GraphExecutor(Executor):
         return result
 
     def _capture(self, work: Work, index: int, held: int) -> None:
-        """After the step's own slices, whose results stand whatever happens here."""
+        """Capture a graph for this slice's shape. The step's slices have already run, and keep their results."""
         if self._is_eager:
             return
         batch, is_first = self._batch(work, index), not self._lanes
@@ -213,7 +213,7 @@ class GraphExecutor(Executor):
                 raise Uncapturable(f"{changed[0]} keeps changing between steps")
 
     def _by_value(self) -> Any:
-        """A mark for tensors that leaves out the model's own, which are watched elsewhere."""
+        """A `Snapshot` mark that hashes tensors, except the model's own, which are watched elsewhere."""
         own = set(map(id, [*self._slice_runner.parameters.values(), *self._slice_runner.buffers.current().values()]))
         return lambda value: None if id(value) in own else digest(value)
 
@@ -225,7 +225,7 @@ class GraphExecutor(Executor):
         return Snapshot(self._slice_runner.learner.roots(), mark, self._slice_runner.learner.untracked)
 
     def _owned(self, sums: dict[tree.Span, Tensors], passes: dict[int, Pass]) -> Computed:
-        """With copies of the tensors that the next replay would overwrite."""
+        """Copy the result tensors that the next replay would overwrite."""
         if not self._lanes:
             return sums, passes
         tensors = tensors_in(passes) + [

@@ -16,7 +16,7 @@ from runner.engine.step.slice_runner import Pass, SliceRunner, Tensors
 
 
 class Batch:
-    """A slice's rows on the device. Batches of one `shape` differ only in the values of their `tensors`."""
+    """A slice's rows on the device. Batches with the same `shape` differ only in the values of their `tensors`."""
 
     def __init__(self, content: Any, rows: int) -> None:
         self.content, self.rows = content, rows
@@ -47,7 +47,7 @@ class Batch:
 
 
 class Lane:
-    """A stream, with a graph for each shape. All of them leave their gradients in the same tensors."""
+    """A stream with one graph per batch shape. All its graphs write their gradients to the same tensors."""
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
@@ -78,17 +78,17 @@ class Graph:
         self.guards = capture.guards
 
     def replay(self, seed: int) -> None:
-        """On the values that `inputs` holds by then."""
+        """Replay on the values that are now in `inputs`."""
         self._lane.stream.replay(self._graph, seed)
 
     def result(self) -> Pass:
-        """Of the last replay. The next replay on this lane overwrites its tensors."""
+        """The result of the last replay. The next replay on this lane overwrites its tensors."""
         self._lane.stream.join()
         return self._result
 
 
 def capturable_pass(slice_runner: SliceRunner, batch: Batch, multiplier: Tensor, capture: Capture) -> Pass:
-    """A slice that shares nothing it writes with other slices, and that raises for what a graph would freeze."""
+    """Run a slice on private buffers, raising `Uncapturable` for anything that a graph cannot replay."""
     index: Any = UnknownIndex()
     try:
         with capture.active(), slice_runner.buffers.private() as buffers:

@@ -17,7 +17,7 @@ MAX_WASTED_CAPTURES = 3
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """What a slice needs, and what the GPU has, in bytes."""
 
     slice: int
     """The most that one slice holds at a time."""
@@ -32,7 +32,7 @@ class Memory(NamedTuple):
 
 
 def is_audit_due(replays: int, has_hooks: bool, ends_epoch: bool) -> bool:
-    """Hooks at an epoch's end may change the model, after which its graphs could no longer be audited."""
+    """Whether to audit a replay. An epoch's last step is audited too, as hooks may then change the model."""
     return is_audited(replays) or (has_hooks and ends_epoch)
 
 
@@ -56,7 +56,7 @@ def concurrency(held: int, memory: Memory) -> int:
 
 
 class Shapes:
-    """A shape is captured once it comes up in a second step. By then the optimizer, too, has taken its memory."""
+    """Chooses shapes to capture: those seen in a second step, by when the optimizer has allocated its state."""
 
     def __init__(self) -> None:
         self._first_step: dict[Hashable, int] = {}
@@ -68,12 +68,12 @@ class Shapes:
 
 
 class Recaptures:
-    """Tells a model that changes now and then from one that changes too often for graphs to pay."""
+    """Detects a model that changes so often that capturing graphs again costs more than it saves."""
 
     def __init__(self) -> None:
         self._wasted = 0
 
     def is_worthwhile(self, steps_replayed: int) -> bool:
-        """Asked when graphs are dropped after that many steps."""
+        """Whether to capture again, when graphs are dropped after `steps_replayed` steps."""
         self._wasted = 0 if steps_replayed >= WORTHWHILE_STEPS else self._wasted + 1
         return self._wasted < MAX_WASTED_CAPTURES

@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
     @property
     def span(self) -> int:
-        """How many elements lie between its first and its last, inclusive."""
+        """The number of elements in storage from the tensor's first to its last, inclusive."""
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return 0 if 0 in self.shape else reach + 1
 
@@ -34,7 +34,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 class StaticTensors:
-    """They are loaded as stretches of memory, so that a view keeps its strides, even those of an expanded tensor."""
+    """A graph's input tensors. They are copied as blocks of memory, so views keep their strides, even expanded."""
 
     def __init__(self, layouts: Sequence[Layout | None], device: torch.device) -> None:
         self._spans = {
@@ -56,7 +56,7 @@ class StaticTensors:
 
 
 def graph_mark(device: torch.device, value: Any) -> Any:
-    """For a `Snapshot`. A graph reads a tensor on its device afresh, wherever it lay at the capture."""
+    """A `Snapshot` mark for graphs: the address of a tensor on the device, as a replay reads it, or else a hash."""
     if isinstance(value, Tensor) and value.layout != torch.strided:
         return id(value)
     if not isinstance(value, Tensor) or value.device != device:

@@ -1,1 +1,1 @@
-"""Serving a user's own LightningModule and LightningDataModule."""
+"""Running a user's own LightningModule and LightningDataModule."""

@@ -28,7 +28,7 @@ def serves_training(kind: Any) -> bool:
 
 
 def keep_for_evaluation(callback: Any) -> bool:
-    """Whether it has a hook for validation or tests. An evaluation is a fit of no steps, whose end it must not see."""
+    """Whether `evaluate` should run this callback: it has validation or test hooks. Its on_fit_end is disabled."""
     hooks = [name for name in dir(Callback) if name.startswith(("on_validation_", "on_test_"))]
     if serves_training(type(callback)) or not any(
         n in vars(callback) or overrides(callback, n, Callback) for n in hooks
@@ -48,19 +48,19 @@ def refuse_unservable(named: Mapping[str, Any]) -> None:
 
 
 def with_numbered_epochs(node: Config) -> Config:
-    """GradientAccumulationScheduler wants whole numbers as keys, and a config's keys reach us as text."""
+    """Convert GradientAccumulationScheduler's epochs to ints, since a config's keys arrive as strings."""
     if not isinstance(schedule := node.get("scheduling"), dict) or not all(str(key).isdecimal() for key in schedule):
         return node
     return {**node, "scheduling": {int(epoch): batches for epoch, batches in schedule.items()}}
 
 
 def of_kind(everyone: Sequence[Any], kind: type) -> Any:
-    """The last, since a module's own callback displaces a config's."""
+    """The last callback of this class, since a module's own callback overrides the config's."""
     return next((one for one in reversed(everyone) if isinstance(one, kind)), None)
 
 
 def accumulation(everyone: Sequence[Any], batches: int) -> dict[int, int]:
-    """The batches of a step, from each epoch on."""
+    """Map each epoch at which gradient accumulation changes to the batches per step from then on."""
     if (scheduler := of_kind(everyone, callbacks.GradientAccumulationScheduler)) is None:
         return {0: batches}
     if batches != 1:
@@ -72,13 +72,13 @@ def accumulation(everyone: Sequence[Any], batches: int) -> dict[int, int]:
 
 
 def adds_an_epoch(everyone: Sequence[Any], module: LightningModule) -> bool:
-    """One step long, in which BatchNorm's statistics are made anew for the averaged weights."""
+    """Whether StochasticWeightAveraging adds an epoch of one step, to recompute BatchNorm's statistics."""
     has_batch_norm = any(isinstance(layer, BatchNorm) for layer in module.modules())
     return has_batch_norm and of_kind(everyone, callbacks.StochasticWeightAveraging) is not None
 
 
 def planned_for_length(everyone: Sequence[Any], module: LightningModule) -> str | None:
-    """Why the steps of this run are not the first steps of a longer one."""
+    """The reason why this run's steps are not the first steps of a longer run, or None if they are."""
     if of_kind(everyone, callbacks.StochasticWeightAveraging):
         return "StochasticWeightAveraging averages the weights for the end that the run was given"
     for method in ("configure_optimizers", "training_step", "optimizer_step"):
@@ -89,7 +89,7 @@ def planned_for_length(everyone: Sequence[Any], module: LightningModule) -> str 
 
 
 def keep_checkpoint_folders(trainer: Any, checkpoint: Mapping[str, Any]) -> None:
-    """A restarted script has a new version or date in its folders, where ModelCheckpoint would forget its best."""
+    """Restore each ModelCheckpoint's folder. In a restarted script's new folder it would forget its best score."""
     for one in trainer.checkpoint_callbacks:
         if isinstance(one, callbacks.ModelCheckpoint) and (state := checkpoint["callbacks"].get(one.state_key)):
             one.dirpath = state["dirpath"]

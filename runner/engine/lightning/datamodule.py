@@ -1,4 +1,4 @@
-"""The splits behind a LightningDataModule's loaders. Our plan takes the loaders' place."""
+"""The data splits behind a LightningDataModule's loaders. The engine's plan replaces the loaders themselves."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -98,7 +98,7 @@ class Loaded(Splits):
         return self.loaders["train"].drop_last
 
     def own_plan(self, recipe: Recipe, seed: int) -> Sampled | None:
-        """Where the training loader chooses the rows."""
+        """The plan that follows the training loader's sampler, if it has a custom one."""
         if isinstance(self["train"], Combined):
             self.sampled = self["train"].plan(self.source, recipe, seed)
         elif loaders.has_own_order(loader := self.loaders["train"]):
@@ -182,7 +182,7 @@ class Loaded(Splits):
 
     @contextmanager
     def reading(self, number: int) -> Iterator[None]:
-        """A batch sees its own step and epoch, however far ahead and in whichever process it is read."""
+        """While a batch is read, show its own step and epoch on the Trainer, even if it is prefetched in a worker."""
         place = self.proxy.accumulation_schedule.place(number)
         self.proxy.place = place.step - 1, place.epoch
         try:
@@ -191,7 +191,7 @@ class Loaded(Splits):
             self.proxy.place = None
 
     def _set_up_for_testing(self, first_state: Any) -> None:
-        """A `setup` that splits at random would split anew, and test on rows that it had given to training."""
+        """Call `setup("test")` without leaking rows: a `setup` that splits at random would draw a different split."""
         before, weights = host_state(), list(getattr(self.source, "parameters", tuple)())
         self.source.setup("test")
         self.has_other_layers = list(map(id, weights)) != list(map(id, getattr(self.source, "parameters", tuple)()))

@@ -1,4 +1,4 @@
-"""Which of Lightning's hooks a user's code has made its own, and what those use."""
+"""Which of Lightning's hooks the user's code overrides, and which names and arguments they use."""
 
 import inspect
 from collections import defaultdict
@@ -50,7 +50,7 @@ def takes(module: LightningModule, callbacks: Sequence[Any], hook: str, position
 def names_in(
     owners: Sequence[Any], methods: Iterable[str], find: Callable[[CodeType], set[str]] = names_read
 ) -> set[str]:
-    """What `find` gives for these methods, and for the owners' other methods that they name, Lightning's apart."""
+    """The names that `find` reports in these methods, and in the user's other methods that they refer to."""
     functions: dict[str, list[FunctionType]] = defaultdict(list)
     for kind in (kind for owner in owners for kind in type(owner).__mro__):
         if not comes_from(kind, *LIBRARIES):
@@ -74,9 +74,9 @@ def names_in_hooks(
 
 
 def follow_evaluation(module: LightningModule, callbacks: Sequence[Any], is_whole: bool) -> bool:
-    """Whether every replica must evaluate every slice: hooks are given each, or its step depends on their order.
+    """Whether every replica must evaluate every slice, for batch hooks or for a step that depends on their order.
 
-    It does if it sets what is read later, or reads a metric's value so far.
+    A step does if it sets an attribute that is read later, or reads a metric's running value.
     """
     for hook in EVALUATION_BATCH_HOOKS:
         if overrides(module, hook) or any(overrides(one, hook, Callback) for one in callbacks):

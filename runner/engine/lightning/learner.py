@@ -114,7 +114,7 @@ class LightningLearner:
         return self._transferred
 
     def predict(self, batch: Any) -> Mapping[str, Sequence[Any]]:
-        """For the slice that was just evaluated. Transfer hooks often work in place, so they must not see it twice."""
+        """Predict the slice that was just evaluated. Transfer hooks often work in place, so they are not run again."""
         batch = self._transferred
         if not hooks.overrides(self.module, "predict_step") and isinstance(batch, list | tuple):
             batch = batch[0]  # The default step would hand the targets to forward, too.
@@ -196,7 +196,7 @@ class LightningLearner:
         return method(batch, *indices) if self._takes_index[step] else method(batch)
 
     def _note_requests(self, extra: dict[str, Any]) -> None:
-        """What a slice has done to the Trainer."""
+        """Record a slice's request to stop, and refuse its changes to the optimizer's settings."""
         proxy = self.proxy
         if proxy.wants_to_stop:
             extra["stops"], proxy.wants_to_stop = True, False

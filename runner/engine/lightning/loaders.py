@@ -23,7 +23,7 @@ Loader = DataLoader[Any]
 
 
 class Collated:
-    """A data set, with the way that its loader made batches."""
+    """A data set together with its loader's collate function."""
 
     holds_the_users_state = True
 
@@ -45,7 +45,7 @@ class Collated:
 
 
 class Combined:
-    """Several training loaders, whose rows are numbered through. Every slice takes an equal share of each batch."""
+    """Several training loaders as one data set with consecutive row numbers. Slices share each batch equally."""
 
     holds_the_users_state = True
 
@@ -97,7 +97,7 @@ class Combined:
 
 
 class Order:
-    """A loader's samplers, and copies of them, so that reading ahead moves none of their generators and counters."""
+    """A loader's samplers. Prefetching uses copies, so that it does not advance their generators and counters."""
 
     def __init__(self, loader: Loader, source: Any) -> None:
         shared = [loader.dataset, source, source.trainer]
@@ -144,7 +144,7 @@ def is_numbered(loader: Any) -> bool:
 
 
 def collation(loader: Loader) -> Callable[[Any], Any]:
-    """With batch_size=None, each row is a whole batch."""
+    """The loader's collate function. With batch_size=None, each row is already a whole batch."""
     return loader.collate_fn if loader.batch_sampler is not None else lambda rows: loader.collate_fn(rows[0])
 
 
@@ -153,7 +153,7 @@ def has_own_batches(loader: Loader) -> bool:
 
 
 def has_own_order(loader: Loader) -> bool:
-    """Whether more than batch_size and shuffle chooses its rows."""
+    """Whether a custom sampler chooses the loader's rows, beyond batch_size and shuffle."""
     if isinstance(loader.dataset, IterableDataset):
         return False
     sampler: Any = loader.sampler
@@ -162,7 +162,7 @@ def has_own_order(loader: Loader) -> bool:
 
 
 def batch_settings(loader: Loader) -> Config:
-    """The keys under `batch` that take the place of a training loader's arguments, with the loader's own values."""
+    """The `batch.` settings that correspond to a training loader's arguments."""
     shuffles = {"shuffle": isinstance(loader.sampler, RandomSampler)}
     return {"size": loader.batch_size, **(shuffles if is_numbered(loader) and not has_own_order(loader) else {})}
 

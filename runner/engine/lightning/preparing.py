@@ -18,7 +18,7 @@ PREPARE_SECONDS = 3600
 
 
 def prepare_once(source: Any) -> None:
-    """Each process prepares, or with `prepare_data_per_node` off the leader for all, as onto a shared disk."""
+    """Call `prepare_data` in each process, or only on the leader if `prepare_data_per_node` is off."""
     if not overrides(source, "prepare_data", DataHooks):
         return
     # A subclass need not have called its parent's __init__, which sets the attribute.
@@ -35,7 +35,7 @@ def prepare_once(source: Any) -> None:
 
 
 def _prepare(source: Any) -> None:
-    """One process of a host at a time, so that the first downloads and the others find the files there."""
+    """Prepare under a per-host lock, so that the first process downloads and the others find the files."""
     # By number, since in a container the user may have no name.
     with FileLock(Path(tempfile.gettempdir(), f"lockstep-prepare-{os.getuid()}.lock"), timeout=PREPARE_SECONDS):
         source.prepare_data()

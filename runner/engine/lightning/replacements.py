@@ -1,4 +1,4 @@
-"""Methods of a user's object that the engine replaces. A copy or a pickle of the object has its class's own again."""
+"""Replacing methods on a user's object. A copy or pickle of the object gets the original methods."""
 
 from collections.abc import Callable
 from functools import partial

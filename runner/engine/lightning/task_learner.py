@@ -1,4 +1,4 @@
-"""A plain model and its task as what the engine trains, inside a LightningModule."""
+"""The `Learner` for a plain model and its task, which it wraps in a LightningModule."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,7 +25,7 @@ from runner.progress import warn
 
 
 class TaskModule(pl.LightningModule):
-    """The strategy runs the slices, so the steps here only serve code that calls them itself."""
+    """Wraps a plain model. The strategy runs the slices, so these steps only serve code that calls them directly."""
 
     def __init__(self, model: nn.Module, task: Task, optimizers: Callable[[nn.Module], Any]) -> None:
         super().__init__()

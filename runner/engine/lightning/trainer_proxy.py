@@ -17,7 +17,7 @@ from runner.runtime.process import Process
 
 
 class TrainerProxy:
-    """Answers as a Trainer on one device would. What it does not know, it asks of the real one, if there is one."""
+    """Answers as a Trainer on one device would, and forwards other attributes to the real Trainer, if there is one."""
 
     predicting = fast_dev_run = barebones = False
     num_nodes = num_devices = world_size = 1
@@ -49,7 +49,7 @@ class TrainerProxy:
         self.strategy = StrategyProxy(self, module)
 
     def describe(self, settings: Config, loaders: Mapping[str, Any], folder: str | None) -> None:
-        """What the config and the data tell of the Trainer, which may not be there yet."""
+        """Set the attributes that follow from the config and the data, before the real Trainer exists."""
         known = {name: settings[name] for name in ("min_epochs", "gradient_clip_val", "check_val_every_n_epoch")}
         for name in ("val_check_interval", "limit_train_batches", "limit_val_batches", "limit_test_batches"):
             known[name] = 1.0 if settings[name] is None else settings[name]
@@ -63,7 +63,7 @@ class TrainerProxy:
             vars(self)[name] = getattr(self._script, name) if self._script else folder or "."
 
     def show_devices(self, count: int) -> None:
-        """Outside its steps, a script's code may work out its batch or schedule for the devices that it asks for."""
+        """Set the device count seen outside steps, from which a script may derive its batch size or schedule."""
         self.world_size = self.num_devices = count
 
     def set_length(self, total_steps: int, accumulation_schedule: AccumulationSchedule) -> None:

@@ -21,7 +21,7 @@ class DictBatch(dict[Any, Any]):
 
 
 def with_its_plan(batch: Any, work: Work) -> Any:
-    """A hook finds the numbers of the batch's rows under `batch.slices`."""
+    """Attach the batch's row numbers as `batch.slices`, for hooks."""
     if type(batch) in (list, dict):
         batch = ListBatch(batch) if type(batch) is list else DictBatch(batch)
     with suppress(TypeError):
@@ -30,7 +30,7 @@ def with_its_plan(batch: Any, work: Work) -> Any:
 
 
 def cut(batch: Any, work: Work) -> dict[int, Any]:
-    """Each slice's rows of every tensor that has one entry for each of the batch's."""
+    """Split a whole batch into slices. Only tensors with one entry per row are split."""
     if isinstance(batch, ListBatch | DictBatch):
         batch = list(batch) if isinstance(batch, list) else dict(batch)
     slices, start = {}, 0

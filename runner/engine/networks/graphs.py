@@ -1,6 +1,6 @@
-"""Replaying a network's slices from CUDA graphs, one for each pass. A call that none serves runs eagerly.
+"""Replaying a network's slices from CUDA graphs, one per pass. A call with no matching graph runs eagerly.
 
-Either way it has the same bits. The rest of the step is never captured, so it may do anything.
+The bits are the same either way. The rest of the step is never captured, so it may do anything.
 """
 
 import weakref
@@ -49,7 +49,7 @@ class GraphedCall(SlicedCall):
     """Those that calls like this one have had."""
 
     def key(self) -> Hashable:
-        """What a graph freezes, apart from the network's attributes."""
+        """The cache key for this call's graphs: all that a graph fixes, apart from the network's attributes."""
         call, positions = self.call, {id(tensor): number for number, tensor in enumerate(self.call.inputs)}
 
         def leaf(value: Any) -> Any:
@@ -103,7 +103,7 @@ class GraphedCall(SlicedCall):
 
 
 class SliceGraphs(NamedTuple):
-    """They have a memory pool to themselves, since others are replayed between the two passes."""
+    """One slice's graphs. They have their own memory pool, since other graphs run between the two passes."""
 
     stream: cuda.Stream
     forward: Any
@@ -113,7 +113,7 @@ class SliceGraphs(NamedTuple):
 
 
 class CallGraphs:
-    """Those of this replica's slices, for all calls that have one key."""
+    """The graphs of this replica's slices, for all calls with the same key."""
 
     def __init__(self, call: GraphedCall) -> None:
         self.name, self.slices = call.name, dict[int, SliceGraphs]()
@@ -149,7 +149,7 @@ class CallGraphs:
             raise Uncapturable(f"the step changes {changed[0]}")
 
     def capture(self, index: int, stream: cuda.Stream) -> None:
-        """The backward passes retain the graph, so each can be replayed any number of times."""
+        """Capture a slice's passes. Backward passes retain the autograd graph, so they can be replayed repeatedly."""
         pool = torch.cuda.graph_pool_handle()
         graph, result = stream.capture(partial(self._forward, index), pool)
         backwards = {
@@ -167,7 +167,7 @@ class CallGraphs:
         return {index: (inputs, dict(weights)) for index, (inputs, weights) in found.items()}
 
     def difference(self, index: int, seed: int) -> str | None:
-        """Between a replay and an eager slice, on the inputs and the gradients that were last loaded."""
+        """Describe how a replay differs from an eager slice on the last inputs and gradients, if it does."""
         with own_randomness():
             eager, self.is_audited = self._eagerly(index, None if self._call.seed is None else seed), True
         result = self.forward(seed, [index])[index]
@@ -194,7 +194,7 @@ class CallGraphs:
 
 
 class NetworkExecutor(Executor):
-    """Under batch.slicing=networks, it decides which calls are replayed."""
+    """The executor for batch.slicing=networks. It decides which network calls are replayed from graphs."""
 
     def __init__(self, process: Process, device: torch.device, settings: Config, has_hooks: bool) -> None:
         self._process, self._device, self._settings, self._has_hooks = process, device, settings, has_hooks
@@ -295,7 +295,7 @@ class NetworkExecutor(Executor):
             graphs.is_stale, graphs.gradients = True, {}
 
     def _drop_if_stale(self) -> None:
-        """All go together, with their streams, once no backward pass can need any."""
+        """If any graph is stale, drop all graphs and streams, once no pending backward pass needs them."""
         if any(one.is_stale for one in self._graphs.values()) and not any(one.user() for one in self._graphs.values()):
             with cuda.dropping_graphs(self._device):
                 self._graphs, self._streams = {}, []
@@ -312,7 +312,7 @@ class NetworkExecutor(Executor):
 
 
 def _skipped(read: Collection[str], owner: Any) -> Collection[str]:
-    """A call's key has the modes and the entry points. A step may append to lists that no forward pass reads."""
+    """The attributes that cannot make a graph stale: those in a call's key, and lists that no forward pass reads."""
     if not isinstance(owner, nn.Module):
         return engine_attributes(owner)
     lists = [name for name, value in vars(owner).items() if type(value) is list and name not in read]

@@ -16,7 +16,7 @@ Swaps = list[tuple[dict[str, Any], str, Any]]
 
 
 class Call:
-    """Its `inputs` are the tensors among the arguments. Those as long as the first are taken to hold the rows."""
+    """A network's call. `inputs` are its tensor arguments, and those as long as the first are taken to hold rows."""
 
     def __init__(
         self, network: nn.Module, forward: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any]
@@ -60,7 +60,7 @@ class Call:
         return replace_tensors(self.arguments, lambda _: next(remaining))
 
     def run(self, arguments: Any) -> tuple[Any, list[Tensor]]:
-        """What the network returns, and the tensors in that."""
+        """Call the network. Returns its result, and a list of the tensors in it."""
         outputs: list[Tensor] = []
         result = self._forward(*arguments[0], **arguments[1])
         replace_tensors(result, lambda tensor: outputs.append(tensor) or tensor)  # type: ignore[func-returns-value]
@@ -72,7 +72,7 @@ class Call:
 
 
 class RunningStatistics:
-    """Those of a network's BatchNorm layers. Each slice updates a copy, and the layers then get the copies' mean."""
+    """A network's BatchNorm statistics. Each slice updates a copy, and the layers then get the copies' mean."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self._groups: dict[torch.dtype, Swaps] = defaultdict(list)
@@ -95,7 +95,7 @@ class RunningStatistics:
         ]
 
     def commit(self, slices: Sequence[Sequence[Tensor]], shares: Callable[[], Tensor]) -> None:
-        """`shares` gives each slice's share of the rows. A counter takes the first slice's value."""
+        """Set the statistics to the slices' mean, weighted by `shares`. A counter takes the first slice's value."""
         for group, flats in zip(self._groups.values(), zip(*slices, strict=True), strict=True):
             mean = flats[0]
             if mean.is_floating_point():  # Around the first, so that slices which agree give exactly their value.

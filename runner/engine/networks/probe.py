@@ -1,7 +1,7 @@
-"""Whether a network keeps rows apart, so that a call of it can be computed in slices.
+"""Testing whether a network treats rows independently, so that its calls can be computed in slices.
 
-A slice alone must give what it gives within the whole batch, and also among rows of NaN, which shows a coupling even
-behind a weight of zero. The probe leaves the model, the arguments and the generators as they were.
+A slice must give the same output alone, within the whole batch, and among rows of NaN, which reveal a coupling even
+behind a weight of zero. The probe leaves the model, the arguments and the generators unchanged.
 """
 
 import sys
@@ -67,7 +67,7 @@ class Unsliceable(Exception):
 
 
 def probe(call: Call, slices: Sequence[range], watched: Any = None) -> Verdict:
-    """`watched` is further state that the call must leave alone."""
+    """Decide whether the call can be sliced. `watched` is other state that the call must not change."""
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in call.layers):
         return Verdict("holds TorchScript")
     if any(has_hooks(layer) for layer in call.layers[1:]) or (call.layers[1:] and has_global_hooks()):
@@ -172,7 +172,7 @@ class Spy(WriteSpy):
     """Switches off the noise in a forward pass, and raises at anything that a slice must not do."""
 
     def __init__(self, part: range, total: int, kept: range | None) -> None:
-        """The pass computes `part` of `total` rows."""
+        """The pass computes the rows `part`, out of `total`."""
         super().__init__(self._refuse_write)
         self._part, self._rows, self._total, self._kept = part, len(part), total, kept
         self._from_rows: set[Tensor] = set()
@@ -181,7 +181,7 @@ class Spy(WriteSpy):
         self.draws = 0
 
     def spoil(self, tensor: Tensor) -> Tensor:
-        """With NaN in the rows that are not kept. For integers, that waits for the first float computed from them."""
+        """Fill the rows that are not kept with NaN. For integers, the first float computed from them is filled."""
         if self._kept is None:
             return tensor
         if not tensor.is_floating_point():
@@ -237,7 +237,7 @@ class Spy(WriteSpy):
         return any(size % self._rows == 0 for size in tensor.shape)
 
     def _without_noise(self, draw: Callable[[], Tensor]) -> Tensor:
-        """Each row gets the same numbers in every pass."""
+        """Replace random numbers with fixed ones, so that each row gets the same in every pass."""
         with own_randomness():
             noise = draw()
         if noise.shape[:1] != (self._rows,) or noise.requires_grad:
@@ -251,7 +251,7 @@ class Spy(WriteSpy):
 
 
 def _storages(state: Snapshot, rows: int) -> set[int | None]:
-    """Those of its tensors. It raises for what a slice could not be given."""
+    """The storages of the state's tensors. Raises `Unsliceable` for state that cannot be given to a slice."""
     for path, entry in state.entries.items():
         if hasattr(type(entry.value), "__next__"):
             raise Unsliceable(f"holds the iterator {path}")
@@ -268,7 +268,7 @@ def _is_called_by_a_library() -> bool:
 
 
 def _varied(tensor: Tensor, seed: int) -> Tensor | None:
-    """A stand-in for zeros or for equal entries, which would hide a use of a row's position until they have moved."""
+    """Varied values to replace a tensor of zeros or equal entries, which would hide a dependence on row position."""
     values, is_weight = tensor.detach(), isinstance(tensor, nn.Parameter)
     if not values.is_floating_point() or values.layout != torch.strided or values.numel() < (1 if is_weight else 2):
         return None
@@ -288,7 +288,7 @@ def _stand_in_on_the_host(tensor: Tensor) -> Tensor:
 
 
 def _length(value: Any) -> int | None:
-    """Of an array, or of a list of numbers or texts."""
+    """The length of an array, or of a list of numbers or strings."""
     if isinstance(value, np.ndarray):
         return len(value) if value.ndim else None
     return len(value) if isinstance(value, list | tuple) and all(isinstance(one, PLAIN) for one in value) else None
@@ -317,7 +317,7 @@ def _row_dimension(alone: Tensor, whole: Tensor, rows: int) -> int:
 
 
 def _check_graph(outputs: Sequence[Tensor], leaves: set[Tensor]) -> bool:
-    """The backward pass must reach only the slice's own leaves, and must run none of the user's code.
+    """Check that the backward pass reaches only the slice's own leaves, and runs none of the user's code.
 
     Returns whether one output is computed from another.
     """

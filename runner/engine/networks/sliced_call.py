@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Replicas(Protocol):
-    """`SlicedStrategy` describes each part."""
+    """What a sliced call needs from the strategy. `SlicedStrategy` documents each method."""
 
     def held(self, count: int) -> range: ...
 
@@ -37,7 +37,7 @@ class Replicas(Protocol):
 
 
 def exchange(replicas: Replicas, topic: str, value: Any) -> list[Any]:
-    """Every replica's value. They must all have come to the same point of the step, which `topic` names."""
+    """Gather a value from every replica, checking that all have reached the point of the step that `topic` names."""
     messages = replicas.exchange([topic, value])
     for rank, (theirs, _) in enumerate(messages):
         if theirs != messages[0][0]:
@@ -175,7 +175,7 @@ class SlicedCall:
         return Slice(result, outputs, statistics, backward)
 
     def backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Those of the inputs, and then those of the weights."""
+        """The gradients of the inputs, followed by those of the weights."""
         slices, sums = self._replicas.repeatable(lambda: self._exchange_gradients(gradients))
         found: list[Tensor | None] = []
         by_input = zip(*slices, strict=True)
@@ -213,7 +213,7 @@ class SlicedCall:
         return [one for some, _ in messages for one in some], move_all(sums, self.device)
 
     def differentiable_backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """For a gradient penalty. Every replica computes all slices again, with the same random numbers."""
+        """A backward pass with `create_graph`, as for a gradient penalty. Every replica recomputes all slices."""
         call, slices = self.call, []
         # Views, so that each gets only this call's gradient, even where one is computed from another.
         inputs, weights = ([one.view_as(one) for one in tensors] for tensors in (call.inputs, call.weights))
@@ -233,7 +233,7 @@ class SlicedCall:
 
     @contextmanager
     def _inside(self, swaps: Swaps, index: int) -> Iterator[None]:
-        """The generators are that slice's own."""
+        """Run the block with the slice's own tensors and random seed."""
         with _active(swaps), nullcontext() if self.seed is None else own_randomness():
             if self.seed is not None:
                 seed_all(derive(self.seed, index), self.device)
@@ -241,7 +241,7 @@ class SlicedCall:
 
     @contextmanager
     def as_called(self) -> Iterator[None]:
-        """For a forward pass that is computed later, as during the backward pass."""
+        """Restore the original call's modes, autocast and dtype, for a forward pass that is computed later."""
         with ExitStack() as stack:
             stack.enter_context(swapped(self._modes))
             stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled=bool(self.autocast)))
@@ -284,7 +284,7 @@ def _is_needed_again(takes_gradients: Sequence[bool], gradients: Sequence[Tensor
 
 
 def _joined(parts: Sequence[Tensor], dimension: int) -> Tensor:
-    """Always contiguous. A part has other strides once it has crossed between replicas, and cat would follow those."""
+    """Concatenate into a contiguous tensor. Plain `cat` follows its parts' strides, which change in transit."""
     shape = list(parts[0].shape)
     shape[dimension] = sum(part.size(dimension) for part in parts)
     return torch.cat(list(parts), dimension, out=parts[0].new_empty(shape))

@@ -1,4 +1,4 @@
-"""Which calls of a step are sliced: those of the outermost networks that keep rows apart."""
+"""Choosing the calls of a step to slice: those of the outermost networks that treat rows independently."""
 
 import sys
 from collections import Counter
@@ -30,7 +30,7 @@ SETTINGS_DEPTH, MAX_SETTINGS = 3, 128
 
 
 class Slicer:
-    """Every replica makes the same calls on the same values, and so reaches the same verdicts."""
+    """Intercepts network calls during a step. All replicas see the same values, and so reach the same verdicts."""
 
     def __init__(
         self, module: nn.Module, parameters: Mapping[str, nn.Parameter], replicas: Replicas, batch_norm_rows: int | None
@@ -58,7 +58,7 @@ class Slicer:
 
     @contextmanager
     def slicing(self, work: Work, probes_again: bool) -> Iterator[None]:
-        """Around a step."""
+        """Slice the network calls made inside the block, which is one step."""
         self._work, self._count = work, sum(len(rows) > 0 for rows in work.slices)
         self._probed: set[tuple[str, str]] | None = set() if probes_again else None
         self._calls: Counter[str] = Counter()
@@ -131,7 +131,7 @@ class Slicer:
         return signature, self.make_call(name, call, verdict, slices, names, self._work, self._replicas)
 
     def _normalises_all_rows(self, call: Call) -> bool:
-        """More rows than the batch has may be stacked, such as real ones on fake ones. A slice would hold one kind."""
+        """Whether BatchNorm must see the whole call: it is synchronised, or the call stacks batches, as a GAN's may."""
         kind = nn.SyncBatchNorm if self._batch_norm_rows and call.rows <= self._work.rows else BatchNorm
         return any(isinstance(layer, kind) and layer.training for layer in call.layers)
 
@@ -185,7 +185,7 @@ def _code_of(kind: Any) -> Code:
 
 
 class Interceptor:
-    """Stands in for a network's `forward` until it is removed. A copy or a pickle of the network has the plain one."""
+    """Replaces a network's `forward` until it is removed. A copy or pickle of the network gets the original."""
 
     def __init__(self, network: nn.Module, take: Callable[..., Any]) -> None:
         self._attributes, self._key, self._take = vars(network), entry_point(network), take

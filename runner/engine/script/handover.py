@@ -38,7 +38,7 @@ RENAMED = {f"logged/{name}": name for name in RESERVED}
 
 
 class OneDevice(SingleDeviceStrategy):
-    """The strategy of a script's Trainer outside `fit`. Each replica that gets there computes all for itself."""
+    """The strategy of a script's Trainer outside `fit`. Each replica then computes everything by itself."""
 
     def __init__(self, device: torch.device, rank: int, asked: Config) -> None:
         super().__init__(device)
@@ -68,7 +68,7 @@ class OneDevice(SingleDeviceStrategy):
 
 
 class Handover(Live):
-    """Under commands such as verify nothing `is_training`, and none of the script's files may be written."""
+    """One `fit` of a script. Under commands such as verify, `is_training` is false and the script writes no files."""
 
     def __init__(
         self, process: Process, trainer: Any, module: Any, datamodule: Any, loaders: Config, start: Config
@@ -92,7 +92,7 @@ class Handover(Live):
         self._logged: set[str] = set()
 
     def attach(self, trainer: Any, learner: Any, logger: Any) -> None:
-        """Both Trainers are one from here, since the script's closures may read theirs while ours trains."""
+        """Make the script's Trainer share the engine's state, since the script's closures may read it in training."""
         self._ours, self._usual, self._learner, self._logger = trainer, set(vars(trainer)), learner, logger
         self._layers = {layer: (type(layer), dict(own_parameters(layer))) for layer in self.module.modules()}
         learner.on_logged = self._keep_logged
@@ -106,7 +106,7 @@ class Handover(Live):
         self._unsent.setdefault((training, False), {}).update(self._delivered(of_epoch))
 
     def _delivered(self, values: dict[str, Any]) -> dict[str, Tensor]:
-        """Puts them where `self.log` was told to, and returns those that are for the loggers."""
+        """Route values to the callback metrics and the progress bar, and return those meant for the loggers."""
         for_loggers = {}
         for name in (name for name, value in values.items() if isinstance(value, int | float)):
             how, given_name = self._learner.effects.hows.get(name), RENAMED.get(name, name)
@@ -120,7 +120,7 @@ class Handover(Live):
         return for_loggers
 
     def _with_logged(self, of_hooks: Mapping[str, Any], is_of_step: bool) -> dict[str, Any]:
-        """Each time that Lightning passes values to the loggers."""
+        """Add the steps' logged values to the hooks', each time that Lightning passes values to the loggers."""
         self._logger.log_metrics(of_hooks)
         of_steps = self._unsent.pop((self._ours.training, is_of_step), {})
         self._logged |= of_hooks.keys()
@@ -160,7 +160,7 @@ class Handover(Live):
 
 
 def pass_through(trainer: Any, fit: Callable[..., None], ended: dict[str, Any]) -> None:
-    """A fit that has finished before. Lightning's own `fit` restores its end, and has no batch to train on."""
+    """Skip a fit that finished before a restart. Lightning's own `fit` restores its final state, without training."""
     ended = trainer.strategy.ended = pickles.unpacked(ended)
     for callback in filter(saves_config, trainer.callbacks):
         callback.already_saved = True
@@ -176,7 +176,7 @@ def pass_through(trainer: Any, fit: Callable[..., None], ended: dict[str, Any]) 
 
 
 def saves_config(callback: Any) -> bool:
-    """Importing LightningCLI's class would import jsonargparse."""
+    """Whether it is LightningCLI's SaveConfigCallback. It is matched by name, to avoid importing jsonargparse."""
     return any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__)
 
 

@@ -1,4 +1,4 @@
-"""The script's life in one process: its start, each call of `Trainer.fit`, and its end."""
+"""Running the script in one process: its start, each call of `Trainer.fit`, and its end."""
 
 import base64
 import gc
@@ -46,9 +46,9 @@ from runner.runtime.process import Process
 
 
 class Script:
-    """Only the leader goes on after a fit. The others wait there, and catch up if the leader comes to another.
+    """Runs the script. Only the leader continues after a fit; the others catch up if it reaches another fit.
 
-    `train` runs one fit as an experiment. `stop` reports how the process has ended, which the script must not catch.
+    `train` runs one fit as an experiment. `stop` reports how the process ended, in a way that the script cannot catch.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Script:
         finish_interpreter()
 
     def _on_one_device(self, asked: Config) -> Config:
-        """The arguments about hardware that a Trainer gets, in place of those that it was `asked`."""
+        """The hardware arguments that the script's Trainer gets, in place of those that it `asked` for."""
         if isinstance(asked["strategy"], SlicedStrategy):
             return asked
         process, config = self._process, self._process.assignment.config
@@ -125,7 +125,7 @@ class Script:
         }
 
     def _on_run(self, trainer: pl.Trainer, run: Callable[[], Any]) -> Any:
-        """Around all that Lightning runs itself. The scores of a test join those of the last fit."""
+        """Wrap what Lightning runs by itself, such as `test`. Test scores are added to the last fit's run."""
         self._has_used_a_trainer, is_test = True, trainer.testing
         results = run()
         if is_test and self._ended and not self._is_in_fit:
@@ -144,7 +144,7 @@ class Script:
         ckpt_path: Any = None,
         **named: Any,
     ) -> None:
-        """Replaces `Trainer.fit`. The `usual` one runs a fit that is invalid or empty, or that is the engine's own."""
+        """Replaces `Trainer.fit`. The original, `usual`, handles a fit that is invalid, empty or the engine's own."""
         stock = partial(usual, trainer, model, train_dataloaders, val_dataloaders, datamodule, **named)
         if isinstance(train_dataloaders, pl.LightningDataModule):
             train_dataloaders, datamodule = None, train_dataloaders
@@ -196,7 +196,7 @@ class Script:
         gc.collect()
 
     def _await_the_next_run(self) -> None:
-        """If the strategy's processes cannot go on to another fit, the supervisor starts new ones instead."""
+        """Wait for the next fit's assignment. If the strategy cannot reuse processes, the supervisor starts new ones."""
         process = self._process
         with process.waiting("waiting for the script to reach its next fit"):
             given = Assignment(**self._next.get()["assignment"])
@@ -217,7 +217,7 @@ class Script:
         process.share("script", {"arguments": arguments, "versions": [one.version for one in numbered]})
 
     def _stored(self, name: str) -> Any:
-        """A file of an earlier fit's run, through the supervisor, since this host may lack that folder."""
+        """Read a file of an earlier fit through the supervisor, since this host may not have that run folder."""
         content = io.BytesIO()
         while True:
             answer = self._process.ask(
@@ -230,7 +230,7 @@ class Script:
 
 
 def _is_warning(record: logging.LogRecord) -> bool:
-    """Lightning has described the hardware already, for the script's own Trainer."""
+    """A logging filter that drops Lightning's notes on hardware, already shown for the script's own Trainer."""
     return record.levelno >= logging.WARNING
 
 
@@ -255,7 +255,7 @@ def _override_seed(first: int) -> None:
 
 
 def _run_as_main(path: str, arguments: list[str]) -> None:
-    """As `python path arguments` does, where the path may be -m."""
+    """Run the script as `python path arguments` would. The path may be -m."""
     sys.argv = [path, *arguments] if path != "-m" else arguments
     if path == "-m":
         runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)

@@ -21,7 +21,7 @@ SEEDS = 2**32
 
 
 def refuse_unserved(asked: Config) -> None:
-    """`asked` has the Trainer's arguments about hardware. What only spreads the work is replaced."""
+    """Refuse the strategies and plugins in `asked` that the engine cannot honour. DDP and FSDP are replaced."""
     strategy, plugins = asked["strategy"], asked["plugins"] or []
     only_spreads = str(strategy).startswith(("auto", "ddp", "fsdp", "single_device"))
     if not (only_spreads or type(strategy) in (DDPStrategy, FSDPStrategy, SingleDeviceStrategy)):
@@ -41,7 +41,7 @@ def asked_devices(asked: Config) -> int:
 
 
 def with_settings_of(trainer: Any, config: Config, is_settled: bool) -> Config:
-    """`config`, with what the user has left to the script. A stored run `is_settled`, and must find the same."""
+    """Fill in `config` from the script's Trainer. For a stored run, `is_settled`, the values must not have changed."""
     for name in ("overfit_batches", "reload_dataloaders_every_n_epochs"):
         if getattr(trainer, name):
             raise _refusal(name, getattr(trainer, name))

@@ -1,1 +1,1 @@
-"""The Python state outside a model's weights: seeing it change, putting it back, and carrying it to other processes."""
+"""The Python state outside a model's weights: detecting changes, restoring it, and sending it to other processes."""

@@ -1,4 +1,4 @@
-"""What a module's call found, kept so that the call can be made again later, with the same result and no trace."""
+"""Saving what a module's call depends on, so that it can be repeated with the same result and no side effects."""
 
 import copy
 import math
@@ -19,7 +19,7 @@ CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
 
 
 class Arguments:
-    """Their tensors are shared. What holds those is copied, such as a list that grows or a cache of keys and values."""
+    """A call's saved arguments. Tensors are shared, and their containers, such as a key-value cache, are copied."""
 
     def __init__(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
         self._found: dict[int, tuple[Tensor, int]] = {}
@@ -30,7 +30,7 @@ class Arguments:
         self._spares = {id(one): one.detach().clone().requires_grad_(one.requires_grad) for one in direct}
 
     def end_first_call(self) -> None:
-        """A spare is kept only of what the call has changed in place, as nn.ReLU(inplace=True) does."""
+        """Keep backup copies only of the tensors that the call changed in place, as nn.ReLU(inplace=True) does."""
         changed = [key for key in self._spares if version(self._found[key][0]) != self._found[key][1]]
         spares = {key: self._spares[key] for key in changed}
         if spares:  # A changed tensor now belongs to the call's own graph, which must not hold it in turn.
@@ -52,7 +52,7 @@ class Arguments:
 
 
 class Surroundings:
-    """The layers' attributes, modes, hooks and buffers, what is frozen, the generators, and the default type."""
+    """What a call depends on besides arguments: attributes, modes, hooks, buffers, generators and default dtype."""
 
     def __init__(self, module: nn.Module) -> None:
         self._layers = list(module.modules())
@@ -62,7 +62,7 @@ class Surroundings:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Whatever the block changes of them is dropped, such as BatchNorm's second update of its statistics."""
+        """Run the block in the saved state, and drop its changes, such as BatchNorm's second statistics update."""
         attributes, dtype = [dict(vars(layer)) for layer in self._layers], torch.get_default_dtype()
         trained = {parameter: parameter.requires_grad for parameter in self._trained}
         copies, clones = _own_copies(self._attributes)
@@ -91,7 +91,7 @@ class Surroundings:
 
 
 def _own_copies(layers: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any]], dict[Tensor, Tensor]]:
-    """Of each layer's attributes, with each tensor's clone. The parameters stay shared, since FSDP swaps them."""
+    """Copy each layer's attributes, cloning tensors. Parameters stay shared, since FSDP swaps them."""
     clones: dict[Tensor, Tensor] = {}
     others: dict[int, Any] = {}
 
@@ -121,7 +121,7 @@ def replace_tensors(value: Any, of_tensor: Callable[[Tensor], Tensor]) -> Any:
 def outline(
     value: Any, of_leaf: Callable[[Any], Any] = lambda leaf: leaf, depth: int = 8, width: float = math.inf
 ) -> Any:
-    """What `replace_tensors` walks through, as nested lists that can be compared. Longer ones than `width` are left."""
+    """Convert nested objects to comparable nested lists. Containers longer than `width` are not expanded."""
     if not depth or isinstance(value, Tensor) or not (isinstance(value, tuple) or _is_holder(value)):
         return of_leaf(value) if depth else None
     held = value if isinstance(value, list | tuple | dict) else vars(value)
@@ -155,7 +155,7 @@ def _replaced(value: Any, of_tensor: Callable[[Tensor], Tensor], copies: dict[in
 
 
 def _can_be_written(tensor: Tensor) -> bool:
-    """And copied with its strides, on which a kernel's order of summing may depend."""
+    """Whether the tensor can be written to, and copied with its strides, which may decide a sum's order."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
         return False
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()

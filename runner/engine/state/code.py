@@ -34,7 +34,7 @@ def is_users(module: str | None) -> bool:
 
 @cache
 def _is_installed(top: Path) -> bool:
-    """As by `pip --target`, which lists a package's files beside it."""
+    """Whether the package was installed here, as by `pip install --target`, which leaves a RECORD beside it."""
     records = (one.read_text("RECORD") or "" for one in distributions(path=[str(top.parent)]))
     return any(line.startswith((f"{top.name}/", f"{top.name},")) for text in records for line in text.splitlines())
 

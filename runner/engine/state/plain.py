@@ -1,4 +1,4 @@
-"""Python values as tensors and JSON's types, so that a checkpoint or a message gives back what it was given."""
+"""Encoding Python values as tensors and JSON types, so that checkpoints and messages return them unchanged."""
 
 from collections import Counter, OrderedDict, deque
 from typing import Any
@@ -22,7 +22,7 @@ class NotPlain(Exception):
 
 
 def freeze(value: Any) -> Any:
-    """A number, text, a flag or None as it is, and anything else as a list that starts with its kind."""
+    """Encode a value. Numbers, strings, bools and None stay as they are; others become `[kind, content, ...]`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, bytes):  # Such as a mask in COCO's encoding.
@@ -45,7 +45,7 @@ def freeze(value: Any) -> Any:
 
 
 def thaw(frozen: Any, device: torch.device, old: Any = ABSENT) -> Any:
-    """Where `old` is of the same kind, it is changed in place and returned, since others may hold it too."""
+    """Decode a `freeze`d value. If `old` is of the same kind, it is updated in place, since others may hold it."""
     if not isinstance(frozen, list):
         return frozen
     kind, content, *more = frozen

@@ -27,7 +27,7 @@ def fit_to(module: nn.Module, state_dict: dict[str, Any], pruned: Pruned) -> Non
 
 
 def detach(module: nn.Module) -> None:
-    """ModelPruning copies the layers again before an evaluation, and a masked weight with a graph cannot be copied."""
+    """Detach pruned weights. ModelPruning copies layers before evaluation, which fails for a weight with a graph."""
     for owner, _, name in (path.rpartition(".") for path in capture(module)):
         setattr(layer := module.get_submodule(owner), name, getattr(layer, name).detach())
 

@@ -1,4 +1,4 @@
-"""The one way to set aside what a pass can change, and to put it back."""
+"""Saving the state that a forward or backward pass can change, and restoring it."""
 
 from collections.abc import Iterable
 

@@ -72,10 +72,10 @@ class Watch(NamedTuple):
 
 
 class Snapshot:
-    """Entries by path, such as `model.blocks.0.p` or `data.train.options['scale']`.
+    """The state reachable from some roots, by path, such as `model.blocks.0.p` or `data.train.options['scale']`.
 
-    `mark` turns a tensor or an array into what is compared, or into None if it is not this snapshot's business.
-    `skips` gives the attributes of an object that are left out.
+    `mark` turns a tensor or an array into a comparable value, or into None to ignore it. `skips` gives the attributes
+    of an object that are left out.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Snapshot:
             self._visit(name, root, "", None, DEPTH)
 
     def is_current(self) -> bool:
-        """Whether nothing has been touched. This costs a small part of a new snapshot."""
+        """Whether the state is unchanged. This is much cheaper than taking a new snapshot."""
         return not any(self._empty) and all(read() == before for read, before, _ in self._watches)
 
     def again(self) -> "Snapshot":
@@ -156,7 +156,7 @@ class Snapshot:
             enter(id(value))
 
     def _visit_container(self, path: str, container: Any, depth: int) -> Any:
-        """Returns its mark."""
+        """Record a container's items, and return its mark."""
         if len(container) > MAX_VISITED_ITEMS:
             undo = partial(refill, container, container.copy()) if _is_copied(container) else None
             return self._watch(lambda: (len(container), list(map(_sketch, _sample(container)))), undo)
@@ -232,7 +232,7 @@ class Snapshot:
                     self._visit_globals(vars(value), inner)
 
     def _visit_slot(self, path: str, slot: Slot, depth: int = DEPTH) -> bool:
-        """Returns whether it was new."""
+        """Record a slot's value, and return whether it was not recorded yet."""
         if is_new := path not in self.entries:
             value = slot.get()
             self._watch(lambda: id(slot.get()), partial(slot.set, value))
@@ -273,7 +273,7 @@ def _is_copied(container: Any) -> bool:
 
 
 def has_state(value: Any) -> bool:
-    """Whether we look inside an object. Python's own, such as a queue or a logger, hold nothing of an experiment."""
+    """Whether to look inside an object. Standard library objects, such as queues and loggers, are skipped."""
     module = type(value).__module__
     is_standard = module.partition(".")[0] in sys.stdlib_module_names and not is_users(module)
     is_hidden = is_standard and not isinstance(value, SimpleNamespace | Namespace)
@@ -299,7 +299,7 @@ def _copy_back(value: Tensor | np.ndarray) -> Callable[[], Any] | None:
 
 
 def _put_caches_back(buffers: dict[str, Any], before: Mapping[str, Any]) -> None:
-    """A buffer's values travel with the weights. Only one that has changed its shape is a cache, and so is state."""
+    """Restore the buffers whose shape has changed, which are caches. Others are saved with the weights."""
     for name, buffer in before.items():
         if getattr(buffer, "shape", None) != getattr(buffers.get(name), "shape", None):
             buffers[name] = buffer

@@ -1,4 +1,4 @@
-"""Who has changed the state since the process loaded it. What hooks change is carried to checkpoints and workers."""
+"""Tracking whether hooks or steps changed the state. Changes by hooks are sent to checkpoints and workers."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -20,21 +20,21 @@ Skips = Callable[[Any], Collection[str]]
 
 
 class TrackedState:
-    """`module` holds the weights, whose values are no part of this state."""
+    """The Python state reachable from `roots`. The values of `module`'s weights are not part of it."""
 
     def __init__(self, roots: Mapping[str, Any], skips: Skips, module: nn.Module, device: torch.device) -> None:
         self._roots, self._skips, self._module, self._device = roots, skips, module, device
         self.begin()
 
     def begin(self) -> None:
-        """Take the state as it is now for that of a process which has just loaded."""
+        """Take the current state as the baseline: that of a process which has just loaded the experiment."""
         self.initial = self._latest = self._new_snapshot()
         self.by_hooks: dict[str, None] = {}
         self.by_steps: dict[str, None] = {}
         self._news: list[str] = []
 
     def without(self, roots: Collection[str]) -> "TrackedState":
-        """The other roots, as they are now. `follow` brings that state up to date."""
+        """A new tracker for the other roots, starting from their current state. `follow` brings it up to date."""
         kept = {name: root for name, root in self._roots.items() if name not in roots}
         return TrackedState(kept, self._skips, self._module, self._device)
 
@@ -56,7 +56,7 @@ class TrackedState:
         return Snapshot(self._roots, mark, self._skips)
 
     def restore_initial(self) -> None:
-        """Apart from the lists that steps have appended to since, which no later snapshot could put back."""
+        """Restore the baseline, except for the lists that steps append to, which no later snapshot could restore."""
         attributes, skipped = vars(self._module), self._skips(self._module)
         lists = [(name, one, one[:]) for name, one in attributes.items() if type(one) is list and name in skipped]
         try:
@@ -66,7 +66,7 @@ class TrackedState:
                 attributes[name], one[:] = one, items
 
     def mark(self, value: Tensor | np.ndarray) -> Any:
-        """Cheap enough to take at every step."""
+        """A value that changes when the tensor or array does, and is cheap enough to compute at every step."""
         if isinstance(value, np.ndarray):
             return digest(value if value.size <= MAX_COPIED else value.flat[:: value.size // SAMPLED_VALUES])
         if value.is_cpu and value.layout == torch.strided and value.numel() <= MAX_COPIED:
@@ -74,31 +74,31 @@ class TrackedState:
         return id(value), version(value)
 
     def note_hooks(self) -> None:
-        """What has changed since the last note was changed by a hook."""
+        """Attribute the changes since the last note to hooks."""
         changed = self._advance()
         self._news += changed
         self.by_hooks |= dict.fromkeys(changed)
 
     def note_steps(self) -> list[str]:
-        """What has changed since the last note was changed by slices. Returns what no slice had changed before."""
+        """Attribute the changes since the last note to slices. Returns the paths that no slice had changed before."""
         new = [path for path in self._advance() if path not in self.by_steps]
         self.by_steps |= dict.fromkeys(new)
         return new
 
     def note_whole_steps(self) -> None:
-        """Without hooks. Every replica runs the whole step, so its changes are carried. Those in the data are not."""
+        """Note changes in a run without hooks. A whole step's changes are saved, except for those in the data."""
         for path in self._advance():
             (self.by_steps if path.startswith("data") else self.by_hooks)[path] = None
 
     def uncarried(self, captured: Mapping[str, Any], since: Snapshot) -> list[str]:
-        """What has changed and is no plain data, and iterators, whose changes cannot be seen."""
+        """The paths that checkpoints cannot carry: changed values that are not plain data, and any iterators."""
         entries = self._latest.entries
         changed = [path for path in since.changes(self._latest) if path in self.by_hooks and path not in self.by_steps]
         lost = [path for path in changed if self._latest.settable(path) not in captured["values"]]
         return lost + [path for path, entry in entries.items() if isinstance(entry.value, Iterator)]
 
     def digests_of_sampled(self, names: Collection[str]) -> set[tuple[str, str]]:
-        """By path, of the large values in the layers' attributes with these names. Their marks may miss a change."""
+        """Full hashes of the large values in the named layer attributes, whose sampled marks may miss a change."""
         entries, found = self.snapshot().entries, set()
         for path, entry in entries.items():
             if entry.mark and _is_sampled(entry.value):
@@ -164,13 +164,13 @@ class TrackedState:
 
 
 class CallbackState(TrackedState):
-    """Of callbacks and optimizers. It is read only for a checkpoint, so every value is hashed whole."""
+    """The state of callbacks and optimizers. It is read only for checkpoints, so every value is hashed in full."""
 
     def mark(self, value: Tensor | np.ndarray) -> Any:
         return digest(value)
 
     def unsaved_tensors(self, captured: Mapping[str, Any]) -> list[str]:
-        """What has changed, holds tensors and is no plain data, such as a copy of the model."""
+        """The changed paths that hold tensors but are not plain data, such as a copy of the model."""
         entries = self._latest.entries
         lost = [
             path for path in self.by_hooks if path in entries and self._latest.settable(path) not in captured["values"]

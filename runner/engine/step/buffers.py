@@ -26,7 +26,7 @@ Taken = dict[str, Tensor]
 
 
 class Changes(NamedTuple):
-    """Of the slices under one node of the tree."""
+    """The buffer changes made by the slices under one node of the reduction tree."""
 
     sums: dict[str, Tensor]
     """For each buffer that a slice changed, the sum of value × rows; or the first value, if it is not averaged."""
@@ -34,7 +34,7 @@ class Changes(NamedTuple):
 
 
 class Buffers:
-    """On a GPU, a large buffer is not copied until `ParameterMutations` has seen a slice write to it."""
+    """Resets buffers between slices. On a GPU, a large one is copied only once a slice has been seen to write to it."""
 
     def __init__(self, module: nn.Module) -> None:
         self._places = {
@@ -52,7 +52,7 @@ class Buffers:
 
     @torch.no_grad()
     def begin_step(self, like: Mapping[str, Tensor] | None = None) -> None:
-        """`like` decides which buffers share a pack, where ours are copies of those."""
+        """Save the buffers' values for this step. If they are private copies, `like` gives the originals."""
         self._originals = self.current()
         groups: dict[Any, dict[str, Tensor]] = defaultdict(dict)
         for key, buffer in (like or self._originals).items():
@@ -62,7 +62,7 @@ class Buffers:
         self._packs = {next(iter(group)): Pack(group) for group in groups.values()}
 
     def constants(self) -> dict[str, Tensor]:
-        """The buffers of which no copy is kept."""
+        """The buffers that are assumed constant, so no copy of them is kept."""
         return {key: buffer for key, buffer in self.current().items() if self._is_constant(key, buffer)}
 
     def _is_constant(self, key: str, buffer: Tensor) -> bool:
@@ -77,7 +77,7 @@ class Buffers:
         self.written.add(key)
 
     def take(self) -> Taken:
-        """What the last slice may have changed. The step's own values are put back."""
+        """Return what the last slice may have changed, and restore the values from the step's start."""
         return self._take() if self._places else {}
 
     @torch.no_grad()
@@ -111,7 +111,7 @@ class Buffers:
     def start_reading(
         self, taken: Mapping[int, Taken], rows: Sequence[int], spans: Sequence[tree.Span]
     ) -> Callable[[], dict[tree.Span, Changes]]:
-        """`taken` and `rows` are by slice. The returned function waits for the device, and gives the changes."""
+        """Start reading the slices' changes. The returned function waits for the device, and gives them by tree node."""
         readings = [
             (pack, list(left), pack.start_reading(list(left.values())))
             for name, pack in self._packs.items()
@@ -144,7 +144,7 @@ class Buffers:
 
     @torch.no_grad()
     def means(self, sums: Mapping[str, Tensor], changed_rows: Mapping[str, int], rows: int) -> dict[str, Tensor]:
-        """Weighted by rows. Slices that left a buffer alone count with its old value."""
+        """Each changed buffer's mean, weighted by rows. A slice that did not change it counts with the old value."""
         buffers, means = self.current(), {}
         for key, total in sums.items():
             buffer = buffers[key]
@@ -204,7 +204,7 @@ class Pack:
         return flat
 
     def start_reading(self, left: Sequence[Tensor]) -> Callable[[], tuple[Tensor, list[list[bool]]]]:
-        """The returned function gives what the slices `left` as rows, and for each which tensors it changed."""
+        """Start reading what the slices `left`. The returned function gives a row for each, and what each changed."""
         values = torch.stack([self._start, *left])
         if max(self._sizes) > MAX_HOST_VALUES:
             flags = Readback(_differs(values).any(1, keepdim=True))
@@ -260,7 +260,7 @@ class Pack:
 
 
 def is_averaged(buffer: Tensor) -> bool:
-    """Any other buffer takes the value of the first slice that changed it."""
+    """Whether the buffer is averaged over slices. Any other takes the value of the first slice that changed it."""
     return buffer.is_floating_point() or buffer.is_complex()
 
 
@@ -279,7 +279,7 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _is_expanded(tensor: Tensor) -> bool:
-    """Such a tensor cannot be written to."""
+    """Whether the tensor is an expanded view, which cannot be written to."""
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 

@@ -29,7 +29,7 @@ class WeightCasts:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """At the start of a step."""
+        """Recompute the casts, at the start of a step."""
         self._casts = {
             weight: cast
             for weight, cast in self._casts.items()
@@ -41,7 +41,7 @@ class WeightCasts:
 
     @contextmanager
     def shared(self, rewritten: Collection[str]) -> Iterator[None]:
-        """Around a forward pass, inside autocast. `rewritten` names the weights that the step writes to."""
+        """Reuse the casts in a forward pass, inside autocast. `rewritten` names the weights that the step mutates."""
         depth = autocast_depth()
 
         def cast_of(weight: Tensor, dtype: torch.dtype | None) -> Tensor | None:

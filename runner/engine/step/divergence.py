@@ -27,7 +27,7 @@ def check_losses(step: int, work: Work, reports: Sequence[Report]) -> None:
 
 
 def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, slice_runner: SliceRunner) -> NoReturn:
-    """A contribution is a pure function, so the slices are computed again, one by one, to find the culprit."""
+    """Raise an error that names the slice with a non-finite gradient, found by computing the slices again."""
     for report in reports:
         (part,) = slice_runner.contribute(work, range(report.slice, report.slice + 1), executor=Executor()).values()
         for culprit in not_finite(norms(part.gradients)):
@@ -42,7 +42,7 @@ def blame_gradient(step: int, work: Work, reports: Sequence[Report], name: str, 
 
 
 def check_weights(step: int, work: Work, loss: float, weights: Mapping[str, Tensor]) -> None:
-    """After a whole step whose loss is not finite. The user's code may have kept that from the weights."""
+    """Raise if a whole step's non-finite loss has reached the weights. The user's code may have prevented that."""
     if not_finite(norms({name: weight.detach() for name, weight in weights.items()})):
         raise RunError(
             f"The loss is not finite ({loss}) at step {step}. {_batch(work)}\n{REMEDY} No checkpoint holds this step."

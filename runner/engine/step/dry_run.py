@@ -1,4 +1,4 @@
-"""Passes that are no part of training: trials, audits and generated samples."""
+"""Dry runs: passes that are not part of training, such as trials, audits and sample generation."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from runner.internals.torch import default_group
 
 @contextmanager
 def dry_run(slice_runner: SliceRunner, attributes: Snapshot | None = None) -> Iterator[None]:
-    """Leaves the weights, buffers, gradients and generators as they were, and any `attributes`. Nothing is logged."""
+    """Run the block without logging, then restore the weights, buffers, gradients, generators and `attributes`."""
     saved = SavedState(slice_runner.learner.module, attributes)
     slice_runner.begin_step()
     try:
@@ -33,7 +33,7 @@ def dry_run(slice_runner: SliceRunner, attributes: Snapshot | None = None) -> It
 
 @contextmanager
 def evaluation_dry_run(learner: Learner, device: torch.device, **more_roots: Any) -> Iterator[None]:
-    """The same before a `SliceRunner` exists, in evaluation mode and without gradients. It copies all weights."""
+    """A dry run in evaluation mode without gradients, for use before a `SliceRunner` exists. It copies all weights."""
     module = learner.module
     state = TrackedState({**learner.roots(), **more_roots}, learner.untracked, module, device)
     saved = SavedState(module, state.snapshot(), [*module.parameters(), *module.buffers()])

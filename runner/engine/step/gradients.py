@@ -14,13 +14,13 @@ from runner.internals.torch import add_each, multiply_each, norm_each, own_part
 
 
 class Gradients:
-    """The tensors that this process updates. A strategy that spreads them over processes extends this."""
+    """The gradients of the parameters that this process updates. A sharding strategy extends this."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self.parameters = parameters
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
-        """A parameter that no slice used keeps None, so that weight decay leaves it alone."""
+        """Set each parameter's `grad`. One that no slice used keeps None, so that weight decay leaves it alone."""
         if self._device().type != "cpu":
             tensors = move_all(dict(tensors), self._device())
         for name, parameter in self.parameters.items():
@@ -30,7 +30,7 @@ class Gradients:
         self.assign({})
 
     def copies(self) -> dict[str, Tensor]:
-        """A strategy may use the tensors themselves again, for its next sum."""
+        """Copy the gradients, since a strategy may reuse their memory for its next sum."""
         held = self._held()
         copies = {name: torch.empty_like(gradient) for name, gradient in held.items()}
         copy_all(list(map(own_part, copies.values())), list(map(own_part, held.values())))
@@ -44,7 +44,7 @@ class Gradients:
         for_each_dtype(add_each, [own_part(held[name]) for name in both], [own_part(earlier[name]) for name in both])
 
     def multiply(self, factor: float | Tensor) -> None:
-        """A tensor is first rounded to each gradient's dtype."""
+        """Scale the gradients. A tensor factor is first rounded to each gradient's dtype."""
         if isinstance(factor, Tensor):
             for group in _grouped(self._held()):
                 tensors = list(map(own_part, group.values()))
@@ -57,7 +57,7 @@ class Gradients:
         return norms(self._held())
 
     def start_reading_norms(self) -> Readback[Any]:
-        """The same values, for the records."""
+        """Start copying the same norms to the host, for logging."""
         return Readback(device_norms(self._held()) if self._holds_all() else list(self.norms().values()))
 
     def _holds_all(self) -> bool:
@@ -112,7 +112,7 @@ def not_finite(values: Mapping[str, float]) -> Iterable[str]:
 
 
 def dense(gradient: Tensor) -> Tensor:
-    """Contiguous. The rows that a sparse gradient lacks hold -0.0, which a sum keeps only where no slice had them."""
+    """A contiguous dense gradient. Missing sparse rows hold -0.0, which survives a sum only if no slice had them."""
     if not gradient.is_sparse:
         return gradient.contiguous()
     gradient = gradient.coalesce()
@@ -136,14 +136,14 @@ def give_sparse_gradients(optimizer: Optimizer, arguments: tuple[Any, ...], name
 
 
 def _laid_out(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """With the parameter's strides, as autograd gives it. A fused optimizer walks through both in memory order."""
+    """Give the gradient its parameter's strides, as autograd does. Fused optimizers read both in memory order."""
     if parameter.is_contiguous():
         return aligned(gradient.to(parameter.device))
     return torch.empty_like(parameter).copy_(gradient)
 
 
 def _grouped(tensors: Mapping[str, Tensor]) -> Iterable[dict[str, Tensor]]:
-    """By device and dtype. On a mixed list, a foreach operation takes other kernels, which sum in another order."""
+    """Group by device and dtype. On a mixed list, foreach operations use kernels that sum in a different order."""
     groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         groups.setdefault((tensor.device, tensor.dtype), {})[name] = tensor

@@ -31,18 +31,19 @@ class Learner(Protocol):
     def measure(self, batch: Any, index: int, rows: int) -> Measure: ...
 
     def run_whole(self, batch: Any, index: int, rows: int) -> tuple[Any, Measure]:
-        """The step on a whole batch that has been `transferred`, with what Lightning's optimization takes from it."""
+        """Run the step on a whole `transferred` batch. Also returns the output that Lightning's optimization needs."""
 
     def backward(self, loss: Tensor, gradient: Tensor) -> None: ...
 
     def transferred(self, batch: Any, split: str) -> Any:
-        """The batch as Lightning's hooks get it. A step that is given this very object takes it as it is."""
+        """Apply Lightning's transfer hooks. A step that is given the returned object does not apply them again."""
 
     def merge_reports(
         self, split: str | None, reports: Sequence[Report], ends_epoch: bool = True
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """From the reports of a whole step, or of a whole split: that step's logged values, and those that close an
-        epoch or an evaluation.
+        """Merge the reports of a step or of a split.
+
+        Returns the step's logged values, and those that close an epoch or an evaluation.
         """
 
     def state(self) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""Whose calls to the logger count. A slice's travel with its report, so they arrive once, whoever computed it."""
+"""Logger calls in a slice. They travel with its report, so they arrive once, whichever process computed it."""
 
 import threading
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _thread = threading.local()
 
 
 class SliceCalls:
-    """Around a slice. The calls of one that does not `count` are skipped."""
+    """A context that collects a slice's logger calls. They are skipped unless `counts` is true."""
 
     def __init__(self, counts: bool) -> None:
         self.counts = counts
@@ -30,7 +30,7 @@ class SliceCalls:
 
 
 def current() -> SliceCalls | None:
-    """None in a hook."""
+    """The current slice's calls, or None in a hook."""
     return getattr(_thread, "calls", None)
 
 

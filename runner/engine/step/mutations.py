@@ -40,7 +40,7 @@ class ParameterMutations:
             self._keep(name)
 
     def take(self, rows: int) -> Written:
-        """What the last slice wrote. The step's own values are put back."""
+        """Return what the last slice wrote, and restore the values from the step's start."""
         return self._take(rows) if self._start else {}
 
     @torch.no_grad()
@@ -68,7 +68,7 @@ class ParameterMutations:
 
     @contextmanager
     def discovering(self) -> Iterator[None]:
-        """Take on each parameter or buffer that the block is about to write to, even with the values that it has."""
+        """Start tracking each parameter or buffer that the block is about to write to, even if its values stay."""
         owners = {storage_of(parameter): name for name, parameter in self._parameters.items()}
         owners.pop(None, None)
         constants = {key: storage_of(buffer) for key, buffer in self.buffers.constants().items()}
@@ -86,7 +86,7 @@ class ParameterMutations:
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """Around slices. One that writes to any other parameter has spoilt it, so the run goes back and takes it on."""
+        """Detect slices writing to an untracked parameter. The run then restarts from a checkpoint, and tracks it."""
         self._guards.append([self._watch()])
         try:
             yield
@@ -140,7 +140,7 @@ def sets_data(function: Any) -> bool:
 
 
 def written_by(function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
-    """What such a function writes to through its first argument."""
+    """The tensors that a `__torch_function__` call writes to through its first argument."""
     name = getattr(function, "__name__", "")
     is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
     if not arguments or not (is_in_place or name in IN_PLACE_OPERATORS or sets_data(function)):
@@ -149,7 +149,7 @@ def written_by(function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
 
 
 def add_written(ours: Written, later: Written) -> Written:
-    """Value by value: what one side alone wrote, or both alike, is kept exactly. Otherwise the rows weigh them."""
+    """Merge two nodes' writes, element by element. Where both wrote different values, they are averaged by rows."""
     for name, (right, right_rows) in later.items():
         left, left_rows = ours.get(name, (right, 0))
         rows = left_rows + right_rows

@@ -27,7 +27,7 @@ class Report(NamedTuple):
 
 
 def start_reading(measures: Sequence[tuple[int, int, Measure]], replica: int) -> Callable[[], list[Report]]:
-    """From (slice, rows, measure). The returned function waits for the device, and gives numbers and CPU tensors."""
+    """Start reading (slice, rows, measure) triples. The returned function waits for the device, and gives reports."""
     readback = Readback([(one.loss, one.weight, dict(one.logged), dict(one.extra), one.tokens) for *_, one in measures])
 
     def report(index: int, rows: int, loss: Any, weight: Any, logged: Any, extra: Any, tokens: Any) -> Report:

@@ -1,4 +1,4 @@
-"""One slice is one forward and backward pass. It needs no Trainer and no process group."""
+"""Running one slice, a microbatch: one forward and backward pass, with no Trainer and no process group."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ Tensors = dict[str, Tensor]
 
 @dataclass
 class Contribution:
-    """The sum over one node of the tree. A tensor that no slice under the node produced is absent."""
+    """The sum over one node of the reduction tree. A tensor that no slice under the node produced is absent."""
 
     gradients: Tensors = field(default_factory=dict)
     """Of the summed loss times the step's `loss_multiplier`."""
@@ -73,7 +73,7 @@ def add_tensors(sums: Tensors, later: Tensors) -> Tensors:
 
 
 class Pass(NamedTuple):
-    """What one slice left on its device, which has not been waited for."""
+    """One slice's results, still on the device and perhaps not computed yet."""
 
     measure: Measure
     gradients: Tensors
@@ -120,7 +120,7 @@ class Executor:
         """Before a checkpoint: compare any graph that was replayed since its last audit with an eager slice."""
 
     def give_up_memory(self) -> None:
-        """The GPU's memory has run out. Raises `Restart` if the run can go on with less."""
+        """Handle a GPU that has run out of memory. Raises `Restart` if the run can continue with less."""
 
 
 class SliceRunner:
@@ -151,13 +151,13 @@ class SliceRunner:
             self.casts.refresh()
 
     def loss_multiplier(self, rows: int) -> float:
-        """Dividing by the batch's rows up front keeps float16 in range, and usually leaves nothing to divide later."""
+        """The loss's factor. Dividing by the batch's rows up front keeps float16 in range, and saves a later division."""
         return self.precision.scale / (1 if self.learner.summed else rows)
 
     def contribute(
         self, work: Work, held: range, replica: int = 0, executor: Executor | None = None
     ) -> dict[tree.Span, Contribution]:
-        """The sums of the whole subtrees among the slices `held`."""
+        """Compute the slices `held`, and return the sum of each complete subtree among them."""
         executor = executor or self.executor
 
         def compute() -> Computed:
@@ -202,7 +202,7 @@ class SliceRunner:
         return finish
 
     def _norms(self, sums: Mapping[tree.Span, Tensors]) -> dict[tree.Span, Tensor]:
-        """On a GPU they show that the step's total is finite, with no second wait. That fails in float16."""
+        """The sums' norms, which show on a GPU that the total is finite with no second wait. Not so in float16."""
         if self.precision.device.type == "cpu" or self.executor.communicates:
             return {}
         if any(parameter.dtype == torch.float16 for parameter in self.parameters.values()):
@@ -214,7 +214,7 @@ class SliceRunner:
         return self.precision.prepare(work.batch(index))
 
     def slice_seed(self, work: Work, index: int) -> int:
-        """By slice, not by rank, so that dropout is the same on every layout."""
+        """The slice's seed. It does not depend on the rank, so dropout is the same on every layout."""
         return derive(self.seed, Purpose.FORWARD, work.number, index)
 
     def run_slice(self, work: Work, index: int, batch: Any, executor: Executor | None = None) -> Pass:
@@ -242,7 +242,7 @@ class SliceRunner:
         return measure, self.take_gradients()
 
     def alone(self) -> AbstractContextManager[None]:
-        """Around the user's code in a slice. A collective there would meet other slices on each layout."""
+        """Hide the process group from user code in a slice, where a collective would depend on the layout."""
         return default_group(None)
 
     def take_gradients(self) -> Tensors:
@@ -254,7 +254,7 @@ class SliceRunner:
 
 
 def take_gradients(leaves: Mapping[str, Tensor], others: Collection[Tensor | None] = ()) -> Tensors:
-    """None of them shares memory with another, or with one of `others`."""
+    """Take the leaves' gradients, copying any that shares memory with another or with one of `others`."""
     gradients = {}
     storages = {one.untyped_storage() for one in others if one is not None and one.layout == torch.strided}
     for name, leaf in leaves.items():
@@ -268,5 +268,5 @@ def take_gradients(leaves: Mapping[str, Tensor], others: Collection[Tensor | Non
 
 
 def _filled_like(tensor: Tensor, value: float | Tensor) -> Tensor:
-    """A CUDA graph gives a tensor, which it can change between replays."""
+    """Like `torch.full_like`, but the value may be a tensor, which a CUDA graph can change between replays."""
     return torch.empty_like(tensor).fill_(value) if isinstance(value, Tensor) else torch.full_like(tensor, value)

@@ -14,7 +14,7 @@ from runner.runtime.process import Process
 
 
 class Tracer:
-    """Each hash is sent at once, so that a run which fails still tells how far it agreed."""
+    """Sends each hash at once, so that a run which fails still shows how far it agreed."""
 
     def __init__(self, process: Process, learner: Learner, data: Data) -> None:
         self._process, self._model, self._buffers = process, learner.model, Buffers(learner.module)
@@ -25,7 +25,7 @@ class Tracer:
         process.share(f"{process.member} traces", True)
 
     def begin(self, whole: Callable[[Any], Any]) -> None:
-        """A server would not wait for a slow worker, and a few steps could pass without it."""
+        """Wait for all processes, then hash the initial weights. A server would otherwise start without a slow worker."""
         for member in self._process.assignment.members:
             self._process.shared(f"{member} traces", f"waiting for {member}")
         self.weights(0, whole)
@@ -35,14 +35,14 @@ class Tracer:
         self._send("weights", step, None, stored | _hashes(_named(self._buffers.current())))
 
     def begin_slice(self, step: int, index: int, batch: Any) -> None:
-        """Before the forward pass, which may change its input in place."""
+        """Hash the slice's batch, before the forward pass can change it in place."""
         self._place = step, index
         is_pair = isinstance(batch, list | tuple) and len(batch) == 2
         parts = {"input": batch[0], "target": batch[1]} if is_pair else {"batch": batch}
         self._send("batch", step, index, _hashes(parts))
 
     def gradient(self, name: str, gradient: Tensor) -> None:
-        """One that will be gone by the slice's end."""
+        """Hash a gradient that will be freed before the slice ends."""
         self._gradients |= _hashes(_named({name: gradient}))
 
     def end_slice(self, measure: Measure, gradients: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
@@ -61,5 +61,5 @@ def _hashes(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _named(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """By the names that they have in the user's model."""
+    """Rename the tensors as they are named in the user's model."""
     return {name.removeprefix("model."): value for name, value in tensors.items()}

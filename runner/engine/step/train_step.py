@@ -18,7 +18,7 @@ MAX_SAFE_VALUE = 1e12
 
 
 class StepStrategy(Protocol):
-    """Where a step's slices are computed and summed. `SlicedStrategy` describes each part."""
+    """Decides where a step's slices are computed and summed. `SlicedStrategy` documents each method."""
 
     slice_runner: SliceRunner
     gradients: Gradients
@@ -42,10 +42,10 @@ class Hooks(Protocol):
         """Returns the step's loss."""
 
     def before_backward(self) -> None:
-        """To a hook, the backward pass is the moment at which the model gets the summed gradients."""
+        """Called before the model gets the summed gradients, which is what hooks see as the backward pass."""
 
     def record_norms(self, known: dict[str, float] | None) -> None:
-        """Of the step's gradients, as no hook and no clipping has changed them."""
+        """Record the gradients' norms, before any hook or clipping changes them."""
 
     def after_backward(self) -> None: ...
 
@@ -55,7 +55,7 @@ class Hooks(Protocol):
 def train_step(
     position: StepPosition, planned: Work, strategy: StepStrategy, optimizer: Optimizer, hooks: Hooks
 ) -> None:
-    """For one batch. Where a step accumulates several, only its last makes the update."""
+    """Train on one batch. With gradient accumulation, only a step's last batch updates the weights."""
     earlier = {} if position.begins_step and position.learns else strategy.gradients.copies()
 
     def closure() -> Tensor:
@@ -89,7 +89,7 @@ def train_step(
 def _assign_gradients(
     position: StepPosition, work: Work, total: Contribution, earlier: Mapping[str, Tensor], strategy: StepStrategy
 ) -> dict[str, float] | None:
-    """Returns their norms, if it read them. A batch of weight zero adds nothing, and an overflow leaves none."""
+    """Scale and assign the summed gradients, and return their norms if read. An overflow leaves no gradients."""
     gradients, slice_runner, precision = strategy.gradients, strategy.slice_runner, strategy.slice_runner.precision
     gradients.assign(total.gradients)
     total.gradients, factor = {}, 0.0

@@ -1,4 +1,4 @@
-"""When a run saves, what it adds to Lightning's checkpoint, and how it takes that up again."""
+"""When a run saves, what it adds to Lightning's checkpoint, and how it restores that."""
 
 import math
 import re
@@ -74,7 +74,7 @@ class Checkpoints:
         return self._step
 
     def restore(self, trainer: pl.Trainer) -> None:
-        """Once Lightning has restored the model, the optimizer and the callbacks. The folder changes only after it."""
+        """Restore the engine's state, after Lightning has restored its own. The run folder is changed only afterwards."""
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.filename == Path(BEST).stem:
                 vars(callback)["file_exists"] = partial(_is_taken, callback, self.folder.resolve())
@@ -88,7 +88,7 @@ class Checkpoints:
             self._forget_after(self._step)
 
     def _recorded_run(self) -> dict[str, Any]:
-        """Its id and settings."""
+        """The run's id and settings, as the supervisor has recorded them."""
         return dict(self.process.shared("recorded", "waiting for the run's start to be recorded"))
 
     def _restore_our_part(self, trainer: pl.Trainer, state: dict[str, Any], step: int) -> None:
@@ -106,7 +106,7 @@ class Checkpoints:
         restore_unstored_buffers(self.experiment.module, state["unstored_buffers"], may_add=bool(self._slicer))
 
     def restore_what_hooks_left(self) -> None:
-        """After on_train_start, in which a module often sets such things to their first values."""
+        """Restore the attributes that hooks changed. This follows on_train_start, which often initialises them."""
         if self._slicer:
             self._at_start = self.experiment.state.snapshot()
             self._first_digests = self.experiment.state.digests_of_sampled(self._names_read())
@@ -131,7 +131,7 @@ class Checkpoints:
         return self.strategy.batches_done.remaining(self.experiment.total_batches)
 
     def is_time(self, step: int) -> bool:
-        """By the leader's clock, ahead of `step`. The flag reaches the others with that step's sum."""
+        """Whether the leader's clock calls for a checkpoint after `step`. The others learn it with that step's sum."""
         if self.every or not self.process.is_leader:
             return False
         waited = time.monotonic() - (self._saved or self._began)
@@ -182,11 +182,11 @@ class Checkpoints:
             before.restore()
 
     def for_a_newcomer(self, trainer: pl.Trainer) -> dict[str, Any]:
-        """This moment, in the form that `share_origin` takes up."""
+        """The current state for a replica that joins, in the form that `share_origin` expects."""
         return {"checkpoint": self.present(trainer), "weights": None, "best": self.best}
 
     def _write(self, paths: list[Path], checkpoint: dict[str, Any]) -> None:
-        """On the leader, perhaps in another thread."""
+        """Write the files, and delete outdated ones. This runs on the leader, perhaps in another thread."""
         for path in paths:
             save(checkpoint, ours(path))
             if not self.experiment.is_sharded:
@@ -245,7 +245,7 @@ class Checkpoints:
         return names_in(list(layers.values()), ["training_step", "forward"])
 
     def _next_step_keeps_gradients(self) -> bool:
-        """A manual step clears them when it likes. Lightning does not in the epoch that a callback adds."""
+        """Whether gradients outlive a step: under manual optimization, and in an epoch that a callback adds."""
         experiment = self.experiment
         has_added_epoch = experiment.accumulation_schedule.epoch_of(experiment.total_steps) == experiment.epochs
         return not experiment.module.automatic_optimization or has_added_epoch
@@ -273,7 +273,7 @@ class Checkpoints:
                 )
 
     def _forget_after(self, step: int) -> None:
-        """Clear away what a crashed attempt did after the step from which we go on."""
+        """Discard what a crashed attempt wrote after the step from which the run resumes."""
         self.recorder.forget_after(step)
         remove((self.folder / CHECKPOINTS).glob(f"*{PARTIAL}"))
         for path in step_checkpoints(self.folder):
@@ -293,6 +293,6 @@ def restore_unstored_buffers(module: pl.LightningModule, saved: dict[str, Any], 
 
 
 def _is_taken(callback: ModelCheckpoint, folder: Path, name: str, trainer: pl.Trainer) -> bool:
-    """So that a user's best.ckpt beside ours becomes best-v1.ckpt, as Lightning names one that is taken."""
+    """Report the engine's files as existing, so that Lightning names a user's best.ckpt best-v1.ckpt."""
     path = Path(name).resolve()
     return type(callback).file_exists(callback, name, trainer) or (path.is_relative_to(folder) and is_ours(path))

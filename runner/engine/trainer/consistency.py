@@ -42,7 +42,7 @@ def compare_replicas(strategy: SlicedStrategy, step: int) -> None:
 
 
 def compare_frozen(strategy: SlicedStrategy) -> None:
-    """Replicas that train other parameters would misread each other's gradients, or update only some shards."""
+    """Raise if replicas have frozen different parameters, since they would then misread each other's gradients."""
     ours = sorted(name for name, weight in strategy.slice_runner.parameters.items() if not weight.requires_grad)
     if len(set(strategy.exchange(digest(ours)))) == 1:
         return

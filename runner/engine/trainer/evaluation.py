@@ -1,7 +1,7 @@
-"""Our evaluation, as the batches of Lightning's loop.
+"""Running the engine's evaluation inside Lightning's evaluation loop.
 
-Usually a whole split is one batch, whose slices the replicas share. If hooks must see each slice, that is a batch, and
-every process that runs a Trainer evaluates all of them.
+Usually the loop sees a whole split as one batch, whose slices the replicas share. If hooks must see each slice, each is
+a batch, and every process that runs a Trainer evaluates all of them.
 """
 
 from collections.abc import Callable, Mapping
@@ -86,7 +86,7 @@ class Evaluation:
         return self._experiment.learner.output if self._by_slice else None
 
     def _shared_scores(self, split: str) -> Mapping[tree.Span, Scores] | None:
-        """None if each replica must evaluate all rows, since that changes state which its whole steps may read."""
+        """Share the evaluation among replicas. Returns None if it changes state that whole steps may read."""
         experiment = self._experiment
         if not experiment.is_whole or len(experiment.process.assignment.members) == 1:
             return self._scores(split)
@@ -100,7 +100,7 @@ class Evaluation:
         return None
 
     def _generate(self, split: str) -> None:
-        """Before the scores, whose exchange is where the other replicas wait for the leader."""
+        """Generate text samples. This precedes scoring, whose exchange makes the other replicas wait for the leader."""
         process = self._experiment.process
         is_check = process.assignment.mode.evaluates or self._experiment.slice_runner.tracer
         if self._generator.serves(split) and not is_check:

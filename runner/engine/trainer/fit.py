@@ -222,7 +222,7 @@ class Fit:
         return (position.epoch + 1) % epochs == 0 and (position.batch_idx + 1) % interval == 0
 
     def _refuse_too_few_updates(self, batches: int) -> None:
-        """A run plans a batch for each of trainer.max_steps, which a step that accumulates by hand would use up."""
+        """Refuse trainer.max_steps for a step that accumulates by hand, since the run plans only one batch per step."""
         trainer, is_manual = self.trainer, not self.experiment.module.automatic_optimization
         epochs, planned = self.experiment.config["trainer"]["max_epochs"], self.experiment.total_steps
         ends_by_epochs = bool(epochs) and 0 < epochs * self._schedule.batches_per_epoch <= planned
@@ -254,7 +254,7 @@ class Fit:
         return position._replace(learns=False) if lightning.skips_backward(self.trainer) else position
 
     def _skip_to_the_epochs_end(self, work: Work) -> None:
-        """on_train_batch_start has returned -1. The skipped steps keep their numbers."""
+        """Skip the epoch's remaining batches, after on_train_batch_start returned -1. They keep their step numbers."""
         if not self.experiment.hooks_reach_slices:
             self.process.inexact("a hook skips batches, which the workers' global_step still counts")
         left = min(
@@ -294,7 +294,7 @@ class Fit:
         )
 
     def _end_scripts_fit(self, live: Live) -> None:
-        """Nothing more is evaluated. Every replica goes on in the script with the same generators."""
+        """End a script's fit without a test. Every replica returns to the script with the same generator states."""
         experiment, strategy = self.experiment, self.strategy
         strategy.fetch_weights()
         compare_replicas(strategy, self.process.step)
@@ -305,7 +305,7 @@ class Fit:
         live.end(ended if self.process.is_leader else None, *self._save_results())
 
     def _save_results(self) -> tuple[Mapping[str, Any] | None, str | None]:
-        """The leader returns the weights and their fingerprint."""
+        """Save the weights, predictions and metrics. The leader returns the weights and their fingerprint."""
         self.process.at("saving the weights")
         weights = self.strategy.final_weights()
         if not self.process.is_leader or weights is None:

@@ -32,12 +32,12 @@ class Health:
             self._peak = max(self._peak, report.peak_memory)
 
     def add_norms(self, known: dict[str, float] | None, read: Callable[[], Norms]) -> None:
-        """As for the loss, the first pass counts where an optimizer makes several."""
+        """Record the gradients' norms. If an optimizer makes several passes, the first counts, as for the loss."""
         if not self._norms and (known is not None or self.wants_norm):
             self._norms[None] = read() if known is None else Readback(list(known.values()))
 
     def add_optimizer(self, optimizer: Optimizer, scale: float) -> None:
-        """Before its update. Its gradients are still multiplied by `scale`."""
+        """Record the norms of an optimizer's gradients before its update, while they are still multiplied by `scale`."""
         if self.wants_norm and optimizer not in self._norms:
             held = [one.grad for one in parameters_of(optimizer) if one.grad is not None]
             norms = device_norms({str(number): _stored_values(one.detach()) for number, one in enumerate(held)})
@@ -53,7 +53,7 @@ class Health:
 
 
 def gradient_norm(norms: Sequence[Norms]) -> dict[str, float]:
-    """Nothing for a step that made no update, as after an overflow in float16."""
+    """The total gradient norm, or nothing for a step that made no update, as after an overflow in float16."""
     arrived = (part.wait() for part in norms)
     values = [value for part in arrived for value in (part.tolist() if isinstance(part, Tensor) else part)]
     norm = math.sqrt(reports.total(value * value for value in values))

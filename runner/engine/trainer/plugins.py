@@ -21,14 +21,14 @@ from runner.errors import unwritable
 
 
 class SlicedPrecision(plugins.Precision):
-    """A checkpoint holds the loss scale under this class's name."""
+    """The precision plugin under batch.slicing=step. Checkpoints hold the loss scale under this class's name."""
 
     def __init__(self, precision: Precision, clip_by_norm: Callable[[Any, float], None]) -> None:
         self._ours, self._clip_by_norm = precision, clip_by_norm
         self.precision: Any = precision.name
 
     def convert_input(self, data: Any) -> Any:
-        """Each slice is converted when its turn comes."""
+        """Do nothing: each slice is converted just before it runs."""
         return data
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
@@ -65,7 +65,7 @@ class WholeMixedPrecision(plugins.MixedPrecision):
 
 
 class AtomicIO(plugins.TorchCheckpointIO):
-    """For a user's own ModelCheckpoint, whose files are where they say: on a disk, or at any of fsspec's URLs."""
+    """Atomic writes for a user's own ModelCheckpoint, to a local path or any fsspec URL."""
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
         system, inner = url_to_fs(str(path))

@@ -29,7 +29,7 @@ BAR_SECONDS = 0.1
 
 
 class Recorder(RunLogger):
-    """Also the Trainer's logger, so what a callback logs joins the step's line. Only the leader writes."""
+    """Writes metrics.jsonl, on the leader. It is also the Trainer's logger, so callbacks' values join each line."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._split = experiment, "val"
@@ -67,7 +67,7 @@ class Recorder(RunLogger):
         self._last_line = now, self.replica_rows.total(), self._process.waited
 
     def progress(self) -> dict[str, Any]:
-        """What no checkpoint holds, and another replica needs in order to take over the records."""
+        """The counters that checkpoints lack, and that another replica needs to take over as the leader."""
         return {"seconds": time.monotonic() - self._began, "rows": list(self.replica_rows.items())}
 
     def carry_on(self, progress: Mapping[str, Any]) -> None:
@@ -115,7 +115,7 @@ class Recorder(RunLogger):
 
     @property
     def validation(self) -> dict[str, Any]:
-        """Of all validation loaders."""
+        """The latest results of all validation loaders."""
         return {k: v for split, results in self.results.items() if kind_of(split) == "val" for k, v in results.items()}
 
     def add_results(self, trainer: pl.Trainer, split: str, results: dict[str, Any]) -> None:
@@ -134,7 +134,7 @@ class Recorder(RunLogger):
             self.results[self._split] |= values
 
     def finalize(self, status: str) -> None:
-        """What hooks have logged since the last line."""
+        """Pass on what hooks have logged since the last line."""
         due, self._due = self._due, {}
         self.pass_on({k: v for k, v in due.items() if not any(k in one for one in self.results.values())})
 

@@ -19,7 +19,7 @@ from runner.errors import InputError, suggest
 
 
 def take_over_plateau(experiment: Experiment, trainer: Any) -> Callable[[], None]:
-    """Returns what feeds the config's ReduceLROnPlateau after a validation. Lightning would feed it at each epoch."""
+    """Return a function that steps the config's ReduceLROnPlateau. It runs after each validation, not each epoch."""
     module, monitor, node = experiment.module, experiment.monitor, experiment.config["scheduler"]
     entry = next((one for one in trainer.lr_scheduler_configs if isinstance(one.scheduler, ReduceLROnPlateau)), None)
     is_modules_own = experiment.learner.model is module and overrides(module, "configure_optimizers")
@@ -53,7 +53,7 @@ def take_over_plateau(experiment: Experiment, trainer: Any) -> Callable[[], None
 
 
 def kept_schedulers(state: TrackedState, trainer: Any) -> dict[str, LRScheduler]:
-    """By path, those that a module keeps in its attributes and has not given to the Trainer."""
+    """The schedulers that a module keeps in attributes and has not given to the Trainer, by path."""
     given = [config.scheduler for config in trainer.lr_scheduler_configs]
     values = {path: entry.value for path, entry in state.snapshot().entries.items()}
     return {path: one for path, one in values.items() if isinstance(one, LRScheduler) and one not in given}

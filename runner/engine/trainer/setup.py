@@ -23,7 +23,7 @@ def _users_loaders(kind: str, ours: Any) -> Any:
 
 
 def _users_batches(splits: str, ours: Any) -> Any:
-    """Lightning's loop may have a whole split as one batch."""
+    """A property with the user's numbers of batches, since Lightning's loop may see a whole split as one batch."""
 
     def get(trainer: Any) -> list[int]:
         plans, names = trainer.strategy.experiment.evaluator.plans, getattr(trainer.strategy.evaluation, splits)
@@ -98,7 +98,7 @@ def _replace_methods(strategy: SlicedStrategy) -> None:
         log(*arguments, batch_size=batch_size or strategy.recorder.batch_rows, sync_dist=sync_dist, **more)
 
     def then_share(hook: Callable[[], None]) -> Callable[[], None]:
-        """A value that only replica 0 has logged must reach the others ahead of the callbacks that monitor it."""
+        """Wrap a hook to broadcast what replica 0 alone has logged, before the callbacks that monitor it run."""
 
         def call_and_share() -> None:
             hook()

@@ -25,7 +25,7 @@ from runner.seeds import Purpose, derive
 
 
 class SlicedStep:
-    """Only records the step. Lightning's twenty hook calls would cost more than a small model's whole step."""
+    """A step without hooks, which only records. Lightning's hook calls would cost more than a small model's step."""
 
     def __init__(self, trainer: pl.Trainer, strategy: SlicedStrategy) -> None:
         self.trainer, self.strategy, self.process = trainer, strategy, strategy.process

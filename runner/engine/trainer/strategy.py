@@ -84,7 +84,7 @@ class SlicedStrategy(Strategy):
     # Under batch.slicing=networks, in place of those three. They may be called several times in a step.
 
     def exchange(self, value: Any) -> list[Any]:
-        """As `gather`."""
+        """Like `gather`, for a value that is exchanged within a step."""
         return self.gather(value)
 
     def sum_gradients(self, work: Work, ours: Mapping[tree.Span, Tensors], names: Sequence[str]) -> Tensors:
@@ -107,7 +107,7 @@ class SlicedStrategy(Strategy):
         self.on_backward(closure_loss)
 
     def _clip(self, optimizer: Optimizer, max_norm: float) -> None:
-        """By the norm of the optimizer's own gradients."""
+        """Clip by the norm of this optimizer's own gradients."""
         weights = set(parameters_of(optimizer))
         self.gradients.clip(max_norm, only={name for name, one in self.gradients.parameters.items() if one in weights})
 
@@ -133,7 +133,7 @@ class SlicedStrategy(Strategy):
         return [value]
 
     def check_graphs(self) -> None:
-        """Before a checkpoint, have a process that computes slices make sure of its graphs."""
+        """Audit any CUDA graphs that were replayed, before a checkpoint is written."""
         self.experiment.slice_runner.executor.audit()
 
     def fetch_weights(self) -> None:
@@ -145,7 +145,7 @@ class SlicedStrategy(Strategy):
         return tensor
 
     def whole(self, content: Any) -> Any:
-        """Nested dicts and lists with each tensor whole. Only the leader need get them."""
+        """Gather the sharded tensors in nested dicts and lists. Only the leader needs the result."""
         return content
 
     def final_weights(self) -> Mapping[str, Any] | None:
@@ -161,7 +161,7 @@ class SlicedStrategy(Strategy):
         return state
 
     def share_origin(self, origin: dict[str, Any]) -> dict[str, Any]:
-        """What the leader has read: a checkpoint, or first weights."""
+        """Broadcast what the leader has read: a checkpoint, or initial weights."""
         return share(origin, self.broadcast, is_source=self.global_rank == 0) if self.world_size > 1 else origin
 
     def store(self, checkpoint: dict[str, Any], folder: Path, write: Callable[[dict[str, Any]], None]) -> None:
@@ -178,10 +178,10 @@ class SlicedStrategy(Strategy):
     # Where replicas leave and join. All that run a Trainer call these together.
 
     def begin_training(self) -> None:
-        """After the hooks for the start of training."""
+        """Called after the hooks for the start of training."""
 
     def between_steps(self, present_state: Callable[[], dict[str, Any]]) -> None:
-        """`present_state` gives what `share_origin` is to return in a replica that begins here."""
+        """Called between steps. `present_state` gives what `share_origin` must return in a replica that joins here."""
 
     def recording(self, write: Callable[[], Any]) -> None:
         """Call `write`, in which the leader saves or reports. It may be repeated under another leader."""
@@ -207,7 +207,7 @@ class SlicedStrategy(Strategy):
 
     @property
     def acts_as_one_device(self) -> bool:
-        """The hooks of a user's module already see all slices, so gathering would only repeat them."""
+        """Whether collectives in hooks act as on one device. A user's module already sees all slices."""
         return self.world_size == 1 or self.experiment.learner.model is self.experiment.module
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -232,20 +232,20 @@ class SlicedStrategy(Strategy):
             optimizer.register_step_pre_hook(give_sparse_gradients)
 
     def _average_as_built(self) -> None:
-        """Lightning copies the model for an average before it converts it. In bfloat16 an average would not move."""
+        """Keep averaged weights in the dtype that the model was built in. In bfloat16 an average would not move."""
         experiment = self.experiment
         if experiment.precision.dtype != torch.float32 and experiment.module.trainer.state.fn == "fit":
             for average in self.averages():
                 average.to(experiment.built_dtype)
 
     def model_to_device(self) -> None:
-        """The experiment put it there."""
+        """Do nothing: the model was moved when the experiment was built."""
 
     def teardown(self) -> None:
         """The model stays on its device for the test that follows."""
 
     def load_checkpoint(self, *_: Any, **__: Any) -> dict[str, Any]:
-        """Without the loops' own state: their place follows from the step."""
+        """The checkpoint to resume from, without the loops' state, which follows from the step."""
         self._average_as_built()
         checkpoint, self.checkpoint = self.checkpoint, {}
         if self.experiment.live and "run" in checkpoint[OURS]:
@@ -253,7 +253,7 @@ class SlicedStrategy(Strategy):
         return {key: value for key, value in checkpoint.items() if key != "loops"}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """Only trying can tell whether they fit, since hooks may have adapted the model or the checkpoint."""
+        """Load the weights, and list mismatches if that fails. Hooks may adapt them, so they cannot be checked first."""
         try:
             super().load_model_state_dict(checkpoint, strict)
         except RuntimeError as error:
@@ -270,7 +270,7 @@ class SlicedStrategy(Strategy):
             raise InputError(f"The checkpoint no longer fits the optimizer: {error}.\n{USE_ITS_CODE}") from error
 
     def batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
-        """Each slice is moved when its turn comes."""
+        """Do nothing: each slice is moved just before it runs."""
         return batch
 
     def barrier(self, name: str | None = None) -> None:

@@ -126,7 +126,7 @@ class WholeStep:
         return replace_tensors(batch, lambda tensor: tensor.contiguous() if tensor.layout == torch.strided else tensor)
 
     def _sync_with_leader(self) -> None:
-        """A hook may have drawn random numbers on replica 0 alone."""
+        """Give all replicas the leader's generator states, since a hook may have drawn numbers on replica 0 alone."""
         strategy, states = self._strategy, generator_states()
         compare_frozen(strategy)
         marks = exchange(strategy, "the generators", [digest([*states[:2], *states[3:]]), hash(states[2][1])])

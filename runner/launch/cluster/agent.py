@@ -1,4 +1,4 @@
-"""Every task of a cluster but the first. It starts the processes that it is told to, and writes nothing."""
+"""The agent that runs in every task but the first. It starts processes when told to, and writes no files."""
 
 import threading
 import time
@@ -53,7 +53,7 @@ class Agent:
         return code
 
     def _may_reconnect(self) -> bool:
-        """An elastic run takes back a task that was frozen or cut off."""
+        """Whether to connect again. An elastic run takes back a task that was frozen or cut off."""
         is_open = self._ending.get("again") if self._ending else self._is_elastic
         if not is_open or self.interruption.number or time.monotonic() - self._welcomed_until > self.timeout:
             return False
@@ -61,7 +61,7 @@ class Agent:
         return True
 
     def _connect(self) -> Channel | None:
-        """None after an interruption."""
+        """Connect to the first task, or return None after an interruption."""
         began, noticed, place = time.monotonic(), False, f"{self.placement.host}:{self.placement.ports[0]}"
         key, seconds = ("trainer.timeout", self.timeout) if self._is_elastic else rendezvous.start_timeout(self.job)
         while not self.interruption.number:
@@ -121,7 +121,7 @@ class Agent:
 
 
 def with_replicas(placement: Placement, replicas: list[int]) -> Placement:
-    """A later task's place, given the first task's counts. On a resume, only the first has read trainer.devices."""
+    """Correct a task's placement by the first task's counts. On a resume, only the first has read trainer.devices."""
     assumed, actual = max(placement.replicas), max(replicas)
     if assumed == actual:
         return placement

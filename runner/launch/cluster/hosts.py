@@ -40,7 +40,7 @@ def task_members(batching: Batching, placement: Placement | None) -> list[list[M
 
 
 class Hosts:
-    """Events are (member, message). Those about a task, `joined` and `refused`, have no member."""
+    """The run's hosts. Their events are (member, message), with no member for a task's `joined` or `refused`."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Hosts:
         return self._start_timeout if self.awaited else ("trainer.timeout", self.timeout)
 
     def lower_instructions(self, level: instructions.Level) -> bool:
-        """Go down to what a task's host can reach. Returns whether that is a change."""
+        """Lower the vector instruction level to what a task's host supports. Returns whether it changed."""
         before, self.instructions = self.instructions, instructions.lowest(level, self.instructions)
         return self.instructions != before
 
@@ -98,14 +98,14 @@ class Hosts:
         return task == 0 or task in self._agents
 
     def send(self, member: Member, kind: str, **content: Any) -> None:
-        """To the member's `Host.deliver`, wherever that is."""
+        """Send a message to the member's `Host.deliver`, on whichever host it runs."""
         if self.task_of[member] == 0:
             self._local.deliver(member, {"kind": kind, **content})
         elif agent := self._agents.get(self.task_of[member]):
             agent.emit("relay", member=member, message={"kind": kind, **content})
 
     def network(self, member: Member) -> Network:
-        """Addresses come from the connections that the tasks made, so no host needs to know its own name."""
+        """A member's addresses. They come from the tasks' connections, so no host needs to know its own name."""
         if self.placement is None or self._listener is None:
             return Network()
         if self._is_one_host():
@@ -130,7 +130,7 @@ class Hosts:
             agent.emit("end", code=code, message=message)
 
     def dismiss_all(self, code: int, message: str) -> None:
-        """From now on, a task that arrives is told the same."""
+        """Tell all tasks that the run has ended, including any that arrive later."""
         with self._lock:
             self._ending = code, f"{message} It ended before this task arrived, so there is nothing left to do."
         self.authenticator.ready.set()
@@ -148,14 +148,14 @@ class Hosts:
                 self._listener.shutdown(socket.SHUT_RDWR)
 
     def _report(self, member: Member, message: Message) -> None:
-        """Output waits for room, which slows a process that floods us, so that no other event queues behind it long."""
+        """Queue an event. Output waits for room, so that a process that floods it does not delay other events."""
         deadline = time.monotonic() + MAX_HOLD_SECONDS
         while message["kind"] == "output" and self.events.qsize() > MAX_QUEUED and time.monotonic() < deadline:
             time.sleep(0.002)
         self.events.put((member, message))
 
     def _admit(self, connection: socket.socket) -> None:
-        """Runs for as long as the task is connected."""
+        """Authenticate a task, and then serve it for as long as it is connected."""
         assert self.placement
         channel = Channel(connection)
         hello = rendezvous.await_hello(channel, self.placement, self.authenticator)

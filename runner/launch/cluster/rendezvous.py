@@ -1,7 +1,7 @@
-"""How the other tasks find the first, and which of them it lets in.
+"""How the other tasks find the first, and which of them it admits.
 
-The first task speaks first, with the job's token, so that a task never tells another job or another service anything.
-Then both prove the run's secret, and only after that does the first task read a message.
+The first task speaks first, with the job's token, so that a task reveals nothing to another job or another service.
+Then both prove that they know the run's secret, and only after that does the first task read a message.
 """
 
 import errno
@@ -49,7 +49,7 @@ def check_protocol(peer: str, message: Message) -> None:
 
 
 def agreed_settings(job: Job) -> Config | None:
-    """What all tasks must have composed alike."""
+    """The settings that must be equal in all tasks."""
     if job.follows:
         return None
     trainer = job.config["trainer"]
@@ -70,7 +70,7 @@ def _own_keys(job: Job) -> list[str]:
 
 
 def start_timeout(job: Job) -> tuple[str, float]:
-    """How long the tasks wait for one that has never been there, after the setting that says so."""
+    """The setting that limits the wait for a task's first connection, and its seconds."""
     seconds = job.placement and job.placement.start_timeout
     return ("cluster.start_timeout", seconds) if seconds else ("trainer.timeout", job.config["trainer"]["timeout"])
 
@@ -89,7 +89,7 @@ def listen(placement: Placement) -> socket.socket:
 
 
 def connect(job: Job, placement: Placement) -> Channel:
-    """Try each port once, for the first task of this very job. The OSError says why none was found."""
+    """Try each port once to reach this job's first task. The OSError says why it was not found."""
     fault: OSError
     for port in placement.ports:
         try:

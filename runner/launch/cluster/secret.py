@@ -26,10 +26,10 @@ REMEDY = f"Set {VARIABLE} to the same long random text for every task"
 
 
 class Authenticator:
-    """The first task's side.
+    """The first task's side of authentication.
 
-    It cannot see whether the other hosts share its run folder. So, with no given secret, it hears a task that knows
-    none, until those that could read the file have shown that the folder is shared.
+    It cannot see whether the other hosts share its run folder. So if no secret was given, it accepts a task that knows
+    none, until other tasks have shown that the folder is shared by reading the secret from it.
     """
 
     def __init__(self, job: Job) -> None:
@@ -61,7 +61,7 @@ class Authenticator:
                 remove([self._file])
 
     def terms(self) -> Message:
-        """For the greeting. Hosts may mount a shared working folder at different paths."""
+        """Which secret to use, for the greeting. The path is relative, as hosts may mount a folder at different paths."""
         if not self.ready.wait(handshake.HANDSHAKE_SECONDS):
             raise TimeoutError
         file = self._file
@@ -100,7 +100,7 @@ class Authenticator:
 
 
 def unprotected(job: Job, task: str, is_remote: bool) -> str | None:
-    """The refusal of a task that knows no secret. Each end decides for itself."""
+    """Why a task with no secret is refused, or None if it is allowed. Each end decides for itself."""
     if not is_remote or _is_trusted(job):
         return None
     return (
@@ -114,7 +114,7 @@ def _is_trusted(job: Job) -> bool:
 
 
 def prove(connection: socket.socket, greeting: Message, job: Job, first: str) -> bool:
-    """Any other task's side. `first` is what messages call the first task. Returns whether there is a secret."""
+    """Authenticate to the first task, which messages call `first`. Returns whether a secret was used."""
     given, is_expected = given_secret(), bool(greeting.get("secret_is_given"))
     try:
         handshake.respond(connection, secret := given or _read(str(greeting.get("secret_file")), job))
@@ -130,7 +130,7 @@ def prove(connection: socket.socket, greeting: Message, job: Job, first: str) ->
 
 
 def _read(file: str, job: Job) -> str:
-    """A default run folder is named by the time, so ours may not be the first task's even on a shared disk."""
+    """Read the secret file, from our run folder or the first task's, since default folders are named by the time."""
     name = os.path.basename(file)
     if re.fullmatch(rf"{re.escape(SECRET)}\w+", name):  # Whoever named it has proved nothing yet.
         for path in (Path(job.folder, name), Path(job.working_folder, file)):

@@ -15,7 +15,7 @@ from runner.records.run import Run
 
 
 class RunFolderWriter:
-    """Its methods raise an OSError or a RunError where the folder cannot be written."""
+    """Writes the run folder on behalf of the current leader. Its methods raise an OSError or a RunError if they fail."""
 
     def __init__(self, run: Run, leader: Member) -> None:
         self._run, self._folder, self._leader = run, run.folder.path, leader
@@ -26,7 +26,7 @@ class RunFolderWriter:
         self._file: BinaryIO
 
     def take_record(self, member: Member, message: Message) -> None:
-        """Every replica sends every line of metrics.jsonl. The leader's stands, since hooks may log there alone."""
+        """Take a line of metrics.jsonl. All replicas send it, and the leader's is written, as hooks may log there alone."""
         if (step := message["record"]["step"]) <= self._step:
             return
         if member != self._leader:
@@ -38,7 +38,7 @@ class RunFolderWriter:
             held[:] = [later for later in held if later["record"]["step"] > step]
 
     def follow(self, leader: Member) -> None:
-        """The leader is lost, and this one takes its place."""
+        """Switch to a new leader after the old one is lost, and write the lines that it has sent."""
         self.drop_unfinished_files()
         self._leader = leader
         for message in self._unwritten.pop(leader, []):
@@ -50,7 +50,7 @@ class RunFolderWriter:
         remove((self._folder / CHECKPOINTS).glob(f"*{PARTIAL}"))
 
     def serve(self, request: Message) -> None:
-        """What `runner.engine.checkpoint.relay` asks for."""
+        """Carry out a request from `runner.engine.checkpoint.relay`."""
         match request:
             case {"action": "sync"}:
                 flush(self._folder / METRICS)

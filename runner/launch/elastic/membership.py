@@ -1,4 +1,4 @@
-"""Who belongs to an elastic run. The supervisor alone says so, which is why a cut network cannot leave two groups."""
+"""The members of an elastic run. Only the supervisor decides this, so a network partition cannot leave two groups."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from runner.launch.cluster.hosts import Hosts
 
 
 class Membership:
-    """The replicas that train together, oldest first. They link up anew under each `number`."""
+    """The replicas that train together, oldest first. They reconnect whenever `number` changes."""
 
     def __init__(self, hosts: Hosts, min_replicas: int) -> None:
         self.members: list[Member] = []
@@ -19,7 +19,7 @@ class Membership:
 
     @property
     def candidates(self) -> list[Member]:
-        """Those that wait to be let in."""
+        """The replicas that are waiting to be admitted."""
         return [member for member in self._addresses if member not in self.members]
 
     def add_address(self, member: Member, address: Any) -> None:

@@ -27,7 +27,7 @@ MAX_RENEWALS = 2
 
 @dataclass
 class Absences:
-    """What an attempt leaves to the next."""
+    """The missing replicas, which one attempt passes on to the next."""
 
     left_out: set[Member] = field(default_factory=set)
     """Lost replicas. They are started again only if their task connects anew."""
@@ -154,7 +154,7 @@ class ElasticPolicy(Policy):
             self._go_on_without(member, message)
 
     def _is_needed(self, member: Member) -> bool:
-        """Whether the others must go back to the checkpoint without it."""
+        """Whether losing this member forces the others back to the last checkpoint."""
         membership = self.membership
         if not self.training:
             return member == self.leader
@@ -164,7 +164,7 @@ class ElasticPolicy(Policy):
         return not self.regroups or is_starting or set(membership.members) - membership.without_state <= {member}
 
     def _leave_out(self, member: Member, is_needed: bool, code: int, message: str) -> bool:
-        """Returns whether the run can go on."""
+        """Continue without a member. Returns whether that is possible."""
         absences, task = self.absences, self.hosts.task_of[member]
         absences.left_out.add(member)
         if task and absences.left_out.issuperset(self.hosts.task_members[task]):
@@ -259,7 +259,7 @@ class ElasticPolicy(Policy):
             self.run.record_membership(step, count, f"{member} joined")
 
     def _on_done(self) -> None:
-        """Replicas that regroup get this far only once the leader's result has arrived."""
+        """End the attempt. Replicas that regroup get this far only once the leader's result has arrived."""
         if self.complete:
             return self.end("finished")
         if self.interruption.number or not self._resizing:

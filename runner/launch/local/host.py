@@ -96,7 +96,7 @@ class Child:
             self._emit(message)
 
     def _forward_output(self, descriptor: int, stream: str) -> None:
-        """All the whole lines that have arrived make one event, since a flood may have millions."""
+        """Forward output with one event for all complete lines that have arrived, since a flood may have millions."""
 
         def emit(lines: bytes) -> None:
             self._emit({"kind": "output", "stream": stream, "text": COLOURS.sub(b"", lines).decode(errors="replace")})
@@ -160,7 +160,7 @@ class Host:
 
 
 def _concealed(message: Message) -> Message:
-    """The user's code and its libraries may repeat a secret in anything that they say."""
+    """Conceal secrets in a message, since the user's code and its libraries may print them anywhere."""
     said = {key: secrets.concealed(message[key]) for key in TEXT_FIELDS if key in message}
     return message | said | ({"facts": _concealed(message["facts"])} if "facts" in message else {})
 

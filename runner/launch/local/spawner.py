@@ -57,7 +57,7 @@ class Spawner:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Be the kept spawner for the block, and give its processes the present import path and environment."""
+        """Be the kept spawner for the block, and give its processes the current import path and environment."""
         self._path = import_path()
         outer, Spawner._kept = Spawner._kept, self
         try:
@@ -135,11 +135,11 @@ class Spawner:
 
 
 def _for_imports(inherited: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
-    """A process chooses its GPUs only after the imports, so a sweep's jobs can share them."""
+    """The environment for imports, without the choice of GPUs, so that a sweep's jobs can share one zygote."""
     return {**inherited, **{name: value for name, value in variables.items() if name != "CUDA_VISIBLE_DEVICES"}}
 
 
 def _environment() -> dict[str, str]:
-    """Without the secret, since the user's code may print or log its environment."""
+    """The environment for child processes. It omits the secret, since the user's code may print or log it."""
     inherited = {name: value for name, value in os.environ.items() if name != handshake.VARIABLE}
     return {**DEFAULT_ENVIRONMENT, **inherited, "PYTHONUNBUFFERED": "1"}

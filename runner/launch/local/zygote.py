@@ -35,7 +35,7 @@ READ_UNSEEN = (
 
 
 def import_path() -> list[str]:
-    """Scripts add Path objects too, which imports ignore."""
+    """The strings in sys.path. Scripts add Path objects too, which imports ignore."""
     return [entry for entry in sys.path if isinstance(entry, str)]
 
 
@@ -46,7 +46,7 @@ def bootstrap(module: str, *arguments: int) -> list[str]:
 
 
 def main(descriptor: int, *pending: int) -> NoReturn:
-    """`pending` is the request for which the zygote has started afresh."""
+    """Serve requests for processes. `pending` is the request for which the zygote has restarted itself."""
     requests = socket.socket(fileno=descriptor)
     leases: dict[int, socket.socket] = {}
 

@@ -19,7 +19,7 @@ from runner.records.folder import LEASE, LOCK, SUMMARY, step_checkpoints
 
 
 def send(folder: Path, channel: Channel, names: Sequence[str] = (".",)) -> None:
-    """The chunks of an archive and then, if it is whole, `copied`."""
+    """Send the chunks of a tar archive and then, if it is complete, the message `copied`."""
     stream: Any = SimpleNamespace(write=lambda data: channel.send({"kind": "chunk", "crc": zlib.crc32(data)}, [data]))
 
     def shared(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
@@ -40,7 +40,7 @@ def send(folder: Path, channel: Channel, names: Sequence[str] = (".",)) -> None:
 
 
 def receive(folder: Path, next_message: Callable[[], Message], created: str) -> None:
-    """Only plain files are taken, and only once all have arrived. `created` is that of the run's summary."""
+    """Receive regular files, and install them once all have arrived. `created` comes from the run's summary."""
     chunks = _chunks(next_message)
     stream: Any = SimpleNamespace(read=lambda _: next(chunks, b""))
     remove([staging := folder / STAGING])

@@ -79,7 +79,7 @@ class Exit(Exception):
 
 
 class Launcher:
-    """`runner.launch.remote` is the other end of each task's channel."""
+    """Starts each task by command, and talks to `runner.launch.remote` at the other end of its channel."""
 
     def __init__(self, job: Job, console: Console, interruption: Interruption) -> None:
         assert job.placement and job.placement.commands
@@ -162,7 +162,7 @@ class Launcher:
             return None
 
     def _next_request(self) -> Message:
-        """Of the first task, which answers for the others."""
+        """The next request of the first task, which speaks for the others."""
         while True:
             match self._poll():
                 case task, {"kind": "error", "text": text}:  # One that never reached the first has nobody else to tell.
@@ -200,7 +200,7 @@ class Launcher:
                 ended.summary, ended.findings = request["summary"], request["findings"]
 
     def _wants_copy(self, summary: str) -> bool:
-        """Not if the first host writes to this very folder, nor if ours holds another run."""
+        """Whether to copy the run folder here: not if it is the same folder, nor if ours holds another run."""
         if not (self.folder / SUMMARY).exists():
             return True
         ours = (self.folder / SUMMARY).read_text(encoding="utf-8")

@@ -79,7 +79,7 @@ def test_folds_that_the_rows_cannot_fill_are_refused(path, fold, group, words):
         ("data.fold=1", "needs the number of folds"),
         ("data.folds=5 data.fold=5", "from 0 to 4"),
         (f"{' '.join(TABLE)} data.folds=5 data.val_path=b.csv", "Unset one"),
-        ("data=shards data.folds=5", "Folds are drawn by data=table"),
+        ("data=shards data.folds=5", "Folds are supported by data=table"),
     ],
 )
 def test_wrong_settings_are_refused(train, settings, words):

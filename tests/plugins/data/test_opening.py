@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import traceback
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
@@ -57,6 +58,8 @@ def server(sent, faults=(), ranges=True, headers=()):
             self.end_headers()
             sent.append(len(body) // 2 if fault else len(body))
             self.wfile.write(body[: sent[-1]])
+            if fault:  # At the break, the client drops whatever it has buffered and not yet read.
+                time.sleep(1)
 
     return Handler
 
@@ -81,7 +84,7 @@ def test_a_parquet_shard_is_fetched_about_once_despite_faults(tmp_path, ranges):
         rows = shards(f"{address}/0.parquet", "t")["train"]
         found = rows.fetch_rows(np.arange(30_000))[1]
     np.testing.assert_allclose(found, (columns["t"] - 0.5) / np.sqrt(1 / 12), atol=0.03)  # Scaled by a sample.
-    assert sum(sent) <= (1.25 if ranges else 1.5) * file.stat().st_size  # The client drops what it had buffered.
+    assert sum(sent) <= (1.25 if ranges else 1.5) * file.stat().st_size
 
 
 def test_a_proxy_is_used_and_content_encoding_is_undone(tmp_path, monkeypatch):

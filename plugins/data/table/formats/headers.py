@@ -1,4 +1,4 @@
-"""Rows that stand among a table's data and are none: further header rows, and a sum."""
+"""Finding rows in a table that are not data: extra header rows, and totals."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ MIN_ROWS = 4
 
 
 def without_extra_headers(table: pa.Table, missing: Sequence[str], notes: list[str]) -> pa.Table:
-    """Survey tools put the questions under the names, and instruments the units. Such a row fits no column."""
+    """Drop extra header rows, such as a survey's questions or an instrument's units, which fit no column."""
     absent = {"", *missing}
     below = table.slice(MAX_EXTRA_HEADERS)
     if below.num_rows < MIN_ROWS:
@@ -51,7 +51,7 @@ def _fits(cell: str, below: pa.ChunkedArray, absent: set[str]) -> bool | None:
 
 
 def refuse_non_data_rows(table: pa.Table, header: bool) -> None:
-    """A sum under the table, or the header of a second file joined to it, would be trained on."""
+    """Refuse a row of totals, or the header of a second file appended to the table."""
     first = table.column(0)
     if TOTAL.fullmatch(last := first[-1].as_py().strip()) and pc.index(first, first[-1]).as_py() == len(first) - 1:
         raise InputError(f"Its last row begins with {last!r}, so it seems to be a sum. Delete or rename that row.")

@@ -18,7 +18,7 @@ START = re.compile(rf'\s*(?:{COMMENT}.*\n\s*)*(?P<array>\[\s*)?\{{\s*"')
 
 
 def json_table(text: str) -> pa.Table | None:
-    """None if the text is no JSON."""
+    """Parse JSON or JSON Lines, or return None if the text is neither."""
     if not (start := START.match(text)):
         return None
     return _lines(_array_as_lines(text) if start["array"] else text)

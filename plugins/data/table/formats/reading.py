@@ -59,17 +59,17 @@ def read_table(
 
 
 def renamed(table: pa.Table, names: list[str]) -> pa.Table:
-    """Arrow's own method drops the metadata, which says how the file was saved."""
+    """Rename the columns and keep the metadata, which Arrow's own method drops."""
     return table.rename_columns(names).replace_schema_metadata(table.schema.metadata)
 
 
 def without_index(table: pa.Table) -> pa.Table:
-    """pandas saves its row numbers in a column that the user never made."""
+    """Drop the index column that pandas adds when it saves a table."""
     return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
 
 
 def _unfenced(text: str) -> str:
-    """Without the lines of backticks around a table that was copied from Markdown. Lines keep their numbers."""
+    """Remove the backtick fences around a table copied from Markdown. Lines keep their numbers."""
     fenced = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] + fenced[2] if fenced else text
 
@@ -123,7 +123,7 @@ def _delimited(text: str, dialect: Dialect, known: Sequence[str], missing: Seque
 
 
 def _empty_first_lines(text: str, count: int) -> str:
-    """Emptied rather than removed, so that later lines keep their numbers."""
+    """Blank the first lines, rather than remove them, so that later lines keep their numbers."""
     return "\n" * count + text.split("\n", count)[-1]
 
 
@@ -162,7 +162,7 @@ def _even_rows(text: str, separator: str, width: int) -> Iterator[list[str]]:
 
 
 def _names(header: list[str] | None, filled: list[bool]) -> dict[int, str]:
-    """By place. A separator at the end of each line makes no column."""
+    """The column names by position. A trailing separator on each line does not make a column."""
     if header is None:
         return {place: str(place) for place in range(len(filled)) if any(filled[place:])}
     if any(filled[len(header) :]) or any(header[len(filled) :]):

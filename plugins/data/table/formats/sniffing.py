@@ -23,7 +23,7 @@ Row = list[str]
 
 @dataclass(frozen=True)
 class Dialect:
-    """None leaves a setting to be found from the file."""
+    """How a delimited file is written. A setting that is None is detected from the file."""
 
     separator: str | None = None
     charset: str | None = None
@@ -54,9 +54,9 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def separator_without_quoting(text: str, chosen: str | None) -> str | None:
-    """The tab or bar of a file in which a cell's leading quotation mark is plain text.
+    """The separator, a tab or a bar, if the file has no quoting and a cell's leading quotation mark is plain text.
 
-    Every line then has as many of them, and some such mark is not closed at the end of a cell in its line.
+    In such a file every line has as many separators, and some leading mark is not closed at the end of its cell.
     """
     for separator in ("\t", "|"):
         if '"' not in text or (chosen and SEPARATOR_NAMES.get(chosen, chosen) != separator):
@@ -69,7 +69,7 @@ def separator_without_quoting(text: str, chosen: str | None) -> str | None:
 
 
 def quoted(text: str, separator: str) -> str:
-    """The same cells, with those that start with a quotation mark quoted in turn."""
+    """Quote the cells that start with a quotation mark, so that a CSV reader keeps it."""
     return re.sub(
         rf'(?<![^{separator}\n]) *"[^{separator}\n]*', lambda cell: '"' + cell[0].replace('"', '""') + '"', text
     )
@@ -81,7 +81,7 @@ def usual_width(rows: Sequence[Row]) -> int:
 
 
 def find_separator(text: str) -> str:
-    """The one that cuts most rows into equally many cells. A comma loses ties, since it also stands inside cells."""
+    """The separator that splits most rows into equally many cells. A comma loses ties, as it also occurs in cells."""
     scores: dict[str, float] = {}
     for separator in (*SEPARATORS, " "):
         rows = [row for _, row in islice(records(text[: 2**21], separator), SAMPLE_ROWS)]
@@ -111,7 +111,7 @@ def is_value(cell: str) -> bool:
 
 
 def has_header(rows: Sequence[Row], known: Sequence[str], missing: Sequence[str]) -> bool:
-    """By comparing the first row with those below it, or an error if they leave it open.
+    """Whether the first row is a header, judged against the rows below. Raises if that is ambiguous.
 
     `known` are names that a header would hold.
     """

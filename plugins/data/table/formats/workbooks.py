@@ -23,7 +23,7 @@ Grid = dict[int, dict[int, str]]
 
 
 def sheet_text(content: bytes, dialect: Dialect, notes: list[str]) -> str:
-    """Of the named sheet, or else of the first visible one that has cells. A formula gives its saved value."""
+    """The named sheet as CSV, or else the first visible one that has cells. A formula gives its saved value."""
     from openpyxl import load_workbook  # Only a workbook should pay for the import.
 
     sheet = dialect.sheet
@@ -91,7 +91,7 @@ def _uncalculated(place: str) -> InputError:
 
 
 def _unmerge(grid: Grid, ranges: Any, width: int) -> None:
-    """Each cell of a range gets its value. A title, a heading or a footnote is not repeated across the columns."""
+    """Copy each merged range's value into its cells, but do not repeat a title or footnote across the columns."""
     header = min((row for row, cells in grid.items() if len(cells) > 1), default=0)
     last = max(grid, default=0)
     for one in ranges:

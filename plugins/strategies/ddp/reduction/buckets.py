@@ -54,13 +54,13 @@ class Bucket:
         self._partial_sums: list[Flat] = []
 
     def partial_sum(self, number: int) -> Flat:
-        """That of this replica's `number`-th node. Summing leaves it as it is."""
+        """The buffer for this replica's `number`-th tree node. Summing does not change it."""
         self._partial_sums += [Flat(self) for _ in range(len(self._partial_sums), number + 1)]
         return self._partial_sums[number]
 
 
 def in_buckets(like: Mapping[str, Tensor], min_bytes: int, device: torch.device, replicas: int) -> list[Bucket]:
-    """From the last tensor to the first, which is roughly how a backward pass reaches a model's parameters."""
+    """Group tensors into buckets from last to first, which is roughly the order of the backward pass."""
     full: list[dict[str, Tensor]] = []
     filling: dict[torch.dtype, dict[str, Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}

@@ -33,7 +33,7 @@ class _Scattered(NamedTuple):
 
 
 class CollectiveTransport:
-    """A bucket is finished once the next has started, so that the link has work meanwhile."""
+    """Sums buckets in a pipeline: one is finished after the next has started, which keeps the link busy."""
 
     def __init__(self, group: Group) -> None:
         self._group = group

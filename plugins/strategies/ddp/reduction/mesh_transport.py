@@ -32,7 +32,7 @@ Queues = Mapping[Channel, deque[tuple[Term, memoryview]]]
 
 
 class MeshTransport:
-    """A thread lives from a sum's first early bucket to its end. Without one, `finish` does the work."""
+    """Sums early buckets on a background thread, which lasts until the sum ends. Otherwise `finish` does the work."""
 
     def __init__(self, group: Group, mesh: Mesh) -> None:
         self._group, self._mesh = group, mesh
@@ -63,7 +63,7 @@ class MeshTransport:
         self.abandon()
 
     def abandon(self) -> None:
-        """Ends the thread. If a bucket was under way, the links are of no more use."""
+        """Stop the thread. If a bucket was in transit, the links cannot be used again."""
         if self._thread:
             self._stopped.set()
             self._thread.shutdown(cancel_futures=True)
@@ -78,7 +78,7 @@ class MeshTransport:
             raise
 
     def _scratch_of(self, size: int) -> Tensor:
-        """Buckets are summed one at a time, so they share it."""
+        """Scratch memory, which all buckets share, since they are summed one at a time."""
         if len(self._scratch) < size:
             self._scratch = self._scratch.new_empty(size)
         return self._scratch[:size]
@@ -93,7 +93,7 @@ class Addition(NamedTuple):
 
 
 class Schedule:
-    """One replica's part in the sum of a bucket. The bytes travel bare, since both ends of a link know their order."""
+    """One replica's part in summing a bucket. Messages have no headers, since both ends know their order."""
 
     def __init__(self, bucket: Bucket, spans: Spans, rank: int, mesh: Mesh, scratch: Callable[[int], Tensor]) -> None:
         self.spans, self._root, total = spans, root_of(spans), bucket.total.values
@@ -155,7 +155,7 @@ class Schedule:
 
 
 def _move(queues: Queues, move: Callable[[Channel, memoryview], int], may_go: Callable[[Term], bool]) -> list[Term]:
-    """As many bytes as go without waiting. Returns the terms that are through."""
+    """Transfer as many bytes as possible without blocking. Returns the terms that are complete."""
     through = []
     for link, queue in queues.items():
         while queue and may_go(queue[0][0]):

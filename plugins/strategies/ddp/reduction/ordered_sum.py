@@ -1,4 +1,4 @@
-"""The tree's sum across replicas. It adds element by element, so buckets and segments change no bit."""
+"""The reduction tree's sum across replicas. It is elementwise, so buckets and segments change no bit."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +27,7 @@ class OrderedSum:
         self._buckets = in_buckets(like, self._transport.bucket_bytes, group.device, group.size)
 
     def total(self, ours: Sequence[Tensors], spans: Spans) -> Tensors:
-        """`ours` holds this replica's partial sums, which are taken out. The result is valid until the next sum."""
+        """Sum over all replicas, consuming this replica's partial sums `ours`. The result is valid until the next sum."""
         with self._abandoned_on_failure():
             self._start(self._buckets, ours, spans)
             self._transport.finish()
@@ -52,7 +52,10 @@ class OrderedSum:
 
 
 class EarlySum(OrderedSum):
-    """A step calls `following` and `total`, tells all replicas its `outdated`, and calls `repeat` with their union."""
+    """Reduces buckets speculatively during the backward pass.
+
+    A step calls `following` and `total`, sends its `outdated` to all replicas, and calls `repeat` with their union.
+    """
 
     def __init__(self, group: Group, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(group, parameters)
@@ -69,7 +72,7 @@ class EarlySum(OrderedSum):
 
     @contextmanager
     def following(self, slice_runner: SliceRunner, spans: Spans) -> Iterator[None]:
-        """Around the step's slices. Where they meet or are replayed from graphs, all is left to `total`."""
+        """Reduce buckets while the block computes the step's slices. With CUDA graphs, all is left to `total`."""
         self._started, self._reached = 0, set()
         with ExitStack() as stack:
             stack.enter_context(self._abandoned_on_failure())

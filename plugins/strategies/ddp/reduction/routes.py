@@ -1,4 +1,4 @@
-"""The way that each segment of a bucket takes through the replicas. The order of the sum is the tree's on any way."""
+"""The route of each segment of a bucket through the replicas. Every route sums in the tree's order."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -39,7 +39,7 @@ def root_of(spans: Spans) -> tree.Span:
 
 
 def direct_routes(spans: Spans) -> list[Route]:
-    """Each replica gets one segment of every partial sum, and sends the total to all. No way has fewer steps."""
+    """The routes with the fewest hops: each replica sums one segment for all, and sends them the total."""
     root, replicas = root_of(spans), range(len(spans))
     owners = [next((holder for holder in replicas if root in spans[holder]), owner) for owner in replicas]
     return [
@@ -51,7 +51,7 @@ def direct_routes(spans: Spans) -> list[Route]:
 
 @lru_cache(maxsize=16)
 def lightest_routes(spans: tuple[tuple[tree.Span, ...], ...]) -> list[Route]:
-    """Those that ask least of the busiest link. Where each replica holds one node, the direct ones match a ring."""
+    """The routes that load the busiest link least. If each replica holds one node, direct routes match a ring."""
     if len(spans) > MAX_PLANNED_REPLICAS or all(len(held) == 1 for held in spans):
         return direct_routes(spans)
     planner = _Planner(spans)
@@ -60,7 +60,7 @@ def lightest_routes(spans: tuple[tuple[tree.Span, ...], ...]) -> list[Route]:
 
 
 def in_order(routes: Sequence[Route]) -> list[tuple[int, Hop]]:
-    """Each hop with its segment, after all that it waits for. So links that keep this order never block for good."""
+    """Each hop with its segment, after the hops that it depends on. Links that keep this order cannot deadlock."""
     lag = max(MIN_LAG, len({hop.target for route in routes for hop in route}))
     hops = [(segment, hop) for segment, route in enumerate(routes) for hop in route]
     return sorted(hops, key=lambda pair: (pair[0] + lag * pair[1].depth, pair[1].depth))
@@ -102,7 +102,7 @@ class _Planner:
         return route
 
     def _ways_to_add(self, node: tree.Span) -> dict[int, _Plan]:
-        """By the replica that does it."""
+        """The cheapest plan to compute a node's sum, for each replica that could do it."""
         if node in self._holders:
             return {self._holders[node]: _Plan(0, [])}
         left, right = map(self._ways_to_get, tree.children(node))
@@ -129,7 +129,7 @@ class _Planner:
 
 
 def _price(loads: Sequence[int], replica: int) -> int:
-    """A whole number, so that every host plans the same routes."""
+    """The cost of using a replica's link. It is an integer, so that every host plans the same routes."""
     return (loads[replica] - min(loads) + BASE_PRICE) ** 2
 
 

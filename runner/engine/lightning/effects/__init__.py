@@ -1,1 +1,1 @@
-"""What a user's step leaves behind, and how it travels with the slice's report."""
+"""The side effects of a user's step, which travel with the slice's report."""

@@ -1,4 +1,4 @@
-"""A module's lists. What a step appends to one reaches every process that runs a Trainer."""
+"""A module's list attributes. What a step appends to one reaches every process that runs a Trainer."""
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -39,7 +39,7 @@ class Attributes:
 
     @contextmanager
     def of_slice(self) -> Iterator[dict[str, list[Any]]]:
-        """Once the block has ended, the mapping holds what it appended to each list, and the lists no longer do."""
+        """Move what the block appends to the module's lists into the yielded mapping, when the block ends."""
         before = self._users_own()
         lengths = {name: len(value) for name, value in before.items() if type(value) is list}
         tails = {name: before[name][-WATCHED_ITEMS:] for name in lengths}
@@ -82,7 +82,7 @@ def _is_same(items: list[Any], others: list[Any]) -> bool:
 
 
 def _as_sent(name: str, items: list[Any]) -> list[Any]:
-    """In the form that they have after crossing to another process, so that it is the same on every layout."""
+    """Convert items as sending them to another process would, so that they are the same on every layout."""
     try:
         return as_received(apply_to_collection(items, np.ndarray, torch.as_tensor))
     except TypeError as error:

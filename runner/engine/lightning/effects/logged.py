@@ -21,7 +21,7 @@ REDUCTIONS: dict[Any, str] = {
 
 
 class How(NamedTuple):
-    """How a slice logged a name. It crosses between processes as a list."""
+    """The options with which a slice logged a name. They are sent between processes as a list."""
 
     reduction: str
     """One of the `REDUCTIONS`, or the path of the Metric that was logged."""

@@ -16,7 +16,7 @@ from runner.migrations.metric_states import restore_merged
 
 
 class Metrics:
-    """Each is known by its path in the module. A path starts with a dot, so that none is the name of a reduction."""
+    """A module's metrics by path. A path starts with a dot, so that it cannot be confused with a reduction's name."""
 
     def __init__(self, module: nn.Module) -> None:
         internals.never_sync()
@@ -28,7 +28,7 @@ class Metrics:
         self.find()
 
     def find(self) -> dict[int, str]:
-        """A hook may have added some. Returns each one's path by its `id`."""
+        """Find the metrics again, as a hook may have added some. Returns their paths by `id`."""
         self.by_path = metric_states.find(self._module)
         for name, value in vars(self._module).items():  # Lightning would not know these, but they work in a script.
             if type(value) in (dict, list, tuple) and not name.startswith(MODULE_PARTS):
@@ -40,7 +40,7 @@ class Metrics:
 
     @contextmanager
     def live(self) -> Iterator[None]:
-        """Around an evaluation's batch that every replica computes. One that raises may be computed again."""
+        """Update the real metrics, for a batch that every replica evaluates. An error undoes that, to allow a retry."""
         undo = metric_states.back_up(list(self.by_path.values()))
         try:
             yield
@@ -49,7 +49,7 @@ class Metrics:
             raise
 
     def replay(self, reports: Sequence[Report], training: bool) -> dict[str, Any]:
-        """Each logged value that a call returned is replaced in the reports by the one that it returns now.
+        """Replay the slices' metric calls, and update the reports' logged values that came from those calls.
 
         Returns, for each name under which a Metric was logged, its value on the step's batch.
         """

@@ -19,7 +19,7 @@ from runner.engine.step.reports import Report
 
 
 class SliceEffects(NamedTuple):
-    """These become the fields of the same names in the slice's report."""
+    """What one slice logged and did. These become the fields of the same names in its report."""
 
     logged: dict[str, Any]
     extra: dict[str, Any]
@@ -36,12 +36,12 @@ class SideEffects:
 
     @property
     def lists(self) -> Collection[str]:
-        """The names of those that steps append to."""
+        """The names of the module's lists that steps append to."""
         return self._attributes.appended_to
 
     @contextmanager
     def of_slice(self, training: bool, rows: int, suffix: str, in_order: bool) -> Iterator[SliceEffects]:
-        """The effects are whole once the block has ended. If this process computes all `in_order`, metrics are live."""
+        """Collect a slice's effects. If this process computes all slices `in_order`, metrics are updated directly."""
         log, origins = SliceLog(self.metrics.find(), training, rows, suffix), dict[str, Any]()
         journal = Journal(self.metrics.by_path, training)
         metrics = self.metrics.live() if in_order else journal.recording()
@@ -54,7 +54,7 @@ class SideEffects:
 
     @contextmanager
     def of_whole_step(self, rows: int) -> Iterator[SliceEffects]:
-        """Only what it logs is taken. Its metrics and lists are the module's own."""
+        """Collect what a whole step logs. It updates the module's metrics and lists directly."""
         log = SliceLog(self.metrics.find(), True, rows)
         with self._logging_to(log):
             yield SliceEffects(log.values, {"how": log.how, "last_calls": log.last_calls})
@@ -93,7 +93,7 @@ class SideEffects:
         return stepwise, closing
 
     def reset_metrics(self, training: bool) -> None:
-        """Those that steps have logged, as Lightning does once the hooks for the end of the epoch have run."""
+        """Reset the logged metrics, as Lightning does after the hooks for the end of the epoch."""
         while self.metrics.logged[training]:
             self.metrics.by_path[self.metrics.logged[training].pop()].reset()
 

@@ -1,1 +1,1 @@
-"""A user's own calls to the logger, on their way to the job's one run."""
+"""Routing a user's own logger calls to the job's single logger run."""

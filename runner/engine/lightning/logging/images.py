@@ -1,4 +1,4 @@
-"""What takes the user's calls of `self.logger` where no logger does. Their images go to the run folder."""
+"""The target of `self.logger` calls when no logger is configured. It saves their images in the run folder."""
 
 import io
 from base64 import b64encode
@@ -12,7 +12,7 @@ from PIL import Image
 
 
 class ImageClient:
-    """The methods and their arguments are those of Lightning's WandbLogger and of torch's SummaryWriter."""
+    """Implements the image methods of Lightning's WandbLogger and of torch's SummaryWriter."""
 
     def __init__(self, send: Callable[[Any], None], drop: Callable[[Sequence[str]], None]) -> None:
         self._send, self._drop, self.experiment = send, drop, self
@@ -60,7 +60,7 @@ def _tensor(values: Any) -> torch.Tensor:
 
 
 def _picture(image: Any) -> Image.Image:
-    """As in wandb, a tensor has its channels first and an array last, and a batch is laid side by side."""
+    """Convert to an image as wandb does: tensors are channels first, arrays channels last, and batches are tiled."""
     image = getattr(image, "image", image)  # That of a wandb.Image.
     if isinstance(image, str | Path):
         with Image.open(image) as opened:

@@ -1,4 +1,4 @@
-"""What `self.logger` is."""
+"""The object that user code sees as `self.logger`."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -16,7 +16,7 @@ WANDB_GLOBALS = ("log", "watch", "unwatch", "define_metric", "config", "summary"
 
 
 class RunLogger(loggers.Logger):
-    """Inside a slice. Hooks have its subclass `Recorder`."""
+    """`self.logger` inside a slice. Hooks see its subclass `Recorder`."""
 
     experiment: Any = Relayed("experiment")
 
@@ -37,7 +37,7 @@ class RunLogger(loggers.Logger):
             Relayed("log_metrics")(others, step)
 
     def add_numbers(self, numbers: Mapping[str, float]) -> None:
-        """Those from a hook. Before there is a Trainer there is no line to join."""
+        """Log numbers from a hook. Before there is a Trainer, they go straight to the logger plugin."""
         self.pass_on(numbers)
 
     def pass_on(self, numbers: Mapping[str, float]) -> None:
@@ -45,7 +45,7 @@ class RunLogger(loggers.Logger):
             Relayed("log_metrics")(numbers)
 
     def add_calls(self, calls: list[Any]) -> None:
-        """Those that slices have made."""
+        """Deliver the logger calls that slices have recorded."""
         for call in calls:
             if not isinstance(call, str):
                 self.add_numbers(call)
@@ -53,7 +53,7 @@ class RunLogger(loggers.Logger):
                 ours.deliver(call)
 
     def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
-        """config.yaml holds them."""
+        """Do nothing, since config.yaml already holds them."""
 
     @property
     def save_dir(self) -> str:

@@ -1,4 +1,4 @@
-"""The way from a call in the user's code to the logger plugin, which lives in the supervisor."""
+"""Sending the user's logger calls to the logger plugin, which runs in the supervisor."""
 
 import json
 import os
@@ -24,7 +24,7 @@ NO_LOGGER = "this run's logger takes no such calls. Set logger=wandb or logger=t
 
 
 class Unavailable(InputError, AttributeError):
-    """An AttributeError too, so that `hasattr` works."""
+    """Raised for what the logger cannot offer. It is an AttributeError too, so that `hasattr` works."""
 
 
 class Link:
@@ -65,7 +65,7 @@ class Link:
             self._process.emit("logger_call", text=text, step=self.step)
 
     def call(self, path: Sequence[str], arguments: Sequence[Any], named: dict[str, Any]) -> None:
-        """Call what the client has at `path`. No fault of it reaches the caller."""
+        """Call the logger client's method at `path`. Its errors never reach the caller."""
         prevent_capture("the step calls the logger")
         self._call(path, arguments, named)
         if path[-1] == "add_figure" and named.get("close", True):
@@ -97,7 +97,7 @@ class Link:
 
 
 def _close_figures(values: Sequence[Any]) -> None:
-    """SummaryWriter does. Those of calls that are skipped would pile up in pyplot."""
+    """Close matplotlib figures, as SummaryWriter does. Those of skipped calls would pile up in pyplot."""
     for value in values:
         if isinstance(value, list):
             _close_figures(value)
@@ -115,7 +115,7 @@ def link() -> Link | None:
 
 
 class Relayed:
-    """Stands for what the client has at a path. It holds no state, so a module may keep, copy and save it."""
+    """A proxy for an attribute of the logger's client. It has no state, so a module may keep, copy and save it."""
 
     _path: tuple[str, ...]
 
@@ -145,12 +145,12 @@ class Relayed:
         return Relayed(*self._path, "__getitem__")
 
     def _refuse_reading(self, name: Any) -> None:
-        """Training might go on with a stand-in for the setting."""
+        """Refuse to read wandb's config, or training would continue with a proxy in place of the value."""
         if self._path == ("experiment", "config") and name not in ("update", "setdefaults"):
             raise Unavailable(f"wandb's config can be written here, but {name} cannot be read.\nUse self.hparams.")
 
     def __iter__(self) -> Iterator[Any]:
-        """Without this, a loop would ask for items for ever."""
+        """Iterate over nothing. Otherwise Python would call `__getitem__` forever."""
         return iter(())
 
     def __repr__(self) -> str:

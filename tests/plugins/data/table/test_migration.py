@@ -106,13 +106,22 @@ def test_a_stored_model_that_takes_the_task_is_loaded_with_its_own_classes(tmp_p
     assert runner.load("run")(torch.zeros(1, 3)).shape == (1, 3)  # Today the second header row would be no class.
 
 
+def rerun(command, stored):
+    """It must give the stored bits on the same kind of processor. Another kind may round differently."""
+    again = command("rerun", "run", "hydra.run.dir=again", folder=Path("again"), code=None)
+    is_same_kind = again.summary["hardware"]["processor"] == stored["hardware"]["processor"]
+    assert again.code == 0 or (again.code == 1 and not is_same_kind), again.output
+    assert again.summary["metrics"].get("test/loss") == pytest.approx(stored["metrics"].get("test/loss"), rel=1e-4)
+    return again
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["films", "survey", "parts"])
 def test_a_stored_run_keeps_the_rules_by_which_it_read_its_files(command, name):
     write_misread_files()
     shutil.copytree(REPOSITORY / "tests/fixtures/released-reading" / name, "run")
     stored = json.loads(Path("run/summary.json").read_text())
-    assert command("rerun", "run", "hydra.run.dir=again", folder=Path("again")).summary["data"] == stored["data"]
+    assert rerun(command, stored).summary["data"] == stored["data"]
     if name == "films":  # The other commands migrate as rerun does, so one kind of file will do.
         assert evaluated(command, "--split", "train") == stored["data"]
         assert command("resume=run", "trainer.max_steps=3", folder=Path("run")).summary["data"] == stored["data"]
@@ -141,7 +150,7 @@ def test_a_run_of_release_2_keeps_its_rows_and_their_order(command, name):
     write_files_of_release_2()
     shutil.copytree(REPOSITORY / "tests/fixtures/released-reading" / name, "run")
     stored = json.loads(Path("run/summary.json").read_text())
-    again = command("rerun", "run", "hydra.run.dir=again", folder=Path("again"))
+    again = rerun(command, stored)
     assert [again.summary[key] for key in ("data", "plan", "experiment_hash")] == [
         stored[key] for key in ("data", "plan", "experiment_hash")
     ]
