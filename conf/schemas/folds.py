@@ -47,7 +47,7 @@ class Folded(DataSchema):
             self.fold = 0
         elif self.fold >= self.folds:
             raise ValueError(
-                f"data.fold={self.fold} is none of the data.folds={self.folds}. They count from 0 to {self.folds - 1}."
+                f"data.fold={self.fold} is outside data.folds={self.folds}. Folds count from 0 to {self.folds - 1}."
             )
         return self
 

@@ -53,10 +53,10 @@ class Table(Columns, Folded):
             raise ValueError("data.target is not set. Give the name of the column to predict, or -1 for the last.")
         for key, size in (("val_size", self.val_size), ("test_size", self.test_size)):
             if size > 1 and size % 1:
-                raise ValueError(f"data.{key}={size} is no size. Give a share below 1, or a whole number of rows.")
+                raise ValueError(f"data.{key}={size} is not a size. Give a share below 1, or a whole number of rows.")
         if self.separator is not None and not _is_separator(self.separator):
             raise ValueError(
-                f"data.separator={self.separator} is no separator. "
+                f"data.separator={self.separator} is not a separator. "
                 "Give one ASCII character, or comma, semicolon, tab or space."
             )
         return self

@@ -49,7 +49,7 @@ class PlainText(FromFiles):
         try:
             "a".encode(self.charset or "utf-8")
         except LookupError as error:
-            raise ValueError(f"data.charset={self.charset} is no text encoding. Try utf-8 or cp1252.") from error
+            raise ValueError(f"data.charset={self.charset} is not a text encoding. Try utf-8 or cp1252.") from error
         return self
 
 
@@ -73,7 +73,7 @@ class Conversations(FromFiles, Folded):
     def sizes_are_shares_or_counts(self) -> Self:
         for key, size in (("val_size", self.val_size), ("test_size", self.test_size)):
             if size > 1 and size % 1:
-                raise ValueError(f"data.{key}={size} is no size. Give a share below 1, or a whole number of rows.")
+                raise ValueError(f"data.{key}={size} is not a size. Give a share below 1, or a whole number of rows.")
         return self
 
 

@@ -53,7 +53,7 @@ def read_pet(environment: Mapping[str, str], wanted: Mapping[str, int]) -> Place
     """From the PET_* variables, which mirror torchrun's options. A TrainJob or elastic PyTorchJob sets no others."""
     size = environment.get("PET_NNODES", "1")
     if not (match := re.fullmatch(r"([1-9]\d*)(:\1)?", size)):
-        raise _needs_torchrun(f"PET_NNODES={size} is no fixed number of pods")
+        raise _needs_torchrun(f"PET_NNODES={size} is not a fixed number of pods")
     pods = int(match[1])
     # An elastic PyTorchJob numbers its pods only in their names, and they meet at the first.
     endpoint = re.fullmatch(r"((.+)-worker-0):(\d+)", environment.get("PET_RDZV_ENDPOINT", ""))

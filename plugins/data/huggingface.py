@@ -112,7 +112,9 @@ def _load(path: str, name: str | None, revision: str | None) -> Mapping[str, Any
     library.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report reading a local folder to the Hub.
     folder = Path(path).expanduser()
     if not folder.is_dir() and (folder.exists() or path.startswith(("/", ".", "~"))):
-        raise InputError(f"data.path={path} is no folder. Name one that save_to_disk wrote, or a data set on the Hub.")
+        raise InputError(
+            f"data.path={path} is not a folder. Name one that save_to_disk wrote, or a data set on the Hub."
+        )
     caches = Path(HF_HUB_CACHE, f"datasets--{path.replace('/', '--')}", "blobs"), Path(library.config.HF_DATASETS_CACHE)
     try:
         if any((folder / file).exists() for file in ("dataset_dict.json", "state.json")):
@@ -134,7 +136,7 @@ def _chosen(loaded: Mapping[str, Any], asked: Mapping[str, str | None], new_rows
         return {"train": next(iter(loaded))}
     for key, name in asked.items():
         if name is not None and name not in loaded:
-            raise InputError(f"data.{key}_split={name} is no split of the data set. {suggest(name, loaded)}")
+            raise InputError(f"data.{key}_split={name} is not a split of the data set. {suggest(name, loaded)}")
     free = [name for name in loaded if name not in asked.values()]
     found = {key: asked[key] or next((one for one in USUAL_SPLITS[key] if one in free), None) for key in asked}
     if (first := found[needed := "test" if new_rows else "train"]) is None:

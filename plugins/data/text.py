@@ -141,7 +141,7 @@ def text(
         if (train := total - val - test) < 1:
             raise InputError(
                 f"data.path={redacted(path)} has {total} {unit}, which leaves none for training.\n"
-                "Bring more text, or lower data.val_size and data.test_size."
+                "Add more text, or lower data.val_size and data.test_size."
             )
         spans = {"train": (0, train), "val": (train, train + val), "test": (train + val, total)}
 
@@ -168,7 +168,7 @@ def _files(path: str) -> list[str]:
         found = sorted((file.relative_to(root).parts, file) for file in root.rglob("*") if file.is_file())
         files = [file for parts, file in found if not any(part.startswith(".") for part in parts)]
     else:
-        raise InputError(f"data.path={path} is no file or folder (looked at {root.absolute()}). Check the path.")
+        raise InputError(f"data.path={path} is not a file or folder (looked at {root.absolute()}). Check the path.")
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise InputError(
             f"data.path={path} holds {size / 2**20:,.0f} MiB, and data=text keeps at most {MAX_BYTES // 2**20} MiB "

@@ -49,7 +49,7 @@ class FrozenBase:
             revision = metadata.get("base_model", {}).get("revision")
             raise InputError(
                 f"The base model has changed: this adapter was trained on one with hash {theirs}, and "
-                f"model.name={self.described['name']} has {self.described['hash']}.\nPut the old one back"
+                f"model.name={self.described['name']} has {self.described['hash']}.\nRestore the old one"
                 + (f", or set model.revision={revision}." if revision else ".")
             )
         for name, weight in self._unchanged(model).items():

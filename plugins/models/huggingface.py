@@ -236,7 +236,7 @@ class HuggingFace(nn.Module):
         for name in names:
             if name not in parts:
                 outer = [part for part in parts if part and part.count(".") <= max(1, name.count("."))]
-                raise InputError(f"model.freeze names {name}, which is no part of the model. {suggest(name, outer)}")
+                raise InputError(f"model.freeze names {name}, which is not a part of the model. {suggest(name, outer)}")
             parts[name].requires_grad_(False)
         if not any(parameter.requires_grad for parameter in self.parameters()):
             raise InputError(f"model.freeze=[{','.join(names)}] leaves nothing to train. Freeze fewer parts.")

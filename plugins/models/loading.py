@@ -28,7 +28,9 @@ def load(kind: str, name: str, revision: str | None, **settings: Any) -> Any:
     transformers.logging.disable_progress_bar()  # Each replica would draw its own.
     folder = Path(name).expanduser()
     if not folder.is_dir() and (folder.exists() or name.startswith(("/", ".", "~"))):
-        raise InputError(f"model.name={name} is no folder. Name one that save_pretrained wrote, or a model on the Hub.")
+        raise InputError(
+            f"model.name={name} is not a folder. Name one that save_pretrained wrote, or a model on the Hub."
+        )
     if folder.is_dir() and revision:
         raise InputError(f"model.name={name} is a folder, which has no model.revision={revision}. Set that to null.")
     settings |= {"revision": revision, "trust_remote_code": False}

@@ -66,7 +66,7 @@ def _targets(network: nn.Module, targets: str | Sequence[str] | None) -> str | l
     for name in names:
         if not any(f".{path}".endswith(f".{name}") for path, _ in network.named_modules()):
             remedy = suggest(name, _adaptable(network))
-            raise InputError(f"model.lora.target_modules names {name}, which is no part of the model. {remedy}")
+            raise InputError(f"model.lora.target_modules names {name}, which is not a part of the model. {remedy}")
     return names
 
 

@@ -74,7 +74,7 @@ class ConfiguredTask(nn.Module):
         self._nodes = {name: node for name, node in self._nodes.items() if name not in self.unfit_metrics}
         self._metrics.clear()
         if self.unfit_metrics:
-            warn(f"The model's output is no prediction of a target, so there is no {', '.join(self.unfit_metrics)}.")
+            warn(f"The model's output is not a prediction of a target, so there is no {', '.join(self.unfit_metrics)}.")
         if self._nodes and isinstance(output, tuple | list) and not hasattr(output, "logits"):
             warn(f"task.metrics score the first of the model's {len(output)} outputs.")
 
@@ -235,7 +235,7 @@ def rows_where(kept: Tensor, *tensors: Tensor) -> list[Tensor]:
 def _build_loss(node: Config) -> Any:
     """Build the loss from a class, from a function of (output, target), or from a function that returns one."""
     if "_target_" not in node:
-        raise InputError("task.loss has no _target_. Set task.loss._target_=torch.nn.MSELoss, for one.")
+        raise InputError("task.loss has no _target_. Set task.loss._target_=torch.nn.MSELoss, for example.")
     target = locate("task.loss", node)
     if not isinstance(target, type):
         unbound = [

@@ -222,7 +222,7 @@ class Classification(ConfiguredTask):
     def _set_class_weights(self, class_weights: Sequence[float]) -> None:
         if not self._weighted:
             raise InputError(
-                "task.class_weights works with CrossEntropyLoss and NLLLoss. Weigh the classes inside your own "
+                "task.class_weights works with CrossEntropyLoss and NLLLoss. Weight the classes inside your own "
                 "task.loss, and return the pair (sum, weight) from it."
             )
         if len(class_weights) < self.first_width:

@@ -100,7 +100,7 @@ class LanguageModel(Classification):
         return width
 
     def feed_by_token(self, metrics: Sequence[Metric], logits: Tensor, target: Tensor) -> None:
-        """Update metrics with one value per token. On a GPU, all probabilities would cost as much as the forward pass."""
+        """Update metrics with one value per token. On a GPU, all probabilities would cost a whole forward pass."""
         for metric in metrics:
             if isinstance(metric, Perplexity):
                 exact = logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -94,7 +94,7 @@ class Channel:
                     case {"kind": str()} as message:
                         return message
             if not self._noisy:
-                raise ConnectionError("the other process sent something that is no message")
+                raise ConnectionError("the other process sent something that is not a message")
 
     def __iter__(self) -> Iterator[Message]:
         """Every message but the pings, until the channel fails."""
@@ -148,7 +148,7 @@ class Channel:
             memory = memory[_receive_into(self.connection, memory, socket.MSG_WAITALL) :]
 
     def write_some(self, memory: memoryview) -> int:
-        """Write as many raw bytes as possible without blocking, and return the count. The socket must have no timeout."""
+        """On a socket with no timeout, write as many raw bytes as go without blocking, and return the count."""
         with suppress(BlockingIOError):
             return int(self.connection.send(memory, socket.MSG_DONTWAIT))
         return 0

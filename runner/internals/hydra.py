@@ -174,7 +174,7 @@ class Loader(ConfigLoaderImpl):
         return bool(read - added - set(given))
 
     def _is_displaced(self, default: ResultDefault, repo: IConfigRepository) -> bool:
-        """Whether a `_target_` override such as model._target_=my.Net replaces this built-in choice and its settings."""
+        """Whether an override such as model._target_=my.Net replaces this built-in choice and its settings."""
         group = default.package
         if group not in DISPLACEABLE or not str(default.config_path).startswith(f"{group}/"):
             return False

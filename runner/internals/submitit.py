@@ -44,7 +44,7 @@ class QueuedJob(slurm.SlurmJob[Any]):
     watcher = QueueWatcher(delay_s=POLL_SECONDS)
 
     def results(self) -> list[Any]:
-        """The tasks' results, the one with the summary first, or the error. Hydra would abandon the array if it raised."""
+        """The results, the one with the summary first, or the error. Hydra would abandon the array if it raised."""
         try:
             return sorted(super().results(), key=_lacks_summary)
         except (FailedJobError, UncompletedJobError) as error:

@@ -213,7 +213,7 @@ class Attempt:
                 self.run.take(message)
 
     def _end_at_next_fit(self) -> None:
-        """End the attempt at a script's next fit. Replicas with whole models are kept, to avoid rerunning the script."""
+        """End the attempt at a script's next fit. Replicas with whole models are kept, and continue the script."""
         if self.policy.outcome is None:
             self.run.summary["has_next_fit"] = True
             if self.run.batching.strategy.lets_slices_meet and not self.hosts.is_elastic:

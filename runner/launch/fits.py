@@ -84,4 +84,4 @@ def read_earlier_fit(job: Job, fit: int, name: str, start: int) -> str:
             file.seek(start)
             return base64.b64encode(file.read(MAX_LINE_BYTES // 2)).decode()
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Put it back, or run the script anew.") from error
+        raise InputError(f"{path} cannot be read: {error.strerror}. Restore it, or run the script again.") from error

@@ -138,7 +138,7 @@ def _attempt_until_over(run: Run, first_id: str | None, hosts: Hosts, interrupti
             job.config["trainer"] |= outcome.settings
             how = ", with " + " ".join(f"trainer.{k}={shown(v)}" for k, v in outcome.settings.items())
         elif outcome.is_resized:
-            how = ", with the replicas that are there"
+            how = ", with the remaining replicas"
         elif count:
             how = f" ({count})"
             absences.left_out.clear()

@@ -77,4 +77,4 @@ def _encoding(stored: StoredRun) -> Config:
     try:
         return json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read: {error}. Put it back as it was.") from error
+        raise InputError(f"{path} cannot be read: {error}. Restore it.") from error

@@ -35,7 +35,7 @@ def checked_weights(stored: StoredRun, weights: Path) -> Mapping[str, Any]:
     if weights.name == WEIGHTS and (found := fingerprint(state)) != stored.summary["fingerprint"]:
         raise InputError(
             f"{weights} has the fingerprint {found}, and the run ended with {stored.summary['fingerprint']}.\n"
-            "Put the run's own file back."
+            "Restore the run's own file."
         )
     return state
 
@@ -113,7 +113,7 @@ def in_working_folder(stored: StoredRun) -> Iterator[None]:
 def _warn_of_changed_code(recorded: Config) -> None:
     used = {module: one for module, one in recorded.items() if module in sys.modules}
     if files := changed_files(used, found_again(used, Path.cwd())):
-        warnings.warn(f"The model is built from other code than the run had, in {listed(files)}.", stacklevel=1)
+        warnings.warn(f"The model is built from code that differs from the run's, in {listed(files)}.", stacklevel=1)
 
 
 def _warn_of_shadowed_module(module: str, home: str) -> None:

@@ -217,7 +217,7 @@ def _split(examples: np.ndarray, sizes: Mapping[str, float], seed: int, fold: Fo
         asked = " and ".join(f"data.{name}_size={size:g}" for name, size in sizes.items())
         raise InputError(
             f"With {asked}, none of {counted(rows, 'row')} is left for training.\n"
-            "Bring more rows, or lower the sizes, to 0 if need be."
+            "Add more rows, or lower the sizes, to 0 if need be."
         )
     # RandomState's stream is frozen, so a newer NumPy gives the same split.
     parts = np.split(np.random.RandomState(seed).permutation(rows), np.cumsum(list(counts.values()), dtype=int))

@@ -35,7 +35,7 @@ def plain(row: Object, ignored: Collection[str], unread: set[str]) -> Object:
         found = _row(row, ignored)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"Its messages or tools have an unknown form ({type(error).__name__}: {error}). Write them as OpenAI does."
+            f"Its messages or tools have an unknown form ({type(error).__name__}: {error}). Use OpenAI's format."
         ) from error
     if found is None:
         return row

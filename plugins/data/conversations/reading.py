@@ -100,7 +100,7 @@ def _message(message: Any, name: str) -> Message:
 
 def _part(part: Any, name: str) -> str:
     if isinstance(part, dict) and "text" not in part:
-        raise InputError(f"{name} is no text, but {part.get('type', 'an object')}. Keep only the parts with text.")
+        raise InputError(f"{name} is not text, but {part.get('type', 'an object')}. Keep only the parts with text.")
     return _text(part["text"] if isinstance(part, dict) else part, name)
 
 

@@ -37,7 +37,7 @@ class Tokens(NamedTuple):
         return bisect_right(range(len(self.numbers)), place, key=lambda token: self.span(token)[1])
 
     def begins_before(self, token: int, place: int) -> bool:
-        """Whether a token starts before that character. Judged by the previous token's end, as starts may be trimmed."""
+        """Whether a token starts before that character, by the previous token's end, as starts may be trimmed."""
         return 0 < token < len(self.numbers) and self.span(token - 1)[1] < place
 
 

@@ -114,7 +114,7 @@ def _found_images(
     root: Path, tables: Sequence[str] | None, target: str | None, is_legacy: bool, notes: list[str]
 ) -> dict[str, list[Labelled]]:
     if not root.is_dir():
-        raise InputError(f"data.path={root} is no folder. Name one that holds a folder of images for each class.")
+        raise InputError(f"data.path={root} is not a folder. Name one that holds a folder of images for each class.")
     images = [] if tables == [] else all_images(root)
     if splits := labelled_by_tables(root, images, tables, target, False, notes):
         skipped = sorted(set(images) - {image.file for some in splits.values() for image in some})
@@ -123,7 +123,7 @@ def _found_images(
         raise InputError(f"data.target={target} needs a table that names the images. Set data.labels to one.")
     else:
         splits, skipped = find_images(root, is_legacy)
-        cause = "not read, being hidden, empty, no image or in no class folder"
+        cause = "not read, being hidden, empty, not an image or outside the class folders"
     if skipped:
         notes.append(f"{cause}: {quoted([str(file.relative_to(root)) for file in skipped])}")
     return splits

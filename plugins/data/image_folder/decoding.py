@@ -112,7 +112,9 @@ def _measured(file: File, image: Image.Image, limits: Sequence[float] | None) ->
         values = (values - limits[0]) * np.float32(white / (limits[1] - limits[0]))
     values = np.nan_to_num(values, posinf=white, neginf=0)
     if not limits and not (values.min() >= 0 and values.max() <= white):
-        raise InputError(f"{file} has values outside 0 to {white}, unlike the training images. Save it as they are.")
+        raise InputError(
+            f"{file} has values outside 0 to {white}, unlike the training images. Save it with their range of values."
+        )
     return Image.fromarray(values.clip(0, white))
 
 

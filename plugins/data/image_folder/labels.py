@@ -141,7 +141,7 @@ def _split_of(path: Path, root: Path) -> str | None:
 def _label_column(table: LabelTable, target: str | None) -> str:
     names = [name for name in table.columns if name.lower() not in SPLIT_COLUMNS]
     if target is not None and target not in names:
-        raise InputError(f"data.target={target} is no column of {table.path}. {suggest(target, names)}")
+        raise InputError(f"data.target={target} is not a column of {table.path}. {suggest(target, names)}")
     if len(usual := [target] if target else [name for name in names if name.lower() in LABEL_COLUMNS] or names) != 1:
         raise InputError(
             f"{table.path} names the images, and any of {quoted(usual)} could be their labels.\n"

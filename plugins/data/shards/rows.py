@@ -104,7 +104,7 @@ class ShardRows:
             cursor.block, cursor.number = next(cursor.rest, None), number
             if cursor.block is None or block_hash(cursor.block) != expected:
                 raise InputError(
-                    f"{name} of {self.location} has other rows than at the start of the run, "
+                    f"{name} of {self.location} has different rows than at the start of the run, "
                     f"from row {number * self.block_rows + 1:,} or later.\n"
                     "Give every host the same files, and leave them as they are while a run reads them."
                 )

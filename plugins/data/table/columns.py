@@ -61,7 +61,7 @@ class Column:
             written = cells.cast(pa.large_string()).dictionary_encode().combine_chunks()
         except pa.ArrowException as error:
             raise InputError(
-                f"The column {name!r} holds {cells.type}, which is no number, date or text.\n"
+                f"The column {name!r} holds {cells.type}, which is not a number, date or text.\n"
                 "Give each value a column of its own, or list the column in data.ignore."
             ) from error
         typed = pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type)

@@ -116,7 +116,7 @@ def refuse_new_categories(cells: Cells, specs: Sequence[Spec], is_guessed: bool)
             # A wrong charset spares the values that are ASCII, so there a smaller share shows it.
             if rows >= MIN_REFUSED_ROWS and rows > present * (0.1 if is_guessed else 0.5):
                 raise InputError(
-                    f"{column.place(int(new.argmax()))}, and {rows} of its {present} values are as new to the model, "
+                    f"{column.place(int(new.argmax()))}, and {rows} of its {present} values are unknown to the model, "
                     f"which knows {quoted(spec['categories'])}.\nCheck their spelling, and "
                     "data.charset of both files. If they really are new, set data.allow_new_categories=true."
                 )

@@ -50,7 +50,7 @@ def kind_of(cells: Cells, name: str, rows: np.ndarray, max_categories: int) -> s
     note_codes(cells, name)
     sample = column.texts.take(seen[:1000]).to_pylist()
     if len(seen) >= MIN_IDENTIFIERS and share_matching(column.texts, QUANTITY) >= 0.9:
-        cells.notes.append(f"{name}: {sample[0]!r} is read as no number. To make it one, save it without its unit")
+        cells.notes.append(f"{name}: {sample[0]!r} is not read as a number. To make it one, save it without its unit")
     spaced = np.mean([" " in value or not value.isascii() for value in sample]) > 0.5
     wordy = spaced and np.mean([len(WORD.findall(value)) for value in sample]) >= 3
     if wordy and len(seen) > min(present / 2, max_categories):
@@ -66,7 +66,7 @@ def note_codes(cells: Cells, name: str) -> None:
     digits = matching(column.texts, r"^\d+$")
     if column.counts[digits].sum() >= 0.9 * column.counts.sum() and not column.looks_like("number"):
         code = column.texts[int(digits.argmin())].as_py()
-        cells.notes.append(f"{name}: cells such as {code!r} make its numbers codes. If they are slips, correct them")
+        cells.notes.append(f"{name}: cells such as {code!r} make its numbers codes. If they are typos, correct them")
 
 
 def name_words(name: str) -> str:
@@ -93,7 +93,7 @@ def _identifies(column: Column) -> bool:
     if column.release in LEGACY_RELEASES or matching(column.texts, "^0").any():
         return True
     raise InputError(
-        f"{column.place(0)}. Its numbers are all distinct and as long, so it may be an identifier or a measurement.\n"
+        f"{column.place(0)}. Its distinct numbers have one length, so it may be an identifier or a measurement.\n"
         "List it in data.numeric to learn from it, or in data.ignore."
     )
 

@@ -158,7 +158,7 @@ class TableReader:
             return found
         name = find_column("data.group", self.options.group, cells.names)
         if name == target:
-            raise InputError(f"data.group={name} is the target. Name the column that says whose each row is.")
+            raise InputError(f"data.group={name} is the target. Name the column that identifies each row's group.")
         if (gaps := cells[name].codes < 0).any():
             raise InputError(
                 f"data.group={name} is missing in {gaps.sum()} rows, first in row {gaps.argmax() + 1}.\n"

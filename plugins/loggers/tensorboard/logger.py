@@ -53,7 +53,7 @@ class TensorBoard:
         self._add_samples()
 
     def log_samples(self, step: int, samples: Sequence[Config]) -> None:
-        """Hold samples until their step's line is written, since after a resume readers drop what precedes that line."""
+        """Hold samples until their step's line is written, since after a resume readers drop what precedes it."""
         from tensorboard.plugins.text.summary_v2 import text_pb
 
         self._samples = [(step, text_pb(SAMPLES_KEY, as_html(samples)))]

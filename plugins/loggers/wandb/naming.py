@@ -29,7 +29,7 @@ def configured(
     """Validate the config's names. If wandb refused one, the whole run would go unlogged."""
     if project and (len(project) > MAX_PROJECT_LENGTH or re.search(r"[/\\#?%:]", project)):
         raise InputError(
-            f"logger.project={project} is no name that wandb takes.\nUse at most {MAX_PROJECT_LENGTH} characters, and "
+            f"logger.project={project} is not a valid wandb name.\nUse at most {MAX_PROJECT_LENGTH} characters, and "
             "none of / \\ # ? % :. A team's name belongs in logger.entity."
         )
     short = tuple(tag[:MAX_TAG_LENGTH] for tag in tags if tag)

@@ -63,7 +63,7 @@ class Group:
 
     @cached_property
     def mesh(self) -> Mesh | None:
-        """The direct TCP links between replicas. The first access connects them, so all replicas must make it together."""
+        """The direct TCP links between replicas. The first access connects them, so all must make it together."""
         return Mesh.connected(self.process) if self.size <= MAX_MESHED_REPLICAS else None
 
     def mesh_for(self, size: int) -> Mesh | None:

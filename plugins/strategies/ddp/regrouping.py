@@ -43,7 +43,7 @@ class Links:
             return self.membership
 
     def connect(self, membership: Message) -> dict[int, Channel]:
-        """Connect to the members, and return the links by rank. Raises an OSError if a newer membership arrives first."""
+        """Connect to the members, and return the links by rank. Raises an OSError if the membership changes first."""
         number, members = membership["number"], [Member(*member) for member in membership["members"]]
         with self._change:
             for older in [one for one in self._made if one < number]:

@@ -132,7 +132,7 @@ class Collectives:
             wanted.copy_(everyone)
 
     def _serve_reduce(self, subject: Any, slices: Mapping[int, int]) -> None:
-        """Reduce one unit's gradients. `slices` maps each sending replica to its slice; the tree needs each term apart."""
+        """Reduce one unit's gradients. `slices` maps each sending replica to its slice, as the tree needs."""
         group, unit, used = self._group, self.units[subject[0]], subject[1]
         width, sends, is_ordered = sum(unit.widths(used)), group.rank in slices, isinstance(self.sums, TreeSums)
         terms = torch.empty(

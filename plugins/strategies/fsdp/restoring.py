@@ -37,7 +37,7 @@ class Restorer:
         return shard_files.replace_tensors(outline, fetch)
 
     def weights(self, saved: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        """Fetch the weights into the model's `own` tensors, to avoid a second copy. Call this before they are loaded."""
+        """Fetch the weights into the model's `own` tensors, to avoid a second copy. Call this before loading them."""
 
         def fetch(name: str, tensor: Tensor) -> Tensor:
             if not tensor.is_meta:

@@ -69,7 +69,9 @@ class ShardedStrategy(GroupStrategy):
                 callback.setup = lambda *_, **__: None  # type: ignore[method-assign]
         Operations(units)
         if experiment.config["trainer"]["compile"]:
-            self.process.inexact("under fsdp, trainer.compile compiles each unit apart, which gives other kernels")
+            self.process.inexact(
+                "under fsdp, trainer.compile compiles each unit separately, which gives different kernels"
+            )
         return units
 
     def _shard_like(self, module: nn.Module, copied: nn.Module) -> None:

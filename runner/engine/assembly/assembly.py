@@ -194,7 +194,7 @@ def _checked_rows(data: Data, start: restore.Origin) -> dict[str, str]:
     hashes = {"summary": data.train.hash, **data.train.further_hashes(stored)}
     # The supervisor has more to say of a change in the summary's hash.
     if stored.get("summary") == hashes["summary"] and not stored.items() <= hashes.items():
-        raise InputError("The training rows have changed since the run was saved.\nPut them back, or start a new run.")
+        raise InputError("The training rows have changed since the run was saved.\nRestore them, or start a new run.")
     return hashes
 
 

@@ -51,7 +51,7 @@ def batch_norm_warnings(slice_runner: SliceRunner, batches: Batches, recipe: Rec
             remedy = f"Choose another batch.size, such as {works} after scaling."
         else:
             cause = f"{recipe.size} rows in {recipe.slices} slices leave a slice of 1 row"
-            remedy = f"Lower batch.slices, to {max(1, recipe.size // FEW_ROWS)} for one, or raise batch.size."
+            remedy = f"Lower batch.slices, to {max(1, recipe.size // FEW_ROWS)} for example, or raise batch.size."
         raise InputError(f"{cause}, which the model's BatchNorm cannot normalise.\n{remedy}")
     if usual >= FEW_ROWS or recipe.slices == 1:
         return []

@@ -118,5 +118,5 @@ def _limited(config: Config, split: str, batches: int) -> int:
         return batches
     count = min(limit, batches) if isinstance(limit, int) else int(batches * limit)
     if limit and not count:
-        raise InputError(f"trainer.{key}={limit} of {batches} batches is none. Set 1, or a larger share.")
+        raise InputError(f"trainer.{key}={limit} of {batches} batches leaves no batch. Set 1, or a larger share.")
     return count

@@ -26,7 +26,7 @@ NO_BLOCKS = (
     f"{KEY} has no effect, since the model has no repeated blocks that it can compute again.\n"
     f"Name their classes, as in {KEY}=[Encoder,Decoder]."
 )
-COMPILED = f"with {KEY}, torch.compile compiles each block apart, which gives other kernels"
+COMPILED = f"with {KEY}, torch.compile compiles each block separately, which gives different kernels"
 
 
 def checkpoint_blocks(
@@ -89,7 +89,7 @@ class Checkpointed:
             with surroundings.restored(), SliceCalls(counts=False):
                 again = tensors_in(given.call(forward))
                 if expected and expected != [digest_on_device(again)]:
-                    raise self._unrepeatable("gives other values when it is computed again")
+                    raise self._unrepeatable("gives different values when it is computed again")
             return None
 
         with set_checkpoint_early_stop(False):  # To have an output to compare.

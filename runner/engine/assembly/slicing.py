@@ -124,7 +124,9 @@ def _why_not_a_row_sum(slice_runner: SliceRunner, batches: Batches, source: Any,
         return f"a trial of the step raised an error ({first_line(error)})"
     if is_lightning:
         return None if learner.gave_loss_weight else "training_step does not return a loss_weight"
-    return None if learner.task.is_sum_over_rows else "task.loss is no standard loss, and returns no (sum, weight)"
+    return (
+        None if learner.task.is_sum_over_rows else "task.loss is not a standard loss, and does not return (sum, weight)"
+    )
 
 
 def has_own_model(learner: Learner) -> bool:

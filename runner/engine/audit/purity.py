@@ -124,7 +124,7 @@ class Purity:
         if paths := suspects(hooked):
             return f"a hook changes {first_few(paths)}, which a resumed run or a worker would lack; {OF_HOOKS}"
         if in_rows:
-            return f"the training data gives other values when the same rows are read again; {OF_DATA}"
+            return f"the training data gives different values when the same rows are read again; {OF_DATA}"
         passes = []
         for _ in range(2):
             with _layer_outputs(self._slice_runner.learner.model) as outputs:
@@ -132,9 +132,7 @@ class Purity:
             passes.append(outputs)
         layer = next((ours[0] for ours, theirs in zip(*passes, strict=False) if ours != theirs), None)
         place = f"the output of {layer}" if layer else "its loss or its gradients"
-        return (
-            f"a slice that is computed again gives other bits, first in {place}; look there for a clock or a generator"
-        )
+        return f"a slice that is computed again gives different bits, first in {place}; look for a clock or a generator"
 
 
 def _changed_by_steps(paths: Sequence[str], in_rows: bool = False) -> str:

@@ -74,7 +74,7 @@ def _find_best(origin: Origin, path: Path, process: Process) -> None:
         ours = _read_checkpoint(path, mapped=True)[OURS]
     except Damaged as error:
         process.note(
-            f"The checkpoint {path} is damaged: {error}. The best weights so far are lost, unless you put it back. "
+            f"The checkpoint {path} is damaged: {error}. The best weights so far are lost, unless you restore it. "
             "A better score will replace it."
         )
     else:
@@ -94,7 +94,7 @@ def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]
     if path.is_dir():
         if not (path / WEIGHTS).exists():
             raise InputError(
-                f"init_from={init_from} has no {WEIGHTS}, so it is no finished run.\n"
+                f"init_from={init_from} has no {WEIGHTS}, so it is not a finished run.\n"
                 "Name a finished run's folder, or a file such as one of its checkpoints."
             )
         path /= WEIGHTS
@@ -106,7 +106,7 @@ def read_weights(init_from: str, run_id: str | None = None) -> Mapping[str, Any]
     try:
         loaded = load(path, mapped=path.suffix == ".ckpt", checked=False)  # Its optimizer's state stays on disk.
     except Damaged as error:
-        fault = f"{error}.\n{remedy} If it was one, it is damaged: put a whole copy back."
+        fault = f"{error}.\n{remedy} If it was one, it is damaged: restore an undamaged copy."
         raise InputError(f"{path} cannot be read as weights: {fault}") from error
     if isinstance(loaded, Mapping) and isinstance(loaded.get("state_dict"), Mapping):
         if run_id and (run := loaded.get(OURS, {}).get("run")) and not run_id.startswith(run["id"]):

@@ -286,7 +286,7 @@ class Data:
         return "language_model" if self._has_tokens() else "classification"
 
     def _has_tokens(self) -> bool:
-        """Whether the data is for language modelling: targets are the next inputs, or have too many classes for tags."""
+        """Whether this is language modelling: targets are the next inputs, or have too many classes for tags."""
         is_numbers = all(isinstance(part, Tensor) and not part.is_floating_point() for part in self.example)
         if not is_numbers or len(shape := self.target_shape or ()) != 1 or shape != _row_shape(self.example[0]):
             return False

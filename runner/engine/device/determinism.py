@@ -51,7 +51,7 @@ def strictly(compute: Callable[[], T], can_repeat: bool = True) -> T:
             _name_kernel(str(error))
             if not can_repeat:
                 raise RunError(
-                    "A kernel with no deterministic form has come up in the middle of a step that cannot be begun "
+                    "A kernel with no deterministic form was called in the middle of a step that cannot be begun "
                     "again, since others wait for its slices.\nUse another operation, or set parity=fast."
                 ) from error
     return compute()

@@ -76,7 +76,7 @@ def _of_task(node: Config, task: Any) -> tuple[str, Any]:
     unknown = key not in (*metrics, "loss") and node.get("loss", {}).get("_target_", "").startswith("torch.")
     if split != "val" or unknown:
         remedy = suggest(key, [*metrics, "loss"], "val/")
-        raise InputError(f"task.monitor={node['monitor']} is no validation metric of the task. {remedy}")
+        raise InputError(f"task.monitor={node['monitor']} is not a validation metric of the task. {remedy}")
     return name, metrics.get(key)
 
 

@@ -198,7 +198,7 @@ class GraphExecutor(Executor):
             for one in (replayed, eager)
         )
         if difference := first_difference(ours, theirs):
-            reason = f"a graph gave other bits than the eager slice, first in {difference}"
+            reason = f"a graph gave different bits than the eager slice, first in {difference}"
             if self._has_trained_on_replays:
                 raise Restart(f"At step {self._process.step} {reason}.", NO_GRAPHS)
             raise Uncapturable(reason)

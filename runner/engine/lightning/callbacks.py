@@ -13,7 +13,7 @@ from runner.internals.torch import BatchNorm
 REFUSED = {
     callbacks.ProgressBar: "is a progress bar, and a run has its own. Leave it out.",
     callbacks.BatchSizeFinder: "would choose the batch by this machine's memory. Set batch.size.",
-    callbacks.LearningRateFinder: "trains on the side, outside the plan. Sweep the learning rate with -m instead.",
+    callbacks.LearningRateFinder: "runs extra training steps. Sweep the learning rate with -m instead.",
     callbacks.OnExceptionCheckpoint: "would wait for replicas that have failed. A run keeps checkpoints of its own.",
 }
 # They would replace the weights that are to be evaluated, or write over the run's files.

@@ -48,7 +48,7 @@ def _configure(own: Callable[[], Any], learner: LightningLearner, batching: Batc
     optimized = {weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
     if is_manual and optimized - set(learner.module.parameters()):
         raise InputError(
-            f"{name} optimizes a tensor that is none of its parameters, so no checkpoint would hold it.\n"
+            f"{name} optimizes a tensor that is not one of its parameters, so no checkpoint would hold it.\n"
             "Make it an nn.Parameter of the module."
         )
     scales = recipe.lr != batching.base.lr

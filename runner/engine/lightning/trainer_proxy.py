@@ -122,7 +122,7 @@ class TrainerProxy:
             return getattr(self._script, name)
         if self.real is None:
             raise Unavailable(
-                f"trainer.{name} is not there while the model is built, nor on a parameter server's workers.\n"
+                f"trainer.{name} is not available while the model is built, nor on a parameter server's workers.\n"
                 "Use it in a hook such as on_train_start, or pass the value as a setting."
             )
         prevent_capture(f"the step reads trainer.{name}")

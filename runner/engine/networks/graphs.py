@@ -173,7 +173,7 @@ class CallGraphs:
         result = self.forward(seed, [index])[index]
         gradients = [self.backward(kind, [index])[index] for kind in self.gradients]
         found = first_difference(self._named(result, gradients), eager)
-        return found and f"a graph of {self.name} gave other bits than the eager slice, first in {found}"
+        return found and f"a graph of {self.name} gave different bits than the eager slice, first in {found}"
 
     def _eagerly(self, index: int, seed: int | None = None) -> dict[str, Any]:
         result = self._forward(index, seed)

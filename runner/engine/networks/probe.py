@@ -118,7 +118,7 @@ class Probe:
             raise Unsliceable("returns something that depends on the number of rows")
         dimensions = [_row_dimension(*pair, len(parts[0])) for pair in zip(alone[0][1], whole, strict=True)]
         if any(len(everything) != one.size(dimension) for one, dimension in zip(whole, dimensions, strict=True)):
-            raise Unsliceable("returns another number of rows than it is given")
+            raise Unsliceable("returns a different number of rows than it is given")
         for number, (part, (_, outputs)) in enumerate(zip(parts, alone, strict=True)):
             self._compare(outputs, whole, dimensions, part)
             if number < 2:
@@ -329,7 +329,7 @@ def _check_graph(outputs: Sequence[Tensor], leaves: set[Tensor]) -> bool:
             continue
         seen.add(node)
         if hasattr(node, "variable") and node.variable not in leaves:
-            raise Unsliceable("uses a trained tensor that is none of its parameters")
+            raise Unsliceable("uses a trained tensor that is not one of its parameters")
         if (kind := custom_function(node)) and not kind.__module__.startswith(TRUSTED):
             raise Unsliceable(f"has a backward pass of its own, in {kind.__name__}")
         is_chained |= not returned.isdisjoint(node.next_functions)

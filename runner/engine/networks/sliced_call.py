@@ -126,7 +126,7 @@ class SlicedCall:
         joined = []
         for parts, dimension, own in zip(zip(*outputs, strict=True), self._dimensions, example.outputs, strict=True):
             if [part.shape[dimension : dimension + 1] for part in parts] != [(len(rows),) for rows in self.slices]:
-                raise Unsliceable("returns another number of rows than it is given")
+                raise Unsliceable("returns a different number of rows than it is given")
             if len({(part.shape[:dimension], part.shape[dimension + 1 :]) for part in parts}) > 1:
                 raise Unsliceable("returns tensors whose shapes depend on the rows")
             joined.append(_joined(parts, dimension).to(own.device))
@@ -142,7 +142,7 @@ class SlicedCall:
                 if index not in self._computed:
                     self._computed[index] = self.compute(index)
             if any(len(one.outputs) != len(self._dimensions) for one in self._computed.values()):
-                ours = "returns other tensors than it did before"
+                ours = "returns different tensors than it did before"
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

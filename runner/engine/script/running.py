@@ -196,7 +196,7 @@ class Script:
         gc.collect()
 
     def _await_the_next_run(self) -> None:
-        """Wait for the next fit's assignment. If the strategy cannot reuse processes, the supervisor starts new ones."""
+        """Wait for the next fit's assignment. If the strategy cannot reuse processes, new ones are started."""
         process = self._process
         with process.waiting("waiting for the script to reach its next fit"):
             given = Assignment(**self._next.get()["assignment"])

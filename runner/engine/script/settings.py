@@ -57,7 +57,7 @@ def with_settings_of(trainer: Any, config: Config, is_settled: bool) -> Config:
         if name not in ("accelerator", "log_every_n_steps"):
             raise InputError(
                 f"The script's Trainer now has {name}={merged[name]}, and this run began with "
-                f"{config['trainer'][name]}.\nPut that back, or set trainer.{name} yourself."
+                f"{config['trainer'][name]}.\nRestore that, or set trainer.{name} yourself."
             )
     # As under Lightning, the order of the rows follows the seed that the script has set, and is another in each fit.
     seed = (torch.initial_seed() if "seed" in left else config["seed"]) % SEEDS + SEEDS * (config["model"]["fit"] - 1)

@@ -111,7 +111,7 @@ class Buffers:
     def start_reading(
         self, taken: Mapping[int, Taken], rows: Sequence[int], spans: Sequence[tree.Span]
     ) -> Callable[[], dict[tree.Span, Changes]]:
-        """Start reading the slices' changes. The returned function waits for the device, and gives them by tree node."""
+        """Start reading the slices' changes. The returned function waits for them, and gives them by tree node."""
         readings = [
             (pack, list(left), pack.start_reading(list(left.values())))
             for name, pack in self._packs.items()

@@ -20,7 +20,7 @@ TRUE_TYPES: dict[int | str, torch.dtype] = {64: torch.float64, "bf16-true": torc
 
 class Precision:
     def __init__(self, precision: int | str, device: torch.device, keeps_types: bool = False) -> None:
-        """With `keeps_types`, floats are not cast to float32, as in Lightning: a script may have chosen its own dtypes."""
+        """With `keeps_types`, floats are not cast to float32, as in Lightning, since a script may set its dtypes."""
         self._keeps_types = keeps_types and precision not in TRUE_TYPES
         self.name = f"{precision}-true" if isinstance(precision, int) else precision
         self.device = device

@@ -151,7 +151,7 @@ class SliceRunner:
             self.casts.refresh()
 
     def loss_multiplier(self, rows: int) -> float:
-        """The loss's factor. Dividing by the batch's rows up front keeps float16 in range, and saves a later division."""
+        """The loss's factor. Dividing by the rows up front keeps float16 in range, and saves a later division."""
         return self.precision.scale / (1 if self.learner.summed else rows)
 
     def contribute(

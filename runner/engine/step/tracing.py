@@ -25,7 +25,7 @@ class Tracer:
         process.share(f"{process.member} traces", True)
 
     def begin(self, whole: Callable[[Any], Any]) -> None:
-        """Wait for all processes, then hash the initial weights. A server would otherwise start without a slow worker."""
+        """Wait for all processes, then hash the initial weights. A server would not wait for a slow worker."""
         for member in self._process.assignment.members:
             self._process.shared(f"{member} traces", f"waiting for {member}")
         self.weights(0, whole)

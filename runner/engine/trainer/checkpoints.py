@@ -74,7 +74,7 @@ class Checkpoints:
         return self._step
 
     def restore(self, trainer: pl.Trainer) -> None:
-        """Restore the engine's state, after Lightning has restored its own. The run folder is changed only afterwards."""
+        """Restore the engine's state, after Lightning has restored its own. The run folder changes only then."""
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.filename == Path(BEST).stem:
                 vars(callback)["file_exists"] = partial(_is_taken, callback, self.folder.resolve())
@@ -232,7 +232,7 @@ class Checkpoints:
         pruned = tuple(f"self.{name.rpartition('.')[0]}." for name in pruning.capture(experiment.module))
         lost = [path for path in state.uncarried(captured, self._at_start) if not path.startswith(pruned)]
         faults = dict.fromkeys(lost, "no checkpoint can hold; keep it as tensors and plain data")
-        faults |= dict.fromkeys(state.shared_with_data(), "the data reads; a resumed run would get other batches")
+        faults |= dict.fromkeys(state.shared_with_data(), "the data reads; a resumed run would get different batches")
         entries = state.snapshot().entries
         for path, fault in faults.items():
             root, *names = re.split(r"[.\[]", path)

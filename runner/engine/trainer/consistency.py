@@ -34,7 +34,7 @@ def compare_replicas(strategy: SlicedStrategy, step: int) -> None:
         moment, causes = "at the start", "a model that draws on its rank, the time or an unseeded generator"
     else:
         moment = f"after step {step}"
-        causes = "code that changes weights on one replica, unlike processors, or faulty hardware"
+        causes = "code that changes weights on one replica, different processors, or faulty hardware"
     raise RunError(
         f"The weights of replica {odd} differ from those of replica {usual} {moment}, first in the tensor {name}.\n"
         f"Look for {causes}. No checkpoint holds these weights."

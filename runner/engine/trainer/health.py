@@ -37,7 +37,7 @@ class Health:
             self._norms[None] = read() if known is None else Readback(list(known.values()))
 
     def add_optimizer(self, optimizer: Optimizer, scale: float) -> None:
-        """Record the norms of an optimizer's gradients before its update, while they are still multiplied by `scale`."""
+        """Record the norms of an optimizer's gradients before its update, while still multiplied by `scale`."""
         if self.wants_norm and optimizer not in self._norms:
             held = [one.grad for one in parameters_of(optimizer) if one.grad is not None]
             norms = device_norms({str(number): _stored_values(one.detach()) for number, one in enumerate(held)})

@@ -253,7 +253,7 @@ class SlicedStrategy(Strategy):
         return {key: value for key, value in checkpoint.items() if key != "loops"}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """Load the weights, and list mismatches if that fails. Hooks may adapt them, so they cannot be checked first."""
+        """Load the weights, and list mismatches if that fails. Hooks may adapt them, so only loading can tell."""
         try:
             super().load_model_state_dict(checkpoint, strict)
         except RuntimeError as error:

@@ -161,7 +161,7 @@ class WholeStep:
             return compare_replicas(self._strategy, step)
         odd = next(rank for rank, loss in enumerate(losses) if loss != losses[0])
         raise RunError(
-            f"At step {step}, replica {odd} computed another loss than replica 0, although both run the same step on "
+            f"At step {step}, replica {odd} computed a different loss from replica 0, though both run the same step on "
             "the same batch.\nLook for a generator that has no seed, a clock, or state that depends on the rank."
         )
 

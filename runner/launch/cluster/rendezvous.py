@@ -45,7 +45,7 @@ class Hello(BaseModel, strict=True):
 
 def check_protocol(peer: str, message: Message) -> None:
     if message.get("protocol") != PROTOCOL:
-        raise InputError(f"{peer} has another release of Lockstep. Install the same on every host.")
+        raise InputError(f"{peer} has a different release of Lockstep. Install the same on every host.")
 
 
 def agreed_settings(job: Job) -> Config | None:
@@ -152,5 +152,5 @@ def objection(hello: Hello, settings: Config | None, tasks: list[str]) -> str | 
         for key, (ours, theirs) in differences(settings, hello.settings).items()
         if key not in hello.own_keys
     ]
-    opening = f"{tasks[hello.task]} was turned away, because it has another experiment:"
+    opening = f"{tasks[hello.task]} was rejected, because it has a different experiment:"
     return "\n".join([opening, *lines, "Start every task with the same overrides and configs."]) if lines else None

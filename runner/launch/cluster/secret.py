@@ -61,7 +61,7 @@ class Authenticator:
                 remove([self._file])
 
     def terms(self) -> Message:
-        """Which secret to use, for the greeting. The path is relative, as hosts may mount a folder at different paths."""
+        """Which secret to use, for the greeting. The path is relative, as hosts may mount a folder differently."""
         if not self.ready.wait(handshake.HANDSHAKE_SECONDS):
             raise TimeoutError
         file = self._file
@@ -77,7 +77,7 @@ class Authenticator:
         except PermissionError:
             if not self._has_refused:  # Once, or a stranger could fill the console.
                 self._has_refused = True
-                self._warn(f"A connection from {address} was turned away, because it does not know the run's secret.")
+                self._warn(f"A connection from {address} was rejected, because it does not know the run's secret.")
             raise
 
     def enter(self, placement: Placement, task: int, knows_secret: bool, is_remote: bool) -> str | None:

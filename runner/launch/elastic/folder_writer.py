@@ -15,7 +15,7 @@ from runner.records.run import Run
 
 
 class RunFolderWriter:
-    """Writes the run folder on behalf of the current leader. Its methods raise an OSError or a RunError if they fail."""
+    """Writes the run folder for the current leader. Its methods raise an OSError or a RunError if they fail."""
 
     def __init__(self, run: Run, leader: Member) -> None:
         self._run, self._folder, self._leader = run, run.folder.path, leader
@@ -26,7 +26,7 @@ class RunFolderWriter:
         self._file: BinaryIO
 
     def take_record(self, member: Member, message: Message) -> None:
-        """Take a line of metrics.jsonl. All replicas send it, and the leader's is written, as hooks may log there alone."""
+        """Take a line of metrics.jsonl. Only the leader's copy is written, as hooks may log there alone."""
         if (step := message["record"]["step"]) <= self._step:
             return
         if member != self._leader:

@@ -62,7 +62,7 @@ def test_a_run_has_the_bits_of_one_device_whatever_its_workers_do(train, launch,
     assert sleeper.wait(None).code in (0, 1)  # 1 if the run lasted long enough to give it up.
     assert not any(map(is_alive, killed))
     assert f"{cluster.name('chief')} is lost" in run.output
-    assert f"{cluster.name('worker', 1)} was turned away" in run.output
+    assert f"{cluster.name('worker', 1)} was rejected" in run.output
     assert "Traceback" not in run.output
     assert cluster.writers() == {"ps-0"}
     assert on_disk["fingerprint"] == train(*CNN).fingerprint

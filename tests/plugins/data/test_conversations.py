@@ -293,7 +293,7 @@ def test_a_file_saved_another_way_gives_the_same_rows(read, tmp_path, words):
         ({"messages": 1}, "Make it a list"),
         ({"messages": [{"who": "gpt", "says": "a"}]}, 'Message 1 .*Give it "role" and "content"'),
         ({"messages": [{"role": "asistant", "content": "a"}]}, "Did you mean assistant"),
-        (turns([{"type": "image_url", "image_url": {}}], "a"), "no text, but image_url"),
+        (turns([{"type": "image_url", "image_url": {}}], "a"), "not text, but image_url"),
     ],
 )
 def test_a_bad_row_is_named_with_the_remedy(read, line, message):

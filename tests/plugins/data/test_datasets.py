@@ -69,6 +69,6 @@ def test_chats_and_text_are_known_by_their_columns(library, tmp_path):
     library.Dataset.from_dict({"text": ["ab", "cd\n"]}).save_to_disk(tmp_path / "text")
     text = datasets(str(tmp_path / "text"), **OWN, val_size=0, test_size=0, context=6)["train"]
     assert text.decode(text[0][1].tolist()) == "ab\ncd\n"
-    for settings, message in (({"val_split": "dev"}, "no split"), ({"size": 3}, "data.size is not an argument")):
+    for settings, message in (({"val_split": "dev"}, "not a split"), ({"size": 3}, "data.size is not an argument")):
         with pytest.raises(InputError, match=message):
             datasets(str(tmp_path / "text"), **OWN | settings)

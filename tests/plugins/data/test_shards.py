@@ -166,7 +166,7 @@ def test_a_name_with_a_stray_space_is_found_in_every_block(tmp_path, target):
 def test_a_file_that_changes_during_a_run_is_refused(tmp_path):
     rows = shards(write(tmp_path, [9, 9]), "y")["train"]
     write(tmp_path, [8, 9])
-    with pytest.raises(InputError, match=r"1\.parquet .* has other rows"):
+    with pytest.raises(InputError, match=r"1\.parquet .* has different rows"):
         rows[12]
 
 

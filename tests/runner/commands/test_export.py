@@ -76,7 +76,7 @@ def test_tied_weights_views_and_other_state_all_arrive(command):
         (["run", "run"], "not an empty folder"),
         (["run", "full/notes/below"], "cannot be written"),
         (["run", "new/out", "--merge"], "nothing to merge"),
-        (["swapped", "new/out"], "Put the run's own file back"),
+        (["swapped", "new/out"], "Restore the run's own file"),
         (["full", "new/out"], "full"),
     ],
 )

@@ -104,7 +104,7 @@ def test_a_damaged_run_and_a_loop_of_links_hide_no_other(listed, command, tmp_pa
         ("--sort trainer.node", "Did you mean trainer.nodes?"),
         ("--where failed", "is not a condition"),
         ("model=cnn", "write --where model=cnn"),
-        ("nowhere", "nowhere is no folder"),
+        ("nowhere", "nowhere is not a folder"),
         ("--json b/summary.json", "would overwrite a part of a run"),
     ],
 )

@@ -27,7 +27,7 @@ def json_table(text: str) -> pa.Table | None:
 def _array_as_lines(text: str) -> str:
     items = parse_json(text)
     if strays := [number for number, item in enumerate(items, 1) if not isinstance(item, dict)]:
-        raise InputError(f"Item {strays[0]} of its array is no object. Make each row an object.")
+        raise InputError(f"Item {strays[0]} of its array is not an object. Make each row an object.")
     return "\n".join(map(json.dumps, items))
 
 

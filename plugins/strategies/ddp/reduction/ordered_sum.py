@@ -27,7 +27,7 @@ class OrderedSum:
         self._buckets = in_buckets(like, self._transport.bucket_bytes, group.device, group.size)
 
     def total(self, ours: Sequence[Tensors], spans: Spans) -> Tensors:
-        """Sum over all replicas, consuming this replica's partial sums `ours`. The result is valid until the next sum."""
+        """Sum over all replicas, consuming the partial sums `ours`. The result is valid until the next sum."""
         with self._abandoned_on_failure():
             self._start(self._buckets, ours, spans)
             self._transport.finish()

@@ -65,7 +65,9 @@ class SliceLog:
         name = f"logged/{name}" if name in RESERVED else name
         if isinstance(value, Metric):
             if id(value) not in self._metric_paths:
-                raise InputError(f"self.log({name!r}) got a Metric that is no attribute of the module. Make it one.")
+                raise InputError(
+                    f"self.log({name!r}) got a Metric that is not an attribute of the module. Make it one."
+                )
             reduction, self.last_calls[name] = self._metric_paths[id(value)], value_of_last_call(value)
         elif reduce_fx not in REDUCTIONS:
             raise InputError(f"self.log({name!r}) has reduce_fx={reduce_fx}. Use mean, sum, max or min, or a Metric.")

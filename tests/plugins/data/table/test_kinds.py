@@ -55,7 +55,7 @@ def test_a_few_names_that_end_like_amounts_stay_names():
 
 @pytest.mark.parametrize("form", ["{}.5 kg", "{}km/h", "R$ {}", "${}Mio"])
 def test_numbers_with_another_unit_are_named(form):
-    assert f"x: {form.format(0)!r} is read as no number" in fitted([form.format(row % 50) for row in ROWS])[1]
+    assert f"x: {form.format(0)!r} is not read as a number" in fitted([form.format(row % 50) for row in ROWS])[1]
 
 
 @pytest.mark.parametrize("name", ["Order", "Row", "No.", "S.No", "#", "RowNumber", "invoice_no", "PID", "userid"])

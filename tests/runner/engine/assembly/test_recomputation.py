@@ -220,7 +220,7 @@ def test_a_block_that_cannot_be_repeated_is_named():
         def forward(self, rows):
             return super().forward(rows * next(clock))
 
-    with pytest.raises(InputError, match=r"2 gives other values .*\n.* without Timed"):
+    with pytest.raises(InputError, match=r"2 gives different values .*\n.* without Timed"):
         checkpointed(Stack(Timed))(torch.randn(6, 4)).sum().backward()
 
     model, rows = checkpointed(Stack()), torch.randn(6, 4)

@@ -116,7 +116,7 @@ def test_a_change_that_only_an_audit_sees_goes_back_to_the_last_checkpoint(graph
     # With 10 steps an epoch, step 8 is the sixth to be replayed, and only its checkpoint has it audited.
     experiment = [change("unseen", at=7), "batch.size=16", "batch.slices=2", "trainer.checkpoint_every_n_steps=4"]
     run = graphed(graph_parts.Module, *experiment, *layout, weight="unseen")
-    assert "At step 8 a graph gave other bits than the eager slice" in run.stderr
+    assert "At step 8 a graph gave different bits than the eager slice" in run.stderr
     assert "Going on from step 4." in run.stdout
     eager = graphed(graph_parts.Module, *experiment, EAGER, weight="unseen")
     assert outcome(run) == outcome(eager)

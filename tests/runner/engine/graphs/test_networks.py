@@ -71,7 +71,7 @@ def test_a_network_that_graphs_cannot_serve_runs_eagerly_and_says_why(whole, mod
 def test_the_audit_before_a_checkpoint_finds_a_frozen_value(whole):
     experiment = [Whole, "trainer.checkpoint_every_n_steps=4"]
     run = whole(*experiment, trick="unseen")
-    assert "At step 8 a graph of net gave other bits than the eager slice" in run.stderr
+    assert "At step 8 a graph of net gave different bits than the eager slice" in run.stderr
     assert "Going on from step 4." in run.stdout
     assert outcome(run) == outcome(whole(*experiment, EAGER, trick="unseen"))
 

@@ -240,4 +240,4 @@ def test_manual_optimization_is_refused_under_step(train):
 def test_replicas_that_part_are_told_what_to_look_for(train):
     run = train(*project("Unseeded").overrides, *ddp(2), code=1)
 
-    assert "another loss than replica 0" in run.stderr and "generator that has no seed" in run.stderr
+    assert "a different loss from replica 0" in run.stderr and "generator that has no seed" in run.stderr

@@ -24,7 +24,7 @@ def placement(port):
 @pytest.mark.parametrize(
     ("greeting", "error", "named"),
     [
-        (b'{"kind": "greeting", "token": "ours", "protocol": 2}\n', InputError, "rank 0 has another release"),
+        (b'{"kind": "greeting", "token": "ours", "protocol": 2}\n', InputError, "rank 0 has a different release"),
         (b'{"kind": "greeting", "token": "theirs", "protocol": 2}\n', OSError, "another job"),
         (b"SSH-2.0-OpenSSH\r\n", OSError, "sent no greeting"),
     ],

@@ -82,7 +82,7 @@ def test_a_task_with_another_secret_is_told_why(meeting, monkeypatch, first, oth
             run.join(1, "shared")
     monkeypatch.setenv(VARIABLE, first + "\n")
     assert run.join(1, "shared")
-    assert len(run.warnings) == 1 and "127.0.0.1 was turned away" in run.warnings[0]
+    assert len(run.warnings) == 1 and "127.0.0.1 was rejected" in run.warnings[0]
 
 
 def test_a_shared_folder_holds_the_secret_for_as_long_as_the_run_lasts(meeting):

@@ -117,7 +117,7 @@ def test_a_strategy_that_cannot_regroup_restarts_at_the_size_that_is_left(mortal
     run = mortal("0:7:slice 2:13:slice", "strategy=fsdp", "trainer.nodes=3", "strategy.min_replicas=1")
     assert run.fingerprint == train(*EXPERIMENT).fingerprint
     assert [line["step"] for line in run.records] == list(range(1, STEPS + 1))
-    assert run.stderr.count("Restarting from the last checkpoint, with the replicas that are there") == 2
+    assert run.stderr.count("Restarting from the last checkpoint, with the remaining replicas") == 2
     assert [change["replicas"] for change in run.summary["membership"]] == [2, 1]
     assert {"replica/1/loss", "replica/2/loss"} < run.records[6].keys()
 

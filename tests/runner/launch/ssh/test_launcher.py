@@ -31,7 +31,7 @@ def test_a_run_is_copied_both_ways_although_a_login_script_prints(train, command
 def test_a_host_of_the_first_release_is_refused_by_name(train, monkeypatch):
     said = '\n{"kind": "ping"}\n\n{"kind": "hello", "protocol": 2, "connection": []}\n'
     monkeypatch.setenv("LOGIN", f"printf '{said}'; cat >/dev/null; exit")
-    assert "host a has another release of Lockstep" in train(*CLUSTER, code=2).stderr
+    assert "host a has a different release of Lockstep" in train(*CLUSTER, code=2).stderr
 
 
 def test_a_launcher_of_the_first_release_can_read_our_hello():

@@ -202,7 +202,7 @@ def test_loading_a_model_from_other_code_warns(train, project):
     edit("net.py", "Tanh", "ReLU")
     code = f"import runner; runner.load({str(run.folder)!r})"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=DEADLINE, check=True)
-    assert "other code than the run had, in net.py." in done.stderr
+    assert "code that differs from the run's, in net.py." in done.stderr
 
 
 @slow
@@ -216,7 +216,7 @@ def test_hosts_with_other_folders_agree_unless_a_file_differs(launch, tmp_path, 
     cluster = Cluster(launch, tmp_path, [*settings, "batch.size=8", "batch.slices=2"], worker=2)
     run, _ = (task.wait(1 if change else 0) for task in [cluster.start("worker", index) for index in range(2)])
     if change:
-        assert "other code than" in run.stderr and f"in {change[0]}." in run.stderr
+        assert "code that differs" in run.stderr and f"in {change[0]}." in run.stderr
     # A file that is imported while loading is compared before the first step, and a later one only after its use.
     assert run.summary["exact"] == (not change or change[0] == "net.py")
     if change and change[0] == "net.py":

@@ -143,7 +143,7 @@ def test_a_run_that_was_cut_off_between_its_config_and_its_summary_begins_again(
         bucket, command, table, lambda key: key.endswith("summary.json") and "summary.json" in bucket.objects("early")
     )
 
-    assert "another experiment" in command(*table, "seed=1", code=2).stderr
+    assert "a different experiment" in command(*table, "seed=1", code=2).stderr
     command(*table)
     assert json.loads(bucket.objects("early")["summary.json"])["choices"]["task"] == "regression"
 
