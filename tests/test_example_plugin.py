@@ -60,7 +60,7 @@ def test_a_plugins_code_runs_only_when_it_is_chosen(plugin, command):
 
 def test_an_entry_point_that_names_nothing_is_reported(plugin, command):
     plugin("hollow", {})
-    assert "The plugin hollow is left out" in command("plan").stderr
+    assert "The plugin hollow is ignored" in command("plan").stderr
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import yaml
 from runner.config.build import build
 from runner.engine import Splits
 from runner.errors import InputError, first_line, suggest
-from runner.files import write_text
+from runner.files import make_folder, write_text
 from runner.progress import still_working
 
 from .conversations.forms import ANSWER, TURNS
@@ -183,7 +183,7 @@ def _written(split: Any, file: Path, reader: str) -> Path:
     """Write a split to a file, since the readers take files. They then hold the data in memory."""
     still_working()
     if reader != "text":
-        file.parent.mkdir()
+        make_folder(file.parent)
         split.to_parquet(str(file))
     elif "text" in split.features:
         write_text(file, "".join(row.removesuffix("\n") + "\n" for row in split["text"][:] if row), sync=False)

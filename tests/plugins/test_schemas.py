@@ -11,12 +11,15 @@ from tests.support.user_code.plugin_parts import choices
 
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "strategy", "sharding", "scaling", "cluster", "logger")
 NODES = {f"{group}={name}": node for group in GROUPS for name, node in choices(group).items()}
+del NODES["data=script"]  # It has no settings, and counts as the user's own data.
 OFFERED = {
     "input_shape",
     "num_outputs",
     "data",
     "params",
     "tokenizer",
+    "image_processor",
+    "listed",
     "chosen_task",
     "configured_task",
     "encoding",
@@ -39,10 +42,13 @@ def test_schema_file_and_signature_agree(choice):
     switches = SWITCHES.get(choice.partition("=")[0], Schema)  # The engine reads these.
     switches.model_validate({key: settings.pop(key) for key in switches.model_fields if key in settings})
     schema.model_validate(settings)
-    arguments = set(inspect.signature(get_object(node["_target_"])).parameters) - OFFERED
+    parameters = inspect.signature(get_object(node["_target_"])).parameters
+    arguments = {name for name, one in parameters.items() if one.kind is not one.VAR_KEYWORD} - OFFERED
     arguments |= {"monitor_mode"} & set(settings)  # The engine reads it.
     if node["_target_"].startswith("torch."):
         assert set(settings) <= set(schema.model_fields) <= arguments
+    elif any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        assert arguments <= set(settings) <= set(schema.model_fields)
     else:
         unlisted = {key for key in arguments if f"{choice.partition('=')[0]}.{key}=" in OPEN}  # These need no +.
         assert set(settings) | unlisted == set(schema.model_fields) == arguments

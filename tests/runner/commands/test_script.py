@@ -40,7 +40,7 @@ def test_bash_completes_through_the_installed_function(shell):
 @pytest.mark.parametrize(
     "line,expected",
     [
-        ("lockstep r", "runs rerun resume= resume_changed_code="),
+        ("lockstep r", "runs rerun resume= resume_changed_code= resume_step="),
         ("lockstep plan model=c", "model=cnn"),
         ("lockstep rerun outputs/a strategy=d", "strategy=ddp"),
         ("lockstep verify --steps 3 optimizer=adam optimizer.e", "optimizer.eps="),

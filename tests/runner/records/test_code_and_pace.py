@@ -26,7 +26,7 @@ def test_a_resume_names_its_other_code_and_its_clock_goes_on(train, command, tmp
 
     git("apply", "--reverse", run.folder / "code.diff")
     assert source.read_bytes() == b"one\n"
-    assert "other code" in command(f"resume={run.folder}", "trainer.max_steps=5").stderr
+    assert "different code" in command(f"resume={run.folder}", "trainer.max_steps=5").stderr
     assert (run.summary["code"], run.summary["earlier_code"]) == ({**first, "diff_hash": None}, [first])
     assert [path.name for path in run.folder.glob("*.diff")] == [f"code-{first['diff_hash']}.diff"]
     assert len(run.records) == 5

@@ -13,7 +13,7 @@ import yaml
 from tests.support.runs import DEADLINE, ddp, processes
 
 OUR_LINES = re.compile(
-    r"(Model|Data|Layout|Batch|Slices|Rate|Steps) |Training: |Finished |  (val/|test/|rows read|fingerprint|run folder)"
+    r"(Model|Data|Layout|Batch|Slices|LR|Steps) |Training: |Finished |  (val/|test/|rows read|fingerprint|run folder)"
 )
 OBSTACLE = """
 import pathlib, torch

@@ -107,6 +107,6 @@ def test_under_torchrun_the_run_goes_on_at_each_new_size(launch, train, tmp_path
         train(*CNN, *GROWING, "scaling.factor=2"),
     )
     assert (summary["fingerprint"], losses(folder)) == (single.fingerprint, losses(single.folder))
-    assert "The run now has 3 replicas, in place of 2." in output
+    assert "The run now has 3 replicas, instead of 2." in output
     assert [change["replicas"] for change in summary["membership"]] == [3, 2]
     assert records(folder)[-1]["replicas"] == 2
