@@ -111,7 +111,7 @@ def rerun(command, stored):
     again = command("rerun", "run", "hydra.run.dir=again", folder=Path("again"), code=None)
     is_same_kind = again.summary["hardware"]["processor"] == stored["hardware"]["processor"]
     assert again.code == 0 or (again.code == 1 and not is_same_kind), again.output
-    assert again.summary["metrics"].get("test/loss") == pytest.approx(stored["metrics"].get("test/loss"), rel=1e-4)
+    assert again.summary["metrics"].get("test/loss", 0) == pytest.approx(stored["metrics"].get("test/loss", 0), 1e-4)
     return again
 
 
