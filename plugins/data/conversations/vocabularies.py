@@ -85,8 +85,10 @@ class ModelVocabulary:
         return self._tokenizer.get_chat_template(template, variables.get("tools"))
 
     def render(self, messages: list[Message], template: str | None, variables: dict[str, Any]) -> str:
-        compiled = compiled_chat_template(_with_fixed_clock(self.source(template, variables)))
-        return compiled.render({**self._variables, **variables, "messages": messages})
+        compiled, names = _with_globals(self.source(template, variables))
+        # Template.render would merge the globals again on each call, which is slower than a short chat's rendering.
+        context = compiled.new_context({**names, **self._variables, **variables, "messages": messages}, shared=True)
+        return "".join(compiled.root_render_func(context))
 
     def marked(self, messages: list[Message], template: str | None, variables: dict[str, Any]) -> np.ndarray | None:
         """For each token, whether the template has it in a `generation` block. None if it has no such blocks."""
@@ -137,6 +139,12 @@ Vocabulary = ModelVocabulary | ByteVocabulary
 @cache
 def _with_fixed_clock(template: str) -> str:
     return FIXED_CLOCK + template if "strftime_now" in template else template
+
+
+@cache
+def _with_globals(template: str) -> tuple[Template, dict[str, Any]]:
+    compiled = compiled_chat_template(_with_fixed_clock(template))
+    return compiled, dict(compiled.globals)
 
 
 def _check_text(text: str) -> None:
