@@ -1,6 +1,7 @@
 """Random files of each format, and the same jobs done with pandas and stock Lightning."""
 
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,7 @@ class Module(pl.LightningModule):
 def stock_fit(read: Callable[[], Rows], model: Config) -> None:
     """One epoch, a validation and a test, which give the loss alone. Nothing is saved."""
     torch.set_num_threads(1)
+    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     inputs, targets = read()
     outputs = 1 if targets.is_floating_point() else int(targets.max()) + 1
     module = Module(build("model", model, input_shape=tuple(inputs.shape[1:]), num_outputs=outputs))
