@@ -89,8 +89,8 @@ def _no_difference(key: str, rows: list[Row], ties: list[list[Row]]) -> str:
     apart = [row for tie in ties if not {one.labels[key] for one in tie} >= {*values} for row in tie if row.labels[key]]
     common = {other: "" for other in rows[0].labels if all(row.labels[other] for row in rows)}
     names = list(dict.fromkeys(filter(None, (name_of(row.labels | common) for row in apart))))
-    but = f", except with {first_few(names)}" if names else ""
-    return f"{key} made no difference to the result: {first_few(values)} gave the same weights, bit for bit{but}."
+    but = f"Except with {first_few(names)}, " if names else ""
+    return f"{but}{key} made no difference to the result: {first_few(values)} gave the same weights, bit for bit."
 
 
 def _pairs(key: str, rows: list[Row]) -> Iterator[tuple[Row, Row]]:

@@ -141,7 +141,8 @@ def test_the_answer_tells_an_asynchronous_server_from_its_strategy(command, trai
     sync, stale = (train(*server, f"strategy.mode={mode}").folder for mode in ("sync", "async"))
 
     assert (
-        "bit for bit, except with strategy.mode=async." in command("compare", made["single"].folder, sync, stale).stdout
+        "Except with strategy.mode=async, strategy made no"
+        in command("compare", made["single"].folder, sync, stale).stdout
     )
     runs = load([made["single"].folder, stale])
     assert {row.labels["strategy.mode"] for row in Results(runs).settings} == {"", "async"}
