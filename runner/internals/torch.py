@@ -1,5 +1,6 @@
 """torch's private names."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -126,11 +127,22 @@ def guard_determinism(allows: Callable[[bool], bool]) -> None:
     torch._C._set_deterministic_algorithms = guarded
 
 
-def configure_compiler(most_shapes: int) -> bool:
-    """Returns whether the compiler has a deterministic mode, which torch turns on with its deterministic kernels."""
+def configure_compiler(most_shapes: int, on_limit: Callable[[], None]) -> bool:
+    """Compile up to `most_shapes` forms of a function, and call `on_limit` if further ones run uncompiled.
+
+    Returns whether the compiler has a deterministic mode, which torch turns on with its deterministic kernels.
+    """
     import torch._dynamo.config
     import torch._inductor.config
 
+    def watch(record: logging.LogRecord) -> bool:
+        if str(record.msg).startswith("torch._dynamo hit config."):
+            on_limit()
+        return True
+
+    log = logging.getLogger("torch._dynamo.convert_frame")
+    log.setLevel(min(log.getEffectiveLevel(), logging.WARNING))
+    log.addFilter(watch)
     torch._dynamo.config.cache_size_limit = most_shapes
     torch._inductor.config.compile_threads = 1  # A pool in every replica would only fight for the cores.
     return hasattr(torch._inductor.config, "deterministic")

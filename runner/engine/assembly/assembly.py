@@ -72,7 +72,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     batching, generators = Batching.of(config), generator_states()
     start = restore.find(process, config["init_from"], learner.model, mapped=is_sharded)
 
-    inexact = _inexact(config, data) + (compile_model(learner, data, device) if trainer["compile"] else [])
+    inexact = _inexact(config, data) + (compile_model(learner, device, process.inexact) if trainer["compile"] else [])
     written = [*trainer["rewritten_parameters"], *max_norm_weights(learner.module)]
     slice_runner = SliceRunner(learner, as_built, seed, lambda: process.at("computing a slice"), written)
     evaluator, scored_splits = _evaluator(config, process, source, data, slice_runner, precision)

@@ -1,5 +1,6 @@
 """Building a model, and checking before training that slices suit it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -115,9 +116,11 @@ def max_norm_weights(module: nn.Module) -> list[str]:
     return [name for name, weight in module.named_parameters() if id(weight) in limited]
 
 
-def compile_model(learner: Learner, data: Data, device: torch.device) -> list[str]:
+def compile_model(learner: Learner, device: torch.device, mark_inexact: Callable[[str], None]) -> list[str]:
     """Compile in place, which keeps the tensors' names. Returns any reasons why bits may depend on the layout."""
-    is_deterministic = configure_compiler(MAX_SHAPES)
+    # Past the limit, which shapes run uncompiled depends on the order in which this process met them.
+    too_many = f"trainer.compile stopped compiling after {MAX_SHAPES} shapes or versions of one function"
+    is_deterministic = configure_compiler(MAX_SHAPES, lambda: mark_inexact(too_many))
     # A LightningModule's steps call its layers, rather than its forward.
     parts: list[nn.Module] = [learner.model]
     if learner.model is learner.module:
@@ -130,6 +133,4 @@ def compile_model(learner: Learner, data: Data, device: torch.device) -> list[st
         task.compile_loss()
     if device.type != "cpu" and not is_deterministic:
         return [f"trainer.compile picks GPU kernels by timing them, since torch {torch.__version__} has no other way"]
-    if not all(split.is_read_in_bulk for split in data.splits.values()):
-        return [f"trainer.compile stops compiling after {MAX_SHAPES} shapes, and this data's rows may have many"]
     return []
