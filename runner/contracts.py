@@ -77,7 +77,10 @@ class Plan(Protocol):
 
 class Sharding(Protocol):
     def plan(self, data: Any, recipe: Recipe, seed: int, shuffle: bool) -> Plan:
-        """Plan the steps over the training set `data`. The result must not depend on the layout."""
+        """Plan the steps over the training set `data`. The result must not depend on the layout.
+
+        `data` is the data set that the data plugin built, whose rows are usually (input, target) pairs.
+        """
 
 
 class Schedule(Protocol):

@@ -193,6 +193,8 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
         if settings.get(key) == "auto":  # The run ended before it chose.
             del settings[key]
     settings["sharding"] = summary.get("plan")
+    if not config["sharding"]["_target_"].startswith("runner.plugins."):  # Its plan's name may omit its settings.
+        settings |= dict(leaves(config["sharding"], "sharding"))
     settings["trainer.max_steps"] = summary.get("total_steps")
     keep_earlier_hash(settings, summary)
     settings["init_from"] = summary.get("init_fingerprint")
@@ -203,8 +205,9 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
 
 
 def experiment_hash(config: Config, summary: Config, as_first_release: bool = False) -> str:
-    settings = resolved_experiment(config, summary)
-    settings.pop(BASE_HASH, None)  # Release 0.1 recorded none, and its runs keep their hashes.
+    # Stored hashes cover neither a base model nor a sharding plugin's settings, and runs keep their hashes.
+    resolved = resolved_experiment(config, summary).items()
+    settings = {key: value for key, value in resolved if not key.startswith((BASE_HASH, "sharding."))}
     if as_first_release:  # Release 0.1 counted these as part of the experiment.
         settings |= {key: value for key, value in flattened(config).items() if is_template_place(key, config)}
     text = json.dumps(settings, sort_keys=True)

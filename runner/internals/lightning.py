@@ -35,7 +35,10 @@ class Driver(Protocol):
     def after_start_hooks(self) -> None: ...
 
     def train_batch(self, batch: Any, index: int) -> None:
-        """Train with hooks: call `count_update` or `optimizer_step`, then `step_schedulers`, `count_batch`."""
+        """Train with hooks.
+
+        It calls `optimize`, `optimizer_step` or `count_update`, and then `step_schedulers` and `count_batch`.
+        """
 
     def validates(self) -> bool:
         """Whether validation follows the batch that was just trained on."""

@@ -98,7 +98,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     choice = slicing.choose(config, slice_runner, batches, source, state, everyone, refuses=not mode.evaluates)
     config["batch"] = config["batch"] | {"slicing": choice.slicing}
     is_whole = evaluator.keeps_changes = choice.slicing == "networks" and strategy.lets_slices_meet
-    batches.collates_whole = is_whole and not data.train.is_read_in_bulk
+    batches.defers_collation = is_whole and not data.train.is_read_in_bulk
     warnings = [*(source.warnings if isinstance(source, Loaded) else ()), *[NO_BLOCKS] * (bool(setting) > recomputes)]
     warnings += slicing.choose_collation(config, batches, source, state)
     warnings += evaluator.memory.foresee(getattr(learner, "task", None), data, scored_splits)

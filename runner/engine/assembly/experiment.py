@@ -55,7 +55,7 @@ class Experiment:
     built_dtype: torch.dtype
     is_sharded: bool
     is_whole: bool
-    """Whether the step runs on the whole batch, under batch.slicing=networks."""
+    """Whether batch.slicing=networks: the step runs on the whole batch, and only its networks are sliced."""
     is_slicing_auto: bool
     """It never is in a stored run, whose config has the choice."""
     probes_model: bool

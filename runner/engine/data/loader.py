@@ -31,7 +31,7 @@ MAX_SHORT_LIVES = 3
 
 @dataclass
 class Work:
-    """One batch of the plan. A hook that does not use its `batch` is given this."""
+    """A batch's row numbers by slice, and how to fetch them. A hook that does not use its `batch` is given this."""
 
     number: int
     index_in_epoch: int
@@ -77,7 +77,7 @@ class Batches(Dataset[dict[int, Any]]):
         """If set, each step's slices are fetched and moved there during the step before."""
         self.reading: Callable[[int], AbstractContextManager[Any]] = lambda number: nullcontext()
         """Entered while a batch's rows are read."""
-        self.collates_whole = False
+        self.defers_collation = False
         """Whether a slice's rows are fetched as a list, for `whole` to make one batch of."""
         self.cut: Cut | None = None
         """If set, a slice is cut from the whole collated batch."""
@@ -175,7 +175,7 @@ class Batches(Dataset[dict[int, Any]]):
             return self.encoded(self._parts.pop(key))
         seed = derive(self.seed, Purpose.FETCH, number, index)
         with self.reading(number):
-            return self.split.items(rows, seed) if self.collates_whole else self.encoded(self.split.fetch(rows, seed))
+            return self.split.items(rows, seed) if self.defers_collation else self.encoded(self.split.fetch(rows, seed))
 
     def _cut_whole(self, cut: Cut, number: int) -> list[Any]:
         batch = self.whole(work := self.work(number))

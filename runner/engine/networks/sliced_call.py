@@ -263,10 +263,10 @@ def _active(swaps: Swaps) -> Iterator[None]:
 class Node(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: SlicedCall, *_: Tensor) -> tuple[Tensor, ...]:
-        outputs, take_gradients = call.forward()
+        outputs, differentiable = call.forward()
         context.call = call
         context.set_materialize_grads(False)
-        context.mark_non_differentiable(*(one for one, takes in zip(outputs, take_gradients, strict=True) if not takes))
+        context.mark_non_differentiable(*(one for one, takes in zip(outputs, differentiable, strict=True) if not takes))
         return tuple(outputs)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""One step, on every strategy: contribute, combine, update."""
+"""One step under batch.slicing=step, on any strategy: contribute, combine, update."""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol

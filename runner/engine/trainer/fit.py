@@ -80,7 +80,7 @@ class Fit:
         self.trainer = trainer = make_trainer(strategy, is_resumed=bool(self.first_step))
         lightning.install(trainer, self)
         self._next_batch = self._schedule.batches_in(self.first_step)
-        """That of the next batch."""
+        """The next batch's number, which counts from 0 through all epochs."""
         self._works = Epochs(strategy.stream(self.checkpoints.remaining_batches()), experiment.plan.steps_per_epoch)
         validation = evaluation.loaders(evaluation.validated)
         # ModelCheckpoint never deletes the file that a fit was resumed from.

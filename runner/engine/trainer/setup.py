@@ -108,7 +108,7 @@ def _replace_methods(strategy: SlicedStrategy) -> None:
         return call_and_share
 
     replace(module, "log", log_from_a_hook)
-    # The module's transfer hooks are called for each slice instead.
+    # This turns an evaluation index into its batch. The learner calls the module's transfer hooks itself.
     replace(module, lightning.FIRST_TO_SEE_A_BATCH, strategy.evaluation.fetch)
     if (strategy.world_size > 1 or strategy.process.regroups) and strategy.experiment.has_hooks:
         for name in ("on_train_epoch_end", "on_validation_epoch_end"):

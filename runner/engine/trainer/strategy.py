@@ -81,7 +81,8 @@ class SlicedStrategy(Strategy):
     def after_update(self, optimizer: Optimizer) -> None:
         """For a strategy whose other processes have an update of their own to make."""
 
-    # Under batch.slicing=networks, in place of those three. They may be called several times in a step.
+    # Under batch.slicing=networks, the methods below replace `contribute`, `combine` and `after_update`.
+    # They may be called several times in a step.
 
     def exchange(self, value: Any) -> list[Any]:
         """Like `gather`, for a value that is exchanged within a step."""
@@ -270,7 +271,7 @@ class SlicedStrategy(Strategy):
             raise InputError(f"The checkpoint no longer fits the optimizer: {error}.\n{USE_ITS_CODE}") from error
 
     def batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
-        """Do nothing: each slice is moved just before it runs."""
+        """Do nothing: the engine moves each batch or slice just before it runs."""
         return batch
 
     def barrier(self, name: str | None = None) -> None:

@@ -66,6 +66,7 @@ class WholeStep:
             tracer.begin_slice(work.number + 1, 0, self._batch)
         self._losses: list[Tensor] = []
         self._measure = Measure(torch.zeros(()), 0)
+        # Lightning runs `_training_step`, the backward pass, clipping and the optimizer's update.
         self._outputs = lightning.optimize(self._trainer, self._batch, position.batch_idx)
         measure = self._measure
         if self._losses and not experiment.module.automatic_optimization and not measure.weight:
@@ -89,7 +90,8 @@ class WholeStep:
     def _training_step(self, batch: Any, index: int) -> Any:
         experiment, work = self._experiment, self._work
         probes_again = is_audited(work.number + 1) or (experiment.has_hooks and index == 0)
-        if not experiment.live:  # A script's own loggers write wherever that is 0.
+        # Every replica runs the step's rank_zero_only code, except in a script, whose loggers would write duplicates.
+        if not experiment.live:
             rank_zero_only.rank = 0  # type: ignore[attr-defined]
         try:
             with self._slicer.slicing(work, probes_again), experiment.precision.computing(), SliceCalls(True) as calls:
@@ -103,7 +105,10 @@ class WholeStep:
         self._strategy.recorder.health.add_optimizer(optimizer, self._experiment.precision.scale if is_scaled else 1)
 
     def _fetch(self, work: Work) -> Any:
-        """Each replica reads the rows of its own slices, and gets the others' if they are tensors and plain data."""
+        """Each replica reads the rows of its own slices, and gets the others' if they are tensors and plain data.
+
+        If the data set can be read in bulk, each replica reads the whole batch instead.
+        """
         batches, strategy = self._experiment.batches, self._strategy
         self._process.at("reading a batch")
         if batches.split.is_read_in_bulk:

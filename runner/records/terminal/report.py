@@ -53,7 +53,7 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
         rows.append(["Note", "trainer.graphs=false. trainer.graphs=auto is usually faster, and gives the same weights"])
     if replicas != trainer["nodes"] * trainer["devices"]:
         ignored = f"trainer.nodes={trainer['nodes']} and trainer.devices={trainer['devices']}"
-        rows.append(["Note", f"strategy={strategy} ignores {ignored}"])
+        rows.append(["Note", f"strategy={strategy} ignores {ignored}. strategy=ddp uses them"])
     return table(rows)
 
 

@@ -200,3 +200,10 @@ def test_a_groups_other_keys_differ_only_under_one_target():
     one, two = {"model._target_": "A", "model.width": 1, "seed": 0}, {"model._target_": "B", "seed": 0, "new": None}
     assert list(differing([one, two])) == ["model._target_"]
     assert differing([one, two, one | {"model.width": 2}])["model.width"] == [1, "(not set)", 2]
+
+
+def test_a_sharding_plugins_settings_make_another_experiment_whatever_its_plan_is_named(compare, copy):
+    one = copy("a", config={"sharding": {"_target_": "mine.Strided", "offset": 0}})
+    other = copy("b", OTHER, config={"sharding": {"_target_": "mine.Strided", "offset": 1}})
+    found = compare(one, other)
+    assert (len(found["experiments"]), found["settings"]) == (2, {"sharding.offset": [0, 1]})
