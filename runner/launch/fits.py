@@ -73,7 +73,12 @@ class Fits:
 
 
 def first_folder(job: Job) -> Path:
-    return Path(job.folder) if job.config["model"]["fit"] == 1 else Path(job.folder).parent
+    """The folder of a script's first fit, which holds the later ones. For any other job it is the run folder."""
+    return Path(job.folder).parent if fit_of(job) > 1 else Path(job.folder)
+
+
+def fit_of(job: Job) -> int:
+    return job.config["model"]["fit"] if is_script(job.config) else 1
 
 
 def read_earlier_fit(job: Job, fit: int, name: str, start: int) -> str:

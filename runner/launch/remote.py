@@ -13,10 +13,12 @@ from runner.comm import LOOPBACK, Channel, Message, handshake
 from runner.comm.channel import Pipes
 from runner.config.job import Job
 from runner.config.places import working_path
+from runner.config.script import is_script
 from runner.config.secrets import names_in
 from runner.contracts import Config, Placement
 from runner.errors import InputError, RunError
 from runner.launch.cluster.rendezvous import PROTOCOL
+from runner.launch.fits import first_folder
 from runner.launch.interruption import Interruption
 from runner.launch.local.spawner import Spawner
 from runner.launch.monitor import POLL_SECONDS
@@ -59,15 +61,22 @@ class RemoteConsole(Console):
     def opened(self, folder: Path) -> None:
         """Send the config at once, so that the launcher can resume a run whose end it did not see."""
         super().opened(folder)
-        self.offer(CONFIG, SUMMARY)
+        if folder == self._copied_folder():
+            self.offer(CONFIG, SUMMARY)
 
     def offer(self, *names: str) -> None:
         """Copy these parts of the run folder, if the launcher wants them."""
-        folder = self.run_folder or Path(self.job.folder)
-        if not self.job.scratch and (folder / SUMMARY).exists():
-            self.channel.emit("offer", name=folder.name, summary=(folder / SUMMARY).read_text(encoding="utf-8"))
+        folder = self._copied_folder()
+        if not self.job.scratch and (summaries := copies.summaries(folder)):
+            self.channel.emit("offer", name=folder.name, summaries=summaries)
             if self._answer()["copy"]:
                 copies.send(folder, self.channel, names)
+
+    def _copied_folder(self) -> Path:
+        """The run folder. A script's later fit is copied as part of its first."""
+        folder = self.run_folder or Path(self.job.folder)
+        is_later_fit = is_script(self.job.config) and folder.name.startswith("fit-")
+        return folder.parent if is_later_fit and (folder.parent / SUMMARY).exists() else folder
 
     def catch_up(self, earlier: Config) -> None:
         """Resume from whichever of the two copies has got further."""
@@ -75,10 +84,10 @@ class RemoteConsole(Console):
         if (folder / SUMMARY).exists():
             if StoredRun(folder, str(folder)).summary["id"] != earlier["id"]:
                 raise InputError(f"{folder} on the first host holds another run. Move it away, or set cluster.workdir.")
-            held = copies.newest_checkpoint(folder)
+            held = copies.newest_checkpoint(first_folder(self.job))
         self.channel.emit("catch_up", checkpoint=held)
         if self._answer()["copy"]:
-            copies.receive(folder, self._answer, earlier["created"])
+            copies.receive(first_folder(self.job), self._answer, earlier["created"])
         self.job.earlier = StoredRun(folder, str(folder)).summary
 
     def _answer(self) -> Message:

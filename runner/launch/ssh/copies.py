@@ -7,12 +7,14 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
+from itertools import count, takewhile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from runner.comm import Channel, Message
 from runner.comm.channel import MAX_CHUNK_BYTES
+from runner.config.script import fit_folder
 from runner.errors import RunError
 from runner.files import STAGING, make_folder, may_copy_over, remove, replacing
 from runner.records.folder import LEASE, LOCK, SUMMARY, step_checkpoints
@@ -68,8 +70,19 @@ def receive(folder: Path, next_message: Callable[[], Message], created: str) -> 
         remove([staging])
 
 
+def summaries(folder: Path) -> list[str]:
+    """The text of the run's summary, followed by those of a script's later fits."""
+    return [(fit / SUMMARY).read_text(encoding="utf-8") for fit in _fits(folder)]
+
+
 def newest_checkpoint(folder: Path) -> str:
-    return max((path.name for path in step_checkpoints(folder)), default="")
+    """A name for the newest checkpoint of any fit, which sorts by how far the run has got."""
+    names = (f"{number:09}/{path.name}" for number, fit in enumerate(_fits(folder)) for path in step_checkpoints(fit))
+    return max(names, default="")
+
+
+def _fits(folder: Path) -> Iterator[Path]:
+    return takewhile(lambda fit: (fit / SUMMARY).exists(), (fit_folder(folder, number) for number in count(1)))
 
 
 def _inside(folder: Path, name: str | Path) -> Path:

@@ -17,9 +17,11 @@ from pathlib import Path
 from runner.comm import Channel, Message, network
 from runner.comm.channel import Pipes
 from runner.config.job import Job
+from runner.config.script import fit_folder
 from runner.contracts import Placement
 from runner.errors import RunError
 from runner.launch.cluster.rendezvous import check_protocol
+from runner.launch.fits import first_folder, fit_of
 from runner.launch.interruption import Interruption
 from runner.launch.monitor import POLL_SECONDS
 from runner.launch.ssh import copies
@@ -84,7 +86,8 @@ class Launcher:
     def __init__(self, job: Job, console: Console, interruption: Interruption) -> None:
         assert job.placement and job.placement.commands
         self.job, self.placement, self.console, self.interruption = job, job.placement, console, interruption
-        self.timeout, self.folder = job.config["trainer"]["timeout"], Path(job.folder)
+        self.timeout = job.config["trainer"]["timeout"]
+        self.folder = first_folder(job) if job.earlier else Path(job.folder)
         self._started = self._told_to_stop = self._copied = False
         if job.earlier is None and not (job.scratch or url_of(job.folder)):
             # Claimed only to see that it is free: on a shared disk the first host is about to claim it.
@@ -111,8 +114,8 @@ class Launcher:
             self._disconnect()
         if self._copied:
             self.console.say(f"The run folder is on {self.first.name}, with a copy here: {shown_path(self.folder)}")
-        fetch(self.folder)
-        self.console.opened(self.folder)
+        fetch(folder := fit_folder(self.folder, fit_of(self.job)))
+        self.console.opened(folder)
         return ended
 
     def _await_hellos(self) -> list[Message]:
@@ -141,7 +144,8 @@ class Launcher:
         return [hellos[task] for task in self.tasks]
 
     def _start(self, hellos: Sequence[Message]) -> None:
-        folder, secret = shown_path(self.folder), secrets.token_hex()
+        folder = shown_path(Path(self.job.folder) if self.job.earlier else self.folder)
+        secret = secrets.token_hex()
         for index, task in enumerate(self.tasks):
             placement = placement_of_task(self.placement, index, hellos)
             job = replace(self.job, config=self._config, placement=placement, folder=folder)
@@ -183,13 +187,13 @@ class Launcher:
     def _answer(self, request: Message, ended: Ended) -> None:
         channel = self.first.channel
         match request:
-            case {"kind": "offer", "name": name, "summary": summary}:
+            case {"kind": "offer", "name": name, "summaries": summaries}:
                 self.folder = self.folder.with_name(os.path.basename(name))
-                wanted = not url_of(self.folder) and (self._copied or self._wants_copy(summary))
+                wanted = not url_of(self.folder) and (self._copied or self._wants_copy(summaries))
                 self._copied = False
                 channel.emit("answer", copy=wanted)
                 if wanted:
-                    copies.receive(self.folder, self._next_request, json.loads(summary)["created"])
+                    copies.receive(self.folder, self._next_request, json.loads(summaries[0])["created"])
                     self._copied = True
             case {"kind": "catch_up", "checkpoint": theirs}:
                 behind = theirs is None or theirs < copies.newest_checkpoint(self.folder)
@@ -199,12 +203,10 @@ class Launcher:
             case {"kind": "ended"}:
                 ended.summary, ended.findings = request["summary"], request["findings"]
 
-    def _wants_copy(self, summary: str) -> bool:
+    def _wants_copy(self, theirs: list[str]) -> bool:
         """Whether to copy the run folder here: not if it is the same folder, nor if ours holds another run."""
-        if not (self.folder / SUMMARY).exists():
-            return True
-        ours = (self.folder / SUMMARY).read_text(encoding="utf-8")
-        return ours != summary and json.loads(ours).get("id") == json.loads(summary)["id"]
+        ours = copies.summaries(self.folder)
+        return not ours or (ours != theirs and json.loads(ours[0]).get("id") == json.loads(theirs[0])["id"])
 
     def _disconnect(self) -> None:
         for task in self.tasks:

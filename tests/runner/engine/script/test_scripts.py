@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import shutil
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 
 from tests.support import wandb_files
 from tests.support.runs import REPOSITORY, ddp
+from tests.support.stand_ins.clusters import LOCAL_SSH
 from tests.support.stock import resumed, run_script
 
 SCRIPTS = REPOSITORY / "tests/support/scripts"
@@ -135,6 +137,25 @@ def test_a_replica_that_is_killed_in_the_second_fit_costs_neither_the_first_nor_
     assert "fit-2" in command("runs", ".").stdout
     Path("result.pt").unlink()
     assert "Reproduced" in command("rerun", "run/fit-2", "hydra.run.dir=again").stdout
+
+
+@pytest.mark.slow
+def test_both_fits_are_copied_to_and_from_another_host(script, command, tmp_path):
+    unbroken, there = script("two_fits"), tmp_path / "there"
+    there.mkdir()
+    ssh = ["cluster=ssh", "cluster.hosts=[a,b]", f"cluster.command=[sh,'{LOCAL_SSH}']", f"cluster.workdir={there}"]
+    (tmp_path / "kill").touch()
+    failed = script("two_fits", "strategy=ddp", *ssh, code=1)
+    assert [path.name for path in Path.cwd().iterdir()] == ["run"]
+    assert fingerprints(failed) == [None, unbroken.fingerprint]
+
+    shutil.rmtree(there / "run")  # The copy here is enough.
+    resumed = command("resume=run/fit-2", folder=failed.folder)
+    assert "Resuming from step" in resumed.stdout
+    assert fingerprints(resumed) == fingerprints(unbroken)
+    assert_same_result(there, unbroken.folder.parent)
+    (there / "result.pt").unlink()
+    assert "Reproduced" in command("rerun", "run/fit-2", "hydra.run.dir=again", *ssh, "strategy=ddp").stdout
 
 
 def test_an_unseeded_script_resumes_and_is_verified(script, command):
