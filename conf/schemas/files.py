@@ -51,7 +51,7 @@ class Shards(Columns):
         path, policy = config["data"]["path"], config["sharding"]["_target_"]
         if path is None or policy not in ("runner.plugins.sharding.Auto", "runner.plugins.sharding.File"):
             return None
-        # Only this choice should pay for importing fsspec.
+        # Imported late, since only this choice needs it.
         listing = import_module("runner.plugins.data.shards.listing")
         try:
             release = config["data"].get("read_as_release")

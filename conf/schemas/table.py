@@ -67,7 +67,8 @@ class Table(Columns, Folded):
         data = super().migrated(data, stored, summary, folder)
         if isinstance(stored["charset"], str) or data["charset"] not in (None, stored["charset"]):
             return data
-        migration = import_module("runner.plugins.data.table.migration")  # Only this should pay for importing pyarrow.
+        # Imported late, since pyarrow is slow to import.
+        migration = import_module("runner.plugins.data.table.migration")
         charsets = migration.stored_charsets(data, stored, summary.get("data_notes", []), folder)
         return {**data, "charset": charsets if any(charsets) else None}
 

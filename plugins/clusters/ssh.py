@@ -87,7 +87,7 @@ def _is_host(text: str) -> bool:
 
 
 def _read_hosts(path: str) -> list[str]:
-    from ..data.charsets import find_charset  # Only a run with such a file should pay for the import.
+    from ..data.charsets import find_charset  # Imported late, since few runs have a hosts file.
 
     try:
         content = Path(path).expanduser().read_bytes()
@@ -95,7 +95,7 @@ def _read_hosts(path: str) -> list[str]:
         raise InputError(
             f"The hosts file {path} cannot be read: {error}. Name a file with one host per line."
         ) from error
-    # A comment may be in any encoding. A name that is spoiled here is refused later.
+    # A comment may be in any encoding. A garbled host name is refused later.
     text = content.decode(find_charset(content, "utf-8"), "replace").removeprefix("\ufeff")
     return [host for line in text.splitlines() if (host := line.partition("#")[0].strip())]
 

@@ -66,7 +66,7 @@ def _restart_fields(environment: Mapping[str, str]) -> dict[str, Any]:
         elif run_id == "none":
             run_id = token(agent.pid, agent.create_time())[:8]
         fields["job_id"] = f"torchrun-{run_id}"
-    if fields.get("restarted"):  # By Slurm, so this agent is younger than the job.
+    if fields.get("restarted"):  # Slurm has restarted the job, so this agent is younger than it.
         return fields
     restarted = environment.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     return fields | {"restarted": restarted, "began": agent.create_time()}

@@ -25,7 +25,7 @@ def find_charset(content: bytes, unmarked: str | None = None) -> str:
     with suppress(UnicodeError):
         content.decode()
         return "utf-8"
-    import chardet  # Only other files should pay for the import.
+    import chardet  # Imported late, since most files are UTF-8.
 
     # chardet weighs only the start of its input, and a line of ASCII tells it nothing.
     lines = islice(re.finditer(rb"(?m)^[\0-\t\v-\x7f]*+[\x80-\xff].*\n?", content), SAMPLE_LINES)
@@ -59,7 +59,8 @@ def decode(content: bytes, charset: str | None, notes: list[str]) -> str:
             "Save the file as plain text. If it is UTF-16, set data.charset=utf-16-le or data.charset=utf-16-be."
         )
     if not charset and not name.startswith("utf-"):
-        at = accent.start() if (accent := re.search(r"[^\0-\x7f]", text)) else 0  # A wrong guess shows here.
+        # A wrongly guessed charset is visible in this sample.
+        at = accent.start() if (accent := re.search(r"[^\0-\x7f]", text)) else 0
         notes.append(f"{GUESSED} {name}, as in {text[max(0, at - 8) : at + 12]!r}; see data.charset")
     return text
 

@@ -122,7 +122,7 @@ def _load(path: str, name: str | None, revision: str | None) -> Mapping[str, Any
         else:
             with reporting_cache_growth(path, *caches):
                 loaded = library.load_dataset(str(folder) if folder.is_dir() else path, name, revision=revision)
-    except Exception as error:  # Its faults have no common class.
+    except Exception as error:  # Its exceptions have no common class.
         raise InputError(
             f"data.path={path} cannot be loaded: {first_line(error)}\n"
             "Check the name and the connection. For a data set with several subsets, set data.name."

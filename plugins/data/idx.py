@@ -54,7 +54,7 @@ def fashion_mnist(root: str | None, val_rows: int, folds: int | None = None, fol
 
 
 def _folder(root: str | None, name: str, mirrors: Sequence[str], sums: Sequence[str]) -> Path:
-    # A user's own copy is not checked against the sums: packagers compress the same content to other bytes.
+    # A user's own copy is not checked against the checksums: packagers compress the same content to other bytes.
     if root is not None:
         return Path(root).expanduser()
     for file, md5 in zip(FILES, sums, strict=True):

@@ -121,7 +121,7 @@ class HuggingFace(nn.Module):
         # For a folder without the tokenizer's files, transformers makes one that knows no word.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"model.name={node['name']} has no tokenizer. Save it there with save_pretrained.")
-        # Many a tokenizer does not know how much its model reads, and the data cuts its rows by this.
+        # Many tokenizers lack their model's maximum length, to which the data truncates its rows.
         config = load("AutoConfig", node["name"], node.get("revision")).get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or math.inf
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)

@@ -34,7 +34,7 @@ def with_adapter(
     )
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft mends it, layer by layer.
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects this setting for each layer.
             return peft.get_peft_model(network, config, revision=revision)
     except (ValueError, re.error) as error:
         raise InputError(
@@ -52,7 +52,7 @@ def merged(adapted: Any) -> Any:
     uses = Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
     layers: list[Any] = [part for part in adapted.modules() if isinstance(part, LoraLayer)]
     for layer in (part.get_base_layer() for part in layers):
-        if uses[id(layer.weight)] > 1:  # Or an adapter on the output layer would change the embedding too.
+        if uses[id(layer.weight)] > 1:  # Otherwise an adapter on the output layer would change the embedding too.
             layer.weight = nn.Parameter(layer.weight.detach().clone())
             adapted.config.tie_word_embeddings = False
     return adapted.merge_and_unload(safe_merge=True)

@@ -236,7 +236,7 @@ class Classification(ConfiguredTask):
 
 def _sampled_classes(data: Data) -> int:
     if not isinstance(data.example[1], Tensor):
-        return data.num_classes  # Which refuses such targets.
+        return data.num_classes  # That call raises an error for such targets.
     numbers = range(0, data.train.rows, -(-data.train.rows // SAMPLED_ROWS))
     return 1 + max(int(data.train.pair(number)[1].max()) for number in numbers)
 

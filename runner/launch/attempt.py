@@ -17,7 +17,7 @@ from runner.records.checks.facts import differences_in_arithmetic, disagreement
 
 # A longer gap between two checks means that the supervisor itself was suspended.
 SUSPENDED_SECONDS = 1
-# What a progress bar has written over.
+# Matches text that a progress bar has overwritten.
 REDRAWN = re.compile(r"^.*\r(?=.)", re.MULTILINE)
 
 
@@ -109,7 +109,8 @@ class Attempt:
         for process in self.monitor.newcomers:
             known = self.run.sources.files if policy.training else {}
             if fault := disagreement(str(leader), leader.facts, str(process), process.facts, known):
-                if self._is_remote(process):  # There it may be a slip. Here, the data itself is not repeatable.
+                # On another host it may be the wrong file. On this one, the data itself is not repeatable.
+                if self._is_remote(process):
                     policy.lose(process, fault)
                 else:
                     policy.end("failed", 1, fault, permanent=True)

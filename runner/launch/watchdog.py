@@ -10,12 +10,12 @@ from runner.comm import Message
 from runner.contracts import Config, Member
 from runner.runtime.heartbeat import LOADING, SCRIPT, STARTING
 
-# A user's loader may download for a long time without telling us, and importing torch takes what it takes.
+# A user's loader may download for a long time without telling us, and importing torch can be slow.
 LOADING_TIMEOUTS = 12
 STARTING_SECONDS = 300
 LOG_LINES = 12
 LOG_LINE_LENGTH = 1000
-# Lets a waiting process with a clock of its own speak first.
+# Lets a waiting process with its own timeout report first.
 DEADLOCK_MARGIN_SECONDS = 2
 
 

@@ -23,7 +23,7 @@ LEVELS: dict[str, Level] = {
         "ONEDNN_MAX_CPU_ISA": "AVX2",
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "OPENBLAS_CORETYPE": "Haswell",
-        # NumPy passes over the names that only its other releases have.
+        # NumPy ignores the names that only its other releases have.
         "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR AVX512F AVX512CD AVX512_SKX AVX512_CLX AVX512_CNL",
     },
     "avx512": {TORCH: "avx512"},

@@ -22,7 +22,7 @@ REASONING = ("reasoning_content", "reasoning", "thinking")
 ROLES = {"human": "user", "developer": "system"}
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "chatbot", "function_call"), "assistant")
 ROLES |= dict.fromkeys(("function", "function_response", "observation", "ipython"), "tool")
-# A row's other keys are taken for notes about it, as are its id and source. Many a chat repeats its prompt there.
+# A row's other keys are taken for notes about it, as are its id and source. Many chats repeat their prompt there.
 MEANINGFUL = {*TURNS, *SYSTEM, *TOOLS, *QUESTION, *DETAILS, *ANSWER, *WEIGHT, *REASONING} - {"prompt"}
 MEANINGFUL |= {"history", "chosen", "rejected", "label", "labels", "kto_tag", "mask", "loss_mask", "sample_weight"}
 MEANINGFUL |= {"image", "images", "video", "videos", "audio", "audios"}

@@ -49,10 +49,11 @@ def _json_rows(content: bytes) -> Iterator[tuple[str, Any]]:
     if re.match(r"\s*\[", text):
         yield from ((f"item {number}", row) for number, row in enumerate(parse_json(text), 1))
         return
-    # Not splitlines, which also splits at signs that a JSON string may hold.
+    # Not splitlines, which also splits at characters that a JSON string may hold.
     for number, written in enumerate(text.split("\n"), 1):
         if written.strip():
-            yield f"line {number}", parse_json(written.lstrip("\ufeff"), number)  # Joined files keep their marks.
+            # Concatenated files keep their byte-order marks.
+            yield f"line {number}", parse_json(written.lstrip("\ufeff"), number)
 
 
 def example_of(row: Any, is_legacy: bool) -> Pair | Chat:

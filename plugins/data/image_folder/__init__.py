@@ -100,7 +100,7 @@ def image_folder(
     made = ModelPreprocessing(fitted, image_processor) if image_processor else Standardization(fitted, is_legacy)
     datasets = {name: Images(name, root, images, fitted, made) for name, images in splits.items() if images}
     if new_rows:
-        datasets["train"] = datasets["test"]  # The model's sizes are read from it.
+        datasets["train"] = datasets["test"]  # The model's input sizes are read from it.
     else:
         datasets["train"].shift, datasets["train"].flip, datasets["train"].transform = shift, flip, steps
     if encoding is None and not image_processor:

@@ -66,7 +66,7 @@ def _json(file: IO[bytes], rows: int, skip: int, columns: Sequence[str]) -> Iter
         if not names:
             raise InputError("its objects are empty. Give each its columns.")
         table = pa.table({name: _json_column([one.get(name) for one in objects]) for name in names})
-        del objects  # This generator rests while its block is trained on.
+        del objects  # This generator is suspended while its block is trained on.
         yield table
 
 

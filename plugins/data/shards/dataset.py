@@ -68,7 +68,7 @@ def shards(
     encoder = Encoder(fitted, cell_format, block_rows, new_rows)
     datasets = {split: ShardRows(locations[one["key"]], one, encoder) for split, one in found["indexes"].items()}
     if new_rows:
-        datasets["train"] = datasets["test"]  # The model's sizes are read from it.
+        datasets["train"] = datasets["test"]  # The model's input sizes are read from it.
     classes = class_names(fitted["target"])
     return Splits(datasets, task=fitted["task"], notes=found["notes"], class_names=classes, encoding=fitted)
 

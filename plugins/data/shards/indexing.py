@@ -46,7 +46,7 @@ class Encoder:
             with errors_about(_block_name(name, number * self.block_rows)):
                 found = [Cells(table, self.cell_format)]
                 encoded = encode(found[0], self.encoding, new_rows=self.new_rows)
-            yield encoded, found.pop()  # This generator rests while its block is trained on.
+            yield encoded, found.pop()  # This generator is suspended while its block is trained on.
 
 
 def block_hash(block: Encoded) -> str:

@@ -113,7 +113,7 @@ def refuse_new_categories(cells: Cells, specs: Sequence[Spec], is_guessed: bool)
             column, known = cells[spec["name"]], set(spec["categories"])
             new = np.array([text not in known for text in corrected_values(column, spec)], bool)
             rows, present = int(column.counts[new].sum()), int(column.counts.sum())
-            # A wrong charset spares the values that are ASCII, so there a smaller share shows it.
+            # A wrong charset leaves ASCII values intact, so a smaller share of unknown values reveals it.
             if rows >= MIN_REFUSED_ROWS and rows > present * (0.1 if is_guessed else 0.5):
                 raise InputError(
                     f"{column.place(int(new.argmax()))}, and {rows} of its {present} values are unknown to the model, "

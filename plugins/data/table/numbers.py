@@ -54,7 +54,7 @@ def parse_numbers(values: Sequence[str] | pa.Array, mark: str, amounts: bool = F
     texts = values if isinstance(values, pa.Array) else pa.array(values, pa.string())
     plain = pc.match_substring_regex(texts, PLAIN if mark == "." else r"^[+-]?[0-9]+$")
     parsed = pc.cast(pc.if_else(plain, pc.utf8_ltrim(texts, "+"), "nan"), pa.float64()).to_numpy().copy()
-    # Python is slow, so it is spared plain numbers, words, and decimals whose point cannot be one that groups.
+    # The slow Python parser skips plain numbers, words, and decimals whose point cannot separate thousands.
     others = matching(texts, r"^[^a-df-z]*[0-9][^a-df-z]*$") & ~plain.to_numpy(zero_copy_only=False)
     others &= ~matching(texts, r"^[+-]?[0-9]*\.([0-9]{1,2}|[0-9]{4,})$")
     parsed[others] = [parse_number(text, mark) for text in pc.filter(texts, others).to_pylist()]

@@ -35,7 +35,7 @@ def check_collectives(process: Process, group: Any, device: torch.device) -> Non
         dist.all_to_all_single(direct, torch.stack([known(rank, target) for target in range(size)]), group=group)
         for source in range(size):
             judge("all_to_all", source, direct[source], known(source, rank))
-        # The other collectives relay values, so they would blame a sound pair for a fault that is already named.
+        # The other collectives relay values, so they would blame a healthy pair for a fault that is already reported.
         named = torch.tensor([float(bool(faults))])
         if not faults or process.assignment.mode.checks_links:
             dist.all_reduce(named)

@@ -118,7 +118,7 @@ class Units:
             home = type(part).__module__
             fully_shard(part, mesh=mesh, reshard_after_forward=not is_root, ignored_params=whole)
             type(part).__module__ = home  # Its new class would pass for torch's, whose attributes no audit follows.
-        for weight in own:  # Others may still hold it.
+        for weight in own:  # Other code may still hold a reference to it.
             weight.data = weight.new_empty(0)
         return bool(own)
 

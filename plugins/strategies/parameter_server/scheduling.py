@@ -62,7 +62,7 @@ def _assign(pool: Pool, kind: str, missing: set[int], details: Message, singly: 
     if not pool.idle:
         return
     unclaimed = missing.difference(*(order.held for order in pool.on_schedule() if order.kind == kind))
-    # Slices that nobody has come before those that somebody is late with.
+    # Unassigned slices take priority over overdue ones.
     fresh = unclaimed.difference(*(order.held for order in pool.orders if order.kind == kind))
     if singly:
         for worker, index in zip(pool.idle, [*sorted(fresh), *sorted(unclaimed - fresh)], strict=False):

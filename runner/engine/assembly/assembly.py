@@ -53,7 +53,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     # A model that is to be sharded may not fit the device, so it is built and tried on the host.
     as_built = Precision(trainer["precision"], torch.device("cpu"), bool(live)) if is_sharded else precision
 
-    if not live:  # A script draws on from where it is.
+    if not live:  # A script's random generators keep their current state.
         seed_all(seed, device)
     source = datasets(config, not assignment.tasks, assignment.unset, live, **mode.data_arguments)
     if "size" in assignment.unset:  # A loader may have set it.
@@ -148,7 +148,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
         _use_the_gpu(experiment, recomputes)
     elif is_whole:
         keep_freed_memory()
-    if is_whole:  # The step draws on from where building the model left off, as in a script.
+    if is_whole:  # The step continues the random stream from where building the model left it, as in a script.
         set_generator_states(generators)
     return experiment
 
@@ -192,7 +192,7 @@ def _checked_rows(data: Data, start: restore.Origin) -> dict[str, str]:
     stored = (start.checkpoint[OURS].get("between_steps") or {}).get("rows", {}) if start.checkpoint else {}
     data.rewind()
     hashes = {"summary": data.train.hash, **data.train.further_hashes(stored)}
-    # The supervisor has more to say of a change in the summary's hash.
+    # The supervisor gives a fuller message if the summary's hash has changed.
     if stored.get("summary") == hashes["summary"] and not stored.items() <= hashes.items():
         raise InputError("The training rows have changed since the run was saved.\nRestore them, or start a new run.")
     return hashes

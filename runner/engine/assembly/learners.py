@@ -51,7 +51,7 @@ def build_learner(
         return built
 
     offers: Config = {"input_shape": lambda: data.input_shape, "num_outputs": lambda: task().num_outputs, TASK: task}
-    # Those that the config sets are not worked out, since counting the classes may read every row.
+    # Arguments that the config sets are not computed, since counting the classes may read every row.
     unset = [name for name in parameters(locate("model", config["model"])) if config["model"].get(name) is None]
     arguments = {name: find() for name, find in offers.items() if name in unset}
     given = {name: arguments.get(name) for name in ("input_shape", "num_outputs")}

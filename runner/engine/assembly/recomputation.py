@@ -71,7 +71,7 @@ class Checkpointed:
 
     def _run(self, is_compiled: bool, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         forward, parameters = self._compiled_forward() if is_compiled else self.__wrapped__, [*self._block.parameters()]
-        # Its weights would be others by the backward pass: rewritten, or those that functional_call has set aside.
+        # By the backward pass its weights would differ: modified in place, or restored by functional_call.
         if self._is_rewritten() or not all(isinstance(parameter, nn.Parameter) for parameter in parameters):
             return forward(*arguments, **named)
         given, surroundings = Arguments(arguments, named), Surroundings(self._block)

@@ -102,7 +102,8 @@ def draw_loader_seeds(source: Any, kinds: Sequence[str], is_first: bool = True) 
     """Draw a seed from the global generator as each DataLoader pass does, so that later draws match Lightning's."""
     for kind in kinds:
         for loader in flattened(source.given.get(kind), kind) if isinstance(source, Loaded) else [None]:
-            keeps_workers = getattr(loader, "persistent_workers", False) and not is_first  # And so their seed.
+            # The seed of the loaders too.
+            keeps_workers = getattr(loader, "persistent_workers", False) and not is_first
             if getattr(loader, "generator", None) is None and not keeps_workers:
                 torch.empty((), dtype=torch.int64).random_()
 
@@ -123,7 +124,8 @@ def source_of(config: Config, task_is_chosen: bool, **offered: Any) -> Any:
 
 
 def has_loaders(source: Any) -> bool:
-    return any(kind.__name__ == DataHooks.__name__ for kind in type(source).__mro__)  # Of either package.
+    # From lightning or pytorch_lightning.
+    return any(kind.__name__ == DataHooks.__name__ for kind in type(source).__mro__)
 
 
 def datamodule_of(source: Any) -> LightningDataModule | None:

@@ -121,7 +121,7 @@ class Auditor:
         if self.is_whole:
             self._audited.follow(self.state)
         if self.is_exact:
-            with self.slice_runner.mutations.guarding():  # A write that is about to be served is no fault.
+            with self.slice_runner.mutations.guarding():  # A write that the engine is about to track is not an error.
                 fault = self._purity.fault(work, index)
             if fault:
                 self._fail(fault)

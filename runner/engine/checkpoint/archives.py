@@ -25,6 +25,6 @@ def check_archive(file: BinaryIO) -> None:
     if member:
         raise Damaged(f"the checksum of its part {member} is wrong")
     for part in archive.infolist():
-        # No sum covers this flag, and torch fills the tensor of a part that has it with whatever was in memory.
+        # No checksum covers this flag, and torch fills the tensor of a part that has it with whatever was in memory.
         if part.file_size and part.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
             raise Damaged(f"its part {part.filename} is marked as a folder")

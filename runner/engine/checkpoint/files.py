@@ -119,7 +119,7 @@ def _load(file: _Reader, path: Path, mapped: bool, checked: bool) -> Any:
                 f"{path} holds objects other than tensors and plain data ({', '.join(unsafe)}), "
                 "and loading those could run code.\nSave a state_dict that loads with weights_only=True."
             ) from error
-        # torch reads fields of the archive that zipfile passes over.
+        # torch reads fields of the archive that zipfile ignores.
         if "PytorchStreamReader" in str(error) and "file read failed" not in str(error):
             raise Damaged(first_line(error)) from error
         raise

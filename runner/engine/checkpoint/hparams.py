@@ -60,7 +60,7 @@ def save_beside(with_objects: Checkpoint, checkpoint: Path) -> None:
         save(with_objects, ours(path))
     except RunError:
         raise
-    except Exception as error:  # An object may refuse in any way.
+    except Exception as error:  # Pickling an object may raise any exception.
         remove([path])
         warn(
             f"An object among the hyperparameters cannot be saved ({error}). "

@@ -26,14 +26,14 @@ def packed(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             return value
         try:
             torch.save(value, file := io.BytesIO())
-        except Exception as error:  # An object may refuse in any way.
+        except Exception as error:  # Pickling an object may raise any exception.
             raise RunError(
                 f"The checkpoint's {key!r} holds a {type(value).__name__}, which cannot be pickled: {error}.\n"
                 "Leave it out of on_save_checkpoint and of each state_dict."
             ) from error
         try:
             torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        except Exception:  # So may torch.
+        except Exception:  # Loading may raise any exception too.
             keys.append(key)
             return {PICKLED: file.getvalue()}
         return value

@@ -88,7 +88,7 @@ class Batches(Dataset[dict[int, Any]]):
 
     def work(self, number: int) -> Work:
         index, slices = number % self.plan.steps_per_epoch, self.plan.slices(number)
-        if self.is_sequential:  # Here, so that no audit takes back what reading does to the stream.
+        if self.is_sequential:  # Read now, so that an audit cannot roll back the stream's position.
             with self.reading(number):
                 self.split.dataset.read_ahead(slices[-1][-1])
         ends_epoch = index + 1 == self.plan.steps_per_epoch
@@ -140,7 +140,7 @@ class Batches(Dataset[dict[int, Any]]):
             worker_init_fn=_start_worker,
             multiprocessing_context="fork",
             pin_memory=torch.cuda.is_initialized(),
-            generator=torch.Generator(),  # Or it would draw from the one that hooks use.
+            generator=torch.Generator(),  # Otherwise it would draw from the global generator, which hooks use.
         )
 
     def forget_fetched(self, work: Work) -> None:

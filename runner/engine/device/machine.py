@@ -44,7 +44,8 @@ def set_kernels(config: Config, process: Process) -> None:
     exact = config["parity"] == "exact"
     torch.set_num_threads(config["trainer"]["threads"] or max(1, cores.usable() // process.assignment.local_count))
     torch.backends.cudnn.benchmark = not exact
-    if (precision := config["trainer"]["matmul_precision"]) != "highest":  # Else a call in the user's code holds.
+    # Otherwise the setting made by the user's code stays.
+    if (precision := config["trainer"]["matmul_precision"]) != "highest":
         torch.set_float32_matmul_precision(precision)
     if exact:
         prefer_deterministic_kernels()

@@ -122,7 +122,7 @@ class Journal:
     def _with_content(self, call: Call, given: Any, run: Any, before: States, is_known: bool) -> Call:
         """Fill in the call's arguments or its resulting states. The metric must still hold those states."""
         metric, size = self._metrics[call.path], size_of(given)
-        runs_a_network = internals.has_network(metric)  # Which no replica should run on all rows.
+        runs_a_network = internals.has_network(metric)  # No replica should run that on all rows.
         if self._training:
             may_add = is_known and (runs_a_network or (size > SMALL_BYTES_IN_TRAINING and _is_by_row(metric)))
         else:

@@ -102,7 +102,7 @@ class Stream:
                 torch.cuda.set_sync_debug_mode("error")
                 stack.callback(torch.cuda.set_sync_debug_mode, "default")
                 stack.enter_context(intercepting_waits(lambda *_: prevent_capture(WAITS)))
-                if watches_copies:  # Compiled code would not run under the spy.
+                if watches_copies:  # Compiled code cannot run while its operations are being watched.
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                     stack.enter_context(CopySpy(lambda: prevent_capture(COPIES)))
                 compute()

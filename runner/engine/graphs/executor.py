@@ -152,7 +152,8 @@ class GraphExecutor(Executor):
         if self._is_eager:
             return
         batch, is_first = self._batch(work, index), not self._lanes
-        self._process.emit("uses_graphs", value=True)  # From here on, the supervisor puts a failure down to them.
+        # From here on, the supervisor attributes a failure to CUDA graphs.
+        self._process.emit("uses_graphs", value=True)
         try:
             if name := cuda.kept_in_autograd(self._slice_runner.parameters):
                 raise Uncapturable(f"a tensor made from {name.removeprefix('model.')} is kept without detach()")

@@ -259,7 +259,8 @@ class NetworkExecutor(Executor):
             return self._capture(key, call)
 
     def _capture(self, key: Hashable, call: GraphedCall) -> CallGraphs:
-        self._process.emit("uses_graphs", value=True)  # From here on, the supervisor puts a failure down to them.
+        # From here on, the supervisor attributes a failure to CUDA graphs.
+        self._process.emit("uses_graphs", value=True)
         self._process.at("preparing a graph")
         wanted, held = self._settings["concurrent_slices"], call.held
         count = min(len(held), policy.MAX_STREAMS if wanted == "auto" else wanted)

@@ -47,7 +47,7 @@ HOOKS, NAN = "has hooks", "returns NaN"
 CHAINED = "returns a tensor together with one that is computed from it"
 # These draw random numbers or use the batch's statistics only in training mode. With the attribute that has the rate.
 SWITCHED_OFF = {Dropout: "p", nn.MultiheadAttention: "dropout", nn.RNNBase: "dropout", nn.RReLU: "upper", NormBase: ""}
-# Shares of an output's largest value. Kernels round otherwise for another number of rows.
+# Shares of an output's largest value. Kernels round differently for another number of rows.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-2}
 HALF_PRECISION_TOLERANCE = 1e-1
 NEARLY_ZERO = 1e-3
@@ -108,7 +108,7 @@ class Probe:
 
     def verdict(self, slices: Sequence[range]) -> Verdict:
         everything = range(self._call.rows)
-        # The last starts at an odd row, which shows any use of a row's position.
+        # The last slice starts at an odd row, which reveals any use of a row's position.
         parts = [slices[0], slices[-1], everything[1 : 1 + (len(slices[0]) | 1)]]
         alone = [self._run(part) for part in parts]
         form, whole = self._run(everything)
@@ -229,7 +229,7 @@ class Spy(WriteSpy):
             for tensor in tensors:
                 result = result.masked_fill(tensor.isnan(), torch.nan)
         if name in ("long", "int", "to", "type") and tensors[0].is_floating_point() and not result.is_floating_point():
-            return self.spoil(result.masked_fill(tensors[0].isnan(), 0))  # It may be an index.
+            return self.spoil(result.masked_fill(tensors[0].isnan(), 0))  # The value may be used as an index.
         loses_nan = not result.is_floating_point() and tensors[0].isnan().any()
         return self.spoil(result) if loses_nan or not self._from_rows.isdisjoint(tensors) else result
 

@@ -166,7 +166,7 @@ def pass_through(trainer: Any, fit: Callable[..., None], ended: dict[str, Any]) 
         callback.already_saved = True
     scripts.without_training(trainer, partial(fit, ckpt_path=ENDED))
     module, ours = trainer.lightning_module, ended[OURS]
-    module.load_state_dict(ended.pop("state_dict"), strict=False)  # The hooks for the end have had their turn before.
+    module.load_state_dict(ended.pop("state_dict"), strict=False)  # The end-of-training hooks have already been called.
     restore_unstored_buffers(module, ours["unstored_buffers"], may_add=True)
     if ours["layer_settings"]:
         roots = {"self": module, "datamodule": trainer.datamodule}

@@ -47,7 +47,7 @@ class WeightCasts:
         def cast_of(weight: Tensor, dtype: torch.dtype | None) -> Tensor | None:
             if dtype != self._dtype or weight not in self._names or self._names[weight] in rewritten:
                 return None
-            # Autocast turns itself off while it casts. A cast that the user's code asks for may be written to.
+            # Autocast is disabled while it casts. A cast that the user's code asks for may be written to.
             if torch.is_autocast_enabled("cuda") or autocast_depth() != depth:
                 return None
             if weight not in self._casts and weight.nbytes <= 2 * self._room and not is_capturing():

@@ -34,7 +34,8 @@ class BetweenSteps:
 
     def capture(self, experiment: Experiment) -> dict[str, Any]:
         rows = {"rows": experiment.row_hashes}
-        if not (self._has_own_optimizer or experiment.has_hooks or experiment.is_whole):  # Then nothing draws.
+        # Without them, nothing draws random numbers.
+        if not (self._has_own_optimizer or experiment.has_hooks or experiment.is_whole):
             return rows
         attributes = self._state and self._state.capture()
         if self._state and attributes:

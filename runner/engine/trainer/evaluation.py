@@ -69,7 +69,7 @@ class Evaluation:
             count = min(count, trainer.num_sanity_val_steps)
         if index == 0 and not trainer.sanity_checking:
             self._generate(split)
-        with self._randomness():  # Or hooks would go on from the seed of this replica's last slice.
+        with self._randomness():  # Otherwise hooks would continue from the seed of this replica's last slice.
             if self._by_slice:
                 self._fetch_weights()
                 if not evaluator.draws_on:

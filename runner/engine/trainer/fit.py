@@ -194,7 +194,7 @@ class Fit:
             self.strategy.recording(lambda: self.checkpoints.save(self.trainer, paths))
         if self._obstacle and not last:
             self.strategy.finish_storing()
-            self.strategy.barrier()  # The first replica to fail ends them all.
+            self.strategy.barrier()  # The first replica to fail ends the run.
             raise InputError(
                 f"After step {step} the model {self._obstacle}, so its slices may no longer add up to the whole batch. "
                 "The run was saved and stopped.\n"

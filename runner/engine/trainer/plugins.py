@@ -72,7 +72,7 @@ class AtomicIO(plugins.TorchCheckpointIO):
         if isinstance(system, LocalFileSystem):
             return save(as_stored(checkpoint), Path(inner))
         torch.save(as_stored(checkpoint), content := io.BytesIO())
-        try:  # Lightning's own save passes over a PermissionError in silence.
+        try:  # Lightning's own save silently ignores a PermissionError.
             system.makedirs(posixpath.dirname(inner), exist_ok=True)
             system.pipe_file(inner, content.getvalue())
         except OSError as error:

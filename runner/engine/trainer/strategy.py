@@ -215,11 +215,11 @@ class SlicedStrategy(Strategy):
         super().setup(trainer)
         self._average_as_built()
         if getattr(self.experiment.learner.model, "omits_base", False) and trainer.state.fn == "fit":
-            average_without_drift(trainer)  # Or the base would change, and have to be stored.
+            average_without_drift(trainer)  # Otherwise the base model would change, and have to be stored.
         # The weights of init_from are in place, and the replicas' check of each other is still to come.
         if (tracer := self.experiment.slice_runner.tracer) and trainer.state.fn == "fit":
             tracer.begin(self.whole_tensor)
-        # Only now, or Lightning would set it up a second time.
+        # Set last, or Lightning would set it up a second time.
         trainer.datamodule = self.experiment.datamodule  # type: ignore[attr-defined]
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:

@@ -90,7 +90,7 @@ class Authenticator:
                     is_remote or network.is_loopback(placement.bind) or len(self._proved) == len(placement.tasks)
                 )
                 self._required |= is_shared and not self._is_open
-            elif self._required:  # It has become so since the challenge.
+            elif self._required:  # That changed after the challenge was sent.
                 raise ConnectionRefusedError
             elif fault := unprotected(self._job, placement.tasks[task], is_remote):
                 return fault
@@ -132,7 +132,7 @@ def prove(connection: socket.socket, greeting: Message, job: Job, first: str) ->
 def _read(file: str, job: Job) -> str:
     """Read the secret file, from our run folder or the first task's, since default folders are named by the time."""
     name = os.path.basename(file)
-    if re.fullmatch(rf"{re.escape(SECRET)}\w+", name):  # Whoever named it has proved nothing yet.
+    if re.fullmatch(rf"{re.escape(SECRET)}\w+", name):  # The peer that sent this name is not authenticated yet.
         for path in (Path(job.folder, name), Path(job.working_folder, file)):
             with suppress(OSError, ValueError):
                 if stat.S_ISREG(path.lstat().st_mode):

@@ -50,7 +50,7 @@ class ElasticPolicy(Policy):
         min_replicas = min(run.batching.strategy.min_replicas or 1, run.batching.replicas)
         super().__init__(run, interruption, assign, monitor, min_replicas)
         self.restarts, self.absences, hosts = restarts, absences, self.hosts
-        if absences.left_out.issuperset(hosts.task_members[0]):  # Only there can the checkpoint be read.
+        if absences.left_out.issuperset(hosts.task_members[0]):  # Only the first host can read the checkpoint.
             absences.left_out.remove(hosts.task_members[0][0])
         self.leader = next(member for member in hosts.task_members[0] if member not in absences.left_out)
         self.membership = Membership(hosts, min_replicas)
@@ -174,7 +174,7 @@ class ElasticPolicy(Policy):
         if not self.monitor.living and len(self.hosts.task_members) == 1:
             return False
         if member in self.hosts.task_members[0] and absences.left_out.issuperset(self.hosts.task_members[0]):
-            # A loss that comes again with no progress between would come for ever.
+            # Losing a replica again with no progress in between would repeat forever.
             earlier, absences.reader_lost_at = absences.reader_lost_at, self.run.summary["steps"]
             return absences.reader_lost_at > earlier
         return True

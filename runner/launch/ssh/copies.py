@@ -25,7 +25,8 @@ def send(folder: Path, channel: Channel, names: Sequence[str] = (".",)) -> None:
     stream: Any = SimpleNamespace(write=lambda data: channel.send({"kind": "chunk", "crc": zlib.crc32(data)}, [data]))
 
     def shared(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        vars(tar)["inodes"].clear()  # Or a second name of a file travels as a link, which not every file system has.
+        # Otherwise a file's second name travels as a hard link, which not every file system has.
+        vars(tar)["inodes"].clear()
         return None if Path(member.name).name in (LOCK, LEASE, STAGING) else member
 
     try:

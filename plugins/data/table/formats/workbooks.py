@@ -24,7 +24,7 @@ Grid = dict[int, dict[int, str]]
 
 def sheet_text(content: bytes, dialect: Dialect, notes: list[str]) -> str:
     """The named sheet as CSV, or else the first visible one that has cells. A formula gives its saved value."""
-    from openpyxl import load_workbook  # Only a workbook should pay for the import.
+    from openpyxl import load_workbook  # Imported late, since only workbooks need it.
 
     sheet = dialect.sheet
     try:
