@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.resume_parts import contents
-from tests.support.runs import Result, records, wait_until
+from tests.support.runs import REPOSITORY, Result, records, wait_until
 from tests.support.stand_ins import slurm as support
 from tests.support.stand_ins.slurm import runner
 
@@ -189,3 +189,14 @@ def test_a_cancelled_and_a_failed_job_fail_the_sweep_and_spare_the_rest(slurm, f
     assert "Job 1 failed" in swept.output
     assert "a planted fault" in swept.output
     assert re.search(rf"\n2 .* finished .* {fingerprint}", swept.output)
+
+
+def test_a_submitted_script_gives_the_fingerprint_of_a_local_one(slurm, launch, command, tmp_path):
+    script = ["logger=none", "--", REPOSITORY / "tests/support/scripts/two_fits.py"]
+    command("hydra.run.dir=local", *script)
+    (tmp_path / "result.pt").unlink()
+
+    launch(*SUBMIT[:3], "strategy=ddp", "trainer.nodes=2", *script, plain=True, prefix=slurm.prefix).wait()
+
+    for fit in (".", "fit-2"):
+        assert stored(tmp_path / "sweep/0" / fit).fingerprint == stored(tmp_path / "local" / fit).fingerprint
