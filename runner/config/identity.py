@@ -62,7 +62,7 @@ Changes = dict[str, tuple[Any, Any]]
 ARITHMETIC_KEYS = ("parity", "trainer.threads", "trainer.compile")
 BASE_HASH = "model (hash)"
 REPEATS = {"seeds": "seed", "folds": "data.fold"}
-RESOLVED_AWAY = ("scaling._target_", "scaling.factor", "sharding.", "trainer.max_epochs")
+RESOLVED_AWAY = ("scaling._target_", "scaling.factor", "trainer.max_epochs")
 # These can affect the weights only through a callback.
 EVALUATION_KEYS = ("task.metrics.", "task.monitor", "batch.eval_rows", "debug.eval_slices", *VALIDATION_TIMES)
 
@@ -178,6 +178,8 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
     """The experiment by dotted key, with the batch and learning rate after scaling, and hashes for the data."""
     exact = with_defaults({**config, "parity": "exact"})
     ignored = (*ARITHMETIC_KEYS, *RESOLVED_AWAY, *(() if config["callbacks"] else EVALUATION_KEYS))
+    if config["sharding"]["_target_"].startswith("runner.plugins."):
+        ignored += ("sharding.",)  # A built-in plan's name stands for its settings. A plugin's may omit them.
     settings = {
         key: value for key, value in flattened(exact).items() if not (is_layout(key, config) or key.startswith(ignored))
     }
@@ -193,8 +195,6 @@ def resolved_experiment(config: Config, summary: Config) -> Config:
         if settings.get(key) == "auto":  # The run ended before it chose.
             del settings[key]
     settings["sharding"] = summary.get("plan")
-    if not config["sharding"]["_target_"].startswith("runner.plugins."):  # Its plan's name may omit its settings.
-        settings |= dict(leaves(config["sharding"], "sharding"))
     settings["trainer.max_steps"] = summary.get("total_steps")
     keep_earlier_hash(settings, summary)
     settings["init_from"] = summary.get("init_fingerprint")
