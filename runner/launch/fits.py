@@ -22,7 +22,7 @@ class Fits:
     def __init__(self, given: Job) -> None:
         self._given, self._config = given, deepcopy(given.config)
         self._is_script = is_script(given.config) and given.mode.only_trains and not given.scratch
-        self._number: int = given.config["model"]["fit"] if self._is_script else 1
+        self._number = fit_of(given) if self._is_script else 1
         self._result: Ended | None = None
 
     def first(self) -> Job:
@@ -36,7 +36,7 @@ class Fits:
             self.note(Ended(job, 0, job.earlier))
             job = self.after(job)
         if self._is_script and not is_complete(job):
-            for fit in range(1, job.config["model"]["fit"]):
+            for fit in range(1, fit_of(job)):
                 fetch(fit_folder(first_folder(job), fit), [SUMMARY, END_OF_FIT, WEIGHTS])
         return job
 
@@ -48,7 +48,7 @@ class Fits:
         return str((run.summary if first == run.folder.path else read_summary(first))["id"])
 
     def note(self, ended: Ended) -> None:
-        if not self._is_script or ended.job.config["model"]["fit"] == self._number:
+        if not self._is_script or fit_of(ended.job) == self._number:
             self._result = ended
 
     def result(self, last: Ended) -> Ended:
@@ -56,7 +56,7 @@ class Fits:
         return replace(self._result or last, code=last.code)
 
     def after(self, job: Job) -> Job:
-        return self._job(job.config["model"]["fit"] + 1, first_folder(job), job)
+        return self._job(fit_of(job) + 1, first_folder(job), job)
 
     def _job(self, fit: int, first: Path, before: Job) -> Job:
         config, folder, unset = deepcopy(self._config), fit_folder(first, fit), []
