@@ -13,7 +13,7 @@ def add_stop_tokens(generation: Any, tokenizer: Any, stops: Sequence[int]) -> bo
     known = known if isinstance(known, list) else [] if known is None else [known]
     if new := [token for token in stops if token not in known]:
         generation.eos_token_id = [*new, *known]
-        # Otherwise the template would render different text than in the run.
+        # A template that writes eos_token must keep it, or it would render different text than in the run.
         if "eos_token" not in str(tokenizer.chat_template):
             tokenizer.eos_token = tokenizer.convert_ids_to_tokens(new[0])
     return bool(new)

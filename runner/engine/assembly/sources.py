@@ -102,7 +102,7 @@ def draw_loader_seeds(source: Any, kinds: Sequence[str], is_first: bool = True) 
     """Draw a seed from the global generator as each DataLoader pass does, so that later draws match Lightning's."""
     for kind in kinds:
         for loader in flattened(source.given.get(kind), kind) if isinstance(source, Loaded) else [None]:
-            # The seed of the loaders too.
+            # Workers that persist from an earlier pass keep their seed.
             keeps_workers = getattr(loader, "persistent_workers", False) and not is_first
             if getattr(loader, "generator", None) is None and not keeps_workers:
                 torch.empty((), dtype=torch.int64).random_()
@@ -124,7 +124,7 @@ def source_of(config: Config, task_is_chosen: bool, **offered: Any) -> Any:
 
 
 def has_loaders(source: Any) -> bool:
-    # From lightning or pytorch_lightning.
+    # By name, since the class may come from lightning or pytorch_lightning.
     return any(kind.__name__ == DataHooks.__name__ for kind in type(source).__mro__)
 
 

@@ -44,7 +44,7 @@ def set_kernels(config: Config, process: Process) -> None:
     exact = config["parity"] == "exact"
     torch.set_num_threads(config["trainer"]["threads"] or max(1, cores.usable() // process.assignment.local_count))
     torch.backends.cudnn.benchmark = not exact
-    # Otherwise the setting made by the user's code stays.
+    # The default leaves in place any precision that the user's code has set.
     if (precision := config["trainer"]["matmul_precision"]) != "highest":
         torch.set_float32_matmul_precision(precision)
     if exact:

@@ -34,7 +34,7 @@ class BetweenSteps:
 
     def capture(self, experiment: Experiment) -> dict[str, Any]:
         rows = {"rows": experiment.row_hashes}
-        # Without them, nothing draws random numbers.
+        # Only these three draw random numbers outside a slice.
         if not (self._has_own_optimizer or experiment.has_hooks or experiment.is_whole):
             return rows
         attributes = self._state and self._state.capture()
