@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install run lint test test-slow test-all test-oldest bench bench-gpu check-gpu
+.PHONY: install run lint bytecode test test-slow test-all test-oldest bench bench-gpu check-gpu
 
 install: $(INSTALLED)
 
@@ -32,10 +32,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: lint
+# Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each test process would compile the source again.
+bytecode: install
+	$(BIN)/python -m compileall -q runner plugins conf tests/support benchmarks
+
+test: lint bytecode
 	$(PYTEST) -m 'not slow'
 
-test-slow: install
+test-slow: bytecode
 	$(PYTEST) -m slow
 
 test-all: test test-slow
@@ -61,11 +65,11 @@ test-oldest:
 	$(OLDEST)/bin/pytest $(LIBRARY_TESTS)
 
 # Us against stock Lightning and bare DDP. It wants an otherwise idle machine.
-bench: install
+bench: bytecode
 	$(BIN)/python -m benchmarks.speed
 
 # Us against stock Lightning on one GPU, which nothing else should be using.
-bench-gpu: install
+bench-gpu: bytecode
 	$(BIN)/python -m benchmarks.gpu.timing
 
 # What only a real GPU can settle, and a short bench-gpu, in under 9 minutes. It writes check-gpu.md.
