@@ -5,7 +5,9 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
@@ -58,6 +60,33 @@ class _ImportHook:
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
+
+
+@contextmanager
+def deferring_scipy_signal() -> Iterator[None]:
+    """Let torchmetrics be imported without scipy.signal, which takes a fifth of a run's start.
+
+    torchmetrics imports it only to add the alias `hamming`. It gets a stand-in that has this name already, and that
+    imports the real module if anything else is read from it.
+    """
+    name, scipy = "scipy.signal", import_module("scipy")
+
+    def remove() -> None:
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name], vars(scipy)["signal"]
+
+    def read(attribute: str) -> Any:
+        remove()
+        return getattr(import_module(name), attribute)
+
+    after_import(name, lambda signal: vars(signal).setdefault("hamming", signal.windows.hamming))
+    stand_in = ModuleType(name)
+    vars(stand_in).update(hamming=None, __file__=None, __getattr__=read)  # inspect reads every module's __file__.
+    vars(scipy)["signal"] = sys.modules.setdefault(name, stand_in)
+    try:
+        yield
+    finally:
+        remove()
 
 
 def watch_sources(is_watched: Callable[[str, Path], bool], on_import: Callable[[str, Path, bytes], None]) -> None:

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 import psutil
 
 from runner.comm import Channel
+from runner.internals.python import deferring_scipy_signal
 from runner.runtime.parent_death import on_parent_death
 
 FORK = sys.platform == "linux"  # Forking after these imports is not safe on macOS.
@@ -64,7 +65,10 @@ def main(descriptor: int, *pending: int) -> NoReturn:
     signal.signal(EXIT_SIGNAL, leave)
     on_parent_death(EXIT_SIGNAL)
     original = psutil.Process().environ()  # Without what Python and the libraries add to it.
-    read = _import_engine() if FORK else set()
+    read: set[str] = set()
+    if FORK:
+        with deferring_scipy_signal():
+            read |= _import("runner.engine.entry")
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
@@ -91,6 +95,7 @@ def main(descriptor: int, *pending: int) -> NoReturn:
     if pending:
         serve(*pending, may_restart=False)
     ending: set[int] = set()
+    has_served = False
     while True:
         watched = [lease for pid, lease in leases.items() if pid not in ending]
         readable = select.select([requests.fileno(), woken, *(lease.fileno() for lease in watched)], [], [])[0]
@@ -102,15 +107,18 @@ def main(descriptor: int, *pending: int) -> NoReturn:
             os.read(woken, 4096)
             _reap(leases)
             ending &= leases.keys()
+            has_served = True
         if requests.fileno() in readable:
             message, descriptors, _, _ = socket.recv_fds(requests, 1, 6)
             if not message:
                 leave()
+            if FORK and has_served and not leases:  # In a sweep, each job that uses scipy would import it again.
+                read |= _import("scipy.signal")
             serve(*descriptors, may_restart=not leases)
 
 
-def _import_engine() -> set[str]:
-    """Returns the names that were looked up in the environment meanwhile."""
+def _import(module: str) -> set[str]:
+    """Import a module for all children. Returns the names that were looked up in the environment meanwhile."""
     names, plain = set(), type(os.environ)
 
     class Listed(str):
@@ -124,7 +132,7 @@ def _import_engine() -> set[str]:
     methods = {"__getitem__": look_up, "__iter__": lambda environment: map(Listed, plain.__iter__(environment))}
     os.environ.__class__ = type("WatchedEnviron", (plain,), methods)
     gc.disable()
-    import_module("runner.engine.entry")
+    import_module(module)
     gc.freeze()  # Otherwise each child's first collection copies every page that holds an object.
     gc.enable()
     os.environ.__class__ = plain

@@ -59,3 +59,37 @@ def test_other_variables_cost_no_new_imports(train, seen):
 
     first, second = seen()
     assert second == first | {"plain": "yes"}
+
+
+SCIPY_WITNESS = """
+import json, sys, torch
+
+def net(num_outputs):
+    was_imported = "scipy.signal" in sys.modules
+    import scipy.signal
+    with open("seen.jsonl", "a") as file:
+        file.write(json.dumps([was_imported, scipy.signal.hamming(3).tolist()]) + "\\n")
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(num_outputs))
+"""
+
+
+@pytest.mark.slow
+def test_scipy_signal_is_left_out_of_the_start_and_works_as_torchmetrics_leaves_it(launch, seen, tmp_path):
+    (tmp_path / "witness.py").write_text(SCIPY_WITNESS)
+    launch("-m", *JOB, "seed=0,1", "logger=none", "trainer.accelerator=cpu", plain=True).wait()
+
+    assert (seen()[0][0], seen()[-1][0]) == (False, True)
+    assert [window for _, window in seen()] == [pytest.approx([0.08, 1, 0.08])] * len(seen())
+
+
+def test_a_library_that_uses_scipy_signal_as_it_is_imported_gets_the_real_one():
+    script = """
+from runner.internals.python import deferring_scipy_signal
+with deferring_scipy_signal():
+    import scipy.signal
+    from scipy.signal import convolve
+    import scipy.signal.windows
+assert convolve is scipy.signal.convolve and scipy.signal.hamming is scipy.signal.windows.hamming
+print(convolve([1, 2], [1, 1]))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120) == "[1 3 2]\n"
