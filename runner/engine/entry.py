@@ -120,7 +120,7 @@ def _run(process: Process, source_files: SourceFiles, live: Live | None = None, 
             experiment.batching.strategy.run(experiment)
         except torch.OutOfMemoryError as error:
             experiment.slice_runner.executor.give_up_memory()
-            if experiment.is_whole:
+            if experiment.runs_whole_step:
                 error.add_note(
                     "Under batch.slicing=networks each replica holds the whole batch's inputs and outputs. If the loss "
                     "is a weighted sum over independent rows, batch.slicing=step holds one slice's at a time."

@@ -44,5 +44,5 @@ class DDP(Strategy):
             return
         strategy = ReplicaStrategy(experiment, Group(experiment.process, experiment.device, self.backend))
         # Whole steps and their hooks run as on one device, whatever library asks.
-        with default_group(None) if experiment.is_whole else nullcontext():
+        with default_group(None) if experiment.runs_whole_step else nullcontext():
             fit(strategy)

@@ -72,7 +72,7 @@ class ReplicaStrategy(GroupStrategy):
     def __init__(self, experiment: Experiment, group: Group) -> None:
         super().__init__(experiment, group)
         self._overlapped: OverlappedExecutor | None = None
-        if experiment.config["parity"] == "fast" and group.size > 1 and not experiment.is_whole:
+        if experiment.config["parity"] == "fast" and group.size > 1 and not experiment.runs_whole_step:
             self.slice_runner.executor = self._overlapped = OverlappedExecutor(self.slice_runner, group)
         self.slice_runner.sums_on_host = group.device.type == "cpu" and (group.size > 1 or self.process.regroups)
         self._sums: dict[str, OrderedSum] = {}

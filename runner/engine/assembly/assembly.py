@@ -97,13 +97,13 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     state = _tracked_state(source, data, learner, device, has_hooks, hooks_reach_slices)
     choice = slicing.choose(config, slice_runner, batches, source, state, everyone, refuses=not mode.evaluates)
     config["batch"] = config["batch"] | {"slicing": choice.slicing}
-    is_whole = evaluator.keeps_changes = choice.slicing == "networks" and strategy.lets_slices_meet
-    batches.defers_collation = is_whole and not data.train.is_read_in_bulk
+    runs_whole_step = evaluator.keeps_changes = choice.slicing == "networks" and strategy.lets_slices_meet
+    batches.defers_collation = runs_whole_step and not data.train.is_read_in_bulk
     warnings = [*(source.warnings if isinstance(source, Loaded) else ()), *[NO_BLOCKS] * (bool(setting) > recomputes)]
     warnings += slicing.choose_collation(config, batches, source, state)
     warnings += evaluator.memory.foresee(getattr(learner, "task", None), data, scored_splits)
     if steps and not trainer["sync_batchnorm"]:
-        warnings += batch_norm_warnings(slice_runner, batches, batching.recipe, is_whole)
+        warnings += batch_norm_warnings(slice_runner, batches, batching.recipe, runs_whole_step)
     if trainer["graphs"] is True and device.type == "cpu":
         warnings.append("trainer.graphs=true has no effect on a CPU.")
     data.rewind()
@@ -138,7 +138,7 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
         state=state,
         built_dtype=built_dtype,
         is_sharded=is_sharded,
-        is_whole=is_whole,
+        runs_whole_step=runs_whole_step,
         is_slicing_auto=assignment.config["batch"]["slicing"] == "auto",
         probes_model=choice.probes_model,
         findings=facts,
@@ -146,9 +146,9 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     )
     if device.type != "cpu":
         _use_the_gpu(experiment, recomputes)
-    elif is_whole:
+    elif runs_whole_step:
         keep_freed_memory()
-    if is_whole:  # The step continues the random stream from where building the model left it, as in a script.
+    if runs_whole_step:  # The step continues the random stream from where building the model left it, as in a script.
         set_generator_states(generators)
     return experiment
 
@@ -238,13 +238,13 @@ def _use_the_gpu(experiment: Experiment, recomputes: bool) -> None:
         process.emit("graphs", streams=0, reason="they wait for the other replicas' shards")
     elif recomputes:  # A graph could not put the generator back for a block's second run.
         process.emit("graphs", streams=0, reason="trainer.activation_checkpointing computes blocks again")
-    elif wants_graphs and not experiment.is_whole:
+    elif wants_graphs and not experiment.runs_whole_step:
         slice_runner.executor = GraphExecutor(slice_runner, process, trainer, experiment.has_hooks)
     elif wants_graphs and trainer["compile"]:  # A compiled backward pass cannot retain its graph.
         process.emit("graphs", streams=0, reason="trainer.compile is set under batch.slicing=networks")
     elif wants_graphs:
         slice_runner.executor = NetworkExecutor(process, device, trainer, experiment.has_hooks)
-    if experiment.is_whole:  # No rows are fetched ahead, since the step itself may change them.
+    if experiment.runs_whole_step:  # No rows are fetched ahead, since the step itself may change them.
         return keep_attention_strict() if is_exact else None
     if experiment.total_steps and hasattr(experiment.learner.model, "input_encoder"):
         experiment.batches.encode = cast(Any, experiment.learner.model).input_encoder()

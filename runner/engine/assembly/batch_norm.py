@@ -37,12 +37,14 @@ def batch_norm_rows(module: nn.Module, config: Config, recipe: Recipe) -> int | 
     return max(1, min(MIN_BATCH_NORM_ROWS, recipe.size // recipe.slices)) if is_training else MIN_BATCH_NORM_ROWS
 
 
-def batch_norm_warnings(slice_runner: SliceRunner, batches: Batches, recipe: Recipe, is_whole: bool) -> list[str]:
+def batch_norm_warnings(
+    slice_runner: SliceRunner, batches: Batches, recipe: Recipe, runs_whole_step: bool
+) -> list[str]:
     """Refuse a slice that BatchNorm cannot normalise, and return a warning for one that it normalises badly."""
     if not _normalises_per_slice(slice_runner.learner.model):
         return []
     usual, plan = recipe.size // recipe.slices, batches.plan
-    if plan.smallest_slice == 1 and not is_whole and not _normalises_one_row(slice_runner, batches):
+    if plan.smallest_slice == 1 and not runs_whole_step and not _normalises_one_row(slice_runner, batches):
         if plan.rows_per_epoch == 1:
             cause, remedy = "An epoch has only 1 row", "Add training rows, or use a model without BatchNorm."
         elif usual > 1:

@@ -54,7 +54,7 @@ class Experiment:
     state: TrackedState
     built_dtype: torch.dtype
     is_sharded: bool
-    is_whole: bool
+    runs_whole_step: bool
     """Whether batch.slicing=networks: the step runs on the whole batch, and only its networks are sliced."""
     is_slicing_auto: bool
     """It never is in a stored run, whose config has the choice."""
@@ -114,7 +114,7 @@ class Experiment:
             total_batches=self.total_batches,
             is_exact=not self.findings["inexact"],
             is_custom=self._is_custom,
-            is_whole=self.is_whole,
+            runs_whole_step=self.runs_whole_step,
             tries_objective=not self.findings["is_sum_over_rows"],
             is_slicing_auto=self.is_slicing_auto,
         )

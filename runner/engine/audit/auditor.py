@@ -49,15 +49,15 @@ class Auditor:
     total_batches: int
     is_exact: bool
     is_custom: bool
-    is_whole: bool
+    runs_whole_step: bool
     tries_objective: bool
     is_slicing_auto: bool
 
     def __post_init__(self) -> None:
         self._failed_trial: str | None = None
         # An audit winds its state back and forth, which a whole step's large attributes would not survive.
-        self._audited = self.state.without(self.slice_runner.learner.roots()) if self.is_whole else self.state
-        self._purity = Purity(self.batches, self._audited, self.slice_runner, data_only=self.is_whole)
+        self._audited = self.state.without(self.slice_runner.learner.roots()) if self.runs_whole_step else self.state
+        self._purity = Purity(self.batches, self._audited, self.slice_runner, data_only=self.runs_whole_step)
         self._steps = self._changes = 0
         self._may_write = self.hooks_read is not None or self.is_custom
         self._has_new_state = False
@@ -66,7 +66,7 @@ class Auditor:
     def around_step(self, work: Work, held: range) -> Iterator[None]:
         """Wrap this process's slices of a step, `held`, which may be empty, and audit them if an audit is due."""
         self._steps += 1
-        with self.around_slices(runs_model=not self.is_whole):
+        with self.around_slices(runs_model=not self.runs_whole_step):
             has_changed = self._note_changes(work) or self._has_new_state
             if has_changed or is_audited(self._steps) or work.number + 1 == self.total_batches:
                 filled = [index for index, rows in enumerate(work.slices) if len(rows)]
@@ -108,17 +108,17 @@ class Auditor:
         roots = tuple(f"{root}." for root in self.slice_runner.learner.roots())
         if any(not path.startswith(roots) for path in news):
             self.batches.forget_fetched(work)
-        news = [path for path in news if not (self.is_whole and path.startswith(roots))]
+        news = [path for path in news if not (self.runs_whole_step and path.startswith(roots))]
         self._changes += bool(news)
         return bool(news) and is_audited(self._changes)
 
     def _audit(self, work: Work, index: int) -> None:
         self._has_new_state = False
         if self.hooks_read is None:
-            self.state.note_whole_steps() if self.is_whole else self.state.note_steps()
-        if self._steps == 1 and not self.is_whole:
+            self.state.note_whole_steps() if self.runs_whole_step else self.state.note_steps()
+        if self._steps == 1 and not self.runs_whole_step:
             self._look_ahead(work, index)
-        if self.is_whole:
+        if self.runs_whole_step:
             self._audited.follow(self.state)
         if self.is_exact:
             with self.slice_runner.mutations.guarding():  # A write that the engine is about to track is not an error.

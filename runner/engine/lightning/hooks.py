@@ -73,7 +73,7 @@ def names_in_hooks(
     return names_in([module, *callbacks], hooks, find)
 
 
-def follow_evaluation(module: LightningModule, callbacks: Sequence[Any], is_whole: bool) -> bool:
+def follow_evaluation(module: LightningModule, callbacks: Sequence[Any], runs_whole_step: bool) -> bool:
     """Whether every replica must evaluate every slice, for batch hooks or for a step that depends on their order.
 
     A step does if it sets an attribute that is read later, or reads a metric's running value.
@@ -81,6 +81,6 @@ def follow_evaluation(module: LightningModule, callbacks: Sequence[Any], is_whol
     for hook in EVALUATION_BATCH_HOOKS:
         if overrides(module, hook) or any(overrides(one, hook, Callback) for one in callbacks):
             return True
-    read = names_in_hooks(module, callbacks) | names_in([module], ["training_step"] * is_whole)
+    read = names_in_hooks(module, callbacks) | names_in([module], ["training_step"] * runs_whole_step)
     steps = ("validation_step", "test_step")
     return bool(names_in([module], steps, names_written) & read) or "compute" in names_in([module], steps)

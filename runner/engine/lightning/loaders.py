@@ -157,8 +157,8 @@ def has_own_order(loader: Loader) -> bool:
     if isinstance(loader.dataset, IterableDataset):
         return False
     sampler: Any = loader.sampler
-    is_whole = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
-    return has_own_batches(loader) or not is_whole or getattr(sampler, "replacement", False)
+    takes_every_row = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
+    return has_own_batches(loader) or not takes_every_row or getattr(sampler, "replacement", False)
 
 
 def batch_settings(loader: Loader) -> Config:

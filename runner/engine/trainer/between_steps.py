@@ -35,7 +35,7 @@ class BetweenSteps:
     def capture(self, experiment: Experiment) -> dict[str, Any]:
         rows = {"rows": experiment.row_hashes}
         # Only these three draw random numbers outside a slice.
-        if not (self._has_own_optimizer or experiment.has_hooks or experiment.is_whole):
+        if not (self._has_own_optimizer or experiment.has_hooks or experiment.runs_whole_step):
             return rows
         attributes = self._state and self._state.capture()
         if self._state and attributes:

@@ -221,7 +221,7 @@ class Checkpoints:
     def _attributes(self) -> dict[str, Any] | None:
         """What hooks and whole steps have changed, beside the weights."""
         experiment, state = self.experiment, self.experiment.state
-        if not experiment.is_whole:
+        if not experiment.runs_whole_step:
             return state.capture() if experiment.has_hooks else None
         if not experiment.has_hooks:
             state.note_whole_steps()

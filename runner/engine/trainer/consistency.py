@@ -20,7 +20,7 @@ def compare_replicas(strategy: SlicedStrategy, step: int) -> None:
     hashes = strategy.gather(digest(ours))
     if len(set(hashes)) == 1:
         return
-    if step and strategy.experiment.is_whole and not is_repeatable(strategy.root_device):
+    if step and strategy.experiment.runs_whole_step and not is_repeatable(strategy.root_device):
         # Each replica computes what is not sliced for itself, and such kernels round differently each time.
         strategy.experiment.learner.model.load_state_dict(strategy.broadcast(dict(state)))
         return

@@ -35,11 +35,11 @@ class Evaluation:
         self._scores, self._fetch_weights, self._gather = scores, fetch_weights, gather
         self.validated = [split for split in experiment.scored_splits if kind_of(split) == "val"]
         self.tested = [split for split in experiment.scored_splits if split not in self.validated]
-        self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks, experiment.is_whole)
+        self._by_slice = follow_evaluation(experiment.module, experiment.all_callbacks, experiment.runs_whole_step)
         if experiment.live:  # Only the first replica has the script's loggers.
             self._by_slice |= bool(names_in([experiment.module], ["validation_step"]) & {"logger", "loggers", "wandb"})
         experiment.learner.evaluates_in_order = self._by_slice
-        self._evaluator.draws_on = bool(experiment.live) and experiment.is_whole
+        self._evaluator.draws_on = bool(experiment.live) and experiment.runs_whole_step
         self._randomness: Callable[[], Any] = nullcontext if self._evaluator.draws_on else own_randomness
         self._parts: dict[tree.Span, Scores] = {}
         self._generator = Generator(experiment.config["trainer"]["generation"], self._evaluator)
@@ -88,7 +88,7 @@ class Evaluation:
     def _shared_scores(self, split: str) -> Mapping[tree.Span, Scores] | None:
         """Share the evaluation among replicas. Returns None if it changes state that whole steps may read."""
         experiment = self._experiment
-        if not experiment.is_whole or len(experiment.process.assignment.members) == 1:
+        if not experiment.runs_whole_step or len(experiment.process.assignment.members) == 1:
             return self._scores(split)
         before, generators = experiment.saved_state(), generator_states()
         parts = self._scores(split)

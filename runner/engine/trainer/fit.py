@@ -62,7 +62,7 @@ class Fit:
         self.recorder, self.evaluation, experiment = strategy.recorder, strategy.evaluation, strategy.experiment
         self._schedule = experiment.accumulation_schedule
         self._slicer: Slicer | None = None
-        if experiment.is_whole:
+        if experiment.runs_whole_step:
             rows = batch_norm_rows(experiment.module, experiment.config, experiment.recipe)
             self._slicer = Slicer(experiment.module, strategy.slice_runner.parameters, strategy, rows)
             if isinstance(executor := strategy.slice_runner.executor, NetworkExecutor):
@@ -98,7 +98,7 @@ class Fit:
             self.recorder.results = {}  # A hook has changed the weights at the end of training.
         if experiment.live and not self.process.assignment.mode.evaluates:
             return self._end_scripts_fit(experiment.live)
-        trained = experiment.saved_state() if experiment.is_whole else None
+        trained = experiment.saved_state() if experiment.runs_whole_step else None
         if validation and not self.recorder.validation:
             trainer.validate(experiment.module, validation, verbose=False)
         if evaluation.tested:
@@ -156,9 +156,14 @@ class Fit:
         is_last, is_due = self._is_last_step() or self._pauses(), self._is_validation_due()
         if experiment.live and not self._pauses():  # Lightning validates out of turn only where it was asked to stop.
             is_last &= self.trainer.should_stop
-        if is_due and experiment.is_whole:
+        if is_due and experiment.runs_whole_step:
             experiment.draw_loader_seeds("val")
-        if is_last and not is_due and (experiment.has_hooks or experiment.is_whole) and not self.trainer.should_stop:
+        if (
+            is_last
+            and not is_due
+            and (experiment.has_hooks or experiment.runs_whole_step)
+            and not self.trainer.should_stop
+        ):
             # A longer run does not validate here, and this one may yet be made longer.
             self.strategy.fetch_weights()
             self._undo = save_before_validation(experiment, self.trainer)
@@ -298,7 +303,7 @@ class Fit:
         experiment, strategy = self.experiment, self.strategy
         strategy.fetch_weights()
         compare_replicas(strategy, self.process.step)
-        if not experiment.is_whole:
+        if not experiment.runs_whole_step:
             seed_all(derive(experiment.config["seed"], Purpose.UPDATE, self.process.step + 1), experiment.device)
         set_generator_states(thaw(strategy.broadcast(freeze(generator_states())), torch.device("cpu")))
         ended = strategy.whole({**self.checkpoints.present(self.trainer), "state_dict": {}})

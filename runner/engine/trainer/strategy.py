@@ -55,7 +55,7 @@ class SlicedStrategy(Strategy):
 
     def __init__(self, experiment: Experiment) -> None:
         precision: Any = SlicedPrecision(experiment.precision, self._clip)
-        if experiment.is_whole:
+        if experiment.runs_whole_step:
             precision = (WholeMixedPrecision if experiment.precision.scales else WholePrecision)(experiment.precision)
         super().__init__(precision_plugin=precision, checkpoint_io=AtomicIO())
         self.experiment, self.process, self.slice_runner = experiment, experiment.process, experiment.slice_runner
