@@ -25,8 +25,8 @@ def answer(results: Results) -> list[str]:
     if len(ties) == 1 and len(rows) == len(results.settings):
         subject = "All settings gave the same weights, with" if len(rows) > 1 else "The runs have"
         return [f"{subject} {score}.", *_speed(results), *_left_out(results)]
-    is_tied = len(ties) > 1 and _is_tied(results, leader, ties[1][0])
-    sentences, rivals = [f"{name} {'shares the lead' if is_tied else 'is best'}, with {score}."], []
+    standing = _standing(results, leader, ties[1][0]) if len(ties) > 1 else "is best"
+    sentences, rivals = [f"{name} {standing}, with {score}."], []
     for key in results.keys:
         if key in inert:
             sentences.append(_no_difference(key, rows, ties))
@@ -110,6 +110,13 @@ def _pairs_to_report(results: Results, key: str, rows: list[Row]) -> list[tuple[
 def _is_tied(results: Results, ahead: Row, behind: Row) -> bool:
     scores = (results.score(row)["mean"] for row in (ahead, behind))
     return ahead.failed_share == behind.failed_share and math.isclose(*scores)
+
+
+def _standing(results: Results, leader: Row, second: Row) -> str:
+    if _is_tied(results, leader, second):
+        return "shares the lead"
+    may_be_noise = leader.failed_share == second.failed_share and _is_significant(results, leader, second) is False
+    return "has the best mean" if may_be_noise else "is best"
 
 
 def _lead(results: Results, ahead: Row, behind: Row, name: str) -> str:

@@ -130,7 +130,7 @@ def test_the_answer_names_the_rule_and_says_that_the_strategy_did_not_matter(com
     means = frames[0].groupby("scaling")["val/accuracy"].mean()
     text = command("compare", swept).stdout
 
-    assert f"scaling={means.idxmax()} is best" in text and f"by {means.max() - means.min():.2g}" in text
+    assert f"scaling={means.idxmax()} leads" in text and f"by {means.max() - means.min():.2g}" in text
     assert "strategy made no difference" in text
     speeds = frames[0].groupby(KEYS)["speed"].mean()[means.idxmax()]
     assert f"strategy=ddp ran at {speeds['ddp'] / speeds['single']:.2f}×" in text
@@ -167,7 +167,8 @@ def test_noise_is_told_as_by_a_t_test(invent, others):
     best = [0.91, 0.92, 0.93]
     scores = [([f"+a={a}", f"seed={seed}"], row[seed]) for a, row in enumerate((best, others)) for seed in range(3)]
 
-    assert ("noise" in invent(scores)["answer"][1]) == (stats.ttest_ind(best, others).pvalue > 0.05)
+    headline, margin, *_ = invent(scores)["answer"]
+    assert ("noise" in margin) == ("is best" not in headline) == (stats.ttest_ind(best, others).pvalue > 0.05)
     assert [critical_t(n) for n in (2, 4, 30)] == pytest.approx(stats.t.ppf(0.975, [2, 4, 30]), rel=0.01)
 
 
