@@ -13,7 +13,6 @@ from runner.comm import LOOPBACK, Channel, Message, handshake
 from runner.comm.channel import Pipes
 from runner.config.job import Job
 from runner.config.places import working_path
-from runner.config.script import is_script
 from runner.config.secrets import names_in
 from runner.contracts import Config, Placement
 from runner.errors import InputError, RunError
@@ -58,25 +57,19 @@ class RemoteConsole(Console):
     def end_progress(self) -> None:
         self.channel.emit("console", call="end_progress", arguments=[])
 
-    def opened(self, folder: Path) -> None:
+    def opened(self, folder: Path, first: Path) -> None:
         """Send the config at once, so that the launcher can resume a run whose end it did not see."""
-        super().opened(folder)
-        if folder == self._copied_folder():
+        super().opened(folder, first)
+        if folder == first:
             self.offer(CONFIG, SUMMARY)
 
     def offer(self, *names: str) -> None:
-        """Copy these parts of the run folder, if the launcher wants them."""
-        folder = self._copied_folder()
+        """Copy these parts of the run folder, if the launcher wants them. A script's later fits are inside it."""
+        folder = self.first_folder or first_folder(self.job)
         if not self.job.scratch and (summaries := copies.summaries(folder)):
             self.channel.emit("offer", name=folder.name, summaries=summaries)
             if self._answer()["copy"]:
                 copies.send(folder, self.channel, names)
-
-    def _copied_folder(self) -> Path:
-        """The run folder. A script's later fit is copied as part of its first."""
-        folder = self.run_folder or Path(self.job.folder)
-        is_later_fit = is_script(self.job.config) and folder.name.startswith("fit-")
-        return folder.parent if is_later_fit and (folder.parent / SUMMARY).exists() else folder
 
     def catch_up(self, earlier: Config) -> None:
         """Resume from whichever of the two copies has got further."""

@@ -18,7 +18,7 @@ from runner.launch.cluster.hosts import Hosts, task_members
 from runner.launch.cluster.rendezvous import agreed_settings
 from runner.launch.cluster.requeue import requeue_if_warned
 from runner.launch.elastic.policy import Absences, ElasticPolicy
-from runner.launch.fits import Fits
+from runner.launch.fits import Fits, first_folder
 from runner.launch.interruption import Interruption
 from runner.launch.local.capacity import check_capacity
 from runner.launch.local.spawner import Spawner
@@ -74,7 +74,8 @@ def supervise(job: Job, spawner: Spawner, console: Console, interruption: Interr
                 hosts.send(member, "kill")
         if code == 0:
             _dismiss_late_tasks(hosts, console, interruption)
-    console.opened(folder := Path((ended := fits.result(ended)).job.folder))
+    ended = fits.result(ended)
+    console.opened(folder := Path(ended.job.folder), first_folder(ended.job))
     free_space(folder)
     return ended
 
@@ -85,8 +86,8 @@ def _supervise_run(job: Job, fits: Fits, hosts: Hosts, console: Console, stop: I
         console.say(f"This run is finished, and is left as it is.\n{closing_text(job.earlier, Path(job.folder))}")
         return Ended(job, 0, job.earlier), "The run is finished."
     run = Run(job, Batching.of(job.config), console)
-    console.opened(run.folder.path)
     job.folder = str(run.folder.path)
+    console.opened(run.folder.path, first_folder(job))
     if len(hosts.task_members) > 1 and not hosts.authenticator.ready.is_set():
         hosts.authenticator.prepare(run.folder, run.note)
 

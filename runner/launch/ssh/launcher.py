@@ -115,7 +115,7 @@ class Launcher:
         if self._copied:
             self.console.say(f"The run folder is on {self.first.name}, with a copy here: {shown_path(self.folder)}")
         fetch(folder := fit_folder(self.folder, fit_of(self.job)))
-        self.console.opened(folder)
+        self.console.opened(folder, self.folder)
         return ended
 
     def _await_hellos(self) -> list[Message]:
