@@ -23,10 +23,12 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
     """The experiment, the layout and the batch arithmetic."""
     config, recipe, base, replicas = job.config, batching.recipe, batching.base, batching.replicas
     model, data, strategy = (_choice(job, group) for group in ("model", "data", "strategy"))
+    sharding, scheduler = _choice(job, "sharding"), _choice(job, "scheduler")
     roles = Counter(member.role for member in batching.strategy.members(replicas))
     processes = " and ".join(counted(count, role) for role, count in roles.items())
     splits = ", ".join(f"{split['rows']:,} {name}" for name, split in facts["data"].items())
     warmup = f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else ""
+    schedule = "" if scheduler == "constant" else f", times the factor of scheduler={scheduler}"
     usual = f", with optimizer={job.choices.get('optimizer')}: the default for pretrained weights" if job.recipe else ""
     rows = [
         ["Model", f"{model}, {counted(facts['parameters'], 'parameter')}, seed {config['seed']}"],
@@ -36,7 +38,7 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
         ["Batch", _batch(batching)],
         ["Slices", f"{recipe.slices}, parity={config['parity']}{_better_slices(batching)}"],
         *([["", _whole_step(recipe.slices, facts)]] if facts["config"]["batch"]["slicing"] == "networks" else []),
-        ["LR", f"{facts.get('lr', recipe.lr):g}{warmup}{usual}"],
+        ["LR", f"{facts.get('lr', recipe.lr):g}{schedule}{warmup}{usual}"],
         ["Steps", f"{facts['total_steps']:,}, with {facts['steps_per_epoch']:,} per epoch"],
     ]
     if (recipe.size, recipe.lr) != (base.size, base.lr):
@@ -48,6 +50,8 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
         rows.append(
             ["Sharding", f"off: {repeats} independent orders of all rows, so an epoch sees each row {repeats} times"]
         )
+    elif facts["plan"] != "data":
+        rows.append(["Sharding", f"sharding={sharding} reads the rows by the plan {facts['plan']!r}"])
     trainer = config["trainer"]
     if facts["hardware"]["device"] == "cuda" and not trainer["graphs"] and config["parity"] == "exact":
         rows.append(["Note", "trainer.graphs=false. trainer.graphs=auto is usually faster, and gives the same weights"])

@@ -105,3 +105,13 @@ def test_a_folder_that_fails_while_the_model_loads_gives_a_message(train, tmp_pa
 
     assert f"Error: {run.folder}" in run.stderr and "Is a directory" in run.stderr
     assert run.summary["status"] == "failed"
+
+
+def test_the_header_names_a_scheduler_and_a_sharding_that_are_not_the_defaults(command):
+    usual, chosen = (
+        command("plan").stdout,
+        command("plan", "scheduler=cosine", "sharding=off", "scaling.factor=2").stdout,
+    )
+
+    assert "scheduler=" not in usual and "Sharding" not in usual
+    assert "scheduler=cosine" in chosen and "Sharding" in chosen

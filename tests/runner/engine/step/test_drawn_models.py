@@ -67,7 +67,7 @@ def test_every_scheduler_and_feature_is_drawn():
     assert {feature for case in cases for feature in case["features"]} == set(FEATURES)
 
 
-@pytest.mark.parametrize("case", drawn_cases())
+@pytest.mark.parametrize("case", list(drawn_cases()))
 def test_as_a_plain_loop(train, case):
     experiment = [own("model", Drawn, **case), own("data", parts.points), "trainer.precision=64", "batch.size=16"]
     experiment += ["batch.shuffle=false", "batch.slices=4", f"trainer.max_steps={STEPS}"]
