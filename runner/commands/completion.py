@@ -19,7 +19,7 @@ def complete(composer: Composer, overrides: Sequence[str]) -> None:
         composer.hydra.shell_completion(config_name=composer.config_name, overrides=list(overrides))
         return
     line = os.environ.get("COMP_LINE", "")
-    *before, word = line.split() + [""] * (line[-1:] in ("", " "))
+    *before, word = [*line.split(), ""] if line[-1:] in ("", " ") else line.split()
     words = before[1:]
     if not words:
         print(*(name for name in COMMANDS if name.startswith(word)), sep="\n")

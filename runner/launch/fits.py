@@ -64,7 +64,8 @@ class Fits:
         for key in sorted(OF_ONE_FIT.keys() & left_to_the_script(config)) if fit != self._number else ():
             group, _, name = key.partition(".")
             config[group] |= {name: OF_ONE_FIT[key]} if name in config[group] else {}
-            unset += [name] * (group == "batch")
+            if group == "batch":
+                unset.append(name)
         job = replace(self._given, config=with_defaults(config), folder=str(folder), unset=unset, earlier=None)
         job.folder_is_default &= fit == 1
         if fit > 1 and (folder / SUMMARY).exists():

@@ -54,7 +54,7 @@ def continue_run(job: Job, stored: StoredRun) -> None:
     changes = experiment_changes(earlier, config)
     # It may have been killed after writing its final config, but before its summary.
     if "task_candidates" in stored.summary:
-        unsettled = (*(f"batch.{name}" for name in job.unset), *["task."] * bool(job.tasks))
+        unsettled = (*(f"batch.{name}" for name in job.unset), *(["task."] if job.tasks else []))
         changes = {key: pair for key, pair in changes.items() if not key.startswith(unsettled)}
     if refused := {key: pair for key, pair in changes.items() if key not in LENGTH}:
         lines = [f"  {line}" for line in change_lines(refused, "would be")]

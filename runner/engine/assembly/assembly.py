@@ -99,7 +99,9 @@ def build_experiment(process: Process, live: Live | None = None) -> Experiment:
     config["batch"] = config["batch"] | {"slicing": choice.slicing}
     runs_whole_step = evaluator.keeps_changes = choice.slicing == "networks" and strategy.lets_slices_meet
     batches.defers_collation = runs_whole_step and not data.train.is_read_in_bulk
-    warnings = [*(source.warnings if isinstance(source, Loaded) else ()), *[NO_BLOCKS] * (bool(setting) > recomputes)]
+    warnings = list(source.warnings) if isinstance(source, Loaded) else []
+    if setting and not recomputes:
+        warnings.append(NO_BLOCKS)
     warnings += slicing.choose_collation(config, batches, source, state)
     warnings += evaluator.memory.foresee(getattr(learner, "task", None), data, scored_splits)
     if steps and not trainer["sync_batchnorm"]:

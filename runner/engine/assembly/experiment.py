@@ -91,7 +91,7 @@ class Experiment:
         }
 
     def draw_loader_seeds(self, kind: str, is_first: bool = False) -> None:
-        draw_loader_seeds(self.source, [kind] * (kind in ("train", *self.scored_splits)), is_first)
+        draw_loader_seeds(self.source, [kind] if kind in ("train", *self.scored_splits) else [], is_first)
 
     def saved_state(self) -> SavedState:
         """Save the state that an evaluation may change: attributes, buffers and mutated parameters."""

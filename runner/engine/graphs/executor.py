@@ -208,7 +208,7 @@ class GraphExecutor(Executor):
         if not self._lanes:
             return
         earlier, self._state = self._state, self._state.again()
-        if changed := earlier.changes(self._state) or ["cuBLAS's workspace"] * self._lost_workspaces:
+        if changed := earlier.changes(self._state) or (["cuBLAS's workspace"] if self._lost_workspaces else []):
             self._drop()
             if not self._recaptures.is_worthwhile(self._steps):
                 raise Uncapturable(f"{changed[0]} keeps changing between steps")

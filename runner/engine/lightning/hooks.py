@@ -81,6 +81,6 @@ def follow_evaluation(module: LightningModule, callbacks: Sequence[Any], runs_wh
     for hook in EVALUATION_BATCH_HOOKS:
         if overrides(module, hook) or any(overrides(one, hook, Callback) for one in callbacks):
             return True
-    read = names_in_hooks(module, callbacks) | names_in([module], ["training_step"] * runs_whole_step)
+    read = names_in_hooks(module, callbacks) | names_in([module], ["training_step"] if runs_whole_step else [])
     steps = ("validation_step", "test_step")
     return bool(names_in([module], steps, names_written) & read) or "compute" in names_in([module], steps)

@@ -56,7 +56,7 @@ class LightningLearner:
                 module.setup("fit")
             module.configure_model()
             made: Any = module.configure_callbacks()
-        self.callbacks = list(made) if isinstance(made, Sequence) else [made] * (made is not None)
+        self.callbacks = list(made) if isinstance(made, Sequence) else [] if made is None else [made]
         for name in ("prepare_data", "setup", "configure_model"):
             if hooks.overrides(module, name):
                 replace(module, name)
@@ -161,7 +161,8 @@ class LightningLearner:
             if training or batch is not self._transferred:
                 batch = self._transfer(batch, loader)
             self._transferred = None if training else batch
-            output = self._call(step, batch, index, *[loader] * is_one_of_several)
+            indices = (index, loader) if is_one_of_several else (index,)
+            output = self._call(step, batch, *indices)
         self._note_requests(effects.extra)
         self.output = None if training else output
         if training and self.keeps_outputs and isinstance(output, Mapping):

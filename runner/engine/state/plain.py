@@ -30,7 +30,7 @@ def freeze(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return ["dtype", str(value).removeprefix("torch.")]
     if is_sharded(value) or (type(value) is Tensor and value.layout == torch.strided):
-        return ["tensor", value.detach(), value.is_cpu, *["trained"] * (value.requires_grad and value.is_leaf)]
+        return ["tensor", value.detach(), value.is_cpu, *(["trained"] if value.requires_grad and value.is_leaf else [])]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return ["array", torch.from_numpy(np.array(value, ndmin=1).view(np.uint8)), value.dtype.str, [*value.shape]]
     if is_generator(value):

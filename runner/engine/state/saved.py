@@ -22,7 +22,7 @@ class SavedState:
     def changes(self) -> list[str]:
         """The paths of the attributes that differ by now, and "tensors" if a copied one does."""
         is_changed = any(held[key] is not one for held, key, one in self._buffers) or bool(self._changed_tensors())
-        return [*(self._attributes.changes() if self._attributes else ()), *["tensors"] * is_changed]
+        return [*(self._attributes.changes() if self._attributes else ()), *(["tensors"] if is_changed else [])]
 
     def restore(self) -> None:
         if self._attributes:
