@@ -73,7 +73,7 @@ def test_the_example_installs_trains_on_ddp_and_passes_its_tests(tmp_path):
     (site / "lockstep.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
 
     chosen = ["model=gated", "sharding=blocks", "strategy=ddp", "trainer.nodes=2", "trainer.max_steps=3"]
-    assert "sharding=blocks" in call(python, "-m", "runner", *chosen, "logger=none", "hydra.run.dir=run", cwd=tmp_path)
+    assert "blocks of 16" in call(python, "-m", "runner", *chosen, "logger=none", "hydra.run.dir=run", cwd=tmp_path)
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert (summary["replicas"], summary["plan"]) == (2, "blocks of 16")
     assert summary["parameters"] == (64 + 1) * 128 + (64 + 1) * 10

@@ -28,7 +28,7 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
     processes = " and ".join(counted(count, role) for role, count in roles.items())
     splits = ", ".join(f"{split['rows']:,} {name}" for name, split in facts["data"].items())
     warmup = f", warming up over {recipe.warmup_steps} steps" if recipe.warmup_steps else ""
-    schedule = "" if scheduler == "constant" else f", times the factor of scheduler={scheduler}"
+    schedule = "" if scheduler == "constant" else f", adjusted by the scheduler {scheduler}"
     usual = f", with optimizer={job.choices.get('optimizer')}: the default for pretrained weights" if job.recipe else ""
     rows = [
         ["Model", f"{model}, {counted(facts['parameters'], 'parameter')}, seed {config['seed']}"],
@@ -51,7 +51,7 @@ def opening(job: Job, batching: Batching, facts: Config, placement: str) -> str:
             ["Sharding", f"off: {repeats} independent orders of all rows, so an epoch sees each row {repeats} times"]
         )
     elif facts["plan"] != "data":
-        rows.append(["Sharding", f"sharding={sharding} reads the rows by the plan {facts['plan']!r}"])
+        rows.append(["Sharding", f"{sharding}, with the plan {facts['plan']!r}"])
     trainer = config["trainer"]
     if facts["hardware"]["device"] == "cuda" and not trainer["graphs"] and config["parity"] == "exact":
         rows.append(["Note", "trainer.graphs=false. trainer.graphs=auto is usually faster, and gives the same weights"])

@@ -113,5 +113,5 @@ def test_the_header_names_a_scheduler_and_a_sharding_that_are_not_the_defaults(c
         command("plan", "scheduler=cosine", "sharding=off", "scaling.factor=2").stdout,
     )
 
-    assert "scheduler=" not in usual and "Sharding" not in usual
-    assert "scheduler=cosine" in chosen and "Sharding" in chosen
+    assert "scheduler" not in usual and "Sharding" not in usual
+    assert "scheduler cosine" in chosen and "Sharding" in chosen
