@@ -15,8 +15,8 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module, invalidate_caches
 from typing import Any, NoReturn
 
@@ -67,8 +67,8 @@ def main(descriptor: int, *pending: int) -> NoReturn:
     original = psutil.Process().environ()  # Without what Python and the libraries add to it.
     read: set[str] = set()
     if FORK:
-        with deferring_scipy_signal():
-            read |= _import("runner.engine.entry")
+        with _shared_imports(read), deferring_scipy_signal():
+            import_module("runner.engine.entry")
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
@@ -113,13 +113,15 @@ def main(descriptor: int, *pending: int) -> NoReturn:
             if not message:
                 leave()
             if FORK and has_served and not leases:  # In a sweep, each job that uses scipy would import it again.
-                read |= _import("scipy.signal")
+                with _shared_imports(read):
+                    import_module("scipy.signal")
             serve(*descriptors, may_restart=not leases)
 
 
-def _import(module: str) -> set[str]:
-    """Import a module for all children. Returns the names that were looked up in the environment meanwhile."""
-    names, plain = set(), type(os.environ)
+@contextmanager
+def _shared_imports(names: set[str]) -> Iterator[None]:
+    """Around imports for all children. It adds to `names` what they look up in the environment."""
+    plain = type(os.environ)
 
     class Listed(str):
         """A name that came from going through the whole environment, which says nothing about what is read."""
@@ -132,11 +134,10 @@ def _import(module: str) -> set[str]:
     methods = {"__getitem__": look_up, "__iter__": lambda environment: map(Listed, plain.__iter__(environment))}
     os.environ.__class__ = type("WatchedEnviron", (plain,), methods)
     gc.disable()
-    import_module(module)
+    yield
     gc.freeze()  # Otherwise each child's first collection copies every page that holds an object.
     gc.enable()
     os.environ.__class__ = plain
-    return names
 
 
 def _execute(module: str, *descriptors: int, environment: Mapping[str, str]) -> NoReturn:

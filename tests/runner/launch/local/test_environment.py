@@ -61,6 +61,17 @@ def test_other_variables_cost_no_new_imports(train, seen):
     assert second == first | {"plain": "yes"}
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="numpy uses huge pages on Linux only")
+def test_a_variable_that_numpy_reads_at_import_holds_for_each_job(launch, seen, tmp_path):
+    asked = '__import__("numpy")._core.multiarray._get_madvise_hugepage()'
+    (tmp_path / "witness.py").write_text(WITNESS.replace('os.environ.get("PLAIN")', asked))
+    sweep = ["+pages=0,1", f"{SET}NUMPY_MADVISE_HUGEPAGE='${{pages}}'"]
+    launch("-m", *JOB, *sweep, "logger=none", "trainer.accelerator=cpu", plain=True).wait()
+
+    assert [one["plain"] for one in seen()] == [False, True]
+
+
 SCIPY_WITNESS = """
 import json, sys, torch
 
