@@ -41,6 +41,7 @@ class RemoteConsole(Console):
     def __init__(self, channel: Channel, job: Job, interruption: Interruption) -> None:
         super().__init__()
         self.channel, self.job, self.interruption = channel, job, interruption
+        self._copied = first_folder(job)
         channel.connection.timeout = job.config["trainer"]["timeout"]
         self._answers: queue.Queue[Message] = queue.Queue(maxsize=16)  # A slow disk slows a copy's sender.
         threading.Thread(target=self._listen, daemon=True).start()
@@ -60,12 +61,13 @@ class RemoteConsole(Console):
     def opened(self, folder: Path, first: Path) -> None:
         """Send the config at once, so that the launcher can resume a run whose end it did not see."""
         super().opened(folder, first)
+        self._copied = first
         if folder == first:
             self.offer(CONFIG, SUMMARY)
 
     def offer(self, *names: str) -> None:
         """Copy these parts of the run folder, if the launcher wants them. A script's later fits are inside it."""
-        folder = self.first_folder or first_folder(self.job)
+        folder = self._copied
         if not self.job.scratch and (summaries := copies.summaries(folder)):
             self.channel.emit("offer", name=folder.name, summaries=summaries)
             if self._answer()["copy"]:

@@ -27,8 +27,6 @@ class Console:
         """Jobs that run side by side have a `prefix`, and no bar. A `quiet` console shows only what goes wrong."""
         self.prefix, self.quiet = prefix, quiet
         self.run_folder: Path | None = None
-        self.first_folder: Path | None = None
-        """The run folder or, for a script's later fit, the folder of the first fit, which holds it."""
         self._stdout, self._stderr = PlainText(sys.stdout), PlainText(sys.stderr)
         self._has_bar = bar and self._stdout.raw.isatty() and not prefix
         self._bar: tqdm | None = None
@@ -95,8 +93,11 @@ class Console:
         return f"  {timedelta(seconds=math.ceil(seconds))} left"
 
     def opened(self, folder: Path, first: Path) -> None:
-        """Note the run's folder. It differs from `job.folder` if that default name was taken and got a number."""
-        self.run_folder, self.first_folder = folder, first
+        """Note the run's folder. It differs from `job.folder` if that default name was taken and got a number.
+
+        `first` is the same folder or, for a script's later fit, that of the first fit, which holds it.
+        """
+        self.run_folder = folder
 
     def end_progress(self) -> None:
         if self._bar is not None:
