@@ -130,6 +130,8 @@ def test_the_answer_names_the_rule_and_says_that_the_strategy_did_not_matter(com
     means = frames[0].groupby("scaling")["val/accuracy"].mean()
     text = command("compare", swept).stdout
 
+    may_be_noise = "within the seeds' noise" in text
+    assert f"scaling={means.idxmax()} {'has the best mean' if may_be_noise else 'is best'}" in text
     assert f"scaling={means.idxmax()} leads" in text and f"by {means.max() - means.min():.2g}" in text
     assert "strategy made no difference" in text
     speeds = frames[0].groupby(KEYS)["speed"].mean()[means.idxmax()]

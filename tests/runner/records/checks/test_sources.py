@@ -216,6 +216,7 @@ def test_hosts_with_other_folders_agree_unless_a_file_differs(launch, tmp_path, 
     cluster = Cluster(launch, tmp_path, [*settings, "batch.size=8", "batch.slices=2"], worker=2)
     run, _ = (task.wait(1 if change else 0) for task in [cluster.start("worker", index) for index in range(2)])
     if change:
+        assert ("different code" if change[0] == "net.py" else "code that differs") in run.stderr
         assert f"in {change[0]}.\nGive every host the same files" in run.stderr
     # A file that is imported while loading is compared before the first step, and a later one only after its use.
     assert run.summary["exact"] == (not change or change[0] == "net.py")
