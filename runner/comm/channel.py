@@ -19,9 +19,10 @@ Message = dict[str, Any]
 
 PING_SECONDS = 0.5
 MAX_LINE_BYTES = 1 << 26
-MAX_CHUNK_BYTES = 1 << 20
+MAX_DATA_BYTES = 1 << 20
 SMALL_PIECE = 1 << 16
 READ_AHEAD = 1 << 13
+BYTES = "\0bytes"  # Stands in a line for the data that follows it.
 
 
 @dataclass
@@ -65,6 +66,9 @@ class Channel:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, message: Message, body: Sequence[bytes | memoryview] = ()) -> None:
+        """Send plain data. The message's "data" may also be bytes, up to `MAX_DATA_BYTES` of them."""
+        if isinstance(message.get("data"), bytes):
+            message, body = {**message, "data": BYTES}, [message["data"]]
         line = json.dumps({**message, "size": sum(map(len, body))} if body else message).encode()
         self.write(b"\n" if self._noisy else b"", line, b"\n", *body)
 
@@ -85,12 +89,13 @@ class Channel:
         threading.Thread(target=ping, daemon=True).start()
 
     def receive(self) -> Message:
-        """The next message, with a chunk's bytes as `data`. Memory use is bounded, so the peer need not be trusted."""
+        """The next message. Memory use is bounded, so the peer need not be trusted."""
         while True:
             with suppress(ValueError, RecursionError):
                 match json.loads(self._read_line()):
-                    case {"kind": "chunk", "size": int(size)} as message if size <= MAX_CHUNK_BYTES:
-                        return {**message, "data": self.read(size)}
+                    case {"kind": str(), "data": data, "size": int(size)} as message if data == BYTES:
+                        if size <= MAX_DATA_BYTES:
+                            return {**message, "data": bytes(self.read(size))}
                     case {"kind": str()} as message:
                         return message
             if not self._noisy:

@@ -1,11 +1,10 @@
 """The jobs of a script that calls `Trainer.fit` several times."""
 
-import base64
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
-from runner.comm.channel import MAX_LINE_BYTES
+from runner.comm.channel import MAX_DATA_BYTES
 from runner.config.batching import with_defaults
 from runner.config.job import Job
 from runner.config.script import OF_ONE_FIT, fit_folder, is_script, left_to_the_script
@@ -82,12 +81,12 @@ def fit_of(job: Job) -> int:
     return job.config["model"]["fit"] if is_script(job.config) else 1
 
 
-def read_earlier_fit(job: Job, fit: int, name: str, start: int) -> str:
-    """A chunk of an earlier fit's file, for a replica whose host may not have the folder."""
+def read_earlier_fit(job: Job, fit: int, name: str, start: int) -> bytes:
+    """A piece of an earlier fit's file, for a replica whose host may not have the folder."""
     path = fit_folder(first_folder(job), fit) / {one: one for one in (END_OF_FIT, WEIGHTS)}[name]
     try:
         with path.open("rb") as file:
             file.seek(start)
-            return base64.b64encode(file.read(MAX_LINE_BYTES // 2)).decode()
+            return file.read(MAX_DATA_BYTES)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Restore it, or run the script again.") from error

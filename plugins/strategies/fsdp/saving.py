@@ -6,6 +6,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from runner.comm import receive_files, send_files
 from runner.engine import shard_files
 from runner.errors import unwritable
-from runner.files import make_folder, ours, replacing
+from runner.files import make_folder, ours
 from runner.internals.fsdp import stored_places
 from runner.internals.torch import is_sharded, own_part
 
 from ..ddp.group import COLLECTIVE_TIMEOUT
 from .shards import BY_ROWS, Shards
-
-PIECE_BYTES = 2**22
 
 Checkpoint = dict[str, Any]
 
@@ -114,39 +114,25 @@ class Saver:
             staged.clear()
             for rank in (rank for rank, sees in enumerate(sees_folder) if not sees):
                 if self._group.rank == rank:
-                    self._send(sorted(Path(own).glob("*.distcp")))
+                    send_files(Path(own), sorted(Path(own).glob("*.distcp")), self._send)
                 elif self._process.is_leader:
-                    self._receive(rank, folder)
+                    try:
+                        receive_files(folder, partial(self._receive, rank))
+                    except OSError as error:
+                        raise unwritable(folder, error) from error
         return stored_places(writer.results)
 
-    def _send(self, files: list[Path]) -> None:
-        def send(data: bytes) -> None:
-            dist.send(torch.tensor([len(data)]), 0, self._background)
-            if data:
-                dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), 0, self._background)
+    def _send(self, piece: bytes) -> None:
+        dist.send(torch.tensor([len(piece)]), 0, self._background)
+        if piece:
+            dist.send(torch.frombuffer(bytearray(piece), dtype=torch.uint8), 0, self._background)
 
-        for path in files:
-            send(path.name.encode())
-            with path.open("rb") as file:
-                while piece := file.read(PIECE_BYTES):
-                    send(piece)
-            send(b"")
-        send(b"")
-
-    def _receive(self, rank: int, folder: Path) -> None:
-        def receive() -> bytes:
-            dist.recv(size := torch.tensor([0]), rank, self._background)
-            data = torch.empty(int(size), dtype=torch.uint8)
-            if size:
-                dist.recv(data, rank, self._background)
-            return data.numpy().tobytes()
-
-        try:
-            while name := receive():
-                with replacing(ours(folder / Path(name.decode()).name)) as file:
-                    file.writelines(iter(receive, b""))
-        except OSError as error:
-            raise unwritable(folder, error) from error
+    def _receive(self, rank: int) -> bytes:
+        dist.recv(size := torch.tensor([0]), rank, self._background)
+        piece = torch.empty(int(size), dtype=torch.uint8)
+        if size:
+            dist.recv(piece, rank, self._background)
+        return piece.numpy().tobytes()
 
 
 def identity(tensor: Tensor) -> Any:

@@ -1,15 +1,12 @@
 """Run folder access for a leader that has taken over on another host. The supervisor writes on its behalf."""
 
-import base64
-import io
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from runner.comm.transfer import sending
 from runner.runtime.process import Process
-
-PIECE_BYTES = 2**20
 
 
 def is_needed(path: Path) -> bool:
@@ -19,18 +16,16 @@ def is_needed(path: Path) -> bool:
 
 
 def save(content: Any, path: Path) -> None:
-    _ask("open", name=_name(path))
     try:
-        with io.BufferedWriter(_Pieces(), PIECE_BYTES) as file:
+        with sending(_name(path), lambda piece: _ask("write", data=piece)) as file:
             torch.save(content, file)
     except Exception:
         _ask("abandon")
         raise
-    _ask("close")
 
 
 def remove(path: Path) -> None:
-    _ask("remove", name=_name(path))
+    _ask("remove", name=str(_name(path)))
 
 
 def sync() -> None:
@@ -38,19 +33,9 @@ def sync() -> None:
     _ask("sync")
 
 
-class _Pieces(io.RawIOBase):
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        piece = memoryview(data)[:PIECE_BYTES]
-        _ask("write", data=base64.b64encode(piece).decode())
-        return len(piece)
-
-
-def _name(path: Path) -> str:
+def _name(path: Path) -> Path:
     assert Process.current
-    return str(path.relative_to(str(Process.current.assignment.run_folder)))
+    return path.relative_to(str(Process.current.assignment.run_folder))
 
 
 def _ask(action: str, **content: Any) -> None:

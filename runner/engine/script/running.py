@@ -1,6 +1,5 @@
 """Running the script in one process: its start, each call of `Trainer.fit`, and its end."""
 
-import base64
 import gc
 import io
 import itertools
@@ -218,13 +217,9 @@ class Script:
 
     def _stored(self, name: str) -> Any:
         """Read a file of an earlier fit through the supervisor, since this host may not have that run folder."""
-        content = io.BytesIO()
-        while True:
-            answer = self._process.ask(
-                "read", "reading an earlier fit", fit=self._fits, name=name, start=content.tell()
-            )
-            if not content.write(base64.b64decode(answer["data"])):
-                break
+        content, ask = io.BytesIO(), partial(self._process.ask, "read", "reading an earlier fit")
+        while piece := ask(fit=self._fits, name=name, start=content.tell())["data"]:
+            content.write(piece)
         content.seek(0)
         return torch.load(content, weights_only=True)
 

@@ -84,7 +84,7 @@ class Agent:
 
     def _relay(self, channel: Channel) -> None:
         def report(member: Member, message: Message) -> None:
-            channel.emit("event", member=member, message=message)
+            channel.emit(**message, sender=member)
 
         channel.connection.settimeout(self.timeout)
         rendezvous.say_hello(channel, self.job, self.placement)
@@ -105,14 +105,14 @@ class Agent:
         is_welcome = False
         for message in channel:
             match message["kind"]:
+                case _ if "recipient" in message:
+                    host.deliver(Member(*message.pop("recipient")), message)
                 case "welcome":
                     is_welcome, self.timeout, self._is_elastic = True, message["timeout"], message["is_elastic"]
                     self.members[:] = [Member(*member) for member in message["members"]]
                     self.job.placement = with_replicas(self.placement, message["replicas"])
                     channel.connection.settimeout(self.timeout)
                     self.console.say(f"Joined {self.first}, which shows and records the run.")
-                case "relay":
-                    host.deliver(Member(*message["member"]), message["message"])
                 case "end":
                     self._ending = message
                     break

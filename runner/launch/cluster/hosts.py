@@ -102,7 +102,7 @@ class Hosts:
         if self.task_of[member] == 0:
             self._local.deliver(member, {"kind": kind, **content})
         elif agent := self._agents.get(self.task_of[member]):
-            agent.emit("relay", member=member, message={"kind": kind, **content})
+            agent.emit(kind, **content, recipient=member)
 
     def network(self, member: Member) -> Network:
         """A member's addresses. They come from the tasks' connections, so no host needs to know its own name."""
@@ -191,8 +191,7 @@ class Hosts:
         found = {"instructions": hello.instructions, "devices": (hello.settings or {}).get("trainer.devices")}
         self.events.put((None, {"kind": "joined", "task": task, **found}))
         for message in channel:
-            if message["kind"] == "event":
-                self._report(Member(*message["member"]), message["message"])
+            self._report(Member(*message.pop("sender")), message)
         silent = isinstance(channel.error, TimeoutError)
         reason = f"it has been silent for {silence:.0f} s" if silent else "its connection closed"
         with self._lock:

@@ -20,7 +20,7 @@ from runner.runtime import instructions
 from runner.text import shown
 
 # Raise it whenever what tasks or replicas send each other changes.
-PROTOCOL = 5
+PROTOCOL = 6
 CONNECT_SECONDS = 2
 HELLO_SECONDS = 10
 

@@ -1,14 +1,11 @@
 """Writing the run folder for replicas that regroup, whose leader may be any of them, on any host."""
 
-import base64
 from collections import defaultdict
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import BinaryIO
 
 from runner.comm import Message
+from runner.comm.transfer import FileReceiver, inside
 from runner.contracts import Member
-from runner.files import PARTIAL, discard, flush, remove, replacing
+from runner.files import PARTIAL, discard, flush, remove
 from runner.records.folder import CHECKPOINTS, METRICS, remove_outdated_checkpoints
 from runner.records.metrics import add_line
 from runner.records.run import Run
@@ -22,8 +19,7 @@ class RunFolderWriter:
         self._step = -1
         self._unwritten: dict[Member, list[Message]] = defaultdict(list)
         """The others' lines for the steps that the leader has yet to report, and perhaps never will."""
-        self._writing = ExitStack()
-        self._file: BinaryIO
+        self._receiver = FileReceiver(self._folder)
 
     def take_record(self, member: Member, message: Message) -> None:
         """Take a line of metrics.jsonl. Only the leader's copy is written, as hooks may log there alone."""
@@ -45,8 +41,7 @@ class RunFolderWriter:
             self.take_record(leader, message)
 
     def drop_unfinished_files(self) -> None:
-        with suppress(OSError), self._writing:
-            raise ConnectionAbortedError  # `replacing` keeps a file only if its block ends well.
+        self._receiver.abandon()
         remove((self._folder / CHECKPOINTS).glob(f"*{PARTIAL}"))
 
     def serve(self, request: Message) -> None:
@@ -54,19 +49,11 @@ class RunFolderWriter:
         match request:
             case {"action": "sync"}:
                 flush(self._folder / METRICS)
-            case {"action": "open", "name": name}:
-                self._file = self._writing.enter_context(replacing(self._inside(name)))
-            case {"action": "write", "data": data}:
-                self._file.write(base64.b64decode(data))
-            case {"action": "close"}:
-                self._writing.close()
-                remove_outdated_checkpoints(self._folder, self._run.job.config["trainer"]["keep_checkpoints"])
+            case {"action": "write", "data": piece}:
+                self._receiver.take(piece)
+                if not piece:  # The file is whole.
+                    remove_outdated_checkpoints(self._folder, self._run.job.config["trainer"]["keep_checkpoints"])
             case {"action": "abandon"}:
                 self.drop_unfinished_files()
             case {"action": "remove", "name": name}:  # A user's ModelCheckpoint deletes a file that it wrote.
-                discard([self._inside(name)])
-
-    def _inside(self, name: str) -> Path:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise PermissionError(0, f"{name} lies outside it")
-        return self._folder / name
+                discard([inside(self._folder, name)])

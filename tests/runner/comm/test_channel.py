@@ -32,12 +32,13 @@ def looped():
         yield Channel(Pipes(reading, writing, timeout=0.05))
 
 
-def test_messages_chunks_and_tensors_keep_their_order(ends):
+def test_messages_bytes_and_tensors_keep_their_order(ends):
     weights = torch.arange(100_000.0)
 
     def send():
         ends[0].emit("note", text="naïve\n")
-        ends[0].send({"kind": "chunk"}, [b"\n\0", b"{"])
+        ends[0].emit("piece", data=b"\n\0{")
+        ends[0].emit("piece", data=b"")
         ends[0].send_tensors({"weights": weights, "none": weights[:0]})
         ends[0].emit("ping")
         ends[0].emit("last")
@@ -47,6 +48,7 @@ def test_messages_chunks_and_tensors_keep_their_order(ends):
         pool.submit(send)
         assert ends[1].receive() == {"kind": "note", "text": "naïve\n"}
         assert ends[1].receive()["data"] == b"\n\0{"
+        assert ends[1].receive()["data"] == b""
         received = ends[1].receive_tensors()
         assert list(ends[1]) == [{"kind": "last"}]
     assert torch.equal(received["weights"], weights) and received["none"].shape == (0,)
@@ -77,8 +79,8 @@ def test_a_message_that_was_read_ahead_is_still_there(ends):
         b"[]\n",
         b'{"kind": []}\n',
         b"[" * 10_000 + b"\n",
-        b'{"kind": "chunk", "size": -1}\n',
-        b'{"kind": "chunk", "size": 10000000000}\n',
+        rb'{"kind": "piece", "data": "\u0000bytes", "size": -1}' b"\n",
+        rb'{"kind": "piece", "data": "\u0000bytes", "size": 10000000000}' b"\n",
         b'{"kind": "tensors", "size": 10000000000}\n',
     ],
     ids=range(7),

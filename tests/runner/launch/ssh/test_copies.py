@@ -1,6 +1,5 @@
-import io
+import json
 import os
-import tarfile
 import zlib
 from datetime import UTC, datetime
 
@@ -15,8 +14,7 @@ BEGAN = 1_000_000
 class Recording(list):
     """Stands in for the channel."""
 
-    def send(self, message, body=()):
-        self.append({**message, "data": b"".join(body)})
+    send = list.append
 
 
 def sent(folder, *names):
@@ -75,14 +73,15 @@ def test_named_files_arrive_alone(source, target):
 
 
 def test_a_copy_that_is_cut_short_leaves_the_folder_as_it_was(source, target):
-    with pytest.raises(RuntimeError, match="StopIteration"):
+    with pytest.raises(StopIteration):
         receive(target, sent(source)[:-1])
     assert contents(target) == {"summary.json": b"earlier"}
 
 
 def test_a_chunk_that_was_printed_into_is_noticed(source, target):
     messages = sent(source)
-    messages[1]["data"] = b"mail\n" + messages[1]["data"][:-5]
+    large = max(messages, key=lambda message: len(message["data"]))
+    large["data"] = b"mail\n" + large["data"][:-5]
     with pytest.raises(RunError, match="printed into the copy"):
         receive(target, messages)
     assert contents(target) == {"summary.json": b"earlier"}
@@ -95,30 +94,26 @@ def test_the_summary_stays_back_when_another_file_cannot_be_written(source, targ
     assert (target / "summary.json").read_text() == "earlier"
 
 
-def test_a_file_that_cannot_be_read_is_named_and_the_copy_is_not_called_whole(source):
+def test_a_file_that_cannot_be_read_is_named_and_the_copy_is_not_called_whole(source, target):
     messages = Recording()
     with pytest.raises(RunError, match=r"(?s)could not be copied from .*No such file.*absent"):
         copies.send(source, messages, ["summary.json", "absent"])
-    assert {message["kind"] for message in messages} <= {"chunk"}
-
-
-@pytest.mark.parametrize("name", ["../outside/file", "{outside}/file", "link/file", "held/file"])
-def test_nothing_is_written_outside_the_folder(tmp_path, target, name):
-    outside, archive = tmp_path / "outside", io.BytesIO()
-    outside.mkdir()
-    (target / "held").symlink_to(outside)
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        link = tarfile.TarInfo("link")
-        link.type, link.linkname = tarfile.SYMTYPE, str(outside)
-        tar.addfile(link)
-        tar.addfile(tarfile.TarInfo(name.format(outside=outside)))
-    messages = [
-        {"kind": "chunk", "data": archive.getvalue(), "crc": zlib.crc32(archive.getvalue())},
-        {"kind": "copied"},
-    ]
-    if name == "link/file":  # The link is left out, so this is a folder.
+    with pytest.raises(StopIteration):
         receive(target, messages)
-    else:
-        with pytest.raises(RunError, match="could not be written"):
-            receive(target, messages)
+    assert contents(target) == {"summary.json": b"earlier"}
+
+
+def test_a_run_folder_that_is_a_link_is_copied(source, target, tmp_path):
+    (tmp_path / "latest").symlink_to(source)
+    receive(target, sent(tmp_path / "latest"))
+    assert contents(target) == contents(source)
+
+
+@pytest.mark.parametrize("name", ["../../outside/file", "{outside}/file", "held/file"])
+def test_nothing_is_written_outside_the_folder(tmp_path, target, name):
+    (outside := tmp_path / "outside").mkdir()
+    (target / "held").symlink_to(outside)
+    pieces = [json.dumps([name.format(outside=outside), 0o644]).encode(), b"text", b"", b""]
+    with pytest.raises(RunError, match="could not be written"):
+        receive(target, [{"kind": "piece", "data": piece, "crc": zlib.crc32(piece)} for piece in pieces])
     assert not list(outside.iterdir())
