@@ -1,5 +1,6 @@
 """Data that needs no download."""
 
+import gzip
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,7 +37,7 @@ def _digits_table() -> np.ndarray:
     # Importing scikit-learn would cost each replica more time than the default run trains for.
     spec = find_spec("sklearn")
     if spec and spec.origin and (file := Path(spec.origin).parent / "datasets/data/digits.csv.gz").exists():
-        return np.loadtxt(file, delimiter=",")
+        return np.loadtxt(gzip.decompress(file.read_bytes()).splitlines(), delimiter=",")
     from sklearn.datasets import load_digits
 
     return np.column_stack(load_digits(return_X_y=True)).astype(float)

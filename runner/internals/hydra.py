@@ -13,7 +13,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Self
 
-from hydra._internal import utils
+from hydra._internal import defaults_list, utils
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
@@ -38,6 +38,9 @@ __all__ = ["Callbacks", "Hydra", "create_config_search_path", "get_args_parser",
 DISPLACEABLE = ("model", "data", "optimizer", "scheduler")
 PATHS = "paths/default"
 GLOBAL_HEADER = re.compile(r"^(---)? *# *@package +_global_[ \t]*$", re.MULTILINE)
+
+_parsed: dict[tuple[str, ...], bytes] = {}
+"""The built-in files by their place and text, so that a program's later runs need not parse them again."""
 
 
 def get_args_parser() -> ArgumentParser:
@@ -81,9 +84,12 @@ class Repository(ConfigRepository):
                 text = file.read_text(encoding="utf-8-sig")
             except UnicodeDecodeError as error:
                 raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-            if source.provider not in ("hydra", "main"):
+            if not (is_built_in := source.provider in ("hydra", "main")):
                 self._check_file(str(file), text)
-            self._read[key] = pickle.dumps(_with_late_header(super().load_config(config_path), text))
+            known, version = _parsed if is_built_in else {}, (*key, text)
+            if version not in known:
+                known[version] = pickle.dumps(_with_late_header(super().load_config(config_path), text))
+            self._read[key] = known[version]
         result: ConfigResult = pickle.loads(self._read[key])
         if source.provider == "main" and result.defaults_list:
             groups = self.more_groups.get(source._normalize_file_name(config_path), ())
@@ -161,7 +167,8 @@ class Loader(ConfigLoaderImpl):
 
     def _load_configuration_impl(self, config_name: str | None, overrides: list[str], *more: Any, **named: Any) -> Any:
         self._typed = {key: value for key, _, value in (override.partition("=") for override in overrides)}
-        return super()._load_configuration_impl(config_name, overrides, *more, **named)
+        with _wrapped(defaults_list, "_create_interpolation_map", _map_if_read):
+            return super()._load_configuration_impl(config_name, overrides, *more, **named)
 
     def _lacks_paths(self, defaults: list[ResultDefault], repo: IConfigRepository) -> bool:
         """Whether a value reads a ${paths.…} that only the primary config of the user's own program would load."""
@@ -192,6 +199,11 @@ class Loader(ConfigLoaderImpl):
 
     def forget(self) -> None:
         self.latest = DictConfig({})
+
+
+def _map_if_read(original: Callable[..., Any], overrides: Any, defaults: list[InputDefault], self_added: bool) -> Any:
+    """Skip Hydra's slow copy of the known choices for each file, unless a ${…} in the file's defaults may read it."""
+    return original(overrides, defaults, self_added) if any("${" in str(vars(one)) for one in defaults) else None
 
 
 @contextmanager

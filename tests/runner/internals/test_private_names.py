@@ -101,6 +101,7 @@ def python_owners():
 
 
 def hydra_owners():
+    from hydra._internal import defaults_list
     from hydra._internal.instantiate import _instantiate2
     from hydra.core.singleton import Singleton
     from hydra.core.utils import JobReturn
@@ -110,7 +111,7 @@ def hydra_owners():
     from runner.internals.hydra import Loader, Repository
 
     classes = [Loader.__base__, Repository.__base__, Singleton, BaseContainer, ConfigSource]
-    return [*classes, JobReturn(), _instantiate2]
+    return [*classes, JobReturn(), _instantiate2, defaults_list]
 
 
 def wandb_owners():
@@ -139,7 +140,7 @@ def submitit_owners():
 OURS = {
     "fsdp": ["_group", "_entries", "_await_backward", "_through", "_finished"],
     "hydra": {"_typed", "_is_displaced", "_make_room", "_read", "_check_file", "_wrapped", "_passed_over"}
-    | {"_lacks_paths", "_check_help", "_global_", "_latest_defaults", "_with_late_header"},
+    | {"_lacks_paths", "_check_help", "_global_", "_latest_defaults", "_with_late_header", "_map_if_read"},
     "scripts": {"_forget_restart", "_is_fsdp", "_fsdp"},
     "submitit": {"_asking", "_lacks_summary"},
     "torchmetrics": {"_common_attributes", "_count"},
