@@ -75,11 +75,11 @@ def launch(tmp_path):
     """launch("seed=1") starts `python -m runner` as a user would, and returns without waiting."""
     started = []
 
-    def launch(*arguments, env=None, plain=False, folder=None, prefix=(), cwd=tmp_path):
+    def launch(*arguments, env=None, plain=False, folder=None, prefix=(), cwd=tmp_path, warm=False):
         if not plain:
             folder = folder or tmp_path / f"launched-{len(started)}"
             arguments = with_test_defaults(arguments, folder)
-        started.append(Command(arguments, cwd, folder, env, prefix))
+        started.append(Command(arguments, cwd, folder, env, prefix, warm))
         return started[-1]
 
     yield launch

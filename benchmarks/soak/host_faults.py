@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from benchmarks.common import records, summary
 from tests.support.runs import Command, wait_until
-from tests.support.stand_ins.clusters import Braked
 from tests.support.stand_ins.elastic import FAULTS, ElasticRun
 from tests.support.stand_ins.hosts import UnavailableError, hosts
+from tests.support.user_code.braked import Braked
 
 HOSTS = 4
 TIMEOUT = 10

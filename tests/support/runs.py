@@ -14,6 +14,8 @@ import psutil
 import pytest
 import yaml
 
+from tests.support.warm import template
+
 REPOSITORY = Path(__file__).parents[2]
 SHARED_DATA = Path(os.environ.get("LOCKSTEP_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 DEADLINE = 180
@@ -102,19 +104,23 @@ def in_this_process(arguments, folder):
 class Command:
     """`python -m runner` in a process group of its own, for tests that signal it or watch it from outside."""
 
-    def __init__(self, arguments, cwd, folder=None, env=None, prefix=()):
-        self.folder = folder
+    def __init__(self, arguments, cwd, folder=None, env=None, prefix=(), warm=False):
+        """A `warm` command skips its imports, unless `env` has a variable that they read."""
+        self.folder, arguments, env = folder, list(map(str, arguments)), {**os.environ, **(env or {})}
         self._files = [Path(cwd) / f".{name}-{time.monotonic_ns()}" for name in ("stdout", "stderr")]
         with self._files[0].open("w") as stdout, self._files[1].open("w") as stderr:
-            self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", "runner", *map(str, arguments)],
-                cwd=cwd,
-                env={**os.environ, **(env or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-            )
+            if warm and sys.platform == "linux" and not prefix and template().suits(env):
+                self.process = template().start(arguments, cwd, env, stdout, stderr)
+            else:
+                self.process = subprocess.Popen(
+                    [*prefix, sys.executable, "-m", "runner", *arguments],
+                    cwd=cwd,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,
+                )
         self.pid = self.process.pid
 
     @property

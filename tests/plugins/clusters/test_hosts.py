@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.runs import Command, processes, records, wait_until
 from tests.support.stand_ins import hosts as network
-from tests.support.stand_ins.clusters import Braked, tf_config, wait_for
+from tests.support.stand_ins.clusters import tf_config, wait_for
+from tests.support.user_code.braked import Braked
 
 pytestmark = pytest.mark.slow
 

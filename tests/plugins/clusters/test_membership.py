@@ -6,11 +6,13 @@ import random
 import socket
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from runner.comm import respond
 from tests.support.runs import is_alive, wait_until
-from tests.support.stand_ins.clusters import LOOPBACK, Braked, Cluster, family, frozen, wait_for
+from tests.support.stand_ins.clusters import LOOPBACK, Cluster, family, frozen, wait_for
+from tests.support.user_code.braked import Braked
 
 CNN = [
     f"model._target_={Braked.__module__}.Braked",
@@ -134,8 +136,8 @@ def test_late_worker_fits_its_line_in_any_start_order(launch, tmp_path, order, m
     for name in order:
         role, index = name.split()
         tasks[name] = task = cluster.start(role, int(index))
-        # A task starts its first child just as it begins to look for the others.
-        wait_until(lambda task=task: task.process.poll() is not None or task.descendants())
+        # A task starts its second thread just as it begins to look for the others.
+        wait_until(lambda task=task: task.process.poll() is not None or psutil.Process(task.pid).num_threads() > 1)
     runs = {name: task.wait(0) for name, task in tasks.items()}
     fitted = {name.rpartition(".")[2]: value.item() for name, value in runs["ps 0"].weights.items()}
     assert fitted == pytest.approx({"weight": -1, "bias": 1}, abs=1e-4)  # What the experiment promises.

@@ -35,7 +35,7 @@ def slurm(daemons, tmp_path, monkeypatch):
     """Slurm, and a working folder with the user's own conf/."""
     for name, text in {
         "experiment/mine": RECIPE,
-        "model/braked": "_target_: tests.support.stand_ins.clusters.Braked\n",
+        "model/braked": "_target_: tests.support.user_code.braked.Braked\n",
     }.items():
         (path := tmp_path / "conf" / f"{name}.yaml").parent.mkdir(parents=True)
         path.write_text(text)

@@ -8,7 +8,8 @@ import pytest
 
 from runner.plugins.clusters import torchrun
 from tests.support.runs import Result, records
-from tests.support.stand_ins.clusters import LOOPBACK, Braked, family, free_addresses, wait_for
+from tests.support.stand_ins.clusters import LOOPBACK, family, free_addresses, wait_for
+from tests.support.user_code.braked import Braked
 
 SHORT = ["logger=none", "trainer.accelerator=cpu", "trainer.max_steps=2"]
 ALONE = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "23456", "WORLD_SIZE": "1", "RANK": "0"}

@@ -182,7 +182,7 @@ def test_the_first_command_can_be_repeated_with_resume_added(train, command):
 
 @slow
 def test_a_folder_has_one_writer(launch, command, train):
-    first = launch("trainer.max_epochs=100000")
+    first = launch("trainer.max_epochs=100000", warm=True)
     first.wait_for_step(1)
     assert "Another process is writing" in resume(command, first, code=2).stderr
     assert "Another process is writing" in train(f"hydra.run.dir={first.folder}", code=2).stderr

@@ -15,6 +15,7 @@ DEVICES = int(os.environ.get("SIMULATED_CUDA_DEVICES", 2))
 CAPACITY = int(os.environ.get("SIMULATED_CUDA_BYTES", 80 * 2**30))
 HOST, NCCL_STREAM = -1, 99  # A stream is 100 * device + number, and number 0 is the default stream.
 TORCH = os.path.dirname(torch.__file__)
+NOT_CALLERS = TORCH, os.path.dirname(__file__), contextlib.__file__
 
 counts = Counter()  # ops, replays, replayed_ops, syncs, collectives, bytes each way, and details by name and place.
 state = SimpleNamespace(shim=None, pid=None, sync_mode=0, allocated=0, peak=0, ooms=0, capacity=CAPACITY)
@@ -29,7 +30,7 @@ workspaces = {}  # cuBLAS's, by stream.
 
 def caller():
     frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith((TORCH, os.path.dirname(__file__), contextlib.__file__)):
+    while frame.f_back and frame.f_code.co_filename.startswith(NOT_CALLERS):
         frame = frame.f_back
     return f"{os.sep.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
 

@@ -1,16 +1,12 @@
 """Clusters on loopback, whose tasks are each a `python -m runner` in a working folder of its own."""
 
 import json
-import os
 import socket
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from torch import nn
 
-from runner.engine.device.capture import is_capturing
 from tests.support.runs import wait_until
 
 LOOPBACK = "127.0.0.1"
@@ -44,7 +40,7 @@ class Cluster:
         home = self.root / f"{role}-{index}"
         home.mkdir(exist_ok=True)
         env = {"TF_CONFIG": tf_config(self.listed, role, index), "BRAKE": str(self.brake), "TASK": home.name}
-        return self._launch(*self.overrides, *overrides, env=env, cwd=home, folder=home / "run")
+        return self._launch(*self.overrides, *overrides, env=env, cwd=home, folder=home / "run", warm=True)
 
     def writers(self):
         """The tasks with anything in their working folder, beside the output that the test captures there."""
@@ -88,25 +84,3 @@ def frozen(task):
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.resume()
-
-
-class Braked(nn.Sequential):
-    """A CNN with BatchNorm and dropout. While the folder $BRAKE exists it is slow, and signs in there as $TASK."""
-
-    def __init__(self, input_shape, num_outputs):
-        channels, height, width = input_shape
-        super().__init__(
-            nn.Conv2d(channels, 4, 3, padding=1),
-            nn.BatchNorm2d(4),
-            nn.ReLU(),
-            nn.Dropout(0.2),
-            nn.Flatten(),
-            nn.Linear(4 * height * width, num_outputs),
-        )
-
-    def forward(self, rows):
-        if self.training and "BRAKE" in os.environ and not is_capturing():  # As a probe is.
-            with suppress(FileNotFoundError):
-                Path(os.environ["BRAKE"], os.environ["TASK"]).touch()
-                time.sleep(0.5)
-        return super().forward(rows)

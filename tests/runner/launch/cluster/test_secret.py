@@ -19,7 +19,8 @@ from runner.errors import InputError
 from runner.launch.cluster import rendezvous
 from runner.launch.cluster.secret import Authenticator
 from runner.records.folder import RunFolder
-from tests.support.stand_ins.clusters import LOCAL_SSH, LOOPBACK, Braked, Cluster, family, free_addresses, wait_for
+from tests.support.stand_ins.clusters import LOCAL_SSH, LOOPBACK, Cluster, family, free_addresses, wait_for
+from tests.support.user_code.braked import Braked
 
 VARIABLE, SECRET = "LOCKSTEP_SECRET", "an-unmistakable-secret"
 CNN = ["data=digits", "batch.size=32", "batch.slices=2", "trainer.max_steps=100"]

@@ -8,8 +8,9 @@ import torch
 
 from tests.support.runs import records
 from tests.support.stand_ins import hosts as network
-from tests.support.stand_ins.clusters import Braked, family, free_addresses, wait_for
+from tests.support.stand_ins.clusters import family, free_addresses, wait_for
 from tests.support.stand_ins.elastic import ElasticRun
+from tests.support.user_code.braked import Braked
 
 pytestmark = pytest.mark.slow
 
