@@ -47,7 +47,7 @@ def run(
         composer = Composer([os.fspath(config_dir)] if config_dir else [], config_name, ask_loader)
         composed, job = prepare(composer, items)
         if composed.hydra.mode == RunMode.MULTIRUN:
-            raise InputError("hydra.mode=MULTIRUN is a sweep. Call runner.run in a loop, or use python -m runner -m.")
+            raise InputError("hydra.mode=MULTIRUN is a sweep. Call runner.run in a loop, or use lockstep -m.")
         _refuse_main(job.config)
         if not composed.hydra.callbacks:  # Nothing else reads Hydra's state, and other threads may want theirs.
             hydra.close()
@@ -98,7 +98,7 @@ def _overrides(overrides: str | Sequence[str]) -> list[str]:
         if item.startswith("-") or item.isalpha():
             raise InputError(
                 f"runner.run takes key=value overrides for one run, and {item} is none.\n"
-                "For sweeps, flags and other commands, use python -m runner."
+                "For sweeps, flags and other commands, use the lockstep command."
             )
     return list(items)
 

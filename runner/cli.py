@@ -11,6 +11,7 @@ from importlib import import_module
 from runner.errors import InputError, RunError, is_full_disk, suggest, unwritable
 from runner.launch.local.spawner import Spawner
 from runner.records.terminal.streams import tolerant_streams
+from runner.text import program
 
 COMMANDS = ("plan", "verify", "compare", "evaluate", "doctor", "runs", "rerun", "export")
 
@@ -51,7 +52,7 @@ def script() -> int:
 
 def experiment_parser(command: str, description: str | None, folder: str | None = None) -> ArgumentParser:
     """An argument parser for a command that takes overrides. `folder` describes a run folder that comes first."""
-    parser = ArgumentParser(f"python -m runner {command}", description=description)
+    parser = ArgumentParser(f"{program()} {command}", description=description)
     if folder:
         parser.add_argument("folder", help=folder)
     parser.add_argument("overrides", nargs="*", default=[], help="key=value, as for training")

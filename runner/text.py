@@ -2,11 +2,17 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 # The path of a URL's local working copy, as runner.config.places builds it.
 WORKING_COPY = re.compile(r"(?P<root>.*/remote-[0-9a-f]{8})/(?P<protocol>[\w+.-]+)@(?P<rest>.*)", re.DOTALL)
+
+
+def program() -> str:
+    """The command as the user has typed it. Only `lockstep` works if Lockstep has an environment of its own."""
+    return "lockstep" if os.path.basename(sys.argv[0]) == "lockstep" else "python -m runner"
 
 
 def counted(number: int, noun: str) -> str:

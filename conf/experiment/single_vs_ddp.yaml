@@ -1,5 +1,5 @@
 # @package _global_
-# One fingerprint on both: python -m runner -m experiment=single_vs_ddp strategy=single,ddp
+# One fingerprint on both: lockstep -m experiment=single_vs_ddp strategy=single,ddp
 defaults:
   - override /data: mnist
 

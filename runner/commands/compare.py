@@ -12,6 +12,7 @@ from runner.errors import InputError
 from runner.files import to_json
 from runner.records.outputs import add_outputs, claimed_outputs, output_file, write_output, write_table
 from runner.records.terminal.console import Console
+from runner.text import program
 
 SUFFIXES = {"table": TABLE_SUFFIXES, "figure": (".svg", ".pdf", ".png")}
 FIGURE_INCHES = (5.0, 3.0)
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _parse(arguments: Sequence[str]) -> Namespace:
-    parser = ArgumentParser("python -m runner compare", description=__doc__)
+    parser = ArgumentParser(f"{program()} compare", description=__doc__)
     parser.add_argument("folders", nargs="+", help="run folders, or sweep folders that hold runs at any depth")
     parser.add_argument("--weights", choices=("final", "best"), default="final", help="which weights score a run")
     parser.add_argument("--target", metavar="METRIC=VALUE", help="show the steps and seconds to reach this score")

@@ -16,6 +16,7 @@ from runner.records.outputs import output_path
 from runner.records.remote.fetching import stored_run
 from runner.records.terminal.console import Console
 from runner.records.weights import WEIGHTS_CHOICES, weights_file
+from runner.text import program
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _parse(arguments: Sequence[str]) -> Namespace:
-    parser = ArgumentParser("python -m runner export", description=__doc__)
+    parser = ArgumentParser(f"{program()} export", description=__doc__)
     parser.add_argument("folder", help="the run's folder")
     parser.add_argument("out", type=output_path, help="a new or empty folder")
     parser.add_argument("--weights", choices=WEIGHTS_CHOICES, default="final", help="last: the newest checkpoint")

@@ -16,7 +16,7 @@ from runner.records.folder import CONFIG, SUMMARY, runs_below
 from runner.records.outputs import add_outputs, claimed_outputs, write_output, write_table
 from runner.records.remote.fetching import fetched
 from runner.records.terminal.console import Console
-from runner.text import counted, table
+from runner.text import counted, program, table
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -45,7 +45,7 @@ def _show(found: Sequence[ListedRun], options: Namespace, console: Console) -> N
 
 
 def _parse(arguments: Sequence[str]) -> Namespace:
-    parser = ArgumentParser("python -m runner runs", description=__doc__)
+    parser = ArgumentParser(f"{program()} runs", description=__doc__)
     parser.add_argument("folders", nargs="*", default=[], metavar="FOLDER", help="default: the working folder")
     example = "such as status=failed, model=cnn or 'val/accuracy>0.9'; may be repeated"
     parser.add_argument("--where", action="append", default=[], metavar="CONDITION", help=example)

@@ -23,11 +23,12 @@ from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.resume.stored import resumed_folder, resumed_job
 from runner.sweep.jobs import job_return
+from runner.text import program
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = get_args_parser()
-    parser.prog, parser.usage = "python -m runner", "python -m runner [command] [-m] [key=value ...] [-- SCRIPT ...]"
+    parser.prog, parser.usage = program(), "%(prog)s [command] [-m] [key=value ...] [-- SCRIPT ...]"
     options, unknown = parser.parse_known_intermixed_args(arguments)
     if flag := next((item for item in unknown if re.match(r"--[\w./]+=", item)), None):
         raise InputError(

@@ -10,7 +10,7 @@ from runner.runtime.instructions import described
 from runner.text import number, shown
 
 UNEXPLAINED = (
-    "Nothing recorded explains it. Run `python -m runner verify` with this experiment's overrides "
+    "Nothing recorded explains it. Run `lockstep verify` with this experiment's overrides "
     "to find the first tensor that differs."
 )
 LOG_MORE = "Logging is too sparse to find the exact step: rerun with trainer.log_every_n_steps=1."

@@ -16,7 +16,7 @@ from runner.records.outputs import write_table
 from runner.records.terminal.console import Console
 from runner.records.tracker import Tracker, run_info
 from runner.sweep.jobs import NOT_STARTED, Entry, Sweep
-from runner.text import shown_path, table
+from runner.text import program, shown_path, table
 
 TABLE = "sweep.csv"
 MEANS = "means.csv"
@@ -53,7 +53,7 @@ def show(sweep: Sweep, console: Console) -> None:
             f"Warning: the jobs ran different code, in {listed(list(files))}.\n"
             "To rank them by their settings alone, run the sweep again in a new folder."
         )
-    console.say(f"The sweep is in {shown_path(folder)}. For more, give that folder to: python -m runner compare")
+    console.say(f"The sweep is in {shown_path(folder)}. For more, give that folder to: {program()} compare")
     ended = (entry.ended for entry in ranked if entry.ended)
     if best := next((one for one in ended if "id" in one.summary and Path(one.job.folder).is_dir()), None):
         run = run_info(best.job, best.summary, Path(best.job.folder))

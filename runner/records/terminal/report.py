@@ -11,7 +11,7 @@ from runner.config.batching import Batching
 from runner.config.job import Job
 from runner.contracts import Config
 from runner.shares import busy_share, even_ranges, even_sizes
-from runner.text import counted, number, shown_path, table
+from runner.text import counted, number, program, shown_path, table
 
 MANY_CORES = 6
 MAX_LISTED_REPLICAS = 16
@@ -129,7 +129,7 @@ def resume_command(folder: os.PathLike[str]) -> str:
     path = shown_path(folder)
     if not re.fullmatch(r"[\w/.:-]+", path, re.ASCII):
         path = '"' + path.replace('"', '\\"') + '"'
-    return shlex.join(["python", "-m", "runner", f"resume={path}"])
+    return f"{program()} {shlex.quote(f'resume={path}')}"
 
 
 def _choice(job: Job, group: str) -> str:

@@ -1,12 +1,15 @@
 import json
 
+import pytest
 import yaml
+
+from tests.support.user_code.faulty.faults import faulty
 
 
 def test_help_shows_examples_choices_and_settings(launch):
     text = launch("--help", plain=True).wait().stdout
 
-    for part in ("python -m runner strategy=ddp trainer.nodes=3", "runner plan", "optimizer: adam, adamw", "seed: 0"):
+    for part in ("lockstep strategy=ddp trainer.nodes=3", "lockstep plan", "optimizer: adam, adamw", "seed: 0"):
         assert part in text
 
 
@@ -49,3 +52,14 @@ def test_a_recipe_can_ask_for_a_sweep(command, tmp_path):
 
     # Only a sweep gets as far as checking the second value.
     assert "batch.size=x is not valid" in command("experiment=many", "batch.size=8,x", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("started_as", "typed"), [("/env/bin/lockstep", "lockstep"), ("__main__.py", "python -m runner")]
+)
+def test_a_printed_command_begins_as_the_user_began_theirs(train, monkeypatch, started_as, typed):
+    monkeypatch.setattr("sys.argv", [started_as])
+    fault = faulty("raises", step=2)
+    failed = train(*fault, "trainer.checkpoint_every_n_steps=1", code=1)
+
+    assert f"Resume it with: {typed} resume={failed.folder.name}" in failed.stderr

@@ -84,7 +84,7 @@ def test_sparse_logs_only_bound_the_step(compare, made, copy):
 def test_causes(compare, copy, kind, ours, theirs):
     found = compare(copy("a", ours), copy("b", theirs | OTHER))
     assert only_difference(found)["kinds"] == [kind]
-    assert ("runner verify" in found["text"]) == (kind == "unexplained")
+    assert ("lockstep verify" in found["text"]) == (kind == "unexplained")
 
 
 def test_other_data_is_another_experiment(compare, made, copy):
