@@ -19,8 +19,8 @@ from runner.progress import still_working, warn
 from .charsets import decode, find_charset
 from .duplicates import check_overlap, hash_rows, is_common
 from .embedding import check_embedded
-from .file_names import quoted
-from .migration import LEGACY_RELEASES, legacy_charset
+from .file_names import files_below, quoted
+from .migration import LEGACY_RELEASES, legacy_charset, legacy_text_files
 from .opening import PARQUET, errors_about, read
 from .urls import file_name, redacted
 
@@ -112,7 +112,8 @@ def text(
     read_as_release: str | None = None,
 ) -> Splits:
     """The text's start trains, and its end validates and tests. Every token is a target exactly once."""
-    files, is_legacy = _files(path), read_as_release in LEGACY_RELEASES
+    is_legacy = read_as_release in LEGACY_RELEASES
+    files = _files(path, is_legacy)
     guesses: dict[str, list[str]] = {file: [] for file in files}
     documents: list[str] = []
     room = MAX_BYTES
@@ -158,15 +159,14 @@ def text(
     return Splits(datasets, task="language_model", notes=notes, encoding=vocabulary.saved)
 
 
-def _files(path: str) -> list[str]:
+def _files(path: str, is_legacy: bool) -> list[str]:
     if "://" in path:
         return [path]
     root = Path(path).expanduser()
     if root.is_file():
         files = [root]
     elif root.is_dir():
-        found = sorted((file.relative_to(root).parts, file) for file in root.rglob("*") if file.is_file())
-        files = [file for parts, file in found if not any(part.startswith(".") for part in parts)]
+        files = legacy_text_files(root) if is_legacy else _distinct_files(root)
     else:
         raise InputError(f"data.path={path} is not a file or folder (looked at {root.absolute()}). Check the path.")
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
@@ -175,6 +175,16 @@ def _files(path: str) -> list[str]:
             "in memory. Name a part of it, or bring your own data._target_."
         )
     return list(map(str, files))
+
+
+def _distinct_files(root: Path) -> list[Path]:
+    """Each file once, although links may lead to it by several paths."""
+    firsts: dict[Path, Path] = {}
+    for file in files_below(root, []):
+        if not file.exists():
+            raise InputError(f"{file} (data.path) is a broken link. Restore what it leads to, or remove it.")
+        firsts.setdefault(file.resolve(), file)
+    return list(filter(Path.is_file, firsts.values()))
 
 
 def _read(file: str, room: int, charset: str | None, notes: list[str], is_legacy: bool) -> tuple[str, int]:

@@ -1,6 +1,5 @@
 """Finding the images of data=image_folder, and assigning them to splits. No file is opened."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,9 +9,8 @@ import numpy as np
 
 from runner.errors import InputError
 from runner.plan import permutation
-from runner.progress import still_working
 
-from ..file_names import SPLIT_FOLDERS
+from ..file_names import SPLIT_FOLDERS, files_below, visible_entries
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"}
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|valid|validation|test)(?:ing)?(?![a-z])")
@@ -44,7 +42,7 @@ def find_images(root: Path, is_legacy: bool = False) -> tuple[dict[str, list[Lab
     folders = _folders(root, skipped)
     named = [folder for folder in folders if folder.name.lower() in SPLIT_FOLDERS]
     # Among vehicles, "train" is a class: it then holds images, where a split holds folders.
-    splits = [folder for folder in named if any(entry.is_dir() for entry in _entries(folder, []))]
+    splits = [folder for folder in named if any(entry.is_dir() for entry in visible_entries(folder, []))]
     if splits:
         skipped += [folder for folder in folders if folder not in splits]
         groups = [(SPLIT_FOLDERS[split.name.lower()], _folders(split, skipped)) for split in splits]
@@ -84,32 +82,15 @@ def draw_splits(labels: Sequence[str], shares: Mapping[str, float], seed: int) -
     return {split: np.flatnonzero(owners == split) for split in ("train", *shares)}
 
 
-def _entries(folder: Path, skipped: list[Path]) -> list[Path]:
-    still_working()
-    try:
-        entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed: {error.strerror}. Check data.path.") from error
-    hidden = {entry for entry in entries if entry.name.startswith(".") or entry.name == "__MACOSX"}
-    skipped += sorted(hidden)
-    return [entry for entry in entries if entry not in hidden]
-
-
 def _folders(folder: Path, skipped: list[Path]) -> list[Path]:
-    entries = _entries(folder, skipped)
+    entries = visible_entries(folder, skipped)
     skipped += [entry for entry in entries if not entry.is_dir()]
     return [entry for entry in entries if entry.is_dir()]
 
 
-def _images(folder: Path, skipped: list[Path], above: tuple[str, ...] = ()) -> Iterator[Path]:
-    real = os.path.realpath(folder)
-    entries = [] if real in above else _entries(folder, skipped)  # A link may lead back up.
-    if not entries:
-        skipped.append(folder)
-    for entry in entries:
-        if entry.is_dir():
-            yield from _images(entry, skipped, (*above, real))
-        elif entry.suffix.lower() in SUFFIXES:
-            yield entry
+def _images(folder: Path, skipped: list[Path]) -> Iterator[Path]:
+    for file in files_below(folder, skipped):
+        if file.suffix.lower() in SUFFIXES:
+            yield file
         else:
-            skipped.append(entry)
+            skipped.append(file)

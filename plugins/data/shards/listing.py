@@ -1,5 +1,6 @@
 """Finding the files of data=shards. They are counted while the config is checked, so this must not import torch."""
 
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from glob import has_magic
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -83,7 +86,7 @@ class Location:
             if self._rest and not self._is_glob(system, inner):
                 return [self._rest], []
             pattern = self.as_on_disk(self._rest) or "**"
-            found = set(self._walk(system, self.root, pattern.split("/")))
+            found = set(self._walk(system, self.root, pattern.split("/"), [Path(self.root).resolve()]))
         except InputError as error:
             raise InputError(f"{self} cannot be listed: {error}") from error
         names = sorted(
@@ -97,18 +100,18 @@ class Location:
             )
         return shards, sorted(set(names) - set(shards))
 
-    def _walk(self, system: Any, folder: str, pattern: Sequence[str]) -> Iterator[str]:
+    def _walk(self, system: Any, folder: str, pattern: Sequence[str], reached: list[Path]) -> Iterator[str]:
         """List the matching files. fsspec's find and glob would silently skip a folder that cannot be listed."""
-        for info in retried(lambda: system.ls(folder or "/", detail=True), self.path):
+        for info in sorted(retried(lambda: system.ls(folder or "/", detail=True), self.path), key=itemgetter("name")):
             path = info["name"].rstrip("/")
             name, last = path.removeprefix(f"{self.root}/"), self.as_on_disk(posixpath.basename(path))
-            if info["type"] != "directory":
+            is_link = info.get("islink") and self.release not in LEGACY_RELEASES
+            is_wanted = path != folder and last not in (".", "..") and not _is_hidden(last)
+            is_wanted &= pattern[0] == "**" or (len(pattern) > 1 and fnmatchcase(last, pattern[0]))
+            if is_wanted and (info["type"] == "directory" or (is_link and _is_new_folder(Path(path), reached))):
+                yield from self._walk(system, path, pattern if pattern[0] == "**" else pattern[1:], reached)
+            elif info["type"] != "directory":
                 yield name
-            elif path != folder and last not in (".", "..") and not _is_hidden(last):
-                if pattern[0] == "**":
-                    yield from self._walk(system, path, pattern)
-                elif pattern[1:] and fnmatchcase(last, pattern[0]):
-                    yield from self._walk(system, path, pattern[1:])
 
     def _resolve(self) -> tuple[Any, str]:
         system, inner = file_system(self.path, self.timeout)
@@ -156,6 +159,15 @@ def _named_split(name: str) -> str | None:
 def _partitions(folder: str) -> dict[str, str | None]:
     pairs = (part.split("=", 1) for part in folder.split("/") if "=" in part[1:])
     return {unquote(key): None if value == HIVE_NULL else unquote(value) for key, value in pairs}
+
+
+def _is_new_folder(link: Path, reached: list[Path]) -> bool:
+    """Whether a link leads to a folder that overlaps none of those `reached`, so that no file is read twice."""
+    target = Path(os.path.realpath(link))
+    if not target.is_dir() or any(target.is_relative_to(one) or one.is_relative_to(target) for one in reached):
+        return False
+    reached.append(target)
+    return True
 
 
 def _is_shard(name: str) -> bool:

@@ -295,3 +295,16 @@ def test_uneven_files_give_full_batches_on_any_layout(train, tmp_path):
     runs = [train(*data, "data.block_rows=300", "trainer.max_epochs=1", *layout) for layout in ([], ddp(2))]
     assert (runs[0].summary["samples"], runs[0].summary["steps"]) == (4280, -(-4280 // 64))
     assert runs[0].fingerprint == runs[1].fingerprint
+
+
+@pytest.mark.parametrize("glob", ["", "/*/*.jsonl"])
+def test_linked_folders_are_read_and_no_file_twice(tmp_path, glob):
+    for name in ("rows/a/0.jsonl", "elsewhere/1.jsonl"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    links = {".old": "../elsewhere", "b": "../elsewhere", "c": "b", "latest": "a", "up": "..", "loop": "loop"}
+    for name, target in links.items():
+        (tmp_path / "rows" / name).symlink_to(target)
+
+    assert Location("data.path", f"{tmp_path}/rows{glob}").names()[0] == ["a/0.jsonl", "b/1.jsonl"]
+    assert Location("data.path", f"{tmp_path}/rows{glob}", "0.2").names()[0] == ["a/0.jsonl"]

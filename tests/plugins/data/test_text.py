@@ -117,6 +117,20 @@ def test_a_folder_is_read_in_order_without_its_hidden_files(tmp_path):
     assert spelled(read(tmp_path)) == "one two\nthree\n"
 
 
+def test_linked_folders_are_read_and_no_file_twice(tmp_path):
+    corpus = saved(tmp_path / "corpus/a.txt", b"one\n").parent
+    (corpus / "b").symlink_to(saved(tmp_path / "elsewhere/z.txt", b"two\n").parent)
+    (corpus / "latest").symlink_to("b")
+    (corpus / "up").symlink_to(".")
+
+    assert spelled(read(corpus)) == "one\ntwo\n"
+    assert spelled(read(corpus, read_as_release="0.2")) == "one\n"
+
+    (corpus / "unmounted").symlink_to(tmp_path / "absent")
+    with pytest.raises(InputError, match=r"unmounted.*broken link.*remove"):
+        read(corpus)
+
+
 def test_a_token_changes_no_earlier_output():
     torch.manual_seed(0)
     model, tokens = GPT((12,), 10, layers=2, heads=2, width=8, dropout=0.0), torch.randint(10, (3, 12))
