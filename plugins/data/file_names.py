@@ -29,7 +29,7 @@ def visible_entries(folder: Path, skipped: list[Path]) -> list[Path]:
 
 
 def files_below(folder: Path, skipped: list[Path], above: tuple[str, ...] = ()) -> Iterator[Path]:
-    """The visible files at any depth, sorted by path. Links to folders are followed."""
+    """The visible files at any depth, sorted by path. Links are followed, except to the folders `above`."""
     real = os.path.realpath(folder)
     entries = [] if real in above else visible_entries(folder, skipped)  # A link may lead back up.
     if not entries:

@@ -180,7 +180,7 @@ def _files(path: str, is_legacy: bool) -> list[str]:
 def _distinct_files(root: Path) -> list[Path]:
     """Each file once, although links may lead to it by several paths."""
     firsts: dict[Path, Path] = {}
-    for file in files_below(root, []):
+    for file in files_below(root, [], above=tuple(map(str, root.resolve().parents))):
         if not file.exists():
             raise InputError(f"{file} (data.path) is a broken link. Restore what it leads to, or remove it.")
         firsts.setdefault(file.resolve(), file)

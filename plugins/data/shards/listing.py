@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from glob import has_magic
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from runner.errors import InputError
@@ -86,13 +86,16 @@ class Location:
             if self._rest and not self._is_glob(system, inner):
                 return [self._rest], []
             pattern = self.as_on_disk(self._rest) or "**"
-            found = set(self._walk(system, self.root, pattern.split("/"), [Path(self.root).resolve()]))
+            found = dict(self._walk(system, self.root, pattern.split("/"), [Path(os.path.realpath(self.root))]))
         except InputError as error:
             raise InputError(f"{self} cannot be listed: {error}") from error
         names = sorted(
             (name for name in found if re.match(glob_translate(pattern), self.as_on_disk(name))), key=self.as_on_disk
         )
         shards = [name for name in names if _is_shard(name) and not _is_hidden(name)]
+        if len(set(found.values())) < len(found):  # Links give some file several names.
+            kept = {found[name]: name for name in sorted(shards, key=_preference, reverse=True)}
+            shards = [name for name in shards if kept[found[name]] == name]
         if not shards:
             raise InputError(
                 f"{self} has no file that ends in {', '.join(PARQUET + JSON_LINES)}.\n"
@@ -100,18 +103,25 @@ class Location:
             )
         return shards, sorted(set(names) - set(shards))
 
-    def _walk(self, system: Any, folder: str, pattern: Sequence[str], reached: list[Path]) -> Iterator[str]:
-        """List the matching files. fsspec's find and glob would silently skip a folder that cannot be listed."""
-        for info in sorted(retried(lambda: system.ls(folder or "/", detail=True), self.path), key=itemgetter("name")):
+    def _walk(self, system: Any, folder: str, pattern: Sequence[str], real: list[Path]) -> Iterator[tuple[str, str]]:
+        """List the matching files, each with a key that its links share. `real` resolves the folders down to here.
+
+        fsspec's find and glob would silently skip a linked folder, and one that cannot be listed.
+        """
+        for info in retried(lambda: system.ls(folder or "/", detail=True), self.path):
             path = info["name"].rstrip("/")
             name, last = path.removeprefix(f"{self.root}/"), self.as_on_disk(posixpath.basename(path))
-            is_link = info.get("islink") and self.release not in LEGACY_RELEASES
-            is_wanted = path != folder and last not in (".", "..") and not _is_hidden(last)
-            is_wanted &= pattern[0] == "**" or (len(pattern) > 1 and fnmatchcase(last, pattern[0]))
-            if is_wanted and (info["type"] == "directory" or (is_link and _is_new_folder(Path(path), reached))):
-                yield from self._walk(system, path, pattern if pattern[0] == "**" else pattern[1:], reached)
-            elif info["type"] != "directory":
-                yield name
+            target, is_folder = real[-1] / last, info["type"] == "directory"
+            if info.get("islink") and self.release not in LEGACY_RELEASES:
+                target = Path(os.path.realpath(path))
+                is_folder = target.is_dir() and not any(above.is_relative_to(target) for above in real)
+            if not is_folder:
+                yield name, str(target) if isinstance(system, LocalFileSystem) else name
+            elif path != folder and last not in (".", "..") and not _is_hidden(last):
+                if pattern[0] == "**":
+                    yield from self._walk(system, path, pattern, [*real, target])
+                elif pattern[1:] and fnmatchcase(last, pattern[0]):
+                    yield from self._walk(system, path, pattern[1:], [*real, target])
 
     def _resolve(self) -> tuple[Any, str]:
         system, inner = file_system(self.path, self.timeout)
@@ -161,13 +171,10 @@ def _partitions(folder: str) -> dict[str, str | None]:
     return {unquote(key): None if value == HIVE_NULL else unquote(value) for key, value in pairs}
 
 
-def _is_new_folder(link: Path, reached: list[Path]) -> bool:
-    """Whether a link leads to a folder that overlaps none of those `reached`, so that no file is read twice."""
-    target = Path(os.path.realpath(link))
-    if not target.is_dir() or any(target.is_relative_to(one) or one.is_relative_to(target) for one in reached):
-        return False
-    reached.append(target)
-    return True
+def _preference(name: str) -> tuple[int, str]:
+    """Sorts the names of one file: held-out ones first, so that it is not trained on, and then training's."""
+    split = SPLIT_FOLDERS.get(name.partition("/")[0]) or _named_split(name)
+    return ("test", "val", "train", None).index(split), name
 
 
 def _is_shard(name: str) -> bool:

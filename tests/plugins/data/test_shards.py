@@ -16,7 +16,7 @@ from runner.errors import InputError
 from runner.plan import RowPlan
 from runner.plugins.data import urls
 from runner.plugins.data.shards.dataset import shards
-from runner.plugins.data.shards.listing import Location
+from runner.plugins.data.shards.listing import Location, by_split
 from runner.plugins.sharding import Auto
 from tests.support.layouts import parameter_server
 from tests.support.runs import ddp, processes
@@ -308,3 +308,22 @@ def test_linked_folders_are_read_and_no_file_twice(tmp_path, glob):
 
     assert Location("data.path", f"{tmp_path}/rows{glob}").names()[0] == ["a/0.jsonl", "b/1.jsonl"]
     assert Location("data.path", f"{tmp_path}/rows{glob}", "0.2").names()[0] == ["a/0.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("links", "expected"),
+    [
+        ({"train": "_raw/a", "val": "_raw/a/b"}, {"train": ["train/0.jsonl"], "val": ["val/1.jsonl"]}),
+        ({"0.jsonl": "_raw/a/0.jsonl", "all": "_raw/a"}, {"train": ["0.jsonl", "all/b/1.jsonl"]}),
+        ({"a": "_raw/a/b", "b": "_raw/a"}, {"train": ["a/1.jsonl", "b/0.jsonl"]}),
+    ],
+    ids=["validation inside training", "a file and its folder", "a folder and its parent"],
+)
+def test_a_file_that_several_links_reach_is_in_one_split_once(tmp_path, links, expected):
+    (tmp_path / "_raw/a/b").mkdir(parents=True)
+    for name in ("0.jsonl", "b/1.jsonl"):
+        (tmp_path / "_raw/a" / name).touch()
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(target)
+
+    assert by_split(Location("data.path", str(tmp_path)))[0] == expected

@@ -121,7 +121,8 @@ def test_linked_folders_are_read_and_no_file_twice(tmp_path):
     corpus = saved(tmp_path / "corpus/a.txt", b"one\n").parent
     (corpus / "b").symlink_to(saved(tmp_path / "elsewhere/z.txt", b"two\n").parent)
     (corpus / "latest").symlink_to("b")
-    (corpus / "up").symlink_to(".")
+    (corpus / "here").symlink_to(".")
+    (corpus / "up").symlink_to(saved(tmp_path / "beside.txt", b"three\n").parent)
 
     assert spelled(read(corpus)) == "one\ntwo\n"
     assert spelled(read(corpus, read_as_release="0.2")) == "one\n"
