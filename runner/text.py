@@ -12,7 +12,7 @@ WORKING_COPY = re.compile(r"(?P<root>.*/remote-[0-9a-f]{8})/(?P<protocol>[\w+.-]
 
 def program() -> str:
     """The command as the user has typed it. Only `lockstep` works if Lockstep has an environment of its own."""
-    return "lockstep" if os.path.basename(sys.argv[0]) == "lockstep" else "python -m runner"
+    return "lockstep" if sys.argv and os.path.basename(sys.argv[0]) == "lockstep" else "python -m runner"
 
 
 def counted(number: int, noun: str) -> str:

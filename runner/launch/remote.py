@@ -113,6 +113,7 @@ def main() -> int:
         if (plain := order.get("job")) is None:
             return 128 + signal.SIGHUP
         os.environ[handshake.VARIABLE] = order["secret"]
+        sys.argv[0] = order["program"]  # The commands that this task prints are typed on the launcher's host.
         parts = {"placement": Placement(**plain["placement"]), "mode": Mode(**plain["mode"])}
         places = {
             "working_folder": os.getcwd(),

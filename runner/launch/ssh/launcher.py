@@ -33,7 +33,7 @@ from runner.records.run import Ended
 from runner.records.terminal.console import Console
 from runner.records.terminal.report import resume_command
 from runner.records.tracker import for_another_host
-from runner.text import shown_path, url_of
+from runner.text import program, shown_path, url_of
 
 LEAVE_SECONDS = 5
 NOTICE_SECONDS = 5
@@ -149,7 +149,7 @@ class Launcher:
         for index, task in enumerate(self.tasks):
             placement = placement_of_task(self.placement, index, hellos)
             job = replace(self.job, config=self._config, placement=placement, folder=folder)
-            task.channel.emit("job", job=asdict(job), secret=secret)
+            task.channel.emit("job", job=asdict(job), secret=secret, program=program())
         self._started = True
 
     def _poll(self) -> tuple[Task, Message] | None:

@@ -55,10 +55,11 @@ def test_a_recipe_can_ask_for_a_sweep(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("started_as", "typed"), [("/env/bin/lockstep", "lockstep"), ("__main__.py", "python -m runner")]
+    ("started_as", "typed"),
+    [(["/env/bin/lockstep"], "lockstep"), (["__main__.py"], "python -m runner")],
 )
 def test_a_printed_command_begins_as_the_user_began_theirs(train, monkeypatch, started_as, typed):
-    monkeypatch.setattr("sys.argv", [started_as])
+    monkeypatch.setattr("sys.argv", started_as)
     fault = faulty("raises", step=2)
     failed = train(*fault, "trainer.checkpoint_every_n_steps=1", code=1)
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support.stand_ins.clusters import LOCAL_SSH
+from tests.support.user_code.faulty.faults import faulty
 
 CLUSTER = ["cluster=ssh", "cluster.hosts=[a]", f"cluster.command=[sh,'{LOCAL_SSH}']"]
 
@@ -26,6 +27,13 @@ def test_a_run_is_copied_both_ways_although_a_login_script_prints(train, command
     resumed = command(f"resume={first.folder}", "trainer.max_steps=4", folder=first.folder)
     assert "Resuming from step 2" in resumed.stdout
     assert resumed.fingerprint == train("trainer.max_steps=4").fingerprint
+
+
+@pytest.mark.slow
+def test_the_first_host_prints_a_command_that_works_at_the_launcher(train, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["/env/bin/lockstep"])
+    failed = train(*CLUSTER, *faulty("raises", step=2), "trainer.checkpoint_every_n_steps=1", code=1)
+    assert "Resume it with: lockstep resume=" in failed.stderr
 
 
 def test_a_host_of_the_first_release_is_refused_by_name(train, monkeypatch):
