@@ -1,7 +1,8 @@
 """Commands that are forked from a process which has made the imports, and so start in a fraction of a second.
 
 Such a command has the usual tree of processes: a supervisor, its zygote and the replicas. But the zygote is forked
-rather than executed, and the supervisor has torch in its memory. A test of the start itself needs a cold `Command`.
+rather than executed. The supervisor has torch in its memory and a fixed hash seed, and exits without waiting for its
+threads. So a test of the start, of the exit or of agreement between supervisors needs a cold `Command`.
 """
 
 import functools
@@ -172,3 +173,9 @@ class _Zygote(psutil.Process):
     def send_signal(self, number):
         with suppress(psutil.NoSuchProcess):
             super().send_signal(number)
+
+    def wait(self, seconds):
+        try:
+            return super().wait(seconds)
+        except psutil.TimeoutExpired as error:
+            raise subprocess.TimeoutExpired("the zygote", seconds) from error

@@ -73,7 +73,7 @@ def test_a_run_has_the_bits_of_one_device_whatever_its_workers_do(train, launch,
 @pytest.mark.slow
 def test_ddp_over_listed_workers_has_the_bits_of_one_device(train, launch, tmp_path):
     cluster = Cluster(launch, tmp_path, [*CNN, "strategy=ddp"], worker=2)
-    second, first = cluster.start("worker", 1), cluster.start("worker", 0)
+    second, first = cluster.start("worker", 1, warm=False), cluster.start("worker", 0)
     run = first.wait(0)
     assert "The run is finished" in second.wait(0).stdout
     assert cluster.writers() == {"worker-0"}
@@ -106,7 +106,7 @@ def test_two_listed_servers_have_the_bits_of_one_device(train, launch, tmp_path)
 def test_a_worker_exits_when_its_server_is_gone(launch, tmp_path, fate):
     cluster = Cluster(launch, tmp_path, [*SERVED, "trainer.timeout=10"], ps=1, worker=1)
     with cluster.braked():
-        server, worker = cluster.start("ps"), cluster.start("worker")
+        server, worker = cluster.start("ps"), cluster.start("worker", warm=False)
         cluster.wait_for_work(worker, "worker")
         processes = family(worker)
         with frozen(server):

@@ -36,11 +36,11 @@ class Cluster:
     def name(self, role, index=0):
         return f"{role} {index} at {self.listed[role][index]}"
 
-    def start(self, role, index=0, *overrides):
+    def start(self, role, index=0, *overrides, warm=True):
         home = self.root / f"{role}-{index}"
         home.mkdir(exist_ok=True)
         env = {"TF_CONFIG": tf_config(self.listed, role, index), "BRAKE": str(self.brake), "TASK": home.name}
-        return self._launch(*self.overrides, *overrides, env=env, cwd=home, folder=home / "run", warm=True)
+        return self._launch(*self.overrides, *overrides, env=env, cwd=home, folder=home / "run", warm=warm)
 
     def writers(self):
         """The tasks with anything in their working folder, beside the output that the test captures there."""
