@@ -64,8 +64,7 @@ def test_a_signal_finishes_the_step_and_prints_a_command_that_resumes(
     launch, command, train, tmp_path, send, number, layout
 ):
     folder = tmp_path / "my run"
-    settings = [*EXPERIMENT, *SLOW, *layout, "trainer.max_restarts=1", f"hydra.run.dir='{folder}'"]
-    run = launch(*settings, folder=folder, warm=number != signal.SIGINT)
+    run = launch(*EXPERIMENT, *SLOW, *layout, "trainer.max_restarts=1", f"hydra.run.dir='{folder}'", folder=folder)
     run.wait_for_step(2)
     family = run.descendants()
     send(run, number)
@@ -93,7 +92,7 @@ def test_sigterm_to_one_replica_stops_them_all(train, command, tmp_path):
 
 @pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_the_step(launch, tmp_path):
-    run = launch(*EXPERIMENT, *faulty("sleeps", step=3, marker=tmp_path / "asleep"), *ddp(2), warm=True)
+    run = launch(*EXPERIMENT, *faulty("sleeps", step=3, marker=tmp_path / "asleep"), *ddp(2))
     wait_until((tmp_path / "asleep").exists)
     family = run.descendants()
     to_group(run, signal.SIGINT)

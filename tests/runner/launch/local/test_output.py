@@ -65,7 +65,7 @@ def test_an_endless_flood_is_found_stuck(train):
 @pytest.mark.slow
 def test_an_endless_flood_obeys_ctrl_c(launch, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = launch(own("model", Floods, how="for ever"), own("data", parts.points), warm=True)
+    run = launch(own("model", Floods, how="for ever"), own("data", parts.points))
     log = run.folder / "logs/replica-0.log"
     wait_until(lambda: log.exists() and log.stat().st_size > 39e6)
     run.process.send_signal(signal.SIGINT)
