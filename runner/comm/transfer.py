@@ -8,6 +8,7 @@ import errno
 import io
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,8 +24,7 @@ def send_files(folder: Path, paths: Iterable[Path], send: Send) -> None:
     """Send a whole transfer. Each file is named by its path within `folder`."""
     for path in paths:
         with path.open("rb") as file, sending(path.relative_to(folder), send, path.stat().st_mode) as copy:
-            while data := file.read(MAX_DATA_BYTES):
-                copy.write(data)
+            shutil.copyfileobj(file, copy, MAX_DATA_BYTES)
     send(b"")
 
 

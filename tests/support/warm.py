@@ -43,7 +43,7 @@ class Template:
         """Whether the imports would have gone the same way in this environment."""
         usual = {**spawner.DEFAULT_ENVIRONMENT, **environment, "PYTHONUNBUFFERED": "1"}
         changed = {name for name, _ in self._environment.items() ^ usual.items()}
-        return not any(name in self._read or name.startswith(zygote.READ_UNSEEN) for name in changed)
+        return not zygote.affects_imports(changed, self._read)
 
     def start(self, arguments, cwd, environment, stdout, stderr):
         ours, theirs = socket.socketpair()

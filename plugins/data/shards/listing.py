@@ -89,9 +89,8 @@ class Location:
             found = dict(self._walk(system, self.root, pattern.split("/"), [Path(os.path.realpath(self.root))]))
         except InputError as error:
             raise InputError(f"{self} cannot be listed: {error}") from error
-        names = sorted(
-            (name for name in found if re.match(glob_translate(pattern), self.as_on_disk(name))), key=self.as_on_disk
-        )
+        wanted = re.compile(glob_translate(pattern))
+        names = sorted((name for name in found if wanted.match(self.as_on_disk(name))), key=self.as_on_disk)
         shards = [name for name in names if _is_shard(name) and not _is_hidden(name)]
         if len(set(found.values())) < len(found):  # Links give some file several names.
             kept = {found[name]: name for name in sorted(shards, key=_preference, reverse=True)}

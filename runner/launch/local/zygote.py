@@ -46,6 +46,11 @@ def bootstrap(module: str, *arguments: int) -> list[str]:
     return [sys.executable, "-c", code]
 
 
+def affects_imports(changed: set[str], read: set[str]) -> bool:
+    """Whether imports that were seen to `read` some variables may depend on one that has since `changed`."""
+    return any(name in read or name.startswith(READ_UNSEEN) for name in changed)
+
+
 def main(descriptor: int, *pending: int) -> NoReturn:
     """Serve requests for processes. `pending` is the request for which the zygote has restarted itself."""
     requests = socket.socket(fileno=descriptor)
@@ -78,7 +83,7 @@ def main(descriptor: int, *pending: int) -> NoReturn:
         wanted = json.loads(os.pread(setup, os.fstat(setup).st_size, 0))
         environment = wanted["environment"]
         changed = {name for name, _ in original.items() ^ environment.items()}
-        is_stale = any(name in read or name.startswith(READ_UNSEEN) for name in changed)
+        is_stale = affects_imports(changed, read)
         if FORK and is_stale and may_restart:
             _execute(__name__, descriptor, lease, setup, *descriptors, environment=environment)
         os.close(setup)
